@@ -1,0 +1,66 @@
+"""The `manifest-common` command. It uses argparse, since this package keeps to the stdlib."""
+
+import argparse
+from collections.abc import Sequence
+
+from manifest_common import command
+from manifest_common.console import format_check, format_table, print_report
+from manifest_common.verification import Verification, verify
+
+_COMPLETIONS = {
+    "bash": "complete -o default -W 'verify --json --debug --help --version' manifest-common",
+    "zsh": "_manifest_common() { _arguments --json --debug --help --version '1:command:(verify)' "
+    "'2:path:_files' }; compdef _manifest_common manifest-common",
+    "fish": "complete -c manifest-common -a verify -l json -l debug -l help -l version",
+}
+
+
+def parser() -> argparse.ArgumentParser:
+    settings = command.app_settings("Check an artifact against its manifest.")
+    top = argparse.ArgumentParser(
+        "manifest-common", description=settings["help"], epilog=settings["epilog"]
+    )
+    top.add_argument("--show-completion", choices=_COMPLETIONS, help="print a completion script")
+    summary = "re-hash an artifact against its manifest, and show its lineage"
+    check = top.add_subparsers(dest="command").add_parser(
+        "verify",
+        help=summary,
+        description=summary,
+        epilog=command.examples("manifest-common verify bundle").lstrip("\b\n"),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    check.add_argument("path", metavar="PATH", help="an artifact, its manifest, or - for a pipe")
+    check.add_argument("--json", action="store_true", help="print JSON on a terminal too")
+    return top
+
+
+def _table(result: Verification) -> str:
+    rows = [
+        (
+            "  " * step.depth + step.role,
+            step.name,
+            step.status,
+            step.tool,
+            ", ".join(
+                f"{c.name} {format_check(c)}{' FAILED' * (not c.passed)}" for c in step.checks
+            ),
+        )
+        for step in result.lineage
+    ]
+    return format_table(rows, ("what", "where", "hash", "written by", "checks"))
+
+
+def _app(args: list[str], prog_name: str) -> None:
+    top = parser()
+    options = top.parse_args(args)
+    if options.show_completion:
+        print(_COMPLETIONS[options.show_completion])
+    elif options.command:
+        result = verify(options.path)
+        print_report({"lineage": result.lineage}, lambda: _table(result), options.json)
+    else:
+        top.error("give a command: verify")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.run(_app, "manifest-common", argv)

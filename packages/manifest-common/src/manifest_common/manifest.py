@@ -1,0 +1,194 @@
+"""The manifest: what a tool wrote, from what, and what it measured."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from manifest_common.errors import ToolError
+from manifest_common.files import StrPath, absolute, read_json_object
+
+SCHEMA = 1
+SUFFIX = ".manifest.json"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Check:
+    """A measured value against its limit. NaN passes no check."""
+
+    name: str
+    value: float | None
+    limit: float | None
+    passed: bool
+
+    @classmethod
+    def at_most(cls, name: str, value: float, limit: float) -> "Check":
+        return cls(name, value, limit, bool(value <= limit))
+
+    @classmethod
+    def at_least(cls, name: str, value: float, limit: float) -> "Check":
+        return cls(name, value, limit, bool(value >= limit))
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    version: str
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: Path
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Input:
+    """One thing that a tool read. With neither `path` nor `hub_id`, it came from a stream."""
+
+    role: str
+    path: Path | None = None
+    hub_id: str | None = None
+    revision: str | None = None
+    sha256: str | None = None
+    manifest: "Manifest | None" = None
+
+    def origin(self) -> "Input":
+        """The first input of this role in the lineage: for a model, the one it all began with."""
+        earlier = self.manifest.inputs if self.manifest else ()
+        return next((item.origin() for item in earlier if item.role == self.role), self)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Paths are absolute in memory, and relative to the manifest in a file."""
+
+    tool: Tool
+    kind: str
+    output: Artifact
+    inputs: tuple[Input, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    libraries: Mapping[str, str] = field(default_factory=dict)
+    results: Mapping[str, Any] = field(default_factory=dict)
+    checks: tuple[Check, ...] = ()
+
+    def lineage(self, depth: int = 1) -> Iterator[tuple[int, Input]]:
+        """Every input with its depth, each followed by its own inputs."""
+        for item in self.inputs:
+            yield depth, item
+            if item.manifest:
+                yield from item.manifest.lineage(depth + 1)
+
+    def to_json(self, base: Path | None = None) -> dict[str, Any]:
+        """Plain JSON values, with paths relative to the folder `base`, or absolute without it."""
+
+        def location(path: Path) -> str:
+            return Path(os.path.relpath(path, base)).as_posix() if base else str(path)
+
+        def entry(item: Input) -> dict[str, Any]:
+            fields = vars(item) | {
+                "path": item.path and location(item.path),
+                "manifest": item.manifest and item.manifest.to_json(base),
+            }
+            return {key: value for key, value in fields.items() if value is not None}
+
+        return {
+            "schema": SCHEMA,
+            "tool": asdict(self.tool),
+            "kind": self.kind,
+            "output": vars(self.output) | {"path": location(self.output.path)},
+            "inputs": [entry(item) for item in self.inputs],
+            "options": plain(self.options),
+            "libraries": dict(self.libraries),
+            "results": plain(self.results),
+            "checks": [plain(vars(check)) for check in self.checks],
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any], base: Path, name: object) -> "Manifest":
+        """Read parsed JSON whose relative paths start at `base`. `name` is used in errors."""
+
+        def get(parent: object, key: str, kind: type[T], default: T | None = None) -> T:
+            value = parent.get(key, default) if isinstance(parent, dict) else None
+            if not isinstance(value, kind):
+                raise ToolError(f"{name} is not a manifest: `{key}` is missing or malformed")
+            return value
+
+        def text(parent: object, key: str) -> str | None:
+            return get(parent, key, str, "") or None
+
+        def location(path: str) -> Path:
+            return Path(os.path.normpath(base / path))
+
+        def entry(item: object) -> Input:
+            path, earlier = text(item, "path"), get(item, "manifest", dict, {})
+            return Input(
+                get(item, "role", str),
+                location(path) if path else None,
+                text(item, "hub_id"),
+                text(item, "revision"),
+                text(item, "sha256"),
+                cls.from_json(earlier, base, name) if earlier else None,
+            )
+
+        if (schema := get(data, "schema", int)) > SCHEMA:
+            raise ToolError(
+                f"{name} has manifest schema {schema}, and this release reads up to {SCHEMA}; "
+                "upgrade manifest-common"
+            )
+        tool, output = get(data, "tool", dict), get(data, "output", dict)
+        return cls(
+            Tool(get(tool, "name", str), get(tool, "version", str)),
+            get(data, "kind", str),
+            Artifact(
+                location(get(output, "path", str)),
+                get(output, "bytes", int),
+                get(output, "sha256", str),
+            ),
+            tuple(entry(item) for item in get(data, "inputs", list, [])),
+            get(data, "options", dict, {}),
+            get(data, "libraries", dict, {}),
+            get(data, "results", dict, {}),
+            tuple(
+                Check(get(c, "name", str), c.get("value"), c.get("limit"), get(c, "passed", bool))
+                for c in get(data, "checks", list, [])
+            ),
+        )
+
+
+def plain(value: Any) -> Any:
+    """Turn a value into strict JSON's types. NaN and infinity, which JSON lacks, become null."""
+    if hasattr(value, "__dataclass_fields__"):
+        return plain(asdict(value))
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def manifest_path(artifact: Path) -> Path:
+    return artifact.with_name(artifact.name + SUFFIX)
+
+
+def find_manifest(artifact: StrPath) -> Path | None:
+    """The manifest file beside an artifact, or beside what it links to."""
+    places = (absolute(artifact), Path(os.path.realpath(artifact)))
+    return next((manifest_path(p) for p in places if p.name and manifest_path(p).is_file()), None)
+
+
+def read_manifest(path: StrPath) -> Manifest:
+    """Read a manifest, given its file or the artifact beside it."""
+    file = absolute(path) if os.fspath(path).endswith(SUFFIX) else find_manifest(path)
+    if file is None:
+        raise ToolError(f"{path} has no manifest: {absolute(path).name}{SUFFIX} is not beside it")
+    return Manifest.from_json(read_json_object(file), file.parent, file)
