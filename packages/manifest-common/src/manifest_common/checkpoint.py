@@ -48,7 +48,7 @@ class Checkpoint:
         return self.config
 
     def describe(self, role: str = "model") -> Input:
-        """Record the checkpoint for a manifest. Reads every byte, and releases the GIL meanwhile."""
+        """Record the checkpoint for a manifest. Reads every byte; threads may run meanwhile."""
         if self.source.file:
             return describe(role, self.source.file)
         return self.source.describe(role, self._names())

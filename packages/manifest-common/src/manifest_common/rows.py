@@ -10,7 +10,6 @@ import weakref
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any, overload
 
 from manifest_common.errors import ToolError
