@@ -4,6 +4,7 @@ import errno
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from manifest_common.errors import ToolError
 
@@ -11,9 +12,17 @@ from manifest_common.errors import ToolError
 def download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """Fetch the matching files into the Hub cache. The folder returned is named by the commit."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class SlowDownloadsOnly(tqdm):
+        def __init__(self, *args: Any, **settings: Any) -> None:
+            super().__init__(*args, **settings | {"delay": 1, "leave": False})
 
     with hub_errors(hub_id, revision):
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns)))
+        folder = snapshot_download(
+            hub_id, revision=revision, allow_patterns=list(patterns), tqdm_class=SlowDownloadsOnly
+        )
+    return Path(folder)
 
 
 @contextmanager
