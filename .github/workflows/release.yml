@@ -1,0 +1,26 @@
+name: Release
+
+on:
+  push:
+    tags: ["*-v[0-9]+.[0-9]+.[0-9]+"]
+
+permissions:
+  contents: write
+
+jobs:
+  release:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    env:
+      TAG: ${{ github.ref_name }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - name: Build the package that the tag names
+        run: tools/nox -s dist -- "$TAG"
+      - name: Attach its sdist and wheel to a release
+        run: gh release create "$TAG" dist/*.whl dist/*.tar.gz --verify-tag --title "$TAG" --notes ""
+        env:
+          GH_TOKEN: ${{ github.token }}
+          GH_REPO: ${{ github.repository }}

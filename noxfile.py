@@ -1,0 +1,133 @@
+"""Every development task. `tools/nox` runs `lint` and `tests`; `tools/nox -l` lists the rest."""
+
+import os
+import sys
+from pathlib import Path
+
+import nox
+import nox.command
+import nox.project
+
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.reuse_venv = "yes"
+
+CONSTRAINTS = "tools/constraints.txt"
+PACKAGES = sorted(path.parent for path in Path(__file__).parent.glob("packages/*/pyproject.toml"))
+# Each test worker gets one core; libraries that spread over all of them would only collide.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def install(session: nox.Session, *arguments: str) -> None:
+    # uv ignores pip's variable, and would fetch a CUDA torch in place of a local CPU build.
+    links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
+    session.install("-c", CONSTRAINTS, *links, *arguments)
+
+
+def install_workspace(session: nox.Session, *groups: str) -> None:
+    """Every package, editable and with its extras, and the named dependency groups."""
+    editables = []
+    for package in PACKAGES:
+        project = nox.project.load_toml(package / "pyproject.toml")["project"]
+        extras = ",".join(project.get("optional-dependencies", ()))
+        editables += ["-e", f"packages/{package.name}" + (f"[{extras}]" if extras else "")]
+    root = nox.project.load_toml("pyproject.toml")
+    install(session, *editables, *nox.project.dependency_groups(root, *groups))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Ruff on all code, strict mypy on source, and the import rules."""
+    install_workspace(session, "lint")
+    session.run("ruff", "check", ".", "tools/nox")
+    session.run("ruff", "format", "--check", ".", "tools/nox")
+    session.run("mypy", *(f"packages/{package.name}/src" for package in PACKAGES))
+    session.run("lint-imports", "--no-cache")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """All tests, or pytest with your arguments: -- packages/calib-data -m 'not hub'."""
+    install_workspace(session, "test")
+    session.run("pytest", "-q", "-n", "auto", "--maxprocesses=8", *session.posargs, env=ONE_THREAD)
+
+
+@nox.session(default=False)
+def demo(session: nox.Session) -> None:
+    """From Hub models to checked Core ML packages, in build/demo."""
+    install_workspace(session)
+    session.run("python", "tools/demo/demo.py", *session.posargs)
+
+
+@nox.session(default=False)
+def bench(session: nox.Session) -> None:
+    """Measure the targets: -- [PACKAGE...] --data DIR [--only CASE]."""
+    names = [package.name for package in PACKAGES]
+    chosen = [name for name in session.posargs if name in names]
+    options = [argument for argument in session.posargs if argument not in chosen]
+    if not any(option.startswith("--data") for option in options):
+        session.error("give the data folder, as in docs/benchmarks.md: -- --data DIR")
+    install_workspace(session, "test")
+    failed = []
+    for name in chosen or names:
+        script = Path(f"tools/bench/bench_{name.replace('-', '_')}.py")
+        try:
+            if chosen or script.exists():
+                session.run("python", script, *options)
+        except nox.command.CommandFailed:
+            failed.append(name)
+    if failed:
+        session.error(f"failed or missed a target: {', '.join(failed)}")
+
+
+@nox.session(default=False)
+def conformance(session: nox.Session) -> None:
+    """Apple's op tests against coreml-run. Run it again to resume."""
+    install_workspace(session, "test")
+    session.run("python", "-m", "coreml_run.conformance", *session.posargs)
+
+
+@nox.session(default=False, name="install")
+def installs(session: nox.Session) -> None:
+    """Build every package, and run each tool alone in clean venvs, at its lower bounds too."""
+    install_workspace(session, "test", "release")
+    session.run("pytest", "-v", "tests-integration/check_installs.py", *session.posargs)
+
+
+@nox.session(default=False)
+def macos(session: nox.Session) -> None:
+    """Compile each kind of package, and compare Apple's runtime with coreml-run."""
+    if sys.platform != "darwin":
+        session.skip("Apple's compiler and runtime exist only on macOS")
+    install_workspace(session, "test")
+    session.run("pytest", "-v", "tests-integration/test_macos.py", *session.posargs)
+
+
+@nox.session(default=False)
+def release(session: nox.Session) -> None:
+    """Bump, commit and tag one package: -- PACKAGE patch|minor|major|X.Y.Z."""
+    install(session, "packaging")
+    session.run("python", "tools/release.py", "tag", *session.posargs)
+
+
+@nox.session(default=False)
+def dist(session: nox.Session) -> None:
+    """Build the package that a tag names into dist/: -- PACKAGE-vX.Y.Z."""
+    install(session, "packaging", "uv")
+    session.run("python", "tools/release.py", "build", *session.posargs)
+
+
+@nox.session(default=False)
+def constraints(session: nox.Session) -> None:
+    """Pin every dependency again. `-- --upgrade` moves them to their newest versions."""
+    session.install("uv")
+    projects = [f"packages/{package.name}/pyproject.toml" for package in PACKAGES]
+    groups = nox.project.load_toml("pyproject.toml")["dependency-groups"]
+    session.run(
+        *("uv", "pip", "compile", "--quiet", "--universal", "--python-version=3.11"),
+        *("--all-extras", "--no-annotate", "--no-header", f"--output-file={CONSTRAINTS}"),
+        *(f"--no-emit-package={package.name}" for package in PACKAGES),
+        *(f"--group={group}" for group in groups),
+        *projects,
+        *session.posargs,
+        env={"UV_FIND_LINKS": None},  # a local build's version would not exist for others
+    )
