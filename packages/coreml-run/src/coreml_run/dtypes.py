@@ -1,0 +1,57 @@
+"""MIL's element types, and how each is stored."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class DType(NamedTuple):
+    proto: str
+    """Its name in MIL.proto."""
+    bits: int
+    numpy: str
+    """The NumPy type that holds one unpacked element."""
+
+
+DTYPES = {
+    "bool": DType("BOOL", 8, "bool"),
+    "string": DType("STRING", 0, "str"),
+    "fp16": DType("FLOAT16", 16, "float16"),
+    "fp32": DType("FLOAT32", 32, "float32"),
+    "fp64": DType("FLOAT64", 64, "float64"),
+    "int4": DType("INT4", 4, "int8"),
+    "int8": DType("INT8", 8, "int8"),
+    "int16": DType("INT16", 16, "int16"),
+    "int32": DType("INT32", 32, "int32"),
+    "int64": DType("INT64", 64, "int64"),
+    "uint1": DType("UINT1", 1, "uint8"),
+    "uint2": DType("UINT2", 2, "uint8"),
+    "uint3": DType("UINT3", 3, "uint8"),
+    "uint4": DType("UINT4", 4, "uint8"),
+    "uint6": DType("UINT6", 6, "uint8"),
+    "uint8": DType("UINT8", 8, "uint8"),
+    "uint16": DType("UINT16", 16, "uint16"),
+    "uint32": DType("UINT32", 32, "uint32"),
+}
+
+
+def decode(data: NDArray[np.uint8], dtype: str, count: int) -> NDArray[Any]:
+    """The `count` elements that `data` holds. Whole-byte types come as a view of it."""
+    _, bits, numpy = DTYPES[dtype]
+    if bits >= 8:
+        return data.view(numpy)
+    # Sub-byte elements form one bit stream, lowest bits first.
+    if 8 % bits == 0:
+        values = np.empty((len(data), 8 // bits), np.uint8)
+        for index in range(8 // bits):
+            values[:, index] = (data >> (index * bits)) & (2**bits - 1)
+    else:
+        stream = np.unpackbits(data, count=count * bits, bitorder="little")
+        values = np.packbits(stream.reshape(count, bits), axis=1, bitorder="little")
+    flat = values.reshape(-1)[:count]
+    if numpy == "int8":
+        return (flat << (8 - bits)).view(np.int8) >> (8 - bits)
+    return flat

@@ -1,0 +1,109 @@
+"""Counting a graph's multiply-adds, and how many of them have int8 on both sides."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from coreml_run.graph import Constant, Function, Op
+from coreml_run.package import PackageLike, open_package
+from coreml_run.tokens import takes_tokens, token_layout
+
+_PRODUCTS = ("linear", "conv", "conv_transpose", "matmul")
+_EIGHT_BITS = ("int8", "uint8")
+_REARRANGING = ("reshape", "transpose", "expand_dims", "squeeze", "identity")
+# For each op that turns integers into floats, the parameter that holds the integers.
+_DEQUANTIZERS = {
+    "dequantize": "input",
+    "constexpr_affine_dequantize": "quantized_data",
+    "constexpr_blockwise_shift_scale": "data",
+}
+
+
+@dataclass(frozen=True)
+class Product:
+    """An op that multiplies by weights."""
+
+    op: Op
+    count: int
+    """Its multiply-adds, counting an unknown dimension as 1."""
+    int8: bool
+    is_head: bool
+    """It is a language model's output projection."""
+
+
+def int8_share(package: PackageLike, function: str | None = None) -> float:
+    """The fraction of multiply-adds with both operands int8, a language model's head aside."""
+    products = [product for product in multiply_adds(package, function) if not product.is_head]
+    total = sum(product.count for product in products)
+    return sum(product.count for product in products if product.int8) / total if total else 0.0
+
+
+def multiply_adds(package: PackageLike, function: str | None = None) -> list[Product]:
+    """Each `linear`, each convolution, and each `matmul` by a constant."""
+    package = open_package(package)
+    graph = package.function(function)
+    heads: set[Op] = set()
+    if takes_tokens(package, function):
+        layout = token_layout(package, function)
+        heads = _last_products(graph, layout.output) if layout.is_language_model else heads
+    products = []
+    for op in graph.block.walk():
+        if op.type not in _PRODUCTS:
+            continue
+        x, weight = op.inputs["x"][0], op.inputs["y" if op.type == "matmul" else "weight"][0]
+        if op.type != "matmul" or _is_constant(graph, x) or _is_constant(graph, weight):
+            int8 = _is_int8(graph, x) and _is_int8(graph, weight)
+            products.append(Product(op, _count(graph, op, x, weight), int8, op in heads))
+    return products
+
+
+def _count(graph: Function, op: Op, x: str | Constant, weight: str | Constant) -> int:
+    shape = graph.type_of(weight).shape
+    if op.type != "matmul":
+        # Each output element takes one filter; a transposed convolution spreads each input.
+        positions = graph.type_of(x) if op.type == "conv_transpose" else op.outputs[0].type
+        return positions.size * math.prod(n or 1 for n in shape[1:])
+    flag, axes = "transpose_y", (-2, -1)
+    if not _is_constant(graph, weight):
+        shape, flag, axes = graph.type_of(x).shape, "transpose_x", (-1, -2)
+    binding = op.input(flag)
+    literal = graph.constants.get(binding) if isinstance(binding, str) else binding
+    transposed = literal is not None and bool(literal.array())
+    return op.outputs[0].type.size * (shape[axes[transposed] if len(shape) > 1 else 0] or 1)
+
+
+def _source(graph: Function, binding: str | Constant | None) -> Op | None:
+    """The op that makes a value, looking through those that only rearrange it."""
+    op = graph.producers.get(binding) if isinstance(binding, str) else None
+    seen = set()
+    while op and op.type in _REARRANGING and op not in seen:
+        seen.add(op)
+        op = graph.producers.get(str(op.input("x")))
+    return op
+
+
+def _is_constant(graph: Function, binding: str | Constant | None) -> bool:
+    op = _source(graph, binding)
+    if op and op.type in ("dequantize", "cast"):
+        binding = op.input("input") or op.input("x")
+        op = _source(graph, binding)
+    return isinstance(binding, Constant) or (op is not None and op.type.startswith("const"))
+
+
+def _is_int8(graph: Function, binding: str | Constant) -> bool:
+    op = _source(graph, binding)
+    integers = op.input(_DEQUANTIZERS[op.type]) if op and op.type in _DEQUANTIZERS else None
+    return integers is not None and graph.type_of(integers).dtype in _EIGHT_BITS
+
+
+def _last_products(graph: Function, output: str) -> set[Op]:
+    """The products that reach `output` without passing through another."""
+    wanted, found = {output}, set()
+    for op in reversed(graph.block.ops):
+        if any(value.name in wanted for value in op.outputs):
+            if op.type in _PRODUCTS:
+                found.add(op)
+            else:
+                wanted.update(op.reads())
+    return found
