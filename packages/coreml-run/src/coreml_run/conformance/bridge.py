@@ -1,0 +1,148 @@
+"""Puts this runtime where coremltools expects Apple's, and watches what a test does with it.
+
+All that the conformance run changes in coremltools is changed here.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+
+from coreml_run.apple import import_coremltools
+from coreml_run.errors import RunError
+from coreml_run.model import Model
+from coreml_run.ops import OPS
+from coreml_run.ops.control_flow import TensorList
+from coreml_run.ops.indexing import IndexOutOfBounds
+
+_MACOS = (26, 0)
+
+
+@dataclass
+class Trace:
+    """What one run of one test did."""
+
+    wrong_op: str | None = None
+    reached: bool = False
+    predicted: bool = False
+    compared: bool = False
+    ops: set[str] = field(default_factory=set)
+
+
+class Bridge:
+    """While `patch` lasts, every prediction of an `MLModel` runs on this runtime."""
+
+    def __init__(self, patch: pytest.MonkeyPatch, device: str, all_opsets: bool) -> None:
+        self.trace = Trace()
+        self.device = device
+        patch.setenv("PYMIL_TEST_TARGETS", "mlprogram")
+        patch.setenv("INCLUDE_MIL_FP32_UNIT_TESTS", "1")
+        patch.setenv("RUN_BACKWARD_COMPATIBILITY", "1" if all_opsets else "0")
+        # Any other compute unit would widen the float32 tolerance to that of float16.
+        patch.setenv("COMPUTE_UNITS", "CPU_ONLY")
+        import_coremltools(torch_frontend=True)
+        self._replace_runtime(patch)
+        _skip_overhead(patch)
+        for module, name in (np.testing, "assert_allclose"), (np, "allclose"):
+            patch.setattr(module, name, self._watch_comparison(getattr(module, name)))
+        for name, row in OPS.items():
+            in_place = row.in_place and self._watch_op(name, row.in_place)
+            watched = replace(row, function=self._watch_op(name, row.function), in_place=in_place)
+            patch.setitem(OPS, name, watched)
+
+    def _replace_runtime(self, patch: pytest.MonkeyPatch) -> None:
+        """Off macOS the tests pass without predicting, so they must believe that this is one."""
+        model = _module("models.model")
+        patch.setattr(model, "_MLModelProxy", type("Proxy", (_Proxy,), {"bridge": self}))
+        for module in model, _module("models.utils"):
+            patch.setattr(module, "_is_macos", lambda: True)
+            patch.setattr(module, "_macos_version", lambda: _MACOS)
+        patch.setattr(_module("converters.mil.testing_utils"), "_IS_MACOS", True)
+
+    def _watch_comparison(self, compare: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            self.trace.compared |= self.trace.predicted
+            return compare(*args, **kwargs)
+
+        return watched
+
+    def _watch_op(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def watched(**arguments: Any) -> Any:
+            self.trace.ops.add(name)
+            result = function(**arguments)
+            return _spoil(result) if name == self.trace.wrong_op else result
+
+        return watched
+
+
+class _Proxy:
+    """Stands in for the native object through which `MLModel` reaches Core ML."""
+
+    bridge: Bridge
+
+    def __init__(self, path: str, compute_units: str, function: str, *_: object) -> None:
+        self._path, self._function = path, function or None
+
+    @staticmethod
+    def maximum_supported_specification_version() -> int:
+        return int(import_coremltools()._SPECIFICATION_VERSION_IOS_26)
+
+    @functools.cached_property
+    def _model(self) -> Model:
+        if not self._path.endswith(".mlpackage"):
+            pytest.skip("it predicts with a neural network, which is not an ML Program")
+        self.bridge.trace.reached = True
+        return Model(self._path, self._function, device=self.bridge.device)
+
+    def newState(self) -> Any:
+        return self._model.make_state()
+
+    def predict(self, data: dict[str, Any], state: Any) -> dict[str, Any]:
+        try:
+            outputs = self._model.predict(data, state)
+        except RunError as error:
+            if not isinstance(error.__cause__, IndexOutOfBounds):
+                raise
+            # The tests of `validate_indices` look for Core ML's wording.
+            message = f"Unable to compute the prediction using ML Program: {error}"
+            raise RuntimeError(message) from error
+        self.bridge.trace.predicted = True
+        return outputs
+
+
+def _skip_overhead(patch: pytest.MonkeyPatch) -> None:
+    """Drop work that is most of a small conversion's time and has no effect on its result."""
+    patch.setattr(_module("converters._converters_entry"), "gc", SimpleNamespace(collect=int))
+    patch.setattr(_module("converters.mil.mil.passes.pass_pipeline"), "tqdm", _no_bar)
+    # The converter checks its own graph after each of a hundred passes.
+    patch.setattr(_module("converters.mil.mil").Program, "validate", lambda *_, **__: None)
+
+
+def _no_bar(items: Any, **_: object) -> Any:
+    return items
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"coremltools.{name}")
+
+
+def _spoil(value: Any) -> Any:
+    """A wrong result of the right shape: floats off by 2% and 0.02, integers by 1."""
+    if isinstance(value, tuple):
+        return tuple(_spoil(item) for item in value)
+    if isinstance(value, TensorList):
+        return replace(value, items=(*_spoil(value.items), None))
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.dtype == torch.bool:
+        return ~value
+    return value * 1.02 + 0.02 if value.is_floating_point() else value + 1
