@@ -1,0 +1,109 @@
+"""Find a value in a row by column name or by a path such as `instances[0].input`."""
+
+import functools
+import json
+import re
+import string
+from collections.abc import Mapping
+from typing import Any
+
+from calib_data.tally import BadRow
+from manifest_common import UsageError
+
+
+class MissingColumn(BadRow):
+    """The row has no value at a path."""
+
+
+def fold(name: object) -> str:
+    """Column names match whatever their case and the spaces around them."""
+    return str(name).strip().casefold()
+
+
+@functools.lru_cache(maxsize=256)
+def steps(path: str) -> tuple[str, ...]:
+    return tuple(step for step in re.split(r"[.\[\]]", path) if step)
+
+
+def lookup(row: Any, path: str) -> Any:
+    """A name applied to a list is applied to each item: `messages.role` gives every role."""
+    if not isinstance(row, Mapping):
+        raise MissingColumn(f"no column {path!r}: this row has no columns")
+    if path in row:
+        return row[path]
+    # A column's own name may hold a dot, as in a flattened CSV export.
+    for route in ((path,), steps(path)):
+        try:
+            return _follow(row, route)
+        except LookupError:
+            continue
+    raise MissingColumn(f"no column {path!r}; the row has {listing(row)}")
+
+
+def _follow(value: Any, route: tuple[str, ...]) -> Any:
+    for at, step in enumerate(route):
+        if isinstance(value, Mapping):
+            value = (
+                value[step] if step in value else {fold(k): v for k, v in value.items()}[fold(step)]
+            )
+        elif not isinstance(value, list | tuple):
+            raise LookupError(step)
+        elif re.fullmatch(r"-?\d+", step):
+            value = value[int(step)]
+        else:
+            return [_follow(item, route[at:]) for item in value]
+    return value
+
+
+def listing(row: Mapping[Any, Any]) -> str:
+    names = [repr(str(name)[:40]) for name in row]
+    return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "") or "no columns"
+
+
+def as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        return "\n".join(value)
+    if isinstance(value, list | tuple | Mapping):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+def stratum_of(row: Any, paths: tuple[str, ...]) -> str:
+    return " | ".join(_label(lookup(row, path)) for path in paths)
+
+
+def _label(value: Any) -> str:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple | set):
+        return "+".join(sorted({_label(item) for item in value})) or "(none)"
+    return as_text(value).strip() or "(none)"
+
+
+class Template:
+    """`--template`. Unlike `str.format`, a field reaches columns only, never attributes."""
+
+    def __init__(self, text: str) -> None:
+        try:
+            parsed = list(string.Formatter().parse(text))
+        except ValueError as error:
+            raise UsageError(f"--template: {error}; write a literal brace twice") from None
+        if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
+            raise UsageError(
+                "--template fields are plain column names, as in '{question} {answer}'"
+            )
+        self._parts = [(literal, name) for literal, name, _, _ in parsed]
+        self.columns = [name for _, name in self._parts if name]
+        if not self.columns:
+            raise UsageError("--template names no column; write it as '{question} {answer}'")
+
+    def fill(self, row: Any) -> str:
+        """Return the text, or nothing when every field is blank."""
+        values = {name: as_text(lookup(row, name)) for name in self.columns}
+        if not any(value.strip() for value in values.values()):
+            return ""
+        return "".join(literal + (values[name] if name else "") for literal, name in self._parts)

@@ -1,0 +1,105 @@
+"""`--exclude`: recognise records that an evaluation set also holds."""
+
+import dataclasses
+import hashlib
+import unicodedata
+from collections.abc import Iterator
+
+from calib_data import chats
+from calib_data.chats import Chat
+from calib_data.columns import MissingColumn
+from calib_data.options import Options, Source
+from calib_data.reading import read_entries
+from calib_data.records import Content, Record
+from calib_data.sources import open_source
+from calib_data.tally import Tally
+from calib_data.token_ids import IdArray, ReadyIds
+from manifest_common import ToolError, inputs
+from manifest_common.files import StrPath
+from manifest_common.manifest import Input
+
+# A shared line shorter than this is a greeting or a heading, not a leak.
+_LINE_CHARS = 50
+
+
+def ids_digest(ids: IdArray) -> bytes:
+    return hashlib.sha256(ids.tobytes()).digest()[:16]
+
+
+class Exclusions:
+    """Holds digests only, so that a large evaluation set costs little memory."""
+
+    def __init__(self, options: Options, vocab_size: int) -> None:
+        self._digests: set[bytes] = set()
+        self._vocab_size = vocab_size
+        self.inputs = [self._add_file(spec, options) for spec in options.exclude]
+
+    def has_record(self, record: Record) -> bool:
+        if not self._digests:
+            return False
+        return record.digest in self._digests or not self._digests.isdisjoint(
+            _marks(record.content)
+        )
+
+    def has_ids(self, ids: IdArray) -> bool:
+        return bool(self._digests) and ids_digest(ids) in self._digests
+
+    def _add_file(self, spec: StrPath, options: Options) -> Input:
+        """Read it as the sources are read or, if it lacks their columns, as it describes itself."""
+        plain = Options(
+            encoding=options.encoding,
+            text_unit=options.text_unit,
+            config=options.config,
+            split=options.split,
+        )
+        alike = dataclasses.replace(
+            plain, text_column=options.text_column, template=options.template
+        )
+        try:
+            return self._read(spec, alike, options.skip_invalid)
+        except ToolError as error:
+            if (
+                alike == plain
+                or inputs.is_stdin(spec)
+                or not isinstance(error.__cause__, MissingColumn)
+            ):
+                raise
+        return self._read(spec, plain, options.skip_invalid)
+
+    def _read(self, spec: StrPath, options: Options, skip_invalid: bool) -> Input:
+        source, tally, usable = open_source(Source(spec), options), Tally(skip_invalid), False
+        for entry in read_entries(
+            [source], options, tally, can_chat=True, vocab_size=self._vocab_size
+        ):
+            self._digests.update(_marks(entry.record.content))
+            usable = True
+        if not usable:
+            problem = tally.first_invalid or f"{spec} holds only blank rows"
+            raise ToolError(f"--exclude found nothing to keep out: {problem}") from MissingColumn()
+        described = source.describe("excluded")
+        # Packed or cut rows no longer equal their records, but their manifest lists those.
+        if described.manifest:
+            self._digests.update(map(bytes.fromhex, described.manifest.results.get("records", ())))
+        return described
+
+
+def _marks(content: Content) -> Iterator[bytes]:
+    """Digests of the record's text and of each long line, ignoring case and spacing."""
+    if isinstance(content, ReadyIds):
+        yield ids_digest(content.ids)
+        return
+    if isinstance(content, Chat):
+        turns = [m for m in content.messages if m["role"] in ("user", "assistant")]
+        texts = [chats.text_of(message) for message in turns]
+        wholes = texts[:1]  # a chat is known by its opening question
+    else:
+        texts = [content] if isinstance(content, str) else list(content)
+        wholes = ["\n".join(texts)]
+    lines = (_folded(line) for text in texts for line in text.split("\n"))
+    for passage in (*map(_folded, wholes), *(line for line in lines if len(line) >= _LINE_CHARS)):
+        if passage:
+            yield hashlib.sha256(passage.encode()).digest()[:16]
+
+
+def _folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

@@ -1,0 +1,149 @@
+"""What a caller can ask for, checked before any file is opened."""
+
+import codecs
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args
+
+from manifest_common import UsageError
+
+Format = Literal["text", "json", "csv", "tsv", "parquet", "arrow"]
+TextUnit = Literal["line", "paragraph", "file"]
+BosPolicy = Literal["row", "document", "none"]
+Order = Literal["read", "ascending", "descending", "shuffled"]
+Side = Literal["left", "right"]
+
+DEFAULT_SAMPLES = 256
+DEFAULT_SEQ_LEN = 512
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, a folder, `-`, `hf:NAME[:CONFIG[:SPLIT]]` or an iterable of records."""
+
+    data: str | os.PathLike[str] | Iterable[Any]
+    weight: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.weight is not None and not (math.isfinite(self.weight) and self.weight > 0):
+            raise UsageError(f"--weights must be positive numbers, not {self.weight}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The flags of `calib-data build`, under the same names."""
+
+    format: Format | None = None
+    encoding: str | None = None
+    text_unit: TextUnit = "line"
+    config: str | None = None
+    split: str = "train"
+    max_records: int | None = None
+    skip_invalid: bool = False
+
+    text_column: Sequence[str] = ()
+    template: str | None = None
+    as_chat: bool = False
+    chat_template: str | os.PathLike[str] | None = None
+    clean: bool = False
+
+    samples: int | Literal["all"] = DEFAULT_SAMPLES
+    exact: bool = False
+    seed: int = 0
+    stratify: Sequence[str] = ()
+    keep_duplicates: bool = False
+    exclude: Sequence[str | os.PathLike[str]] = ()
+    holdout: int = 0
+    min_length: int = 1
+
+    seq_len: int | None = None
+    pack: bool = False
+    separator: str | None = None
+    bos: BosPolicy = "row"
+    keep_tail: bool = False
+    pad: bool = False
+    padding_side: Side | None = None
+    order: Order = "read"
+
+    def __post_init__(self) -> None:
+        # A lone string is a Sequence too, and would be taken letter by letter.
+        for name in ("text_column", "stratify"):
+            value = getattr(self, name)
+            names = value.split(",") if isinstance(value, str) else value
+            object.__setattr__(self, name, tuple(n.strip() for n in names if n.strip()))
+        if isinstance(self.exclude, str | os.PathLike):
+            object.__setattr__(self, "exclude", (self.exclude,))
+        self._check_values()
+        self._check_combinations()
+
+    def _check_values(self) -> None:
+        least = {
+            "samples": 1,
+            "seq_len": 1,
+            "max_records": 1,
+            "min_length": 1,
+            "holdout": 0,
+            "seed": 0,
+        }
+        for name, limit in least.items():
+            value = getattr(self, name)
+            if (name, value) in (("samples", "all"), ("seq_len", None), ("max_records", None)):
+                continue
+            if not isinstance(value, int) or value < limit:
+                raise UsageError(
+                    f"{_flag(name)} must be a whole number from {limit}, not {value!r}"
+                )
+        choices = {
+            "format": Format,
+            "text_unit": TextUnit,
+            "bos": BosPolicy,
+            "order": Order,
+            "padding_side": Side,
+        }
+        for name, kind in choices.items():
+            value = getattr(self, name)
+            if value is not None and value not in get_args(kind):
+                raise UsageError(
+                    f"{_flag(name)} is one of {', '.join(get_args(kind))}, not {value!r}"
+                )
+        if self.encoding is not None:
+            try:
+                "".encode(codecs.lookup(self.encoding).name)
+            except LookupError:
+                raise UsageError(
+                    f"--encoding {self.encoding} is not a known text encoding"
+                ) from None
+
+    def _check_combinations(self) -> None:
+        conflicts = [
+            (
+                len(self.text_column) > 2,
+                "--text-column takes one column, or two for sentence pairs; use --template for more",
+            ),
+            (self.text_column and self.template, "give --text-column or --template, not both"),
+            (self.separator is not None and not self.pack, "--separator needs --pack"),
+            (self.bos != "row" and not self.pack, "--bos needs --pack"),
+            (self.keep_tail and not self.pack, "--keep-tail needs --pack"),
+            (
+                self.holdout and self.keep_duplicates,
+                "--holdout cannot be combined with --keep-duplicates: a repeated record could land in both sets",
+            ),
+        ]
+        for conflict, message in conflicts:
+            if conflict:
+                raise UsageError(message)
+
+    def for_manifest(self) -> dict[str, Any]:
+        """Every option but the files, which a manifest lists among its inputs."""
+        values = {
+            f.name: getattr(self, f.name)
+            for f in fields(self)
+            if f.name not in ("exclude", "chat_template")
+        }
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
