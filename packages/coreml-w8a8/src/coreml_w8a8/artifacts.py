@@ -1,0 +1,65 @@
+"""Packages and bundles as folders: which may be replaced, and what a bundle carries over."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from manifest_common import UsageError
+from manifest_common.files import StrPath, member, write_json
+from manifest_common.hashing import list_files
+
+if TYPE_CHECKING:
+    from coreml_run.layout import Bundle
+
+_WEIGHTS_LINE = re.compile(rb"^- Weights: [^\r\n]*", re.MULTILINE)
+
+
+def is_package(folder: Path) -> bool:
+    names = list_files(folder)
+    return "Manifest.json" in names and all(
+        name == "Manifest.json" or name.startswith("Data/") for name in names
+    )
+
+
+def is_bundle(folder: Path) -> bool:
+    entries = {name.partition("/")[0] for name in list_files(folder)}
+    models = {name for name in entries if name.endswith((".mlpackage", ".mlmodelc"))}
+    known = {"metadata.json", "README.md", "tokenizer"}
+    return bool(models) and "metadata.json" in entries and entries - models <= known
+
+
+def require_suffix(output: StrPath, bundle: bool) -> None:
+    """Xcode and Core ML tell a package by its suffix."""
+    if bundle == (Path(output).suffix == ".mlpackage"):
+        raise UsageError(
+            f"the source is a bundle, so the output is a folder, not {os.fspath(output)}; "
+            "name the package inside the bundle to quantize that alone"
+            if bundle
+            else f"the output must end in .mlpackage, and {os.fspath(output)!r} does not"
+        )
+
+
+def carried_files(bundle: Bundle) -> list[str]:
+    """All but the package and what was derived from its float16 weights."""
+    return [
+        name
+        for name in list_files(bundle.path)
+        if not name.partition("/")[0].endswith((".mlpackage", ".mlmodelc", ".manifest.json"))
+    ]
+
+
+def copy_bundle(bundle: Bundle, folder: Path, activations: str | None) -> None:
+    """Copy everything around the package, and correct what it says of the weights."""
+    for name in carried_files(bundle):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(member(bundle.path, name), folder / name)
+    formats = {"weights": "int8", "activations": activations or "fp16"}
+    write_json(folder / "metadata.json", {**bundle.metadata, **formats})
+    readme = folder / "README.md"
+    if readme.is_file():
+        line = "- Weights: int8" + (f", with {activations} activations" if activations else "")
+        readme.write_bytes(_WEIGHTS_LINE.sub(line.encode(), readme.read_bytes()))

@@ -1,0 +1,136 @@
+"""Calibrate, tune and write a planned package, then judge what was written."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from coreml_run import open_package
+from coreml_run.package import Package
+from manifest_common import console
+
+from .calibration import Part, Sample, token_sample
+from .execution import Runner
+from .fidelity import Fidelity
+from .outputs import Target
+from .planning import Plan
+from .recipes import plain_choices, searched_choices, shuffled
+from .rewriting import Edits, write_package
+from .smoothing import Choice
+from .tuning import Tuned, drop_order, tune
+
+SCHEME_KEY = "corefit.w8a8"
+_TRIAL_SAMPLES = 96
+_TRIAL_VECTORS = 1536
+_TRIAL_ELEMENTS = 2**27  # Reference outputs are kept, so this bounds their memory.
+# A state can be right in prefill and wrong in decoding, so the first few rows end token by token.
+_DECODED_ROWS, _DECODED_TOKENS = 4, 3
+
+
+@dataclass
+class Builder:
+    plan: Plan
+    targets: list[Target]
+    path: Path
+    calibration: Part | None
+    device: str
+
+    def build(self) -> Tuned:
+        """Leave the finished package at `path`."""
+        plan, samples = self.plan, self.calibration
+        if samples is None or not plan.sites:
+            tuned = Tuned([], [])
+        elif plan.policy.recipe == "smooth":
+            tuned = self._search(samples)
+        else:
+            tuned = Tuned(plain_choices(plan, self._runner(plan.source.package), samples), [])
+        self._write(tuned.choices, tuned.correct_biases)
+        return tuned
+
+    def judge(self, original: Package, samples: Part) -> Fidelity:
+        """Compare the saved package with the one that the user gave."""
+        layout, fidelity = self.plan.source.layout, self._fidelity()
+        reference, candidate = self._runner(original), self._runner(open_package(self.path))
+        for number, sample in enumerate(console.track(samples, "Verifying", len(samples))):
+            ids = None
+            if layout and layout.is_language_model and sample.row:
+                ids = layout.fit(sample.row).input_ids
+                if number < _DECODED_ROWS:
+                    sample = token_sample(layout, sample.row, sample.name, _DECODED_TOKENS)
+            fidelity.add(reference.finite_outputs(sample), candidate.outputs(sample), ids)
+        return fidelity
+
+    def _search(self, samples: Part) -> Tuned:
+        plan = self.plan
+        runner = self._runner(plan.source.package)
+        choices = searched_choices(plan, runner, samples)
+        references = self._references(runner, samples)
+        del runner
+
+        def measure(kept: list[Choice], correct_biases: bool) -> float:
+            self._write(kept, correct_biases)
+            candidate, fidelity = self._runner(open_package(self.path)), self._fidelity()
+            for sample, expected in console.track(references, "Trying a candidate"):
+                fidelity.add(expected, candidate.outputs(sample))
+            return fidelity.strain()
+
+        return tune(choices, drop_order(choices, plan.shares, plan.policy.min_int8_share), measure)
+
+    def _references(self, runner: Runner, samples: Part) -> list[tuple[Sample, list[Tensor]]]:
+        chosen = shuffled(samples, self.plan.policy.seed)[::-1][:_TRIAL_SAMPLES]
+        # Taken in shuffled order: the start of a sorted file must not fill the quota alone.
+        references: list[tuple[Sample, list[Tensor]]] = []
+        vectors = elements = 0
+        found = dict(zip(sorted(chosen), samples.data.part(chosen), strict=True))
+        for index in chosen:
+            outputs = [output.clone() for output in runner.finite_outputs(found[index])]
+            references.append((found[index], outputs))
+            vectors += min(len(output) for output in outputs)
+            elements += sum(output.numel() for output in outputs)
+            if elements >= _TRIAL_ELEMENTS or (vectors >= _TRIAL_VECTORS and len(references) >= 8):
+                break
+        return references
+
+    def _runner(self, package: Package) -> Runner:
+        return Runner(package, self.targets, self.plan.source.flow.function.name, self.device)
+
+    def _fidelity(self) -> Fidelity:
+        return Fidelity(self.targets, self.plan.policy.max_kl, self.plan.policy.min_cosine)
+
+    def _write(self, choices: Sequence[Choice], correct_biases: bool) -> None:
+        plan = self.plan
+        edits = [Edits(plan.source.flow, plan.weights, choices, correct_biases)]
+        edits += [Edits(flow, weights) for flow, weights in plan.others]
+        if self.path.exists():
+            shutil.rmtree(self.path)
+        write_package(plan.source.package, edits, self._metadata(choices), self.path)
+
+    def _metadata(self, choices: Sequence[Choice]) -> dict[str, str]:
+        plan, samples = self.plan, self.calibration
+        formats = {"uint8": "uint8 per-tensor asymmetric", "int8": "int8 per-tensor symmetric"}
+        per_channel = "int8 per-channel symmetric"
+        tables = {
+            formats["uint8"] if weight.axis is None else "int8 per-row symmetric"
+            for weight in plan.weights.values()
+            if weight.role in ("embedding", "tied")
+        }
+        scheme = {
+            "recipe": plan.policy.recipe,
+            "function": plan.source.flow.function.name,
+            "weights": per_channel,
+            "embeddings": ", ".join(sorted(tables)) or None,
+            "activations": formats[plan.policy.activations] if choices else None,
+            "calibration": None
+            if samples is None or not choices
+            else {
+                "sha256": samples.data.source.sha256,
+                "samples": len(samples),
+                "seed": plan.policy.seed,
+            },
+        }
+        return {SCHEME_KEY: json.dumps(scheme), "corefit.weights": "int8"}

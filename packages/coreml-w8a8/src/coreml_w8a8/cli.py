@@ -1,0 +1,201 @@
+"""The command line."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from manifest_common import UsageError, command, console
+from manifest_common.sizes import format_size, parse_size
+
+from .encoders.planning import Task
+from .policy import Activations, Embeddings, Metric, Policy, Recipe
+
+app = typer.Typer(
+    **command.app_settings(
+        "Quantize Core ML weights and activations to 8 bits on any OS, and check the result."
+    )
+)
+
+Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON on a terminal too.")]
+NoVerify = Annotated[bool, typer.Option("--no-verify", help="Do not measure the saved result.")]
+MaxKl = Annotated[float, typer.Option(metavar="X", help="Limit on the mean KL of logits.")]
+MinCosine = Annotated[
+    float, typer.Option(metavar="X", help="Limit on the mean cosine of other outputs.")
+]
+
+
+@app.command(
+    epilog=command.examples(
+        "coreml-w8a8 convert sentence-transformers/all-MiniLM-L6-v2 --seq-len 64 -o fp16.mlpackage",
+        "coreml-w8a8 convert dslim/bert-base-NER -o ner.mlpackage",
+    )
+)
+def convert(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="Hub id, checkpoint folder, or - for a pipe.")
+    ],
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="X.mlpackage", help="The package to write.")
+    ],
+    task: Annotated[Task | None, typer.Option(help="Default: from the model's config.")] = None,
+    seq_len: Annotated[
+        int | None, typer.Option(metavar="N", help="Fixed input length. Default: 128.")
+    ] = None,
+    revision: Annotated[
+        str | None, typer.Option(metavar="REV", help="Hub branch, tag or commit.")
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Rows to verify on. Default: built in.")
+    ] = None,
+    max_kl: MaxKl = 0.001,
+    min_cosine: MinCosine = 0.9995,
+    no_verify: NoVerify = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Convert a BERT-family encoder to a float16 package."""
+    from . import converting
+
+    manifest = converting.convert(
+        model,
+        output,
+        task=task,
+        seq_len=seq_len,
+        revision=revision,
+        data=data,
+        max_kl=max_kl,
+        min_cosine=min_cosine,
+        verify=not no_verify,
+        force=force,
+    )
+    summary = {
+        "task": manifest.options["task"],
+        "inputs": f"{', '.join(manifest.results['inputs'])} [1, {manifest.options['seq_len']}]",
+        "output": manifest.results["output"],
+    }
+    console.print_manifest(manifest, summary, as_json)
+
+
+@app.command(
+    epilog=command.examples(
+        "coreml-w8a8 quantize fp16.mlpackage --calib rows.jsonl -o w8a8.mlpackage --max-bytes 25MiB",
+        "coreml-w8a8 quantize bundle --calib rows.jsonl -o bundle-w8a8 --report report.html",
+        "coreml-w8a8 quantize resnet.mlpackage --calib photos/ -o resnet-w8a8.mlpackage",
+    )
+)
+def quantize(
+    package: Annotated[
+        str, typer.Argument(metavar="PKG", help="A float16 .mlpackage or bundle, or - for a pipe.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="OUT", help="The package or bundle to write."),
+    ] = None,
+    calib: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Token rows (- for a pipe), an .npz file, or images."),
+    ] = None,
+    evaluation: Annotated[
+        str | None,
+        typer.Option("--eval", metavar="FILE", help="Data to verify on. Default: held out."),
+    ] = None,
+    recipe: Annotated[Recipe, typer.Option(help="How to calibrate.")] = Policy.recipe,
+    activations: Annotated[
+        Activations, typer.Option(help="Asymmetric uint8, or symmetric int8.")
+    ] = Policy.activations,
+    embeddings: Annotated[
+        Embeddings, typer.Option(help="One uint8 grid per table, or one int8 grid per row.")
+    ] = Policy.embeddings,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Leave matching ops in float16. Repeatable."),
+    ] = None,
+    metric: Annotated[Metric, typer.Option(help="How outputs are compared.")] = Policy.metric,
+    max_kl: MaxKl = Policy.max_kl,
+    min_cosine: MinCosine = Policy.min_cosine,
+    min_int8_share: Annotated[
+        float, typer.Option(metavar="X", help="Fraction of multiply-adds that must stay int8.")
+    ] = Policy.min_int8_share,
+    max_bytes: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Size budget, such as 25MiB.")
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Also write a page of charts.")
+    ] = None,
+    function: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The function of a multifunction package.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="Picks the held-out samples.")] = 0,
+    device: Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or mps.")] = "cpu",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and stop.")] = False,
+    no_verify: NoVerify = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Quantize a float16 package or LLM bundle to W8A8."""
+    from . import quantizing
+
+    policy = Policy(
+        recipe=recipe,
+        activations=activations,
+        embeddings=embeddings,
+        skip=tuple(skip or ()),
+        metric=metric,
+        max_kl=max_kl,
+        min_cosine=min_cosine,
+        min_int8_share=min_int8_share,
+        max_bytes=None if max_bytes is None else parse_size(max_bytes),
+        seed=seed,
+    )
+    if dry_run:
+        plan = quantizing.preview(package, policy, function=function)
+        console.print_report(plan, lambda: _readable_plan(plan), as_json)
+        return
+    if output is None:
+        raise UsageError("give -o with the path to write, or --dry-run to see the plan")
+    manifest = quantizing.quantize(
+        package,
+        output,
+        calib,
+        policy,
+        evaluation=evaluation,
+        report=report,
+        function=function,
+        device=device,
+        verify=not no_verify,
+        force=force,
+    )
+    results = manifest.results
+    size, searched = results["size"], len(results["inputs"])
+    summary = {
+        "size": f"{size['package_bytes'] / size['source_package_bytes']:.1%} of the source package",
+        "int8 share": f"{results['int8_share']:.1%} ({results['int8_inputs']} of {searched} inputs)",
+    }
+    if "top1" in results.get("fidelity", {}):
+        summary["top-1 agreement"] = f"{results['fidelity']['top1']:.1%}"
+    console.print_manifest(manifest, summary, as_json)
+
+
+def _readable_plan(plan: dict[str, Any]) -> str:
+    rows = [
+        ("recipe", plan["recipe"]),
+        ("8-bit tensors", f"{plan['int8_weights']} weights, {plan['int8_inputs']} inputs"),
+        ("int8 share", f"at most {plan['int8_share_at_most']:.1%}"),
+        ("size", f"at least {format_size(plan['bytes_at_least'])}"),
+    ]
+    rows += [(f"float16 {k['what']}", f"{k['name']}: {k['reason']}") for k in plan["float16"]]
+    return console.format_table(rows)
+
+
+def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, description, total, console=Console(stderr=True), transient=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.run(app, "coreml-w8a8", argv, _bar)

@@ -1,0 +1,91 @@
+"""Turn calibration data into a grid for each site."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from manifest_common import console
+
+from .calibration import Part, Sample, token_sample
+from .execution import Runner
+from .folding import can_smooth, find_fold
+from .planning import Plan
+from .ranges import measure_ranges
+from .sensitivity import measure_sensitivity
+from .smoothing import Choice, plain_choice, search_choice
+
+# The probe takes at least the first number of samples, and more until it has this many tokens.
+_PROBE_SAMPLES = (8, 64)
+_PROBE_TOKENS = 1024
+_TOKENS_IF_NONE = 64  # What an image or array counts as.
+_LONGEST_PROBE_ROW = 512  # The backward pass keeps a whole row's activations.
+
+
+def plain_choices(plan: Plan, runner: Runner, samples: Part) -> list[Choice]:
+    tracked = console.track(samples, "Calibrating", len(samples))
+    ranges = measure_ranges(runner, plan.sites, tracked)
+    return [plain_choice(site, ranges[site], plan.policy.activations) for site in plan.sites]
+
+
+def shuffled(samples: Part, seed: int) -> list[int]:
+    """The probe takes samples from the start of this order, and the trials from its end."""
+    return [int(i) for i in np.random.default_rng(seed).permutation(sorted(samples.indices))]
+
+
+def searched_choices(plan: Plan, runner: Runner, samples: Part) -> list[Choice]:
+    source, policy, sites = plan.source, plan.policy, plan.sites
+    probed = _probe_samples(samples, policy.seed)
+    rest = samples.data.part(samples.indices - probed.indices or probed.indices)
+    unprobed = measure_ranges(runner, sites, console.track(rest, "Calibrating", len(rest)))
+    remaining = measure_ranges(runner, sites, probed)
+
+    function, device = source.flow.function.name, str(runner.model.device)
+    probes = measure_sensitivity(
+        Runner(source.package, runner.targets, function, device, "float32"),
+        source.flow,
+        sites,
+        console.track(_shortened(plan, probed), "Measuring sensitivity", len(probed)),
+        len(probed),
+        policy.seed,
+    )
+    choices = []
+    for site in console.track(sites, "Searching"):
+        smooth = can_smooth(source.flow, site, plan.weights)
+        fold = find_fold(source.flow, site, plan.weights, policy) if smooth else ()
+        choices.append(
+            search_choice(
+                source.flow,
+                site,
+                probes.pop(site),
+                unprobed[site],
+                unprobed[site] | remaining[site],
+                policy.activations,
+                smooth and (bool(fold) or not site.in_block),
+                fold,
+            )
+        )
+    return choices
+
+
+def _probe_samples(samples: Part, seed: int) -> Part:
+    fewest, most = _PROBE_SAMPLES
+    chosen: list[int] = []
+    tokens = 0
+    for index in shuffled(samples, seed)[: min(most, max(len(samples) // 2, 1))]:
+        if len(chosen) >= fewest and tokens >= _PROBE_TOKENS:
+            break
+        chosen.append(index)
+        tokens += samples.data.tokens[index] or _TOKENS_IF_NONE
+    return samples.data.part(chosen)
+
+
+def _shortened(plan: Plan, samples: Part) -> Iterator[Sample]:
+    layout = plan.source.layout
+    for sample in samples:
+        if layout and layout.is_language_model and sample.row:
+            ids = sample.row.input_ids[:_LONGEST_PROBE_ROW]
+            yield token_sample(layout, layout.fit(ids), sample.name)
+        else:
+            yield sample

@@ -1,0 +1,145 @@
+"""Choose each site's smoothing exponent and clipping by the error that they cause."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .dataflow import Dataflow
+from .folding import Fold
+from .grids import Grid, to_tensor
+from .placement import Site
+from .ranges import Range
+from .sensitivity import Probe
+
+EXPONENTS = (0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1.0)
+CLIPS = (1.0, 0.85, 0.7, 0.55, 0.4)
+# Bounds each factor, so that scaled float16 constants neither overflow nor vanish.
+_MAX_FACTOR = 2.0**8
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How one site is quantized."""
+
+    site: Site
+    seen: Range
+    grid: Grid
+    factors: Tensor | None = None
+    """[C]: the activation is multiplied by these, and its readers' weights divided."""
+    fold: tuple[Fold, ...] = ()
+    """Where the factors go; empty means a `mul` of their own."""
+    exponent: float | None = None
+    clip: float = 1.0
+    harm: float | None = None
+    """The estimated loss at the output that quantizing this site adds."""
+    plain_harm: float | None = None
+    """The same for plain min/max."""
+    means: tuple[Tensor, Tensor] | None = None
+    """The mean of each scaled channel before and after quantization, for bias correction."""
+
+
+def plain_choice(site: Site, seen: Range, dtype: str) -> Choice:
+    return Choice(site, seen, _grid(seen, None, 1.0, dtype))
+
+
+def search_choice(
+    flow: Dataflow,
+    site: Site,
+    probe: Probe,
+    unprobed: Range,
+    seen: Range,
+    dtype: str,
+    smooth: bool,
+    fold: tuple[Fold, ...],
+) -> Choice:
+    """Candidates are built from the `unprobed` samples' range, so that one which only fits the
+    samples it has seen pays for that. The winner is then rebuilt from the range of all samples.
+    """
+    x = probe.values.float()
+    weights = _Weights(flow, site, probe, x) if smooth else None
+
+    def harm(factors: Tensor | None, clips: tuple[float, ...]) -> tuple[float, float]:
+        scaled = x if factors is None else x * factors
+        cost = probe.channel_cost if factors is None else probe.channel_cost / factors**2
+        found: list[tuple[float, float]] = []
+        for clip in clips:
+            error = _grid(unprobed, factors, clip, dtype).snap(scaled).sub_(scaled).square_()
+            found.append((float(probe.position_cost @ (error @ cost)), clip))
+            if found[-1][0] > 1.5 * min(found)[0]:
+                break  # Past its minimum, the error of clipping only grows.
+        least, clip = min(found, key=lambda pair: pair[0])
+        return least + (weights.added_harm(factors) if weights else 0.0), clip
+
+    results: dict[float | None, tuple[float, float]] = {None: harm(None, CLIPS)}
+    if weights:
+        results |= {e: harm(weights.factors(unprobed, e), CLIPS) for e in EXPONENTS}
+    exponent = min(results, key=lambda candidate: results[candidate][0])
+    least, clip = results[exponent]
+
+    factors = weights.factors(seen, exponent) if weights and exponent is not None else None
+    grid = _grid(seen, factors, clip, dtype)
+    scaled = x if factors is None else x * factors
+    share = probe.position_cost / probe.position_cost.sum().clamp_min(1e-30)
+    return Choice(
+        site,
+        seen,
+        grid,
+        factors,
+        fold if factors is not None else (),
+        exponent,
+        clip,
+        harm=max(least, 0.0),
+        plain_harm=harm(None, (1.0,))[0],
+        means=(share @ scaled, share @ grid.snap(scaled)),
+    )
+
+
+def _grid(seen: Range, factors: Tensor | None, clip: float, dtype: str) -> Grid:
+    low = float((seen.low if factors is None else seen.low * factors).min())
+    high = float((seen.high if factors is None else seen.high * factors).max())
+    bound = clip * max(-low, high)
+    return Grid.covering(max(low, -bound), min(high, bound), dtype)
+
+
+class _Weights:
+    """The weights that read a site, and what smoothing adds to their own rounding error."""
+
+    def __init__(self, flow: Dataflow, site: Site, probe: Probe, x: Tensor) -> None:
+        self._energy = probe.position_cost @ x.square()
+        self._layers = []
+        for op in site.layers:
+            weight = to_tensor(flow.function.constants[str(op.input("weight"))].array()).abs_()
+            groups = int(flow.setting(op, "groups", 1))
+            weight = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+            taps = weight.shape[3]
+            # [groups, outputs, inputs], and the cost of an error in each output
+            self._layers.append((weight.amax(3), probe.output_cost[op].view(groups, -1) * taps))
+        columns = [weight.amax(1).flatten() for weight, _ in self._layers]
+        self._columns = _floored(torch.stack(columns).amax(0))
+        self._unsmoothed = self._harm(torch.ones_like(self._energy))
+
+    def factors(self, seen: Range, exponent: float) -> Tensor:
+        """SmoothQuant's balance of activation and weight ranges, exact in float16."""
+        factors = self._columns ** (1 - exponent) / _floored(seen.magnitude) ** exponent
+        return (factors / factors.median()).clamp(1 / _MAX_FACTOR, _MAX_FACTOR).half().float()
+
+    def added_harm(self, factors: Tensor | None) -> float:
+        return 0.0 if factors is None else self._harm(factors) - self._unsmoothed
+
+    def _harm(self, factors: Tensor) -> float:
+        total = 0.0
+        for weight, cost in self._layers:
+            groups = len(weight)
+            step = (weight / factors.view(groups, 1, -1)).amax(2) / 127
+            energy = (self._energy * factors**2).view(groups, -1).sum(1, keepdim=True)
+            total += float((cost * step**2 / 12 * energy).sum())
+        return total
+
+
+def _floored(magnitudes: Tensor) -> Tensor:
+    """A channel that calibration never woke must not be amplified without bound."""
+    awake = magnitudes[magnitudes > 0]
+    return magnitudes.clamp_min(float(awake.median()) / 8 if len(awake) else 1.0)
