@@ -1,0 +1,166 @@
+"""The `ckpt-prune` command: parse, call the library, print."""
+
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from ckpt_prune import reports
+from ckpt_prune.layer_lists import parse_layers
+from manifest_common import command, console
+from manifest_common.errors import CheckFailed, ToolError, UsageError
+
+app = typer.Typer(**command.app_settings("Cut a safetensors checkpoint to fewer layers."))
+
+
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+
+
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="Hub id, checkpoint folder, .safetensors file, or - for a pipe."
+    ),
+]
+Revision = Annotated[str | None, _option("REV", "Branch, tag or commit of a Hub model.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, also on a terminal.")]
+MinParams = Annotated[str | None, _option("N", "Fewest text parameters, such as 330M.")]
+MaxParams = Annotated[str | None, _option("N", "Most text parameters, such as 350M.")]
+Device = Annotated[str, _option("NAME", "Where to run the model: cpu, cuda, cuda:N or mps.")]
+Dtype = Annotated[Precision, typer.Option(help="Precision to run in; bfloat16 halves the memory.")]
+_CALIB = "Rows from calib-data, or - for a pipe."
+
+
+@app.command(epilog=command.examples("ckpt-prune measure Qwen/Qwen3.5-0.8B"))
+def measure(model: Model, revision: Revision = None, as_json: Json = False) -> None:
+    """Show parameters and bytes by part, by layer and at each depth."""
+    from ckpt_prune import measuring
+
+    found = measuring.measure(model, revision=revision)
+    console.print_report(found, lambda: reports.measurement(found), as_json)
+
+
+@app.command(epilog=command.examples("ckpt-prune score ./model --calib calib.jsonl"))
+def score(
+    model: Model,
+    calib: Annotated[str, _option("FILE", _CALIB)],
+    device: Device = "cpu",
+    dtype: Dtype = Precision.FLOAT32,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Chart how much each layer matters."""
+    from ckpt_prune import importance
+
+    found = importance.score(model, calib, revision=revision, device=device, dtype=dtype.value)
+    console.print_report(found, lambda: reports.scores(found), as_json)
+
+
+@app.command(
+    epilog=command.examples(
+        "ckpt-prune prune ./model --drop 3 --calib calib.jsonl -o pruned",
+        "ckpt-prune prune ./model --drop-layers 3,7-9 -o pruned",
+        "ckpt-prune prune Qwen/Qwen3.5-0.8B --min-params 330M --max-params 350M -o small",
+    )
+)
+def prune(
+    model: Model,
+    output: Annotated[str | None, _option("DIR", "Folder to write.", "-o", "--output")] = None,
+    layers: Annotated[int | None, _option("N", "Keep the first N layers.")] = None,
+    drop_layers: Annotated[
+        list[str] | None, _option("LIST", "Drop these layers, counted from 0: 3,7-9.")
+    ] = None,
+    drop: Annotated[int | None, _option("N", "Drop the N least harmful; needs --calib.")] = None,
+    min_params: MinParams = None,
+    max_params: MaxParams = None,
+    calib: Annotated[str | None, _option("FILE", f"{_CALIB} Measures and repairs the cut.")] = None,
+    no_repair: Annotated[bool, typer.Option("--no-repair", help="Change no weight.")] = False,
+    max_kl: Annotated[
+        float | None, typer.Option(min=0, metavar="X", help="Fail if held-out KL is above X.")
+    ] = None,
+    no_verify: Annotated[
+        bool, typer.Option("--no-verify", help="With --calib, do not reload the output.")
+    ] = False,
+    keep_vision: Annotated[
+        bool, typer.Option("--keep-vision", help="Keep a multimodal model multimodal.")
+    ] = False,
+    max_shard_size: Annotated[str, _option("SIZE", "Largest weight file.")] = "5GB",
+    device: Device = "cpu",
+    dtype: Dtype = Precision.FLOAT32,
+    revision: Revision = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan only.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a checkpoint with fewer layers."""
+    from ckpt_prune import pruning
+    from ckpt_prune.selection import Selection
+
+    named = parse_layers(",".join(drop_layers)) if drop_layers else None
+    selection = Selection(layers, named, drop, _count(min_params), _count(max_params))
+    shared: dict[str, Any] = {
+        "calib": calib,
+        "repair": not no_repair,
+        "keep_vision": keep_vision,
+        "max_shard_size": max_shard_size,
+        "revision": revision,
+        "device": device,
+        "dtype": dtype.value,
+    }
+    if dry_run:
+        planned = pruning.plan(model, selection, **shared).to_json()
+        console.print_report(planned, lambda: reports.plan(planned), as_json)
+        return
+    if output is None:
+        raise UsageError("give the folder to write with -o, or pass --dry-run")
+    manifest = pruning.prune(
+        model, output, selection, max_kl=max_kl, verify=not no_verify, force=force, **shared
+    )
+    console.print_manifest(manifest, reports.cut_summary(manifest.results), as_json)
+
+
+@app.command(epilog=command.examples("ckpt-prune validate pruned --max-params 350M"))
+def validate(
+    model: Model,
+    min_params: MinParams = None,
+    max_params: MaxParams = None,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Check that the config describes the tensors, and the size."""
+    from ckpt_prune import validation
+
+    found = validation.validate(
+        model, revision=revision, min_params=_count(min_params), max_params=_count(max_params)
+    )
+    console.print_report(found, lambda: reports.validation(found), as_json)
+    if found.problems:
+        more = f" (and {len(found.problems) - 1} more)" if found.problems[1:] else ""
+        raise ToolError(f"{model} is not valid: {found.problems[0]}{more}")
+    for check in found.checks:
+        if not check.passed:
+            raise CheckFailed(f"check failed: {check.name} is {console.format_check(check)}")
+
+
+def _count(text: str | None) -> int | None:
+    from ckpt_prune.selection import parse_count
+
+    return None if text is None else parse_count(text)
+
+
+def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, description, total, console=Console(stderr=True), transient=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.run(app, "ckpt-prune", argv, _bar)

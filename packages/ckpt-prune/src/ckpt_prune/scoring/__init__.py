@@ -1,0 +1,1 @@
+"""Everything that runs the model. Only this subpackage imports torch and transformers."""

@@ -1,0 +1,208 @@
+"""ckpt-prune: quality of a scored cut, and speed and memory of a cut by position."""
+
+import json
+import math
+import os
+import random
+import shutil
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from harness import LM, MIB, Bench, Result, Run, main, measure
+
+from manifest_common.headers import TensorSpec, encode_header
+from manifest_common.models import locate_model
+from manifest_common.shards import plan_shards, write_index
+
+PERPLEXITY_TARGETS = {3: 49, 6: 56}
+CHATS, CHAT_TOKENS = 24, 256
+GB = 10**9
+
+# Both baselines are given the output's tensors: argv is the source, the output, the layers kept.
+COPY_AND_HASH = """
+import glob, hashlib, json, os, sys
+source, output, layers = sys.argv[1], sys.argv[2], int(sys.argv[3])
+buffer = memoryview(bytearray(2**18))
+for path in sorted(glob.glob(os.path.join(source, "*.safetensors"))):
+    target = os.path.join(output, os.path.basename(path))
+    with open(path, "rb", buffering=0) as file, open(target, "wb") as copy:
+        length = int.from_bytes(file.read(8), "little")
+        digest = hashlib.sha256()
+        for name, entry in json.loads(file.read(length)).items():
+            if name[0] == "_" or (".layers." in name and int(name.split(".")[2]) >= layers):
+                continue
+            start, end = entry["data_offsets"]
+            file.seek(8 + length + start)
+            while start < end:
+                count = file.readinto(buffer[: end - start])
+                digest.update(buffer[:count])
+                copy.write(buffer[:count])
+                start += count
+        print(digest.hexdigest())
+"""
+SAFE_OPEN = """
+import glob, os, sys
+from safetensors import safe_open
+from safetensors.torch import save_file
+source, output, layers = sys.argv[1], sys.argv[2], int(sys.argv[3])
+for path in sorted(glob.glob(os.path.join(source, "*.safetensors"))):
+    with safe_open(path, "pt") as file:
+        kept = [n for n in file.keys() if ".layers." not in n or int(n.split(".")[2]) < layers]
+        tensors = {name: file.get_tensor(name) for name in kept}
+    save_file(tensors, os.path.join(output, os.path.basename(path)))
+"""
+
+
+def perplexity(model: object, rows: list[list[int]]) -> float:
+    """Measured by transformers alone, from the files on disk."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    total = 0.0
+    with torch.no_grad():
+        for row in rows:
+            ids = torch.tensor([row])
+            total += float(loaded(ids, labels=ids).loss) * (len(row) - 1)
+    return math.exp(total / sum(len(row) - 1 for row in rows))
+
+
+def chat_rows(bench: Bench) -> list[list[int]]:
+    """The start of evenly spaced conversations, in the model's chat template."""
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(locate_model(LM).folder)
+    lines = bench.file("oasst-en-chat.jsonl").read_bytes().splitlines()
+    chats = [json.loads(line)["messages"] for line in lines[:: len(lines) // CHATS][:CHATS]]
+    texts = [tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats]
+    return [tokenizer.encode(text, add_special_tokens=False)[:CHAT_TOKENS] for text in texts]
+
+
+def unpruned(bench: Bench) -> Iterator[Result]:
+    yield Result("WikiText perplexity", perplexity(LM, bench.lm_windows("test", 16)))
+    yield Result("chat perplexity", perplexity(LM, chat_rows(bench)))
+
+
+def quality(count: int, bench: Bench) -> Iterator[Result]:
+    repaired, plain = bench.work / f"drop-{count}", bench.work / f"drop-{count}-unrepaired"
+    prune = ["ckpt-prune", "prune", LM, "--force"]
+    run = measure([*prune, "--drop", count, "--calib", bench.lm_rows("valid", 128), "-o", repaired])
+    layers = ",".join(map(str, json.loads(run.stdout)["results"]["dropped_layers"]))
+    measure([*prune, "--drop-layers", layers, "-o", plain])
+    wiki, chats = bench.lm_windows("test", 16), chat_rows(bench)
+    yield Result(
+        "WikiText perplexity",
+        perplexity(repaired, wiki),
+        at_most=PERPLEXITY_TARGETS[count],
+        detail=f"layers {layers}; unrepaired {perplexity(plain, wiki):.2f}",
+    )
+    ours, theirs = perplexity(repaired, chats), perplexity(plain, chats)
+    detail = f"{ours:.2f} / {theirs:.2f}"
+    yield Result("chat perplexity / unrepaired", ours / theirs, at_most=1, detail=detail)
+    yield Result("seconds", run.seconds, detail=f"peak {run.peak_bytes / MIB:,.0f} MiB")
+
+
+def write_llama(folder: Path, hidden: int, mlp: int, layers: int) -> None:
+    """A well-formed bfloat16 Llama of random bytes, in 5 GB shards."""
+    vocabulary = 32_000
+    per_layer = {f"self_attn.{name}_proj": (hidden, hidden) for name in "qkvo"}
+    per_layer |= {"mlp.gate_proj": (mlp, hidden), "mlp.up_proj": (mlp, hidden)}
+    per_layer |= {"mlp.down_proj": (hidden, mlp)}
+    per_layer |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+    shapes = {"model.embed_tokens": (vocabulary, hidden)}
+    for i in range(layers):
+        shapes |= {f"model.layers.{i}.{name}": shape for name, shape in per_layer.items()}
+    shapes |= {"model.norm": (hidden,), "lm_head": (vocabulary, hidden)}
+    specs = ([TensorSpec(f"{name}.weight", "BF16", shape)] for name, shape in shapes.items())
+    shards = plan_shards(specs, 5 * GB)
+    noise = memoryview(random.Random(0).randbytes(16 * MIB))
+    folder.mkdir()
+    for name, tensors in shards.items():
+        with (folder / name).open("wb") as file:
+            file.write(encode_header(tensors, {"format": "pt"}))
+            left = sum(tensor.nbytes for tensor in tensors)
+            while left:
+                left -= file.write(noise[:left])
+    write_index(folder, shards)
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": hidden // 128,
+        "num_hidden_layers": layers,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def forget(folder: Path) -> None:
+    """Drop a folder's files from the page cache, where the system has a way to."""
+    for path in folder.iterdir() if hasattr(os, "posix_fadvise") else ():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def race(source: Path, kept: int, repeats: int, cold: bool) -> list[Run]:
+    """The best run of ckpt-prune, of copying and hashing, and of safetensors, taken in turns."""
+    output = source.with_name("output")
+    commands = [
+        ["ckpt-prune", "prune", source, "--layers", kept, "-o", output],
+        [sys.executable, "-c", COPY_AND_HASH, source, output, kept],
+        [sys.executable, "-c", SAFE_OPEN, source, output, kept],
+    ]
+    runs: list[list[Run]] = [[] for _ in commands]
+    for _ in range(repeats):
+        for command, done in zip(commands, runs, strict=True):
+            output.mkdir()
+            os.sync()
+            if cold:
+                forget(source)
+            try:
+                done.append(measure(command))
+            finally:
+                shutil.rmtree(output)
+            print(f"{done[-1].seconds:.2f} s, {done[-1].peak_bytes >> 20} MiB", file=sys.stderr)
+    return [min(done, key=lambda run: run.seconds) for done in runs]
+
+
+def speed(hidden: int, mlp: int, layers: int, bench: Bench) -> Iterator[Result]:
+    source = bench.work / "source"
+    size = 2 * hidden * (layers * (4 * hidden + 3 * mlp) + 64_000)
+    if shutil.disk_usage(bench.work).free < 2 * size:
+        sys.exit(f"error: this case needs {2 * size / GB:.0f} GB free in {bench.work}")
+    # The large model is read from disk, once; the small one from the page cache, repeatedly.
+    large = size > 10 * GB
+    try:
+        write_llama(source, hidden, mlp, layers)
+        for kept in [layers * 3 // 4] if large else [layers * 3 // 4, layers // 4]:
+            ours, copy, library = race(source, kept, repeats=1 if large else 3, cold=large)
+            label = f"{size / GB:.1f} GB, {kept} of {layers} layers:"
+            yield Result(
+                f"{label} time / copy and hash",
+                ours.seconds / copy.seconds,
+                at_most=1.2,
+                detail=f"{ours.seconds:.2f} s / {copy.seconds:.2f} s",
+            )
+            yield Result(f"{label} peak MiB", ours.peak_bytes / MIB, at_most=100)
+            yield Result(
+                f"{label} time / safe_open + save_file",
+                ours.seconds / library.seconds,
+                detail=f"{library.seconds:.2f} s, {library.peak_bytes / MIB:,.0f} MiB, no hashes",
+            )
+    finally:
+        shutil.rmtree(source, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(
+        {
+            "unpruned": unpruned,
+            "drop-3": partial(quality, 3),
+            "drop-6": partial(quality, 6),
+            "copy-2gb": partial(speed, 1536, 4096, 32),
+            "copy-20gb": partial(speed, 4096, 11008, 48),
+        }
+    )
