@@ -62,9 +62,11 @@ def l2_norm(x: Tensor, epsilon: float = 1e-6) -> Tensor:
 def local_response_norm(
     x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
-    squares = F.pad(x.square().movedim(1, -1), (size // 2, (size - 1) // 2))
-    mean = squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)
-    return x / (k + alpha * mean).pow(beta)
+    # Unlike PyTorch's, the window is always centred: an even size sums one channel fewer.
+    radius = (size - 1) // 2
+    squares = F.pad(x.square().movedim(1, -1), (radius, radius))
+    total = squares.unfold(-1, 2 * radius + 1, 1).sum(-1).movedim(-1, 1)
+    return x / (k + alpha / size * total).pow(beta)
 
 
 TABLE = {
