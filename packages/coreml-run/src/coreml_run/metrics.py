@@ -11,7 +11,7 @@ from coreml_run.errors import InputError
 from coreml_run.graph import Array
 
 # Logits are taken this many elements at a time, so that the temporaries stay in the cache.
-_CHUNK = 2**18
+_CHUNK = 2**17
 
 
 def kl_divergence(reference: ArrayLike, candidate: ArrayLike) -> Array:
@@ -133,14 +133,14 @@ def _scores(reference: Array, candidate: Array) -> tuple[Array, Array]:
     with np.errstate(all="ignore"):
         for start in range(0, len(reference), step):
             rows = slice(start, start + step)
-            a, b = reference[rows].astype(np.float64), candidate[rows].astype(np.float64)
+            a, b = reference[rows].astype(np.float32), candidate[rows].astype(np.float32)
             tops = a.max(-1), b.max(-1)
             a -= tops[0][:, None]
             b -= tops[1][:, None]
             weights = np.exp(a)
-            totals = weights.sum(-1), np.exp(b).sum(-1)
+            totals = np.array([weights.sum(-1), np.exp(b).sum(-1)], np.float64)
             a -= b
             a[weights == 0] = 0  # a class that the reference rules out adds nothing
-            kl[rows] = np.einsum("ij,ij->i", weights, a) / totals[0] + np.log(totals[1] / totals[0])
+            kl[rows] = (weights * a).sum(-1) / totals[0] + np.log(totals[1] / totals[0])
             normalisers[:, rows] = np.log(totals) + tops
     return np.where(np.isnan(kl), np.inf, np.maximum(kl, 0)), normalisers

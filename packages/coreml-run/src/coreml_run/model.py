@@ -10,9 +10,10 @@ from torch import Tensor
 
 from coreml_run.binding import check_supported
 from coreml_run.errors import InputError
-from coreml_run.executor import Observer, Plan, Planner, Values, execute
+from coreml_run.executor import Auditor, Observer, Plan, Values, execute
 from coreml_run.features import check_inputs, present_output
 from coreml_run.package import PackageLike, open_package
+from coreml_run.planner import Planner
 from coreml_run.state import Buffer, State
 from coreml_run.tensors import Precision, conformer, from_array, shares_memory, to_array
 
@@ -55,13 +56,19 @@ class Model:
     @overload
     def predict(self, data: list[Mapping[str, Any]]) -> list[dict[str, Any]]: ...
     def predict(self, data: Any, state: State | None = None) -> Any:
-        """Outputs by name: arrays, images or a classifier's results. A list of inputs is a batch."""
+        """Outputs by name: arrays, images or a classifier's results. A list is a batch."""
         if isinstance(data, list):
             if state is not None:
                 raise InputError("a state serves one prediction at a time, not a batch")
             return [self.predict(item) for item in data]
+        return self.predict_with(data, state)
+
+    def predict_with(
+        self, data: Mapping[str, Any], state: State | None = None, **hooks: Any
+    ) -> dict[str, Any]:
+        """`predict`, with the `observe`, `watch` and `audit` arguments of `run`."""
         with torch.inference_mode():
-            results = self.run(data, state)
+            results = self.run(data, state, **hooks)
         return {
             name: present_output(
                 self.function.outputs[name], to_array(value) if isinstance(value, Tensor) else value
@@ -77,6 +84,7 @@ class Model:
         outputs: Collection[str] | None = None,
         observe: Observer | None = None,
         watch: Collection[str] | None = None,
+        audit: Auditor | None = None,
     ) -> dict[str, Any]:
         """Like `predict`, but gives tensors and leaves autograd as the caller set it.
 
@@ -84,6 +92,7 @@ class Model:
         `observe(op, name, value)` sees each input and computed tensor, or those named in `watch`
         (constants too), and may return a replacement. It must not change `value`, and has to
         clone one that it keeps, since a view of a state is overwritten later.
+        `audit` sees each result before and after its rounding.
         """
         watched = None if watch is None else frozenset(watch)
         plan = self._plan(outputs, watched if observe and watched else frozenset())
@@ -98,7 +107,7 @@ class Model:
                 replacement = observe(None, name, tensor)
                 tensor = tensor if replacement is None else replacement
             values[name] = tensor
-        execute(plan, values, observe, watched)
+        execute(plan, values, observe, watched, audit)
 
         results = {name: values[name] for name in outputs or self.function.outputs}
         for name, value in results.items():

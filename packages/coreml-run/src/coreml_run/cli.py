@@ -1,0 +1,188 @@
+"""The `coreml-run` command line."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
+
+import typer
+
+from manifest_common import command, console, inputs
+from manifest_common.errors import CheckFailed, UsageError
+
+app = typer.Typer(**command.app_settings("Run, compare and inspect a Core ML program on any OS."))
+
+_PACKAGE = "An .mlpackage, a bundle folder, or - for the previous step's output."
+_DATA = "Token rows, .npz, JSON Lines of named inputs, an image, a folder of images, or -."
+
+Package = Annotated[str, typer.Argument(metavar="PKG", help=_PACKAGE)]
+Function = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Which function of a multifunction package.")
+]
+Backend = Annotated[
+    Literal["torch", "coreml"], typer.Option(help="PyTorch, or Apple's runtime (macOS only).")
+]
+Device = Annotated[
+    str, typer.Option("--device", metavar="DEVICE", help="For torch: cpu, cuda, cuda:N or mps.")
+]
+ComputeUnits = Annotated[
+    Literal["all", "cpu-only", "cpu-and-gpu", "cpu-and-ne"],
+    typer.Option(help="For coreml: the hardware that it may use."),
+]
+SampleLimit = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Use only the first N samples.")
+]
+Resize = Annotated[
+    Literal["crop", "stretch", "none"],
+    typer.Option(help="How to fit an image whose size the model does not take."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON even on a terminal.")]
+
+
+@app.command(
+    epilog=command.examples(
+        "coreml-run predict encoder.mlpackage --data rows.jsonl -o embeddings.npz",
+        "coreml-run predict resnet.mlpackage --data photos/ --top-k 5",
+    )
+)
+def predict(
+    package: Package,
+    data: Annotated[list[str], typer.Option(metavar="FILE", help=f"{_DATA} May be repeated.")],
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write .npz or .jsonl, not stdout."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="K", min=1, help="Keep only each output's top K scores.")
+    ] = None,
+    keep_state: Annotated[
+        bool, typer.Option("--keep-state", help="Carry the state from one sample to the next.")
+    ] = False,
+    samples: SampleLimit = None,
+    resize: Resize = "crop",
+    function: Function = None,
+    backend: Backend = "torch",
+    device: Device = "cpu",
+    compute_units: ComputeUnits = "all",
+    as_json: AsJson = False,
+) -> None:
+    """Run a package on data, and print one JSON line of outputs per sample."""
+    inputs.one_stdin(package, *data)
+    if force and output is None:
+        raise UsageError("--force needs --output")
+    path = inputs.resolve_path(package)
+    from coreml_run import prediction, reports
+
+    predictions = prediction.predict(
+        path,
+        data,
+        function=function,
+        backend=backend,
+        device=device,
+        compute_units=compute_units,
+        samples=samples,
+        resize=resize,
+        keep_state=keep_state,
+        top_k=top_k,
+    )
+    if output is not None:
+        manifest = predictions.save(output, force=force)
+        console.print_manifest(manifest, {"samples": len(predictions)}, as_json)
+        return
+    readable = sys.stdout.isatty() and not as_json
+    for result in predictions:
+        line = reports.format_prediction(result) if readable else json.dumps(result.to_json())
+        print(line, flush=True)
+
+
+@app.command(
+    epilog=command.examples(
+        "coreml-run compare fp16.mlpackage w8a8.mlpackage --data rows.jsonl --min-cosine 0.99",
+        "coreml-run compare bundle --data rows.jsonl",
+    )
+)
+def compare(
+    reference: Package,
+    data: Annotated[str, typer.Option(metavar="FILE", help=_DATA)],
+    candidate: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[PKG]",
+            help="The package to measure. Without it, the first is compared with itself in "
+            "float32, or under --backend coreml, Apple's runtime with PyTorch.",
+        ),
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(metavar="X", min=0, help="The relative error that counts as parting.")
+    ] = 0.05,
+    max_kl: Annotated[
+        float | None, typer.Option(metavar="X", min=0, help="Exit with 3 above this mean KL.")
+    ] = None,
+    min_cosine: Annotated[
+        float | None,
+        typer.Option(metavar="X", min=-1, max=1, help="Exit with 3 below this mean cosine."),
+    ] = None,
+    samples: SampleLimit = None,
+    resize: Resize = "crop",
+    function: Function = None,
+    backend: Backend = "torch",
+    device: Device = "cpu",
+    compute_units: ComputeUnits = "all",
+    as_json: AsJson = False,
+) -> None:
+    """Measure one package against another, and find the op where they part ways."""
+    inputs.one_stdin(reference, candidate, data)
+    first = inputs.resolve_path(reference)
+    second = None if candidate is None else inputs.resolve_path(candidate)
+    from coreml_run import backends, package, reports
+    from coreml_run.samples import read_samples
+
+    # Bad options, packages and data are refused before PyTorch loads.
+    backends.check_backend(backend, device, compute_units)
+    packages = package.open_package(first), second and package.open_package(second)
+    rows = read_samples(data, packages[0], function, resize=resize)
+    from coreml_run import comparison
+
+    report = comparison.compare(
+        *packages,
+        data=rows,
+        function=function,
+        backend=backend,
+        device=device,
+        compute_units=compute_units,
+        samples=samples,
+        tolerance=tolerance,
+        max_kl=max_kl,
+        min_cosine=min_cosine,
+    )
+    console.print_report(report, lambda: reports.format_comparison(report), as_json)
+    if failed := [check for check in report.checks if not check.passed]:
+        missed = ", ".join(f"{check.name} is {console.format_check(check)}" for check in failed)
+        raise CheckFailed(f"check failed: {missed}")
+
+
+@app.command(
+    epilog=command.examples(
+        "coreml-run inspect model.mlpackage",
+        "coreml-run inspect bundle --json | jq .weight_bytes",
+    )
+)
+def inspect(package: Package, function: Function = None, as_json: AsJson = False) -> None:
+    """Show a package's inputs, states, ops and weights, and what may not load on a device."""
+    path = inputs.resolve_path(package)
+    from coreml_run import inspection, reports
+
+    report = inspection.inspect_package(path, function)
+    console.print_report(report, lambda: reports.format_inspection(report), as_json)
+
+
+def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, description, total, console=Console(stderr=True), transient=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.run(app, "coreml-run", argv, _bar)
