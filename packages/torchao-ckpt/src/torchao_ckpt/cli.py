@@ -1,0 +1,220 @@
+"""The command line. It parses and prints; the work is in the library."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from manifest_common import CheckFailed, UsageError, command, console
+from manifest_common.shards import DEFAULT_MAX_SHARD_SIZE
+from manifest_common.sizes import format_size
+from torchao_ckpt import reports
+from torchao_ckpt.errors import UnsupportedTypeError
+from torchao_ckpt.schemes import INT8, TYPES
+from torchao_ckpt.selection import Recipe, Skip, summarize_skips
+
+app = typer.Typer(
+    **command.app_settings("Quantize safetensors checkpoints with torchao, tensor by tensor.")
+)
+
+_MODEL_HELP = "Hub id, checkpoint folder, .safetensors file, or - for the previous step's output."
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
+Quantized = Annotated[
+    str, typer.Argument(metavar="QUANTIZED", help="A quantized checkpoint, given as MODEL is.")
+]
+Revision = Annotated[
+    str | None, typer.Option(metavar="REV", help="Branch, tag or commit of a Hub id.")
+]
+Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda, cuda:N or mps.")]
+Dtype = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Convert to bfloat16, float16 or float32."),
+]
+MaxKl = Annotated[
+    float | None, typer.Option(metavar="X", min=0, help="Exit with 3 if the mean KL is above this.")
+]
+ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="Largest weight file to write.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, even on a terminal.")]
+
+
+@app.command(
+    epilog=command.examples(
+        "torchao-ckpt quantize HuggingFaceTB/SmolLM2-135M-Instruct -o int8",
+        "torchao-ckpt quantize MODEL -o int4 --type int4-weight-only --calib calib.jsonl",
+        "torchao-ckpt quantize tts.safetensors --exclude 'speaker_*' --dry-run",
+    )
+)
+def quantize(
+    model: Model,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="DIR", help="Folder to write.")
+    ] = None,
+    quant_type: Annotated[
+        str, typer.Option("--type", metavar="TYPE", help=", ".join(t.name for t in TYPES) + ".")
+    ] = INT8.name,
+    profile: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="core (attention and MLP in blocks) or all-linear."),
+    ] = "core",
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Add these linears. Repeatable.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Leave these layers out. Repeatable.")
+    ] = None,
+    embeddings: Annotated[
+        str | None, typer.Option(metavar="int8", help="Also quantize the token table and the head.")
+    ] = None,
+    group_size: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="int4: 32, 64, 128 or 256. Default: up to 128, as fits."),
+    ] = None,
+    int4_layout: Annotated[
+        str, typer.Option(metavar="NAME", help="portable, or tile-packed (CUDA only).")
+    ] = "portable",
+    calib: Annotated[
+        str | None, typer.Option(metavar="FILE", help="int4: rows to calibrate on with GPTQ, or -.")
+    ] = None,
+    eval_data: Annotated[
+        str | None,
+        typer.Option("--eval", metavar="FILE", help="Rows to compare with the source on, or -."),
+    ] = None,
+    max_kl: MaxKl = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(metavar="X", min=0, help="Limit on a tensor's relative error."),
+    ] = None,
+    max_bytes: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Exit with 3 if the output is larger.")
+    ] = None,
+    no_verify: Annotated[
+        bool, typer.Option("--no-verify", help="Do not read the tensors back.")
+    ] = False,
+    dtype: Dtype = None,
+    device: Device = "cpu",
+    max_shard_size: ShardSize = DEFAULT_MAX_SHARD_SIZE,
+    revision: Revision = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and write nothing.")
+    ] = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write a quantized checkpoint, and check it."""
+    try:
+        recipe = Recipe(
+            quant_type, profile, include or (), exclude or (), embeddings, group_size, int4_layout
+        )
+    except UnsupportedTypeError as error:
+        raise UsageError(str(error)) from error
+    from torchao_ckpt.quantizing import plan_quantization, quantize_checkpoint
+
+    if dry_run:
+        plan = plan_quantization(
+            model,
+            recipe,
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            calibrated=calib is not None,
+            revision=revision,
+        )
+        summary = plan.summary() | {"quantized": list(plan.quantized)}
+        console.print_report(summary, lambda: reports.plan(summary), as_json)
+        return
+    if output is None:
+        raise UsageError("give the folder to write with -o, or use --dry-run")
+    manifest = quantize_checkpoint(
+        model,
+        output,
+        recipe,
+        calib=calib,
+        eval_data=eval_data,
+        max_kl=max_kl,
+        max_error=max_error,
+        max_bytes=max_bytes,
+        verify=not no_verify,
+        dtype=dtype,
+        device=device,
+        max_shard_size=max_shard_size,
+        revision=revision,
+        force=force,
+    )
+    for line in summarize_skips([Skip(**skip) for skip in manifest.results["skipped"]]):
+        console.note(line)
+    console.print_manifest(manifest, reports.quantized(manifest.results), as_json)
+
+
+@app.command(
+    epilog=command.examples("torchao-ckpt inspect int8", "torchao-ckpt inspect int8 --tensors")
+)
+def inspect(
+    model: Model,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Describe a checkpoint from its headers."""
+    from torchao_ckpt.inspection import inspect_checkpoint
+
+    found = inspect_checkpoint(model, revision=revision)
+    data = found.to_dict(tensors)
+    console.print_report(data, lambda: reports.inspection(found, tensors), as_json)
+
+
+@app.command(
+    epilog=command.examples("torchao-ckpt compare MODEL int8 --data eval.jsonl --max-kl 0.01")
+)
+def compare(
+    model: Model,
+    quantized: Quantized,
+    data: Annotated[str, typer.Option(metavar="FILE", help="Rows to run both on, or -.")],
+    max_kl: MaxKl = None,
+    device: Device = "cpu",
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Measure KL, top-1 agreement and perplexity against the source."""
+    from torchao_ckpt.comparison import compare_checkpoints
+
+    fidelity = compare_checkpoints(model, quantized, data, device=device, revision=revision)
+    checks, figures = fidelity.checks(max_kl), fidelity.to_dict()
+    console.print_report(figures, lambda: console.format_table(figures.items()), as_json)
+    for check in checks:
+        if not check.passed:
+            raise CheckFailed(f"check failed: {check.name} is {console.format_check(check)}")
+
+
+@app.command(epilog=command.examples("torchao-ckpt dequantize int4 -o plain --dtype float32"))
+def dequantize(
+    quantized: Quantized,
+    output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="Folder to write.")],
+    dtype: Dtype = None,
+    max_shard_size: ShardSize = DEFAULT_MAX_SHARD_SIZE,
+    revision: Revision = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write a quantized checkpoint's values as a plain checkpoint."""
+    from torchao_ckpt.dequantizing import dequantize_checkpoint
+
+    manifest = dequantize_checkpoint(
+        quantized,
+        output,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        revision=revision,
+        force=force,
+    )
+    console.print_manifest(manifest, {"weights": format_size(manifest.results["bytes"])}, as_json)
+
+
+def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, description, total, console=Console(stderr=True), transient=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.run(app, "torchao-ckpt", argv, _bar)

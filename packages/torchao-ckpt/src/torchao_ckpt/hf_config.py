@@ -1,0 +1,54 @@
+"""What config.json must say for `from_pretrained` to load a quantized checkpoint, or refuse it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torchao_ckpt import backend
+from torchao_ckpt.devices import dtype_name
+from torchao_ckpt.layers import Layer, Role, module_of
+from torchao_ckpt.schemes import PORTABLE_TENSOR, Scheme
+
+# torchao raises on a class that it does not know, and quotes the name. An unknown `quant_method`
+# would only draw a warning from transformers, and a model with random weights.
+PORTABLE_CONFIG = "PortableInt4Config (load this checkpoint with torchao_ckpt.load)"
+
+
+def quantization_config(
+    scheme: Scheme, layers: Sequence[Layer], quantized: Collection[str]
+) -> dict[str, Any]:
+    if scheme.tensor_class == PORTABLE_TENSOR:
+        config = {
+            "_type": PORTABLE_CONFIG,
+            "_version": 1,
+            "_data": {"group_size": scheme.group_size},
+        }
+    else:
+        config = backend.encode_config(scheme)
+    plain = [
+        module_of(name)
+        for layer in layers
+        if layer.name not in quantized and layer.role is not Role.OTHER
+        for name in (layer.name, *layer.tied)
+    ]
+    tables = any(layer.role is Role.TABLE and layer.name in quantized for layer in layers)
+    return {
+        "quant_method": "torchao",
+        "quant_type": {"default": config},
+        "modules_to_not_convert": plain,
+        "include_input_output_embeddings": tables,
+        "untie_embedding_weights": False,
+    }
+
+
+def with_dtype(config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """The config with its dtype changed, in the configs of its sub-models too."""
+    return {
+        key: dtype_name(dtype)
+        if key in ("dtype", "torch_dtype")
+        else with_dtype(value, dtype)
+        if isinstance(value, dict)
+        else value
+        for key, value in config.items()
+    }

@@ -1,0 +1,72 @@
+"""Read a written checkpoint back, and measure each tensor against its source."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from manifest_common import Checkpoint, ToolError, console
+from manifest_common.headers import TensorInfo
+from torchao_ckpt.inspection import contents_of
+from torchao_ckpt.reading import restored_rows
+from torchao_ckpt.records import QuantizedWeight
+from torchao_ckpt.storage import read_tensor, slabs
+
+_FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+@dataclass(frozen=True)
+class Readback:
+    """`errors` has ‖stored - source‖ / ‖source‖ for each quantized weight that is finite."""
+
+    errors: dict[str, float]
+    non_finite: list[str]
+
+
+def read_back(source: Checkpoint, written: Checkpoint, device: torch.device) -> Readback:
+    contents = contents_of(written)
+    errors, non_finite = {}, []
+    for name in console.track([*contents.quantized, *contents.plain], "Checking"):
+        if weight := contents.quantized.get(name):
+            error = _relative_error(source.tensors[name], written, weight, device)
+            if finite := math.isfinite(error):
+                # Sums differ in their last digits with the number of threads.
+                errors[name] = round(error, 5)
+        else:
+            finite = _check_copy(source.tensors[name], written.tensors[name])
+        if not finite:
+            non_finite.append(name)
+    return Readback(errors, non_finite)
+
+
+def _relative_error(
+    source: TensorInfo, written: Checkpoint, weight: QuantizedWeight, device: torch.device
+) -> float:
+    noise = signal = 0.0
+    for slab, chunks in restored_rows(written, weight, device):
+        original, start = read_tensor(source, slab).to(device), 0
+        for values in chunks:
+            exact = original[start : start + len(values)].float().flatten()
+            start += len(values)
+            miss = values.flatten().sub_(exact)
+            noise += float(miss.dot(miss))
+            signal += float(exact.dot(exact))
+    return math.sqrt(noise / signal) if signal else noise
+
+
+def _check_copy(source: TensorInfo, copy: TensorInfo) -> bool:
+    """Require that a copied tensor equals its source. Returns whether it is finite."""
+    finite = True
+    for slab in slabs(source):
+        stored = read_tensor(copy, slab).flatten()
+        if not stored.numel():
+            continue
+        expected = read_tensor(source, slab).flatten().to(stored.dtype)
+        if (
+            expected.view(torch.uint8).numpy().tobytes()
+            != stored.view(torch.uint8).numpy().tobytes()
+        ):
+            raise ToolError(f"{source.name} read back differently from what was written")
+        if copy.dtype in _FLOATS:
+            finite &= all(end.isfinite() for end in stored.aminmax())
+    return finite

@@ -1,0 +1,69 @@
+"""Carry out a plan: read each tensor, quantize or copy it, and write it."""
+
+from pathlib import Path
+
+import torch
+
+from manifest_common import Checkpoint, ToolError, console
+from manifest_common.files import write_json
+from manifest_common.headers import TensorInfo
+from manifest_common.layout import CONFIG
+from manifest_common.rows import Rows
+from manifest_common.shards import copy_files
+from torchao_ckpt import backend
+from torchao_ckpt.calibration import Calibration
+from torchao_ckpt.planning import Plan
+from torchao_ckpt.records import stored_name
+from torchao_ckpt.schemes import FLOAT8_DYNAMIC, INT4, Scheme
+from torchao_ckpt.skeleton import Skeleton
+from torchao_ckpt.storage import DTYPES, ShardWriter, read_tensor, slabs
+
+
+def write_checkpoint(
+    checkpoint: Checkpoint,
+    plan: Plan,
+    folder: Path,
+    device: torch.device,
+    calibration: tuple[Skeleton, Rows] | None,
+) -> set[str]:
+    """Write the planned checkpoint into `folder`. Returns the weights that GPTQ quantized."""
+    copy_files(checkpoint.source, checkpoint.source.side_files(), folder)
+    if plan.config != checkpoint.config:
+        write_json(folder / CONFIG, plan.config)
+    writer = ShardWriter(folder, plan.shards, plan.metadata)
+
+    def put(name: str, parts: backend.Parts) -> None:
+        backend.require_finite_scales(name, parts)
+        for part, tensor in parts.items():
+            writer.append(stored_name(name, part), tensor)
+
+    calibrated = set()
+    if calibration:
+        skeleton, rows = calibration
+        scheme = plan.selection.scheme
+        names = [name for name, used in plan.quantized.items() if used.type is INT4]
+        run = Calibration(checkpoint, skeleton, device).run(rows, names, scheme.group_size)
+        for name, parts in run:
+            put(name, backend.tile_pack(parts) if scheme.tile_packed else parts)
+            calibrated.add(name)
+        if not calibrated:
+            raise ToolError(f"the rows in {rows.name} reach none of the selected layers")
+
+    remaining = [name for name in (*plan.quantized, *plan.copied) if name not in calibrated]
+    for name in console.track(remaining, "Quantizing"):
+        source = checkpoint.tensors[name]
+        if name in plan.copied:
+            for slab in slabs(source):
+                writer.append(name, read_tensor(source, slab).to(DTYPES[plan.copied[name].dtype]))
+            continue
+        for slab in _independent_slabs(source, plan.quantized[name]):
+            weight = read_tensor(source, slab).to(device, plan.dtype)
+            put(name, backend.round_weight(weight, plan.quantized[name]))
+    writer.finish()
+    return calibrated
+
+
+def _independent_slabs(source: TensorInfo, scheme: Scheme) -> list[slice]:
+    """Runs of rows that can be quantized apart. One scale or tiling for all rows allows none."""
+    whole = scheme.tile_packed or scheme.type is FLOAT8_DYNAMIC
+    return [slice(None)] if whole else list(slabs(source))
