@@ -9,19 +9,13 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import FrameType
 from typing import Any, NoReturn
 
 from manifest_common import console
 from manifest_common.errors import ToolError
 
-_QUIET_ENVIRONMENT = {
-    "TRANSFORMERS_VERBOSITY": "error",
-    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
-    "DATASETS_VERBOSITY": "error",
-    "HF_HUB_VERBOSITY": "error",
-}
 _OS_ADVICE = {
     errno.ENOSPC: "the disk is full; free some space or write elsewhere",
     errno.EDQUOT: "the disk quota is used up; free some space or write elsewhere",
@@ -65,7 +59,11 @@ def run(
     debug = "--debug" in args[:end]
     args[:end] = [arg for arg in args[:end] if arg != "--debug"]
     try:
-        with _stop_on_signals(), _reporting(debug, bar):
+        with (
+            _stop_on_signals(),
+            console.on_stderr(bar),
+            nullcontext() if debug else _quiet_dependencies(),
+        ):
             if args[:1] == ["--version"]:
                 from importlib.metadata import version
 
@@ -119,32 +117,14 @@ def _stop_on_signals() -> Iterator[None]:
         yield
 
 
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.name == console.log.name:
-            prefix = "warning: " if record.levelno >= logging.WARNING else ""
-            lines = record.getMessage().splitlines()
-            print(prefix + "\n".join(map(console.printable, lines)), file=sys.stderr)
-
-
 @contextmanager
-def _reporting(debug: bool, bar: console.Bar | None) -> Iterator[None]:
-    """Show our notices, and hide those of dependencies unless debugging."""
-    terminal = sys.stderr.isatty()
+def _quiet_dependencies() -> Iterator[None]:
     with ExitStack() as stack:
-        stack.callback(console.bar.reset, console.bar.set(bar if terminal else None))
-        stack.callback(console.log.setLevel, console.log.level)
-        console.log.setLevel(logging.INFO)
-        # A handler on the root logger also keeps Python's last-resort handler from printing.
-        handler = _Notices()
-        logger = console.log if debug else logging.getLogger()
-        logger.addHandler(handler)
-        stack.callback(logger.removeHandler, handler)
-        if not debug:
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
-            bars = {} if terminal else {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
-            for name, value in (_QUIET_ENVIRONMENT | bars).items():
-                if name not in os.environ:
-                    os.environ[name] = value
-                    stack.callback(os.environ.pop, name, None)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        for name in () if sys.stderr.isatty() else ("HF_HUB_DISABLE_PROGRESS_BARS", "TQDM_DISABLE"):
+            if name not in os.environ:
+                os.environ[name] = "1"
+                stack.callback(os.environ.pop, name, None)
         yield

@@ -1,14 +1,14 @@
 """What a tool says. Stdout is data; notices and progress go to stderr.
 
-Library code calls `note`, `warn` and `track`. They log to the `corefit` logger, and draw nothing
-unless a command line is running.
+Library code calls `note`, `warn` and `track`. Under a command line they print; in anyone else's
+program they log to the `corefit` logger and draw nothing.
 """
 
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from manifest_common.manifest import Check, Manifest, plain
@@ -17,22 +17,40 @@ from manifest_common.sizes import format_size
 T = TypeVar("T")
 Bar = Callable[[Iterable[Any], str, float | None], Iterable[Any]]
 
-log = logging.getLogger("corefit")
-bar: ContextVar[Bar | None] = ContextVar("bar", default=None)
+_printing = False
+_bar: Bar | None = None
+
+
+@contextmanager
+def on_stderr(bar: Bar | None) -> Iterator[None]:
+    """Print notices for the length of a command, and draw progress with `bar` on a terminal."""
+    global _printing, _bar
+    before = _printing, _bar
+    _printing, _bar = True, bar if sys.stderr.isatty() else None
+    try:
+        yield
+    finally:
+        _printing, _bar = before
 
 
 def note(message: str) -> None:
-    log.info("%s", message)
+    _say(logging.INFO, "", message)
 
 
 def warn(message: str) -> None:
-    log.warning("%s", message)
+    _say(logging.WARNING, "warning: ", message)
+
+
+def _say(level: int, prefix: str, message: str) -> None:
+    if _printing:
+        print(prefix + "\n".join(map(printable, message.splitlines())), file=sys.stderr)
+    else:
+        logging.getLogger("corefit").log(level, "%s", message)
 
 
 def track(items: Iterable[T], description: str, total: float | None = None) -> Iterable[T]:
     """Iterate with a progress bar, when a command line is running on a terminal."""
-    draw = bar.get()
-    return draw(items, description, total) if draw else items
+    return _bar(items, description, total) if _bar else items
 
 
 def printable(text: object) -> str:
