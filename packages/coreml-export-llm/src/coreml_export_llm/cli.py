@@ -1,0 +1,228 @@
+"""The command line: it parses and prints."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from coreml_export_llm.options import (
+    Backend,
+    ComputeUnits,
+    ExportOptions,
+    Interface,
+    Sampling,
+    Weights,
+)
+from manifest_common import Manifest, UsageError, command, console
+from manifest_common.sizes import format_size
+
+app = typer.Typer(
+    **command.app_settings("Export a causal language model to a checked Core ML bundle.")
+)
+
+BundleArgument = Annotated[
+    str, Argument(metavar="BUNDLE", help="A bundle folder, or - for a pipe.")
+]
+BackendOption = Annotated[
+    Backend, Option(help="torch simulates Core ML anywhere; coreml is Apple's runtime, on macOS.")
+]
+UnitsOption = Annotated[ComputeUnits, Option(help="What --backend coreml may run on.")]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON even on a terminal.")]
+ZipOption = Annotated[bool, Option("--zip", help="Also write the bundle as <folder>.zip.")]
+
+
+@app.command(
+    epilog=command.examples(
+        "coreml-export-llm export HuggingFaceTB/SmolLM2-135M-Instruct -o bundle",
+        "coreml-export-llm export MODEL -o bundle --weights int8 --context 4096 --zip",
+        "coreml-export-llm export MODEL --interface logits --context 128 --dry-run",
+    )
+)
+def export(
+    model: Annotated[
+        str,
+        Argument(metavar="MODEL", help="A Hub id, a checkpoint folder or file, or - for a pipe."),
+    ],
+    output: Annotated[
+        str | None, Option("-o", "--output", metavar="DIR", help="The bundle folder to write.")
+    ] = None,
+    interface: Annotated[Interface, Option(help="How an app calls the package.")] = "stateful",
+    context: Annotated[
+        int | None,
+        Option(metavar="N", help="Most tokens in a text. Default: 2048; 512 for logits."),
+    ] = None,
+    weights: Annotated[
+        Weights | None, Option(help="Default: a quantized checkpoint's own format, else fp16.")
+    ] = None,
+    embedding_weights: Annotated[
+        Weights | None, Option(help="The table and head. Default: int8 if the rest is compressed.")
+    ] = None,
+    group_size: Annotated[
+        int | None, Option(metavar="N", help="Weights that share an int4 scale. Default: 32.")
+    ] = None,
+    calib: Annotated[
+        str | None, Option(metavar="FILE", help="Rows to measure activations on, for rescaling.")
+    ] = None,
+    data: Annotated[
+        str | None, Option(metavar="FILE", help="Rows to check on, in place of built-in text.")
+    ] = None,
+    verify_tokens: Annotated[
+        int | None, Option(metavar="N", help="Tokens checked a row. Default: 256; all of --data's.")
+    ] = None,
+    max_kl: Annotated[
+        float | None,
+        Option(metavar="X", help="Exit 3 above it. Default: 0.005, int8 0.05, int4 0.75."),
+    ] = None,
+    no_verify: Annotated[bool, Option("--no-verify", help="Skip the check.")] = False,
+    backend: BackendOption = "torch",
+    compute_units: UnitsOption = "all",
+    zip_: ZipOption = False,
+    no_compile: Annotated[
+        bool, Option("--no-compile", help="Do not compile, even on a Mac.")
+    ] = False,
+    name: Annotated[str | None, Option(help="The package's name. Default: the model's.")] = None,
+    model_id: Annotated[
+        str | None, Option(metavar="ID", help="The Hub id to record. Default: from the lineage.")
+    ] = None,
+    runtime: Annotated[str, Option(help="The value of `runtime` in metadata.json.")] = "coreml",
+    revision: Annotated[str | None, Option(help="A Hub branch, tag or commit.")] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print sizes and memory; write nothing.")
+    ] = False,
+    force: Annotated[bool, Option("--force", help="Replace an existing bundle.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a model as a Core ML bundle, and check it against transformers."""
+    options = ExportOptions(
+        interface=interface,
+        context=context,
+        weights=weights,
+        embedding_weights=embedding_weights,
+        group_size=group_size,
+        name=name,
+        model_id=model_id,
+        runtime=runtime,
+        zip=zip_,
+        compile=not no_compile,
+        verify=not no_verify,
+        verify_tokens=verify_tokens,
+        max_kl=max_kl,
+        backend=backend,
+        compute_units=compute_units,
+    )
+    if dry_run:
+        from coreml_export_llm.planning import estimate
+
+        report = estimate(model, options, revision=revision)
+        console.print_report(report, lambda: console.format_table(_rows(vars(report))), as_json)
+        return
+    if output is None:
+        raise UsageError("give the bundle's folder with -o, or pass --dry-run")
+    from coreml_export_llm import exporting
+
+    manifest = exporting.export(
+        model, output, options, revision=revision, data=data, calib=calib, force=force
+    )
+    console.print_manifest(manifest, _summary(manifest), as_json)
+
+
+@app.command(
+    epilog=command.examples(
+        'coreml-export-llm generate bundle "What is the capital of France?"',
+        'coreml-export-llm generate bundle "Once upon a time" --raw --temperature 0.8 --seed 1',
+    )
+)
+def generate(
+    bundle: BundleArgument,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The user's message.")],
+    max_new_tokens: Annotated[int, Option(metavar="N", help="Most tokens to write.")] = 128,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt; no chat template.")] = False,
+    temperature: Annotated[float, Option(metavar="X", help="0 is greedy; above it, sample.")] = 0.0,
+    top_k: Annotated[int | None, Option(metavar="N", help="Sample from the N likeliest.")] = None,
+    top_p: Annotated[float, Option(metavar="X", help="Sample from this much probability.")] = 1.0,
+    seed: Annotated[int, Option(metavar="N", help="The seed for sampling.")] = 0,
+    backend: BackendOption = "torch",
+    compute_units: UnitsOption = "all",
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object at the end.")] = False,
+) -> None:
+    """Stream a bundle's answer to a prompt."""
+    sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed)
+    from coreml_export_llm import generation
+
+    pieces = generation.generate(
+        bundle,
+        prompt,
+        sampling,
+        system=system,
+        chat=not raw,
+        backend=backend,
+        compute_units=compute_units,
+    )
+    if as_json:
+        print(json.dumps({"text": "".join(pieces)}))
+        return
+    for piece in pieces:
+        if sys.stdout.isatty():  # a model's control characters must not steer the terminal
+            piece = "".join(
+                c if c in "\n\t" or c >= "\xa0" else console.printable(c) for c in piece
+            )
+        print(piece, end="", flush=True)
+    print()
+
+
+@app.command("compile", epilog=command.examples("coreml-export-llm compile bundle --zip"))
+def compile_(
+    bundle: BundleArgument,
+    zip_: ZipOption = False,
+    force: Annotated[
+        bool, Option("--force", help="Replace a zip that export did not write.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Add the compiled .mlmodelc to a bundle. Needs a Mac with Xcode."""
+    from coreml_export_llm.compiling import compile_bundle
+
+    console.print_manifest(compile_bundle(bundle, zip=zip_, force=force), as_json=as_json)
+
+
+def _rows(values: dict[str, Any]) -> Iterable[tuple[str, object]]:
+    for key, value in values.items():
+        if key.endswith("_bytes"):
+            key, value = key.removesuffix("_bytes"), format_size(value)
+        elif isinstance(value, dict):
+            value = ", ".join(f"{count} {kind}" for kind, count in value.items())
+        yield key.replace("_", " "), value
+
+
+def _summary(manifest: Manifest) -> dict[str, object]:
+    results, options = manifest.results, manifest.options
+    shown = {key: options[key] for key in ("interface", "context")}
+    shown |= {
+        key: results[key] for key in ("minimum_os", "matrices", "package_bytes", "state_bytes")
+    }
+    summary = dict(_rows(shown))
+    if error := results.get("weight_error"):
+        summary["rounding error of weights"] = f"{error:.2%}"
+    if fidelity := results.get("fidelity"):
+        summary["top-1 agreement"] = f"{fidelity['top1']:.1%}"
+        if fidelity.get("perplexity"):
+            ours, theirs = fidelity["perplexity"], fidelity["reference_perplexity"]
+            summary["perplexity"] = f"{ours:.2f} (transformers: {theirs:.2f})"
+    if "zip" in results:
+        summary["zip"] = f"{manifest.output.path}.zip"
+    return summary
+
+
+def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, description, total, console=Console(stderr=True), transient=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.run(app, "coreml-export-llm", argv, _bar)

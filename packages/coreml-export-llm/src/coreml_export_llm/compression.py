@@ -1,0 +1,192 @@
+"""The format that each matrix takes in the package, and its conversion to that format."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coreml_export_llm.options import DEFAULT_GROUP_SIZE, ExportOptions, Weights
+from coreml_export_llm.source.matrices import Floats, Matrix
+from coreml_export_llm.source.tensors import Tensors
+from manifest_common import UsageError
+
+# These make one value per head, which decides what the delta rule forgets, and weigh nothing.
+_GATES = ("in_proj_a", "in_proj_b")
+_SMALLEST_SCALE = 2.0**-24
+_ERROR_STRIDE = 16  # the rounding error is taken on one row in this many
+
+
+@dataclass(frozen=True)
+class Format:
+    """``exact`` means that the checkpoint's own integers and scales are carried over."""
+
+    kind: Weights
+    group: int
+    exact: bool = False
+
+
+@dataclass(frozen=True)
+class Policy:
+    """``weights`` names the package as a whole; ``asked`` is what the caller gave for it."""
+
+    weights: Weights
+    asked: Weights | None
+    tables: Weights
+    group_size: int | None
+
+    @classmethod
+    def choose(cls, options: ExportOptions, tensors: Tensors) -> Policy:
+        found = tensors.stored_formats()
+        stored: Weights = "int4" if "int4" in found else "int8" if "int8" in found else "fp16"
+        weights = options.weights or stored
+        tables: Weights = "fp16" if weights == "fp16" else "int8"
+        if options.weights is None and tensors.table.stored == "int8":
+            tables = "int8"
+        tables = options.embedding_weights or tables
+        if options.group_size and "int4" not in (weights, tables):
+            raise UsageError("--group-size is for int4; add --weights int4")
+        return cls(weights, options.weights, tables, options.group_size)
+
+    def format(self, matrix: Matrix) -> Format:
+        own: Weights = matrix.stored if matrix.stored in ("int8", "int4") else "fp16"
+        kind = self.tables if matrix.is_table else self.asked or own
+        if matrix.name.endswith(_GATES) and kind != "fp16":
+            kind = own
+        if kind == own != "fp16" and (kind == "int8" or self.group_size in (None, matrix.group)):
+            return Format(kind, matrix.group, exact=True)
+        group = self.group_size or DEFAULT_GROUP_SIZE
+        if kind == "int4" and matrix.shape[1] % group == 0:
+            return Format("int4", group)
+        return Format("fp16" if kind == "fp16" else "int8", matrix.shape[1])
+
+    def notices(self, formats: Mapping[Matrix, Format]) -> Iterator[str]:
+        """Each way in which the package's weights are not what the caller may expect."""
+        changed = Counter(
+            (m.stored, f.kind) for m, f in formats.items() if m.stored != "float" and not f.exact
+        )
+        for (stored, kind), count in changed.items():
+            yield f"{count} {stored} matrices are dequantized, then stored as {kind}."
+        undivided = [
+            m.name
+            for m, f in formats.items()
+            if (self.tables if m.is_table else self.asked) == "int4"
+            and f.kind == "int8"
+            and not m.name.endswith(_GATES)
+        ]
+        if undivided:
+            yield (
+                f"{len(undivided)} matrices, such as {undivided[0]}, are int8: groups of "
+                f"{self.group_size or DEFAULT_GROUP_SIZE} do not divide their width."
+            )
+        rounded_table = any(
+            m.is_table and f.kind != "fp16" and not f.exact for m, f in formats.items()
+        )
+        if rounded_table and self.asked is None and self.weights != "fp16":
+            yield (
+                f"The checkpoint's embedding table is rounded to {self.tables}; "
+                "--embedding-weights fp16 keeps it."
+            )
+
+
+class Conversion:
+    """One matrix on its way to the weight file. ``data`` must be read before the other two."""
+
+    def __init__(self, matrix: Matrix, target: Format) -> None:
+        self.matrix, self.target = matrix, target
+        self.rounded_scales = False
+        self.squared_error = self.squared_size = 0.0
+        self._scales: list[NDArray[Any]] = []
+        self._zeros: list[NDArray[Any]] = []
+        stored_zeros = matrix.zeros() if target.exact and target.kind == "int8" else None
+        self.has_zeros = target.kind == "int4" or bool(
+            stored_zeros is not None and stored_zeros.any()
+        )
+
+    def data(self) -> Iterator[NDArray[Any]]:
+        matrix, target = self.matrix, self.target
+        for rows in matrix.spans():
+            if target.kind == "fp16":
+                yield matrix.floats(rows).astype(np.float16)
+                continue
+            values: NDArray[Any]
+            if target.exact:
+                values, stored, zeros = (
+                    matrix.integers(rows),
+                    matrix.scales(rows),
+                    matrix.zeros(rows),
+                )
+                scales = stored.astype(np.float16)
+                self.rounded_scales |= not np.array_equal(scales, stored)
+            else:
+                values, scales, zeros = self._round(matrix.floats(rows))
+            self._scales.append(scales)
+            if self.has_zeros and zeros is not None:
+                self._zeros.append(zeros)
+            yield values
+
+    def _round(self, floats: Floats) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
+        zeros = None
+        if self.target.kind == "int8":
+            values, scales = round_int8(floats)
+        else:
+            values, scales, zeros = round_int4(floats, self.target.group)
+        sample = slice(None, None, _ERROR_STRIDE)
+        original = floats[sample].reshape(*scales[sample].shape, -1)
+        restored = values[sample].reshape(original.shape).astype(np.float32)
+        if zeros is not None:
+            restored -= zeros[sample][..., None]
+        restored *= scales[sample][..., None].astype(np.float32)
+        self.squared_error += float(np.square(restored - original).sum())
+        self.squared_size += float(np.square(original).sum())
+        return values, scales, zeros
+
+    def scales(self) -> list[NDArray[Any]]:
+        held, self._scales = self._scales, []
+        return held
+
+    def zeros(self) -> list[NDArray[Any]]:
+        held, self._zeros = self._zeros, []
+        return held
+
+
+def weight_error(conversions: Sequence[Conversion]) -> float:
+    """The relative root-mean-square error of the matrices that were rounded to integers."""
+    size = sum(c.squared_size for c in conversions)
+    return round(math.sqrt(sum(c.squared_error for c in conversions) / size), 6) if size else 0.0
+
+
+def _as_scale(step: Floats) -> NDArray[np.float16]:
+    """Round up to float16, so that the grid still covers the range and is never zero."""
+    step = np.maximum(step, _SMALLEST_SCALE)
+    scale = step.astype(np.float16)
+    bits = scale.view(np.uint16)
+    bits += scale < step
+    return scale
+
+
+def round_int8(values: Floats) -> tuple[NDArray[np.int8], NDArray[np.float16]]:
+    """Symmetric, with one scale per row."""
+    scale = _as_scale(np.abs(values).max(axis=1, keepdims=True) / 127)
+    return np.rint(values / scale.astype(np.float32)).astype(np.int8), scale
+
+
+def round_int4(
+    values: Floats, group: int
+) -> tuple[NDArray[np.uint8], NDArray[np.float16], NDArray[np.uint8]]:
+    """Values 0 to 15, with a scale and a whole zero point for each ``group`` columns."""
+    # With the group as the first axis, numpy reduces and broadcasts over long runs.
+    columns = np.ascontiguousarray(values.reshape(-1, group).T)
+    low, high = columns.min(axis=0, initial=0), columns.max(axis=0, initial=0)
+    scale = _as_scale((high - low) / 15)
+    step = scale.astype(np.float32)
+    zero = np.rint(-low / step)
+    columns = np.rint(columns / step)
+    columns += zero
+    data = np.clip(columns, 0, 15, out=columns).astype(np.uint8).T.reshape(values.shape)
+    return data, scale.reshape(len(values), -1), zero.astype(np.uint8).reshape(len(values), -1)

@@ -1,0 +1,78 @@
+"""The three ways to call a package: their inputs, their states and the system that they need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from coreml_export_llm.network.sequence import DELTA_CHUNK, Cached, Padded, SwiftCached
+from coreml_export_llm.options import DEFAULT_CONTEXT, ExportOptions, Interface
+from coreml_export_llm.source.architecture import Architecture
+from manifest_common import ToolError
+
+OUTPUT = "logits"
+_STATE_ALIGNMENT = 32  # other widths are reported to fail on the Neural Engine
+
+
+@dataclass(frozen=True)
+class Range:
+    """A flexible dimension. Equal names mean equal sizes."""
+
+    name: str
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Signature:
+    interface: Interface
+    context: int
+    max_query: int
+    inputs: Mapping[str, tuple[str, tuple[int | Range, ...]]]  # name: numpy type, shape
+    states: Mapping[str, tuple[int, ...]]  # all float16
+    sequence: type[Cached] | type[Padded]
+
+    def state_bytes(self, *names: str) -> int:
+        return sum(2 * math.prod(self.states[name]) for name in names if name in self.states)
+
+
+def choose_signature(arch: Architecture, options: ExportOptions) -> Signature:
+    interface = options.interface
+    context = options.context or min(DEFAULT_CONTEXT[interface], arch.max_positions)
+    if context > arch.max_positions:
+        raise ToolError(
+            f"--context {context} is past the model's max_position_embeddings of "
+            f"{arch.max_positions}; choose a shorter one"
+        )
+    if interface == "logits":
+        fixed = ("int32", (1, context))
+        inputs = {"input_ids": fixed, "attention_mask": fixed}
+        return Signature(interface, context, context, inputs, {}, Padded)
+    if arch.delta_layers and interface == "swift-transformers":
+        raise ToolError(
+            f"{arch.family.title} takes at most {DELTA_CHUNK} tokens a call, and "
+            "swift-transformers sends a whole prompt at once; use another --interface"
+        )
+    query = Range("query", 1, min(DELTA_CHUNK, context) if arch.delta_layers else context)
+    mask: tuple[int | Range, ...] = (1, 1, query, Range("end", 1, context))
+    if interface == "swift-transformers":
+        mask = (1, 1, 1, Range("end", 2, context + 1))
+    return Signature(
+        interface,
+        context,
+        query.high,
+        {"inputIds": ("int32", (1, query)), "causalMask": ("float16", mask)},
+        _states(arch, context),
+        Cached if interface == "stateful" else SwiftCached,
+    )
+
+
+def _states(arch: Architecture, context: int) -> dict[str, tuple[int, ...]]:
+    cache = (len(arch.attention_layers), 1, arch.kv_heads, context, arch.head_dim)
+    shapes: dict[str, tuple[int, ...]] = {"keyCache": cache, "valueCache": cache}
+    if arch.delta_layers:
+        count, layer = len(arch.delta_layers), arch.delta_layers[0]
+        shapes["convState"] = (count, 1, layer.kernel - 1, layer.channels)
+        shapes["recurrentState"] = (count, 1, layer.value_heads, layer.key_dim, layer.value_dim)
+    return {name: (*s[:-1], s[-1] + -s[-1] % _STATE_ALIGNMENT) for name, s in shapes.items()}

@@ -1,0 +1,99 @@
+"""The decoder, top to bottom."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence as Many
+from dataclasses import dataclass
+
+from coreml_export_llm.network.attention import attend
+from coreml_export_llm.network.delta import gated_delta
+from coreml_export_llm.network.graph import Graph, Value
+from coreml_export_llm.network.sequence import Sequence
+from coreml_export_llm.source.architecture import Attention
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Powers of two at which one branch holds its values, so that they fit float16."""
+
+    inner: float = 1.0  # the input and output of the branch's last projection
+    stream: float = 1.0  # the residual stream, once the branch is added
+
+
+class _Stream:
+    """The residual stream, held at ``held`` times its true size. Each layer adds two branches."""
+
+    def __init__(self, g: Graph, value: Value, scales: Many[Scales]) -> None:
+        self.g, self.value, self.scales = g, value, scales
+        self.held = 1.0
+        self.branch = 0
+
+    @property
+    def inner(self) -> float:
+        return self.scales[self.branch].inner
+
+    def normed(self, module: str, gain: float = 1.0) -> Value:
+        return self.g.norm(self.value, module, self.held, gain)
+
+    def add(self, x: Value, module: str, bias: bool, post_norm: str | None) -> None:
+        """Project ``x``, which is held at ``inner`` times its size, and add it."""
+        g, inner, held = self.g, self.inner, self.scales[self.branch].stream
+        g.watch((self.branch, "inner"), x)
+        x = g.project(x, module, g.arch.hidden, bias * inner)
+        g.watch((self.branch, "inner"), x)
+        gain = held * g.arch.residual_scale
+        x = g.norm(x, post_norm, inner, gain) if post_norm else g.scaled(x, gain / inner)
+        g.watch((self.branch, "stream"), x)
+        self.value = g.add(x=g.scaled(self.value, held / self.held), y=x)
+        g.watch((self.branch, "stream"), self.value)
+        self.held = held
+        self.branch += 1
+
+
+def decode(g: Graph, sequence: Sequence, scales: Many[Scales]) -> Value:
+    """Token ids [1, Q] to the head's input [1, Q, hidden]."""
+    arch, names = g.arch, g.arch.family.names
+    stream = _Stream(g, _embed(g, sequence), scales)
+    for index, layer in enumerate(arch.layers):
+        slot = sum(type(earlier) is type(layer) for earlier in arch.layers[:index])
+        with g.within(f"{names.layers}.{index}."):
+            x = stream.normed(names.mixer_norm)
+            if isinstance(layer, Attention):
+                x = g.scaled(attend(g, sequence, layer, slot, x), stream.inner)
+                stream.add(x, names.attention_out, arch.out_bias, names.mixer_post_norm)
+            else:
+                x = g.scaled(gated_delta(g, sequence, layer, slot, x), stream.inner)
+                stream.add(x, "linear_attn.out_proj", False, None)
+            x = _expand(g, stream.normed(names.mlp_norm), stream.inner)
+            stream.add(x, names.mlp_out, arch.mlp_bias, names.mlp_post_norm)
+    # The head is linear, so dividing the logits is free here.
+    return stream.normed(names.final_norm, arch.logit_scale / (arch.logit_cap or 1))
+
+
+def logits(g: Graph, x: Value) -> Value:
+    """The head's input to logits [1, Q, vocabulary]."""
+    x = g.linear(name="lm_head", x=x, weight=g.tensors.head)
+    return g.soft_cap(x, g.arch.logit_cap) if g.arch.logit_cap else x
+
+
+def _embed(g: Graph, sequence: Sequence) -> Value:
+    arch = g.arch
+    x = g.scaled(g.gather(x=g.tensors.table, indices=sequence.ids, axis=0), arch.embedding_scale)
+    if learned := arch.family.names.positions:
+        table = g.vector(f"{learned}.weight", arch.max_positions, arch.hidden)[: sequence.context]
+        x = g.add(x=x, y=g.gather(x=table, indices=sequence.positions, axis=0))
+    return x
+
+
+def _expand(g: Graph, x: Value, scale: float) -> Value:
+    """The MLP up to its last projection, times ``scale``."""
+    arch, modules = g.arch, g.arch.family.names.mlp_in
+    if not arch.family.gated_mlp:
+        return g.scaled(g.activate(g.project(x, modules[0], arch.mlp, arch.mlp_bias)), scale)
+    if len(modules) == 1:
+        fused = g.project(x, modules[0], 2 * arch.mlp, arch.mlp_bias)
+        gate, up = g.split(x=fused, split_sizes=[arch.mlp, arch.mlp], axis=-1)
+    else:
+        gate, up = (g.project(x, module, arch.mlp, arch.mlp_bias) for module in modules)
+    # Scaled before the product, which is the first value that can overflow.
+    return g.mul(x=g.activate(gate), y=g.scaled(up, scale))

@@ -1,0 +1,128 @@
+"""Qwen3.5's gated delta rule, in chunks, with no loop op and no step that float16 breaks.
+
+Per head and token, with a unit key: ``S = exp(g) S``, ``S += beta k (v - k S)``, ``out = q S``.
+Within a chunk the corrections depend on each other through a triangular system, solved at once.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from coreml_export_llm.network.graph import Graph, Value
+from coreml_export_llm.network.sequence import Sequence
+from coreml_export_llm.source.architecture import Delta
+
+_L2_EPSILON = 1e-6
+_L2_GAIN = 16.0  # lifts the epsilon, once divided by the width, into float16's range
+_LOG_DECAY_FLOOR = -30.0  # already forgets everything, and keeps a chunk's sum finite
+_SOFTPLUS_KNEE = 10.0  # exp() overflows float16 at 11.1; above the knee softplus(x) is x
+
+
+def gated_delta(g: Graph, sequence: Sequence, layer: Delta, slot: int, x: Value) -> Value:
+    """[1, Q, hidden] to [1, Q, value heads * Dv]. ``slot`` is the layer's row in its states."""
+    heads, width = layer.value_heads, layer.value_heads * layer.value_dim
+    x = sequence.without_padding(x)
+    mixed = _convolve(g, sequence, layer, slot, x)
+    key_width = layer.key_heads * layer.key_dim
+    q, k, v = g.split(x=mixed, split_sizes=[key_width, key_width, width], axis=-1)
+    # The query keeps length sqrt(Dk) in place of 1 / sqrt(Dk), or outputs would be subnormal.
+    q = _with_length(g, g.heads(q, layer.key_heads), math.sqrt(layer.key_dim))
+    k = _with_length(g, g.heads(k, layer.key_heads), 1.0)
+    q, k = (g.repeat_heads(part, heads // layer.key_heads) for part in (q, k))
+    beta = g.heads(g.sigmoid(x=g.project(x, "linear_attn.in_proj_b", heads)), heads)
+    log_decay = g.heads(_log_decay(g, x, heads), heads)  # [1, H, Q, 1]
+
+    chunks = (sequence.to_chunks(part) for part in (q, k, g.heads(v, heads), beta, log_decay))
+    shape = (1, heads, layer.key_dim, layer.value_dim)
+    out, state = _scan(g, sequence, sequence.recall("recurrentState", slot, shape), *chunks)
+    sequence.keep("recurrentState", slot, state)
+
+    gamma = g.vector("linear_attn.norm.weight", layer.value_dim)
+    out = g.rms_norm(sequence.from_chunks(out), gamma, g.arch.epsilon * layer.key_dim**2)
+    gate = g.silu(x=g.project(x, "linear_attn.in_proj_z", width))
+    return g.mul(x=g.merge_heads(out, width), y=gate)
+
+
+def _convolve(g: Graph, sequence: Sequence, layer: Delta, slot: int, x: Value) -> Value:
+    """Project, then convolve each channel over this token and the few before it."""
+    mixed = g.project(x, "linear_attn.in_proj_qkv", layer.channels)
+    history = sequence.recall("convState", slot, (1, layer.kernel - 1, layer.channels))
+    mixed = g.concat(values=(history, mixed), axis=1)
+    if sequence.stateful:
+        sequence.keep("convState", slot, g.cut(mixed, 1, 1 - layer.kernel, None))
+    weight = g.vector("linear_attn.conv1d.weight", layer.channels, 1, layer.kernel)
+    mixed = g.conv(x=g.transpose(x=mixed, perm=[0, 2, 1]), weight=weight, groups=layer.channels)
+    return g.transpose(x=g.activate(mixed), perm=[0, 2, 1])
+
+
+def _with_length(g: Graph, x: Value, length: float) -> Value:
+    width = x.shape[-1]
+    gamma = np.full(width, length / math.sqrt(width), np.float32)
+    return g.rms_norm(g.scaled(x, _L2_GAIN), gamma, _L2_EPSILON * _L2_GAIN**2 / width)
+
+
+def _log_decay(g: Graph, x: Value, heads: int) -> Value:
+    step = g.project(x, "linear_attn.in_proj_a", heads)
+    step = g.add(x=step, y=g.vector("linear_attn.dt_bias", heads))
+    step = g.maximum(x=g.softplus(x=g.minimum(x=step, y=_SOFTPLUS_KNEE)), y=step)
+    rate = -np.exp(g.vector("linear_attn.A_log", heads))
+    return g.maximum(x=g.mul(x=step, y=rate), y=_LOG_DECAY_FLOOR)
+
+
+def _scan(g: Graph, sequence: Sequence, state: Value, *parts: Value) -> tuple[Value, Value]:
+    """Run chunks [n, H, C, *] from a state [1, H, Dk, Dv]; return their outputs and the last."""
+    q, k, v, beta, log_decay = parts
+    row, column = np.indices((sequence.chunk, sequence.chunk))
+    upto, before = sequence.square(column <= row), sequence.square(column < row)
+    # Each decay is a sum of its own steps: a difference of running sums would cancel in float16.
+    between = g.mul(x=g.exp(x=g.matmul(x=upto, y=g.mul(x=log_decay, y=before))), y=upto)
+    from_start = g.exp(x=g.matmul(x=upto, y=log_decay))
+    to_end = g.exp(x=g.matmul(x=before, y=log_decay, transpose_x=True))
+    whole = g.exp(x=g.reduce_sum(x=log_decay, axes=[2], keep_dims=True))
+
+    weighted = g.mul(x=k, y=beta)
+    overlap = g.mul(x=g.matmul(x=weighted, y=k, transpose_y=True), y=between)
+    solve = _invert(g, sequence, overlap)
+    terms = [
+        g.matmul(x=solve, y=g.mul(x=v, y=beta)),
+        g.matmul(x=solve, y=g.mul(x=weighted, y=from_start)),
+        g.mul(x=q, y=from_start),
+        g.mul(x=g.matmul(x=q, y=k, transpose_y=True), y=between),
+        g.mul(x=k, y=to_end),
+        whole,
+    ]
+    count = sequence.chunk_count
+    pieces = [g.split(x=t, split_sizes=[1] * count, axis=0) if count > 1 else [t] for t in terms]
+    outputs = []
+    for index, (values, keys, queries, scores, writers, kept) in enumerate(
+        zip(*pieces, strict=True)
+    ):
+        change = g.sub(x=values, y=g.matmul(x=keys, y=state))
+        outputs.append(g.add(x=g.matmul(x=queries, y=state), y=g.matmul(x=scores, y=change)))
+        if sequence.stateful or index + 1 < count:
+            written = g.matmul(x=writers, y=change, transpose_x=True)
+            state = g.add(x=g.mul(x=state, y=kept), y=written)
+    return g.concat(values=tuple(outputs), axis=0) if count > 1 else outputs[0], state
+
+
+def _invert(g: Graph, sequence: Sequence, a: Value) -> Value:
+    """The inverse of ``I + strictly_lower(a)``, by merging diagonal blocks in pairs.
+
+    Every intermediate is the inverse of a smaller such system, so it stays bounded. The shorter
+    product ``(I - A)(I + A^2)(I + A^4)...`` overflows on a run of repeated tokens.
+    """
+    row, column = np.indices((sequence.chunk, sequence.chunk))
+
+    def link(size: int) -> Value:
+        lower_left = (row // size == column // size + 1) & (row // size % 2 == 1)
+        return g.mul(x=a, y=sequence.square(lower_left))
+
+    inverse = g.sub(x=sequence.square(row == column), y=link(1))
+    size = 2
+    while size < sequence.chunk:
+        across = g.matmul(x=g.matmul(x=inverse, y=link(size)), y=inverse)
+        inverse = g.sub(x=inverse, y=across)
+        size *= 2
+    return inverse

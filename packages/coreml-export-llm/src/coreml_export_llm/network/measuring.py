@@ -1,0 +1,151 @@
+"""The graph as float32 numpy, to find the activations that float16 could not hold.
+
+It runs before there is a package, on every export, so it loads no framework and keeps one slice
+of one matrix in memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from coreml_export_llm.network.decoder import Scales, decode
+from coreml_export_llm.network.graph import Graph, Value
+from coreml_export_llm.network.sequence import Sequence
+from coreml_export_llm.source.architecture import Architecture
+from coreml_export_llm.source.matrices import Matrix
+from coreml_export_llm.source.tensors import Tensors
+from manifest_common import ToolError
+
+# Other text will peak higher than the text measured, so a value is rescaled once it comes within
+# a factor of two of float16's limit, and then to a quarter of it.
+_TRIGGER = 2.0**15
+_TARGET = 2.0**14
+
+Peaks = Mapping[tuple[int, str], float]
+
+
+def _linear(x: Value, weight: Matrix, bias: Value = None) -> Value:
+    y = np.concatenate([weight.floats(rows) @ x[0].T for rows in weight.spans()]).T[None]
+    return y if bias is None else y + bias
+
+
+def _gather(x: Value, indices: Value, axis: int) -> Value:
+    if not isinstance(x, Matrix):
+        return x[indices].astype(np.float32)
+    return np.concatenate([x.floats(slice(row, row + 1)) for row in indices[0]])[None]
+
+
+def _layer_norm(x: Value, axes: Value, gamma: Value, epsilon: float, beta: Value = 0) -> Value:
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + epsilon) * gamma + beta
+
+
+def _matmul(x: Value, y: Value, transpose_x: bool = False, transpose_y: bool = False) -> Value:
+    return (x.mT if transpose_x else x) @ (y.mT if transpose_y else y)
+
+
+def _softmax(x: Value, axis: int) -> Value:
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def _slice(x: Value, begin: list[int], end: list[int], end_mask: list[bool]) -> Value:
+    bounds = zip(begin, end, end_mask, strict=True)
+    return x[tuple(slice(start, None if open_end else stop) for start, stop, open_end in bounds)]
+
+
+def _depthwise_conv(x: Value, weight: Value, groups: int) -> Value:
+    windows = np.lib.stride_tricks.sliding_window_view(x, weight.shape[-1], axis=-1)
+    return (windows * weight).sum(-1)
+
+
+def _pad(x: Value, pad: list[int], constant_val: float) -> Value:
+    widths = np.reshape([0] * (2 * x.ndim - len(pad)) + pad, (-1, 2))
+    return np.pad(x, widths, constant_values=constant_val)
+
+
+def _sigmoid(x: Value) -> Value:
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
+_OPS: Mapping[str, Callable[..., Value]] = {
+    "add": lambda x, y: x + y,
+    "cast": lambda x, dtype: x.astype(np.int32 if dtype == "int32" else np.float32),
+    "concat": lambda values, axis: np.concatenate(values, axis),
+    "conv": _depthwise_conv,
+    "exp": lambda x: np.exp(x),
+    "expand_dims": lambda x, axes: np.expand_dims(x, axes),
+    "fill": lambda shape, value: np.full(shape, value, np.float32),
+    "gather": _gather,
+    # The tanh form stands in for the exact one too: they differ by less than 0.001.
+    "gelu": lambda x, mode: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
+    "greater": lambda x, y: x > y,
+    "greater_equal": lambda x, y: x >= y,
+    "layer_norm": _layer_norm,
+    "less": lambda x, y: x < y,
+    "linear": _linear,
+    "matmul": _matmul,
+    "maximum": lambda x, y: np.maximum(x, y),
+    "minimum": lambda x, y: np.minimum(x, y),
+    "mul": lambda x, y: x * y,
+    "pad": _pad,
+    "reduce_sum": lambda x, axes, keep_dims: x.sum(tuple(axes), keepdims=keep_dims),
+    "relu": lambda x: np.maximum(x, 0),
+    "reshape": lambda x, shape: x.reshape(shape),
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "slice_by_index": _slice,
+    "softmax": _softmax,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "split": lambda x, split_sizes, axis: np.split(x, np.cumsum(split_sizes)[:-1], axis),
+    "sub": lambda x, y: x - y,
+    "tanh": lambda x: np.tanh(x),
+    "tile": lambda x, reps: np.tile(x, reps),
+    "transpose": lambda x, perm: x.transpose(perm),
+}
+
+
+class NumpyGraph(Graph):
+    def __init__(self, arch: Architecture, tensors: Tensors) -> None:
+        super().__init__(arch, tensors)
+        self.peaks: dict[tuple[int, str], float] = defaultdict(float)
+
+    def op(self, kind: str, /, name: str | None = None, **inputs: Any) -> Value:
+        return _OPS[kind](**inputs)
+
+    def watch(self, site: tuple[int, str], value: Value) -> None:
+        peak = float(np.abs(value).max())
+        if not math.isfinite(peak):
+            raise ToolError(f"layer {site[0] // 2} gives NaN or infinity even in float32")
+        self.peaks[site] = max(self.peaks[site], peak)
+
+
+def unscaled(arch: Architecture) -> list[Scales]:
+    return [Scales()] * (2 * len(arch.layers))
+
+
+def measure_peaks(arch: Architecture, tensors: Tensors, rows: Iterable[list[int]]) -> Peaks:
+    """The largest magnitude at each watched site, over all the rows."""
+    g = NumpyGraph(arch, tensors)
+    with np.errstate(all="ignore"):  # `watch` reports what matters, with its layer
+        for row in rows:
+            decode(g, Sequence(g, np.array([row]), len(row)), unscaled(arch))
+    return g.peaks
+
+
+def choose_scales(arch: Architecture, peaks: Peaks) -> list[Scales]:
+    """Powers of two change only the exponent, and every norm undoes them, so this is exact."""
+
+    def fit(peak: float, scale: float) -> float:
+        return scale if peak * scale <= _TRIGGER else 2.0 ** -math.ceil(math.log2(peak / _TARGET))
+
+    scales, stream = [], 1.0
+    for branch in range(2 * len(arch.layers)):
+        stream = fit(peaks[branch, "stream"], stream)
+        scales.append(Scales(fit(peaks[branch, "inner"], 1.0), stream))
+    return scales

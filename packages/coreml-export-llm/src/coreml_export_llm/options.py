@@ -1,0 +1,88 @@
+"""What a caller can choose. Importing this loads no framework."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from manifest_common import UsageError
+
+Interface = Literal["stateful", "swift-transformers", "logits"]
+Weights = Literal["fp16", "int8", "int4"]
+Backend = Literal["torch", "coreml"]
+ComputeUnits = Literal["all", "cpu-only", "cpu-and-gpu", "cpu-and-ne"]
+
+DEFAULT_CONTEXT = {"stateful": 2048, "swift-transformers": 2048, "logits": 512}
+DEFAULT_GROUP_SIZE = 32
+DEFAULT_MAX_KL = {"fp16": 0.005, "int8": 0.05, "int4": 0.75}
+MIN_CONTEXT = 4  # swift-transformers stops on a narrower range of query lengths
+MAX_CONTEXT = 2**20
+
+_NAME = re.compile(r"\w[\w .-]{0,99}")
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """The flags of ``export``, under the same names. None stands for the documented default."""
+
+    interface: Interface = "stateful"
+    context: int | None = None
+    weights: Weights | None = None
+    embedding_weights: Weights | None = None
+    group_size: int | None = None
+    name: str | None = None
+    model_id: str | None = None
+    runtime: str = "coreml"
+    zip: bool = False
+    compile: bool = True
+    verify: bool = True
+    verify_tokens: int | None = None
+    max_kl: float | None = None
+    backend: Backend = "torch"
+    compute_units: ComputeUnits = "all"
+
+    def __post_init__(self) -> None:
+        _choice("--interface", self.interface, Interface)
+        _choice("--weights", self.weights or "fp16", Weights)
+        _choice("--embedding-weights", self.embedding_weights or "fp16", Weights)
+        _choice("--backend", self.backend, Backend)
+        _choice("--compute-units", self.compute_units, ComputeUnits)
+        _within("--context", self.context, MIN_CONTEXT, MAX_CONTEXT)
+        _within("--group-size", self.group_size, 2)
+        _within("--verify-tokens", self.verify_tokens, MIN_CONTEXT)
+        _within("--max-kl", self.max_kl, 0)
+        if self.name is not None and not _NAME.fullmatch(self.name):
+            raise UsageError("--name takes up to 100 letters, digits, spaces, '.', '-' and '_'")
+        if not self.verify and (self.max_kl is not None or self.verify_tokens is not None):
+            raise UsageError("--max-kl and --verify-tokens have no effect with --no-verify")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How ``generate`` picks tokens. Temperature 0 is greedy."""
+
+    max_new_tokens: int = 128
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _within("--max-new-tokens", self.max_new_tokens, 1)
+        _within("--temperature", self.temperature, 0)
+        _within("--top-k", self.top_k, 1)
+        _within("--top-p", self.top_p, 0, 1)
+        _within("--seed", self.seed, 0)
+        if not self.temperature and (self.top_k is not None or self.top_p < 1):
+            raise UsageError("--top-k and --top-p need a --temperature above 0")
+
+
+def _choice(flag: str, value: str, choices: object) -> None:
+    if value not in get_args(choices):
+        raise UsageError(f"{flag} is one of {', '.join(get_args(choices))}, not {value!r}")
+
+
+def _within(flag: str, value: float | None, least: float, most: float = math.inf) -> None:
+    if value is not None and not (least <= value <= most and math.isfinite(value)):
+        bounds = f"at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise UsageError(f"{flag} must be {bounds}, not {value}")

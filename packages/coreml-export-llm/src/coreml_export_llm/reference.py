@@ -1,0 +1,84 @@
+"""The model in transformers, in float32: what a package is checked against."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from coreml_export_llm.planning import Plan
+from coreml_export_llm.source.matrices import Floats, Matrix, read_floats
+from manifest_common import ToolError, console
+from manifest_common.layout import INDEX, WEIGHTS
+
+
+def reference_logits(plan: Plan, rows: Iterable[list[int]]) -> list[Floats]:
+    """Logits [tokens, vocabulary] of each row. The model is freed before this returns."""
+    model = _load(plan)
+    with torch.inference_mode():
+        logits = [
+            model(torch.tensor([row]), use_cache=False).logits[0].numpy()
+            for row in console.track(rows, "Running transformers")
+        ]
+    del model
+    gc.collect()
+    return logits
+
+
+def _load(plan: Plan) -> Any:
+    arch, source = plan.arch, plan.checkpoint.source
+    fields = {
+        k: v for k, v in arch.text_config.items() if k not in ("quantization_config", "auto_map")
+    }
+    fields.pop("model_type", None)
+    fields["tie_word_embeddings"] = plan.tensors.head is plan.tensors.table
+    alternating = arch.model_type == "mistral" and fields.get("layer_types")
+    config = transformers.AutoConfig.for_model(
+        "ministral" if alternating else arch.model_type, **fields
+    )
+    # Where it can, transformers reads the files itself, so that our reader is checked too.
+    direct = (
+        arch.text_config.get("model_type") == plan.checkpoint.require_config().get("model_type")
+        and source.file is None
+        and any((source.folder / name).is_file() for name in (WEIGHTS, INDEX))
+        and all(matrix.stored == "float" for matrix in plan.tensors.matrices.values())
+    )
+    model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        source.folder if direct else None,
+        config=config,
+        state_dict=None if direct else _state_dict(plan),
+        dtype=torch.float32,
+        attn_implementation="eager" if arch.attention_cap else "sdpa",  # sdpa cannot soft-cap
+        output_loading_info=True,
+        **({"use_safetensors": True} if direct else {}),
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ToolError(f"transformers needs the tensor {missing[0]}, which {source.name} lacks")
+    return model.eval()
+
+
+def _state_dict(plan: Plan) -> dict[str, torch.Tensor]:
+    """The text model alone, dequantized, under the names of transformers' text-only class."""
+    tensors = plan.tensors
+    base = "transformer." if plan.arch.model_type == "gpt2" else "model."
+    arrays = {name: read_floats(info) for name, info in tensors.arrays.items()}
+    arrays |= {f"{m.name}.weight": _whole(m) for m in tensors.matrices.values()}
+
+    def renamed(name: str) -> str:
+        is_head = name.endswith("lm_head.weight")
+        return "lm_head.weight" if is_head else base + name.removeprefix(tensors.prefix)
+
+    return {renamed(name): torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _whole(matrix: Matrix) -> Floats:
+    if matrix.stored == "float":
+        return read_floats(matrix.data)
+    values = np.empty(matrix.shape, np.float32)
+    for rows in matrix.spans():
+        values[rows] = matrix.floats(rows)
+    return values

@@ -1,0 +1,1 @@
+"""What a checkpoint says: its family, its arithmetic and its tensors."""

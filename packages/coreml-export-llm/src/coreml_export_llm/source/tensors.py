@@ -1,0 +1,118 @@
+"""The text model's tensors by module name, checked against the shapes that the config implies."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from coreml_export_llm.source import quantized
+from coreml_export_llm.source.architecture import Architecture
+from coreml_export_llm.source.matrices import FLOAT_TYPES, Floats, Matrix, read_floats, read_raw
+from manifest_common import Checkpoint, ToolError
+from manifest_common.headers import TensorInfo
+
+_PREFIXES = (
+    "model.",
+    "model.language_model.",
+    "language_model.model.",
+    "language_model.",
+    "transformer.",
+    "",
+)
+_HEADS = ("lm_head", "language_model.lm_head")
+# Buffers that older checkpoints stored, and the parts of a model that are not its text decoder.
+_UNNEEDED = re.compile(
+    r"inv_freq$|\.attn\.(masked_)?bias$|(^|\.)(lm_head|mtp|visual|vision_\w+|multi_modal_\w+)\."
+)
+
+
+class Tensors:
+    """``matrices`` and ``arrays`` hold what has been asked for so far, by stored name."""
+
+    def __init__(self, checkpoint: Checkpoint, arch: Architecture) -> None:
+        quantized.check_method(checkpoint)
+        self._stored, self._metadata = checkpoint.tensors, checkpoint.metadata
+        self._arch, self._source = arch, checkpoint.source.name
+        self.matrices: dict[str, Matrix] = {}
+        self.arrays: dict[str, TensorInfo] = {}
+        table = arch.family.names.table
+        prefix = next((p for p in _PREFIXES if self._has(p + table)), None)
+        if prefix is None:
+            raise ToolError(f"{self._source} has no {table}.weight, so it is no {arch.model_type}")
+        self.prefix = prefix
+
+    def _has(self, module: str) -> bool:
+        return f"{module}.weight" in self._stored or module + quantized.DATA in self._stored
+
+    @cached_property
+    def table(self) -> Matrix:
+        return self._table(self.prefix + self._arch.family.names.table)
+
+    @cached_property
+    def head(self) -> Matrix:
+        """The table itself when tied, so that it is stored, and quantized, once."""
+        module = next(filter(self._has, _HEADS), None)
+        if module is None and self._arch.tied:
+            return self.table
+        head = self._table(module or _HEADS[0])
+        # As in transformers, a stored head that differs from the table wins over the config.
+        if self._arch.tied and _same(head, self.table):
+            del self.matrices[head.name]
+            return self.table
+        return head
+
+    def _table(self, module: str) -> Matrix:
+        found = self._matrix(module, (self._arch.vocab, self._arch.hidden), transposed=False)
+        self.matrices[module] = replace(found, is_table=True)
+        return self.matrices[module]
+
+    def matrix(self, module: str, shape: tuple[int, int], transposed: bool) -> Matrix:
+        module = self.prefix + module
+        self.matrices[module] = self._matrix(module, shape, transposed)
+        return self.matrices[module]
+
+    def _matrix(self, module: str, shape: tuple[int, int], transposed: bool) -> Matrix:
+        if module + quantized.DATA in self._stored:
+            return quantized.read_quantized(self._stored, self._metadata, module, shape)
+        info = self._floats(f"{module}.weight", shape[::-1] if transposed else shape)
+        return Matrix(module, shape, info, transposed=transposed)
+
+    def array(self, name: str, shape: tuple[int, ...]) -> Floats:
+        info = self.arrays[self.prefix + name] = self._floats(self.prefix + name, shape)
+        return read_floats(info)
+
+    def _floats(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
+        info = self._stored.get(name)
+        if info is None:
+            raise ToolError(f"{self._source} lacks the tensor {name}, which config.json implies")
+        if info.dtype not in FLOAT_TYPES:
+            raise ToolError(f"tensor {name} is {info.dtype}; weights must be BF16, F16 or F32")
+        if info.shape != shape:
+            raise ToolError(
+                f"tensor {name} has shape {list(info.shape)}; config.json implies {list(shape)}"
+            )
+        return info
+
+    def stored_formats(self) -> set[str]:
+        """The quantized formats in the checkpoint, its tables aside, from the headers."""
+        tables = (self.prefix + self._arch.family.names.table, *_HEADS)
+        return {
+            quantized.BY_DTYPE.get(info.dtype, ("float",))[0]
+            for name, info in self._stored.items()
+            if name.endswith(quantized.DATA) and name.removesuffix(quantized.DATA) not in tables
+        }
+
+    def unused(self) -> list[str]:
+        """Stored tensors that the decoder did not ask for, though they look like its own."""
+        parts = (part for m in self.matrices.values() for part in (m.data, m.scale, m.zero))
+        used = {part.name for part in parts if part} | self.arrays.keys()
+        return sorted(n for n in self._stored if n not in used and not _UNNEEDED.search(n))
+
+
+def _same(a: Matrix, b: Matrix) -> bool:
+    if a.stored == b.stored == "float" and a.data.dtype == b.data.dtype:
+        return all(np.array_equal(read_raw(a.data, s), read_raw(b.data, s)) for s in a.spans())
+    return all(np.array_equal(a.floats(s), b.floats(s)) for s in a.spans())

@@ -1,0 +1,171 @@
+"""Every family, in every interface, against transformers in float32."""
+
+import export_calls as calls
+import export_models as models
+import numpy as np
+import pytest
+import torch
+import transformers
+
+MEAN_KL, WORST_KL = 2e-4, 5e-3  # float16 rounding gives about 2e-5 and, on the worst token, 1e-3
+SIZES = [11, 14, *[1] * 6, 15, 1, 1]  # prefill, chunks and steps, past each window, to the end
+
+
+def assert_close(model, ids, logits):
+    divergence = models.kl(models.expected(model, ids), logits)
+    assert divergence.mean() < MEAN_KL and divergence.max() < WORST_KL, divergence
+
+
+@pytest.fixture(scope="module", params=models.FAMILIES)
+def family(request, tmp_path_factory):
+    model = models.make_model(request.param)
+    return model, models.save(model, tmp_path_factory.mktemp("model"))
+
+
+def test_stateful(family, tmp_path):
+    model, folder = family
+    ids = models.tokens(48)
+    assert_close(model, ids, calls.stateful(calls.exported(folder, tmp_path / "b"), ids, SIZES))
+
+
+def test_logits_under_padding(family, tmp_path):
+    model, folder = family
+    package = calls.exported(folder, tmp_path / "b", interface="logits")
+    for count, left in [(48, 0), (30, 0), (30, 18), (30, 5), (1, 47)]:
+        ids = models.tokens(count)
+        assert_close(model, ids, calls.padded(package, ids, left))
+
+
+@pytest.mark.parametrize("name", [name for name in models.FAMILIES if name != "qwen3.5"])
+def test_swift_transformers(name, tmp_path):
+    model = models.make_model(name)
+    folder = models.save(model, tmp_path / "m")
+    package = calls.exported(folder, tmp_path / "b", interface="swift-transformers")
+    ids = models.tokens(48)
+    assert_close(model, ids, calls.swift_transformers(package, ids, SIZES))
+
+
+ORIGINAL = {"original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", "factor": 8.0, **ORIGINAL}
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "dynamic", "factor": 4.0},
+        {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            **ORIGINAL,
+        },
+        YARN,
+        {**YARN, "truncate": False, "beta_fast": 4.0, "mscale": 1.0, "mscale_all_dim": 0.5},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_rope_scaling(rope, tmp_path):
+    model = models.make_model(rope_parameters={**rope, "rope_theta": 500.0})
+    folder = models.save(model, tmp_path / "m")
+    # As transformers 4 saved it, which is what most published checkpoints have.
+    older = {"type" if key == "rope_type" else key: value for key, value in rope.items()}
+    models.edit_config(folder, rope_parameters=None, rope_scaling=older, rope_theta=500.0)
+    ids = models.tokens(48)
+    assert_close(model, ids, calls.stateful(calls.exported(folder, tmp_path / "b"), ids, [48]))
+
+
+def test_longrope_switches_where_transformers_does(tmp_path):
+    model = models.make_longrope()
+    folder = models.save(model, tmp_path / "m")
+    cached = calls.exported(folder, tmp_path / "a")
+    fixed = calls.exported(folder, tmp_path / "b", interface="logits")
+    for count, sizes in [(20, [10, 9, 1]), (21, [21]), (40, [30, 9, 1])]:
+        ids = models.tokens(count)
+        assert_close(model, ids, calls.stateful(cached, ids, sizes))
+        assert_close(model, ids, calls.padded(fixed, ids, 3))
+
+
+def test_positions_stay_exact_far_into_the_context(tmp_path):
+    model = models.make_model(max_position_embeddings=2048, num_hidden_layers=1)
+    package = calls.exported(models.save(model, tmp_path / "m"), tmp_path / "b", context=2048)
+    ids = models.tokens(2048)
+    assert_close(model, ids, calls.stateful(package, ids, [1024, 1022, 1, 1]))
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_delta_rule_over_several_chunks(repeated, tmp_path):
+    """Equal keys, written at full strength and never forgotten, are the hardest system to solve."""
+    model = models.make_model("qwen3.5")
+    ids = [1] + [9] * 149 if repeated else models.tokens(150)
+    folder = models.save(model, tmp_path / "m")
+    cached = calls.exported(folder, tmp_path / "a", context=160)
+    assert_close(model, ids, calls.stateful(cached, ids, [64, 64, 2, 17, 1, 1, 1]))
+    fixed = calls.exported(folder, tmp_path / "b", interface="logits", context=160)
+    for left in (0, 10):
+        assert_close(model, ids, calls.padded(fixed, ids, left, 160))
+
+
+SIGLIP = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+VISION = {
+    "gemma3": ("gemma3", {**SIGLIP, "image_size": 32, "patch_size": 2}),
+    "mistral3": ("mistral", {**SIGLIP, "model_type": "pixtral", "head_dim": 8, "image_size": 28}),
+    "qwen3_5": (
+        "qwen3.5",
+        {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 64,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", VISION)
+def test_text_model_of_a_multimodal_checkpoint(kind, tmp_path):
+    name, vision = VISION[kind]
+    text = models.make_config(name).to_dict()
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision, tie_word_embeddings=kind == "gemma3"
+    )
+    model = models.randomize(transformers.AutoModelForImageTextToText.from_config(config))
+    package = calls.exported(models.save(model, tmp_path / "m"), tmp_path / "b", verify=True)
+    ids = models.tokens(48)
+    assert_close(model, ids, calls.stateful(package, ids, SIZES))
+
+
+@pytest.mark.parametrize("name", ["llama-biased", "gemma3", "gpt2"])
+def test_a_residual_past_float16_is_rescaled(name, tmp_path, monkeypatch):
+    model = models.make_model(name)
+    with torch.no_grad():
+        for key, weight in model.named_parameters():
+            if (
+                key.endswith(
+                    ("mlp.down_proj.weight", "mlp.c_proj.weight", "feedforward_layernorm.weight")
+                )
+                and "pre_" not in key
+            ):
+                weight *= 50000
+    folder, ids = models.save(model, tmp_path / "m"), models.tokens(48)
+    assert_close(model, ids, calls.stateful(calls.exported(folder, tmp_path / "a"), ids, SIZES))
+
+    monkeypatch.setattr("coreml_export_llm.network.measuring._TRIGGER", np.inf)
+    assert not np.isfinite(calls.stateful(calls.exported(folder, tmp_path / "b"), ids, [48])).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sharded_half_precision_checkpoints(dtype, tmp_path):
+    folder = models.save(
+        models.make_model("qwen2").to(dtype), tmp_path / "m", max_shard_size="40KB"
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = models.tokens(48)
+    assert_close(model, ids, calls.stateful(calls.exported(folder, tmp_path / "b"), ids, [48]))
