@@ -149,7 +149,7 @@ def skipping(model, dropped):
 
 
 def assert_is_cut_of(folder, original, dropped):
-    """The output loads cleanly, has the logits of `original` without those layers, and generates."""
+    """The output loads, generates, and has the logits of `original` without those layers."""
     pruned = load(folder)
     with skipping(original, dropped):
         expected = original(input_ids=IDS, use_cache=False).logits

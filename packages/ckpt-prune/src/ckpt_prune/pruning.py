@@ -134,7 +134,7 @@ def prune(
         options |= {"keep_vision": keep_vision, "max_shard_size": job.shard_bytes}
         if selection.drop_layers is not None:
             options["drop_layers"] = chosen.dropped
-        results = chosen.to_json() | {"quality_measured": outcome is not None}
+        results: dict[str, Any] = chosen.to_json() | {"quality_measured": outcome is not None}
         if outcome:
             written = out.staging if verify and not report.problems else None
             results |= _measured(outcome, written, device, dtype)

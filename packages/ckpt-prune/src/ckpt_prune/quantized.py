@@ -17,6 +17,7 @@ SUPPORTED = ("torchao", "fp8")
 _NAME_LIST = "tensor_names"
 _SUMMARY = "torchao_ckpt_json"
 _SUMMARY_VERSION = 1
+_LINKS = ("alias_of", "tied_to")
 
 _TORCHAO_PART = re.compile(
     r"(.+)\._(\w+?)_(qdata|scale_and_zero|per_tensor_scale|act_pre_scale|zero_point|scale)"
@@ -48,7 +49,7 @@ def parameter_of(
     name = f"{part[1]}.{part[2]}"
     if part[3] != "qdata":
         return name, None
-    record = parse_json_object(metadata.get(name, "{}"), f"the metadata of {name}")
+    record = _record(metadata, name)
     details = record.get("_data")
     shape = details.get("shape") if isinstance(details, dict) else None
     if isinstance(shape, list) and all(type(n) is int for n in shape):
@@ -77,7 +78,10 @@ def remap_metadata(checkpoint: Checkpoint, rename: Rename) -> dict[str, str]:
     """Return the header metadata for the output. Every shard gets all of it."""
     metadata = {"format": "pt"} | _renamed_keys(checkpoint.metadata, rename)
     if (names := listed_names(checkpoint)) is not None:
-        metadata[_NAME_LIST] = json.dumps(list(dict.fromkeys(filter(None, map(rename, names)))))
+        records = _remap_records(checkpoint, names, rename)
+        stale = set(map(rename, names))
+        metadata = {key: value for key, value in metadata.items() if key not in stale} | records
+        metadata[_NAME_LIST] = json.dumps(list(records))
     if _SUMMARY in metadata:
         summary = parse_json_object(metadata[_SUMMARY], f"{checkpoint.source.name}: {_SUMMARY}")
         if summary.get("format_version") != _SUMMARY_VERSION:
@@ -90,6 +94,31 @@ def remap_metadata(checkpoint: Checkpoint, rename: Rename) -> dict[str, str]:
             summary["quantized_modules"] -= sum(name.endswith("_qdata") for name in cut)
         metadata[_SUMMARY] = json.dumps(summary)
     return metadata
+
+
+def _remap_records(checkpoint: Checkpoint, names: list[str], rename: Rename) -> dict[str, str]:
+    """Rename each parameter's record, and the name in it if it points at another's."""
+    metadata, records = checkpoint.metadata, {}
+    for name in names:
+        if (new := rename(name)) is None or name not in metadata:
+            continue
+        record = _record(metadata, name)
+        links = {key: rename(str(record[key])) for key in _LINKS if key in record}
+        if "tied_to" in links and links["tied_to"] is None:
+            raise ToolError(f"{name} shares the tensor {record['tied_to']}, which would be cut")
+        # An alias goes with its target, and is redundant once both have the same name.
+        if not {None, new} & set(links.values()):
+            records[new] = json.dumps(record | links) if links else metadata[name]
+    return records
+
+
+def is_link(metadata: Mapping[str, str], name: str) -> bool:
+    """Say whether a listed name stands for another parameter, and so has no tensor."""
+    return any(key in _record(metadata, name) for key in _LINKS)
+
+
+def _record(metadata: Mapping[str, str], name: str) -> dict[str, Any]:
+    return parse_json_object(metadata.get(name, "{}"), f"the metadata of {name}")
 
 
 def remap_settings(settings: Any, rename: Rename) -> Any:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from manifest_common import console
 from manifest_common.checkpoint import Checkpoint, assemble, open_checkpoint, read_index
+from manifest_common.errors import ToolError
 from manifest_common.files import StrPath, member
 from manifest_common.headers import Header, header_length, parse_header, read_header
 from manifest_common.layout import WEIGHTS
@@ -20,6 +21,9 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 class _NoRangeError(Exception):
     """The server did not send the bytes that were asked for."""
 
+    def __init__(self, missing: str | None = None) -> None:
+        self.missing = missing
+
 
 def open_headers(model: StrPath, revision: str | None = None) -> Checkpoint:
     """Like `open_checkpoint`, except that a Hub model's weight files may not be on disk yet."""
@@ -31,7 +35,9 @@ def open_headers(model: StrPath, revision: str | None = None) -> Checkpoint:
     pool = ThreadPoolExecutor(_PARALLEL_REQUESTS)
     try:
         headers = list(pool.map(lambda name: _header(source, name), names))
-    except _NoRangeError:
+    except _NoRangeError as error:
+        if listed and error.missing:
+            raise ToolError(f"{source.name}: the shard {error.missing} is missing") from None
         headers = []
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
@@ -56,7 +62,7 @@ def _header(source: ModelSource, name: str) -> Header:
 def _fetch(source: ModelSource, name: str, start: int, stop: int) -> tuple[bytes, int]:
     """Return bytes `start` to `stop` of a file, as far as it goes, and its whole size."""
     from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     url = hf_hub_url(str(source.hub_id), name, revision=source.revision)
     headers = build_hf_headers(library_name="ckpt-prune")
@@ -67,6 +73,8 @@ def _fetch(source: ModelSource, name: str, start: int, stop: int) -> tuple[bytes
         with get_session().stream(
             "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
         ) as response:
+            if response.headers.get("x-error-code") == "EntryNotFound":
+                raise _NoRangeError(missing=name)
             sent = _CONTENT_RANGE.fullmatch(response.headers.get("content-range", ""))
             if response.status_code != 206 or not sent or int(sent[1]) != start:
                 raise _NoRangeError
@@ -74,6 +82,8 @@ def _fetch(source: ModelSource, name: str, start: int, stop: int) -> tuple[bytes
                 data += chunk
                 if len(data) > stop - start:
                     break
+    except _NoRangeError:
+        raise
     except Exception as error:
         raise _NoRangeError from error
     size = int(sent[3])

@@ -111,10 +111,12 @@ def _torchao_names(anatomy: Anatomy) -> Iterator[str]:
     listed = quantized.listed_names(anatomy.checkpoint)
     if listed is None:
         return
-    described = set(listed) & set(anatomy.checkpoint.metadata)
-    stored = {placed.name for placed in anatomy.tensors}
+    metadata = anatomy.checkpoint.metadata
+    described = set(listed) & set(metadata)
+    # torchao cannot list a name without a dot.
+    stored = {placed.name for placed in anatomy.tensors if "." in placed.name}
     for name in sorted(stored - described):
         yield f"the torchao metadata does not describe {name}"
     for name in sorted(set(listed) - stored):
-        if name.startswith(f"{anatomy.prefix}."):
+        if name.startswith(f"{anatomy.prefix}.") and not quantized.is_link(metadata, name):
             yield f"the torchao metadata lists {name}, which is not stored"

@@ -54,13 +54,13 @@ def load_stack(anatomy: Anatomy, device: str, dtype: str) -> Stack:
 
 @contextmanager
 def _without_progress_bar() -> Iterator[None]:
-    was_shown = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.disable_progress_bar()
+    previous = transformers.logging.set_tqdm_hook(
+        lambda bar, args, settings: bar(*args, **(settings | {"disable": True}))
+    )
     try:
         yield
     finally:
-        if was_shown:
-            transformers.logging.enable_progress_bar()
+        transformers.logging.set_tqdm_hook(previous)
 
 
 def _link_validated_files(anatomy: Anatomy, folder: Path) -> None:

@@ -58,9 +58,10 @@ class Stack:
 
     def log_probs(self, hidden: Tensor) -> Tensor:
         """Apply whatever follows the last layer (norm, head, soft cap) to `[tokens, hidden]`."""
-        ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
-        with self._bypassed(lambda *_, **__: hidden[None]):
-            logits: Tensor = self.model(input_ids=ids, use_cache=False).logits[0]
+        # Each token is a row of its own, which no table of positions is too short for.
+        ids = torch.ones(len(hidden), 1, dtype=torch.long, device=hidden.device)
+        with self._bypassed(lambda *_, **__: hidden[:, None]):
+            logits: Tensor = self.model(input_ids=ids, use_cache=False).logits[:, 0]
         return logits.float().log_softmax(-1)
 
     def _record(self, rows: Sequence[Tokens]) -> Batch:

@@ -1,0 +1,94 @@
+"""Each way a checkpoint can be wrong gets its own message, from validate and from prune."""
+
+import json
+
+import pytest
+from prune_files import LLAMA, llama_shapes, run, write_checkpoint
+
+
+def without(*parts):
+    return {k: v for k, v in llama_shapes().items() if not any(part in k for part in parts)}
+
+
+@pytest.mark.parametrize(
+    ("config", "shapes", "message"),
+    [
+        ({"num_hidden_layers": 8}, None, "says 8 layers"),
+        ({"num_hidden_layers": 4}, None, "says 4 layers"),
+        ({"num_hidden_layers": "6"}, None, "must be a whole number"),
+        ({}, without(".2.", ".3."), "no tensors for 2-3"),
+        ({"layer_types": ["full_attention"] * 8}, None, "layer_types has 8 entries for 6"),
+        ({"layer_types": "full_attention"}, None, "must be a list of names"),
+        ({"layer_types": ["linear_attention"] * 6}, None, "calls layer 0 linear_attention"),
+        ({"no_rope_layers": [1, 0]}, None, "no_rope_layers has 2 entries"),
+        ({"mlp_only_layers": [6]}, None, "mlp_only_layers names layer 6"),
+        ({"model_type": "mixtral"}, None, "layer 0 has no experts"),
+        ({"intermediate_size": 16}, None, "[12, 8], and the config calls for [16, 8]"),
+        ({"num_key_value_heads": 2}, None, "k_proj.weight has shape [4, 8]"),
+        ({"vocab_size": 51}, None, "embed_tokens.weight has shape [50, 8]"),
+        ({}, without("4.mlp.up_proj"), "model.layers.4.mlp.up_proj.weight is missing"),
+        ({}, without("model.norm"), "final norm is missing"),
+        ({}, without("embed_tokens"), "token embeddings are missing"),
+        ({}, without("lm_head"), "lm_head is missing"),
+        ({"tie_word_embeddings": None}, without("lm_head"), "lm_head is missing"),
+        ({"tie_word_embeddings": True}, llama_shapes() | {"lm_head.weight": (9, 8)}, "differ"),
+        ({}, without("layers"), "no numbered text layers"),
+        ({}, llama_shapes() | {"model.layers.999999999.x": (1,)}, "takes 1 to 10,000"),
+    ],
+)
+def test_config_against_tensors(config, shapes, message, tmp_path, capsys):
+    model = write_checkpoint(tmp_path / "in", LLAMA | config, shapes)
+    assert message in run(capsys, "validate", model).error()
+    assert message in run(capsys, "prune", model, "--layers", 2, "-o", tmp_path / "out").error()
+
+
+def rewrite_header(shard, change):
+    data = shard.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    change(header)
+    text = json.dumps(header).encode()
+    shard.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+
+
+def overlap(header):
+    entry = list(header.values())[2]
+    entry["data_offsets"] = [offset - 2 for offset in entry["data_offsets"]]
+
+
+def rename_one(header):
+    header["stray.weight"] = header.pop(list(header)[1])
+
+
+@pytest.mark.parametrize("command", ["measure", "validate"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: f.write_bytes(f.read_bytes()[:-10]), "is truncated: it has"),
+        (lambda f: f.write_bytes(f.read_bytes()[:40]), "truncated inside its header"),
+        (lambda f: f.write_bytes((2**40).to_bytes(8, "little") + b"{}"), "oversized header"),
+        (lambda f: rewrite_header(f, overlap), "overlap"),
+        (lambda f: rewrite_header(f, rename_one), "the index does not list"),
+        (lambda f: f.unlink(), "is missing"),
+        (lambda f: f.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
+    ],
+)
+def test_damaged_shard(command, damage, message, tmp_path, capsys):
+    shard = sorted(write_checkpoint(tmp_path, shard_bytes=3000).glob("*.safetensors"))[1]
+    damage(shard)
+    error = run(capsys, command, tmp_path).error()
+    assert message in error and shard.name in error
+
+
+def test_interval(tmp_path, capsys):
+    model = write_checkpoint(tmp_path)
+    report = run(capsys, "validate", model, "--min-params", 3784, "--max-params", 3784).json
+    assert (report["valid"], report["layers"], report["parameters"]) == (True, 6, 3784)
+    assert "max_params" in run(capsys, "validate", model, "--max-params", 3783).error(3)
+    assert "min_params" in run(capsys, "validate", model, "--min-params", 3785).error(3)
+
+
+def test_every_problem_is_reported(tmp_path, capsys):
+    model = write_checkpoint(tmp_path, shapes=without("lm_head", "model.norm"))
+    done = run(capsys, "validate", model)
+    assert len(json.loads(done.out)["problems"]) == 2 and "1 more" in done.error()
