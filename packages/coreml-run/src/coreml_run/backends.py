@@ -19,6 +19,8 @@ from manifest_common.errors import UsageError
 if TYPE_CHECKING:
     from coreml_run.tensors import Precision
 
+_ON_MACOS = sys.platform == "darwin"
+
 BACKENDS = ("torch", "coreml")
 COMPUTE_UNITS = {
     "all": "ALL",
@@ -48,7 +50,7 @@ def check_backend(backend: str, device: str = "cpu", compute_units: str = "all")
         raise UsageError("--compute-units needs --backend coreml")
     if backend == "coreml" and device != "cpu":
         raise UsageError("--device is for the torch backend; with coreml use --compute-units")
-    if backend == "coreml" and sys.platform != "darwin":
+    if backend == "coreml" and not _ON_MACOS:
         raise InputError("--backend coreml needs macOS; the torch backend runs anywhere")
 
 

@@ -78,12 +78,11 @@ def compare(
 
     options: dict[str, Any] = {"backend": backend, "device": device, "compute_units": compute_units}
     if candidate is not None:
-        names, model = (first.name, second.name), load(first, function, **options)
+        names = first.name, second.name
+        model = load(first, function, **options)
     elif backend == "coreml":
-        names, model = (
-            (f"{first.name} simulated", f"{first.name} on Core ML"),
-            Model(first, function),
-        )
+        names = f"{first.name} simulated", f"{first.name} on Core ML"
+        model = Model(first, function)
     else:
         names = f"{first.name} in float32", f"{first.name} as declared"
         model = Model(first, function, device=device, precision="float32")

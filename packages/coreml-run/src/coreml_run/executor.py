@@ -81,7 +81,7 @@ def execute(
             raise RunError(f"{step.op.type} {step.op.name!r} failed: {error}") from error
         for (name, conform), result in zip(step.outputs, results):  # noqa: B905
             value = result
-            if conform is not None:
+            if conform is not None and isinstance(result, Tensor):
                 value = conform(result)
                 if audit:
                     audit(step, arguments, result, value)
@@ -103,7 +103,8 @@ def _claim(step: Step, values: Values) -> bool:
         or not shares_memory(target, values[str(step.overwrites)].tensor)
         or (target.is_inference() and not torch.is_inference_mode_enabled())
         or (target.requires_grad and target.is_leaf)
-        or any(isinstance(value, list | tuple) for value in values.values())
+        # A list may hold views that cannot be seen from here.
+        or not all(isinstance(value, Tensor | Buffer | str) for value in values.values())
     ):
         return False
     # Views that are still needed get their own memory, which costs less than copying the state.

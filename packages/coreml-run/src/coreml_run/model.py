@@ -97,16 +97,7 @@ class Model:
         watched = None if watch is None else frozenset(watch)
         plan = self._plan(outputs, watched if observe and watched else frozenset())
         buffers = self._buffers(state)
-        values: Values = dict(buffers)
-        for name, array in check_inputs(self.function, data).items():
-            declared = self.function.types[name]
-            tensor = from_array(array, declared.dtype, self.device)
-            if conform := conformer(declared, self.precision):
-                tensor = conform(tensor)
-            if observe and (watched is None or name in watched):
-                replacement = observe(None, name, tensor)
-                tensor = tensor if replacement is None else replacement
-            values[name] = tensor
+        values = self._inputs(data, observe, watched) | buffers
         execute(plan, values, observe, watched, audit)
 
         results = {name: values[name] for name in outputs or self.function.outputs}
@@ -123,6 +114,21 @@ class Model:
         if name not in self._planner.constants:
             raise InputError(f"{self.package.name} has no constant {name!r}")
         return self._planner.constant(name)
+
+    def _inputs(
+        self, data: Mapping[str, Any], observe: Observer | None, watched: frozenset[str] | None
+    ) -> Values:
+        values = {}
+        for name, array in check_inputs(self.function, data).items():
+            declared = self.function.types[name]
+            tensor = from_array(array, declared.dtype, self.device)
+            if conform := conformer(declared, self.precision):
+                tensor = conform(tensor)
+            if observe and (watched is None or name in watched):
+                replacement = observe(None, name, tensor)
+                tensor = tensor if replacement is None else replacement
+            values[name] = tensor
+        return values
 
     def _plan(self, outputs: Collection[str] | None, watched: frozenset[str]) -> Plan:
         wanted = frozenset(outputs) if outputs else None

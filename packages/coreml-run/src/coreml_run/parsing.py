@@ -123,6 +123,8 @@ def _op(op: Any, weights: WeightFiles) -> Op:
         outputs = _values(op.outputs)
         if op.type == "const" and ("val" not in inputs or len(outputs) != 1):
             raise PackageError("it has no value")
+        if not outputs and op.type != "write_state":
+            raise PackageError("it has no output")
     except PackageError as error:
         raise PackageError(f"{op.type} {name!r}: {error}") from error
     return Op(op.type, name, inputs, outputs, tuple(_block(b, weights) for b in op.blocks))

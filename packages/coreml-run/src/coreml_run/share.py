@@ -49,9 +49,9 @@ def multiply_adds(package: PackageLike, function: str | None = None) -> list[Pro
         heads = _last_products(graph, layout.output) if layout.is_language_model else heads
     products = []
     for op in graph.block.walk():
-        if op.type not in _PRODUCTS:
+        x, weight = op.input("x"), op.input("y" if op.type == "matmul" else "weight")
+        if op.type not in _PRODUCTS or x is None or weight is None:
             continue
-        x, weight = op.inputs["x"][0], op.inputs["y" if op.type == "matmul" else "weight"][0]
         if op.type != "matmul" or _is_constant(graph, x) or _is_constant(graph, weight):
             int8 = _is_int8(graph, x) and _is_int8(graph, weight)
             products.append(Product(op, _count(graph, op, x, weight), int8, op in heads))
