@@ -22,7 +22,7 @@ class TokenRow:
 class CalibrationSet:
     """Rows of token ids. Iterating gives dicts of lists, as the JSON Lines output holds them.
 
-    `results` is what a manifest records: counts, hashes and warnings.
+    `results` is what a manifest records: counts and hashes.
     """
 
     rows: Sequence[TokenRow]

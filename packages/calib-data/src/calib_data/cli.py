@@ -39,10 +39,10 @@ AsJson = Annotated[bool, _option("--json", None, "Print JSON on a terminal too."
 
 @app.command(
     epilog=command.examples(
-        "calib-data build notes.txt --tokenizer MODEL --pack --seq-len 128 --samples 64 -o calib.jsonl",
-        "calib-data build queries.csv --tokenizer MODEL --stratify category --seq-len 64 -o calib.npz",
+        "calib-data build notes.txt --tokenizer MODEL --pack --seq-len 128 -o calib.jsonl",
+        "calib-data build queries.csv --tokenizer MODEL --stratify category -o calib.npz",
         "calib-data build chats.jsonl notes.txt --weights 3,1 --tokenizer MODEL -o imatrix.txt",
-        "calib-data build hf:allenai/c4:en --max-records 50000 --tokenizer MODEL --preview 2 > c4.jsonl",
+        "calib-data build hf:allenai/c4:en --max-records 50000 --tokenizer MODEL > c4.jsonl",
     )
 )
 def build(
@@ -56,7 +56,10 @@ def build(
         str | None,
         _option("-o --output", "FILE", "A .jsonl, .npz or .txt file. Default: rows on stdout."),
     ] = None,
-    samples: Annotated[str, _option("--samples", "N|all", "Rows to write.")] = str(DEFAULT_SAMPLES),
+    samples: Annotated[
+        str | None,
+        _option("--samples", "N|all", f"Rows to write. Default: up to {DEFAULT_SAMPLES}."),
+    ] = None,
     seq_len: Annotated[
         int | None,
         _option(
@@ -162,7 +165,7 @@ def build(
         as_chat=as_chat,
         chat_template=chat_template,
         clean=clean,
-        samples=_samples(samples),
+        samples=None if samples is None else _samples(samples),
         exact=exact,
         seed=seed,
         stratify=",".join(stratify or ()),
@@ -198,6 +201,8 @@ def build(
         console.print_manifest(manifest, _summary(rows), as_json)
     else:
         write_jsonl(rows, sys.stdout.buffer)
+        if sys.stderr.isatty():
+            console.note(console.format_table(_summary(rows).items()))
 
 
 @app.command(

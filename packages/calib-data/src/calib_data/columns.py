@@ -11,10 +11,6 @@ from calib_data.tally import BadRow
 from manifest_common import UsageError
 
 
-class MissingColumn(BadRow):
-    """The row has no value at a path."""
-
-
 def fold(name: object) -> str:
     """Column names match whatever their case and the spaces around them."""
     return str(name).strip().casefold()
@@ -28,7 +24,7 @@ def steps(path: str) -> tuple[str, ...]:
 def lookup(row: Any, path: str) -> Any:
     """A name applied to a list is applied to each item: `messages.role` gives every role."""
     if not isinstance(row, Mapping):
-        raise MissingColumn(f"no column {path!r}: this row has no columns")
+        raise BadRow(f"no column {path!r}: this row has no columns")
     if path in row:
         return row[path]
     # A column's own name may hold a dot, as in a flattened CSV export.
@@ -37,7 +33,7 @@ def lookup(row: Any, path: str) -> Any:
             return _follow(row, route)
         except LookupError:
             continue
-    raise MissingColumn(f"no column {path!r}; the row has {listing(row)}")
+    raise BadRow(f"no column {path!r}; the row has {listing(row)}")
 
 
 def _follow(value: Any, route: tuple[str, ...]) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calib_data.batching import encode_texts, splits_at_words
 from calib_data.chat_template import ChatRenderer
 from calib_data.chats import Chat
 from calib_data.records import Record
@@ -34,16 +35,17 @@ class Encoder:
     ) -> None:
         self._tokenizer, self._renderer, self._seq_len = tokenizer, renderer, seq_len
         self._opening, self._closing = tokenizer.single.specials
+        self._by_word = splits_at_words(tokenizer.backend)
         self._with_types = tokenizer.makes_type_ids and seq_len is not None
 
     def encode(self, records: Sequence[Record]) -> list[Encoded | BadRow]:
         texts = [self._texts(record) for record in records]
         flat = [text for found in texts if not isinstance(found, BadRow) for text in found[0]]
-        tokens = iter(self._tokenizer.backend.encode_batch_fast(flat, add_special_tokens=False))
+        tokens = iter(encode_texts(self._tokenizer.backend, flat, by_word=self._by_word))
         return [
             found
             if isinstance(found, BadRow)
-            else self._finish(record, [next(tokens).ids for _ in found[0]], found[1])
+            else self._finish(record, [next(tokens) for _ in found[0]], found[1])
             for record, found in zip(records, texts, strict=True)
         ]
 
@@ -62,16 +64,12 @@ class Encoder:
             notes = (*notes, "decomposed_accents")
         return texts, notes
 
-    def _finish(self, record: Record, bodies: list[list[int]], notes: tuple[str, ...]) -> Encoded:
+    def _finish(self, record: Record, bodies: list[IdArray], notes: tuple[str, ...]) -> Encoded:
         content = record.content
         # A template writes its own special tokens, and ready ids have theirs.
         complete = isinstance(content, ReadyIds | Chat)
         given_types = content.type_ids if isinstance(content, ReadyIds) else None
-        parts = (
-            [content.ids]
-            if isinstance(content, ReadyIds)
-            else [np.array(b, np.int32) for b in bodies]
-        )
+        parts = [content.ids] if isinstance(content, ReadyIds) else bodies
         real = sum(len(p) - int(np.count_nonzero(self._tokenizer.is_special[p])) for p in parts)
         if complete and self._seq_len is not None:
             ids, types, trimmed = self._cut_complete(parts[0], given_types, self._seq_len)

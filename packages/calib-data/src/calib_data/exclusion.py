@@ -4,17 +4,17 @@ import dataclasses
 import hashlib
 import unicodedata
 from collections.abc import Iterator
+from pathlib import Path
 
 from calib_data import chats
 from calib_data.chats import Chat
-from calib_data.columns import MissingColumn
 from calib_data.options import Options, Source
 from calib_data.reading import read_entries
 from calib_data.records import Content, Record
 from calib_data.sources import open_source
 from calib_data.tally import Tally
 from calib_data.token_ids import IdArray, ReadyIds
-from manifest_common import ToolError, inputs
+from manifest_common import ToolError, console, inputs
 from manifest_common.files import StrPath
 from manifest_common.manifest import Input
 
@@ -29,10 +29,10 @@ def ids_digest(ids: IdArray) -> bytes:
 class Exclusions:
     """Holds digests only, so that a large evaluation set costs little memory."""
 
-    def __init__(self, options: Options, vocab_size: int) -> None:
+    def __init__(self, options: Options, *, can_chat: bool, vocab_size: int) -> None:
         self._digests: set[bytes] = set()
         self._vocab_size = vocab_size
-        self.inputs = [self._add_file(spec, options) for spec in options.exclude]
+        self.inputs = [self._add_file(spec, options, can_chat) for spec in options.exclude]
 
     def has_record(self, record: Record) -> bool:
         if not self._digests:
@@ -44,38 +44,37 @@ class Exclusions:
     def has_ids(self, ids: IdArray) -> bool:
         return bool(self._digests) and ids_digest(ids) in self._digests
 
-    def _add_file(self, spec: StrPath, options: Options) -> Input:
-        """Read it as the sources are read or, if it lacks their columns, as it describes itself."""
+    def _add_file(self, spec: StrPath, options: Options, can_chat: bool) -> Input:
+        """Read it as the sources are read or, failing that, as it describes itself."""
         plain = Options(
             encoding=options.encoding,
             text_unit=options.text_unit,
             config=options.config,
             split=options.split,
+            skip_invalid=options.skip_invalid,
         )
         alike = dataclasses.replace(
             plain, text_column=options.text_column, template=options.template
         )
         try:
-            return self._read(spec, alike, options.skip_invalid)
-        except ToolError as error:
-            if (
-                alike == plain
-                or inputs.is_stdin(spec)
-                or not isinstance(error.__cause__, MissingColumn)
-            ):
+            return self._read(spec, alike, can_chat)
+        except ToolError:
+            # A pipe cannot be read again.
+            if inputs.is_stdin(spec) or Path(spec).is_fifo() or (alike == plain and can_chat):
                 raise
-        return self._read(spec, plain, options.skip_invalid)
+        return self._read(spec, plain, can_chat=True)
 
-    def _read(self, spec: StrPath, options: Options, skip_invalid: bool) -> Input:
-        source, tally, usable = open_source(Source(spec), options), Tally(skip_invalid), False
+    def _read(self, spec: StrPath, options: Options, can_chat: bool) -> Input:
+        source, tally = open_source(Source(spec), options), Tally(options.skip_invalid)
         for entry in read_entries(
-            [source], options, tally, can_chat=True, vocab_size=self._vocab_size
+            [source], options, tally, can_chat=can_chat, vocab_size=self._vocab_size
         ):
             self._digests.update(_marks(entry.record.content))
-            usable = True
-        if not usable:
+        if tally.dropped.total() == tally.read.total():
             problem = tally.first_invalid or f"{spec} holds only blank rows"
-            raise ToolError(f"--exclude found nothing to keep out: {problem}") from MissingColumn()
+            raise ToolError(f"--exclude found nothing to keep out: {problem}")
+        if tally.first_invalid:
+            console.warn(f"--exclude: {tally.account()}; the first is {tally.first_invalid}")
         described = source.describe("excluded")
         # Packed or cut rows no longer equal their records, but their manifest lists those.
         if described.manifest:

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 from manifest_common import UsageError
 
-Format = Literal["text", "json", "csv", "tsv", "parquet", "arrow"]
+Format = Literal["text", "json", "csv", "tsv", "parquet", "arrow", "npz"]
 TextUnit = Literal["line", "paragraph", "file"]
 BosPolicy = Literal["row", "document", "none"]
 Order = Literal["read", "ascending", "descending", "shuffled"]
@@ -49,7 +49,7 @@ class Options:
     chat_template: str | os.PathLike[str] | None = None
     clean: bool = False
 
-    samples: int | Literal["all"] = DEFAULT_SAMPLES
+    samples: int | Literal["all"] | None = None
     exact: bool = False
     seed: int = 0
     stratify: Sequence[str] = ()
@@ -89,7 +89,8 @@ class Options:
         }
         for name, limit in least.items():
             value = getattr(self, name)
-            if (name, value) in (("samples", "all"), ("seq_len", None), ("max_records", None)):
+            unset = value is None and name in ("samples", "seq_len", "max_records")
+            if unset or (name, value) == ("samples", "all"):
                 continue
             if not isinstance(value, int) or value < limit:
                 raise UsageError(
@@ -120,7 +121,7 @@ class Options:
         conflicts = [
             (
                 len(self.text_column) > 2,
-                "--text-column takes one column, or two for sentence pairs; use --template for more",
+                "--text-column takes one column, or two for pairs; use --template for more",
             ),
             (self.text_column and self.template, "give --text-column or --template, not both"),
             (self.separator is not None and not self.pack, "--separator needs --pack"),
@@ -128,12 +129,17 @@ class Options:
             (self.keep_tail and not self.pack, "--keep-tail needs --pack"),
             (
                 self.holdout and self.keep_duplicates,
-                "--holdout cannot be combined with --keep-duplicates: a repeated record could land in both sets",
+                "--holdout cannot go with --keep-duplicates: a record could land in both sets",
             ),
         ]
         for conflict, message in conflicts:
             if conflict:
                 raise UsageError(message)
+
+    @property
+    def wanted_rows(self) -> int | None:
+        """None stands for all of them."""
+        return None if self.samples == "all" else self.samples or DEFAULT_SAMPLES
 
     def for_manifest(self) -> dict[str, Any]:
         """Every option but the files, which a manifest lists among its inputs."""

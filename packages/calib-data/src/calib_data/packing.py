@@ -10,7 +10,7 @@ from calib_data.options import Options
 from calib_data.reading import Entry
 from calib_data.token_ids import IdArray
 from calib_data.tokenizer import ModelTokenizer
-from manifest_common import ToolError, UsageError
+from manifest_common import ToolError
 
 # A sample takes this many rows' worth of a document before it turns to the next document.
 _ROWS_PER_SPAN = 4
@@ -39,10 +39,6 @@ class Packer:
         )
         self._overhead = len(self._before) + len(self._after)
         self.capacity = seq_len - sum(map(len, self._row_frame))
-        if self.capacity < 1:
-            raise UsageError(
-                f"--seq-len {seq_len} leaves no room for text beside the special tokens"
-            )
         self.span = _ROWS_PER_SPAN * self.capacity
 
     def worth(self, entry: Entry) -> int:
@@ -52,7 +48,7 @@ class Packer:
         return Piece(entry, 0, len(entry.tokens.ids), self.worth(entry))
 
     def pieces(self, entries: list[Entry], amount: int) -> list[Piece]:
-        """Exactly `amount` tokens of these records: short ones whole, and a seeded stretch of long ones."""
+        """Exactly `amount` tokens: short records whole, and a seeded stretch of long ones."""
         worths = np.array([self.worth(entry) for entry in entries], np.int64)
         sizes = np.zeros_like(worths)
         for turn in itertools.count(1):

@@ -48,18 +48,16 @@ def conversations(data: Data, batch_size: int = 1, **options: Any) -> Iterator[l
             raise UsageError(f"{name} applies to tokenized rows; use prepare()")
     if batch_size < 1:
         raise UsageError("batch_size must be at least 1")
-    settings = Options(**options | {"as_chat": True})
+    settings = dataclasses.replace(Options(**options), as_chat=True)
     given, tally = as_sources(data), Tally(settings.skip_invalid)
     sources = [open_source(source, settings) for source in given]
-    any_id, wanted = 2**31, None if settings.samples == "all" else settings.samples
-    screen = ChatScreen(Exclusions(settings, any_id), tally)
+    any_id, wanted = 2**31, settings.wanted_rows
+    screen = ChatScreen(Exclusions(settings, can_chat=True, vocab_size=any_id), tally)
     sampler = Sampler(settings, _weights(given, settings), screen, tally, wanted)
     sampler.fill(read_entries(sources, settings, tally, can_chat=True, vocab_size=any_id))
     chosen = sampler.drain(iter) if wanted is None else _entries(sampler.draw(wanted))
     _require_rows(len(chosen), wanted, "--samples", settings, tally)
-    tally.warn_of_changes(Counter())
-    for warning in tally.warnings:
-        console.warn(warning)
+    tally.report(Counter())
     chosen = shaping.ordered(chosen, settings, lambda e: e, lambda e: e.record.size)
     chats = [[_with_parts(m) for m in cast(Chat, e.record.content).messages] for e in chosen]
     return (chats[start : start + batch_size] for start in range(0, len(chats), batch_size))
@@ -98,15 +96,20 @@ class Job:
         asked, limit = self.options.seq_len, self.tokenizer.position_limit or MAX_SEQ_LEN
         if asked and asked > limit:
             self._tally.warn(f"--seq-len {asked} is past the model's positions; using {limit}")
-        return min(asked or DEFAULT_SEQ_LEN, limit)
+        seq_len, specials = min(asked or DEFAULT_SEQ_LEN, limit), self.tokenizer.single.size
+        if seq_len <= specials:
+            raise UsageError(f"--seq-len {seq_len} leaves no room beside {specials} special tokens")
+        return seq_len
 
     def run(self) -> CalibrationSet:
         options, tally, tokenizer = self.options, self._tally, self.tokenizer
-        self._exclusions = Exclusions(options, tokenizer.vocab_size)
+        self._exclusions = Exclusions(
+            options, can_chat=bool(self._templates), vocab_size=tokenizer.vocab_size
+        )
         encoder = Encoder(tokenizer, self._renderer, None if options.pack else self.seq_len)
         screen = TokenScreen(encoder, self._packer, self._exclusions, options, tally)
         per_row = self._packer.capacity if self._packer else 1
-        wanted = None if options.samples == "all" else options.samples
+        wanted = options.wanted_rows
         demand = None if wanted is None else (wanted + options.holdout) * per_row
         sampler = Sampler(options, self._weights, screen, tally, demand)
         entries = read_entries(
@@ -129,8 +132,7 @@ class Job:
         used = len(main.entries) + len(held.entries)
         tally.dropped["not_sampled"] = tally.read.total() - tally.dropped.total() - used
         self._check(main, held, wanted)
-        for warning in tally.warnings:
-            console.warn(warning)
+        tally.report(main.changed + held.changed)
 
         strata: Counter[str] = Counter()
         for pool in sampler.pools:
@@ -173,7 +175,8 @@ class Job:
         if options.holdout:
             taken = f"; {counted(len(main.entries), 'record')} went to the calibration set"
             _require_rows(len(held.rows), options.holdout, "--holdout", options, tally, taken)
-        tally.warn_of_changes(main.changed + held.changed)
+        if tail := main.lost.get("tail"):
+            tally.note(f"the last {counted(tail, 'token')} fill no row; --keep-tail keeps them")
         if self._weights:
             shares = _by_source(main, self._packer is not None)
             total, step = shares.total(), self._packer.capacity if self._packer else 1
@@ -270,4 +273,5 @@ def _require_rows(
         message = f"only {found:,} of the {wanted:,} rows of {flag} exist: {why}"
         if options.exact:
             raise ToolError(message)
-        tally.warn(message)
+        if flag != "--samples" or options.samples is not None:
+            tally.warn(message)

@@ -52,7 +52,8 @@ def read_entries(
         if source.passed_over:
             files = counted(len(source.passed_over), "file")
             tally.warn(
-                f"{source.name}: passed over {files} that hold no data or have an unknown ending, such as {source.passed_over[0]}"
+                f"{source.name}: passed over {files} of other kinds, "
+                f"such as {source.passed_over[0]}"
             )
         left = options.max_records
         for part in source.parts():
@@ -62,9 +63,7 @@ def read_entries(
                 options, can_chat=can_chat, vocab_size=vocab_size, head=[row for _, row in head]
             )
             if parser.guessed_column:
-                tally.warn(
-                    f"{source.name}: took the text from the column {parser.guessed_column!r}; --text-column names it"
-                )
+                tally.note(f"{source.name}: the text is taken from {parser.guessed_column!r}")
             for line, row in itertools.chain(head, rows):
                 if left is not None:
                     left -= 1

@@ -66,7 +66,10 @@ class Parser:
         if isinstance(row, BadRow):
             raise row
         if isinstance(row, str):
-            return self._text(self._template.fill({"text": row}) if self._template else row)
+            # A template written for another source's columns leaves plain lines alone.
+            if self._template and set(self._template.columns) == {"text"}:
+                row = self._template.fill({"text": row})
+            return self._text(row)
         if isinstance(row, Mapping):
             return self._mapping(row)
         return self._value(row, {})
@@ -84,7 +87,7 @@ class Parser:
         if value and isinstance(value[0], str):
             if len(value) != 2:
                 raise BadRow(
-                    f"a list of {len(value)} strings is not a sentence pair; join them with --template"
+                    f"a list of {len(value)} strings is not a pair; join them with --template"
                 )
             return self._pair(*value)
         return self._ids(value, row)
@@ -104,7 +107,7 @@ class Parser:
         if layout := _layout(tuple(folded)):
             read, names = layout
             return read(self, folded, *names) if names[0] in used else []
-        raise columns.MissingColumn(
+        raise BadRow(
             f"found no text column among {columns.listing(row)}; "
             "name one with --text-column, or combine some with --template '{a} {b[0].c}'"
         )

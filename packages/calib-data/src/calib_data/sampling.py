@@ -117,7 +117,7 @@ class Sampler:
         while at < len(left):
             batches.append(_batch(left, at, _BATCH_RECORDS))
             at += len(batches[-1])
-        usable = []
+        usable: list[Entry] = []
         for batch in progress(batches):
             self._screen.prepare([entry for entry in batch if entry not in self._admitted])
             usable += filter(self._admit, batch)
@@ -184,6 +184,8 @@ class Sampler:
 
     def _usable(self, pool: Pool, amount: int) -> list[Entry]:
         """The pool's first usable records that are worth `amount`. Unusable ones are removed."""
+        if not amount:
+            return []
         entries = pool.entries
         entries.sort(key=lambda entry: entry.key)
         usable: list[Entry] = []

@@ -6,12 +6,13 @@ import lzma
 import os
 import re
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from calib_data import arrow, columns, jsonfiles, tables
+from calib_data import arrow, columns, jsonfiles, npz, tables
 from calib_data.options import Format, Options, Source
 from calib_data.records import KNOWN_COLUMNS
 from calib_data.textfiles import NumberedRows, TextFile, read_text
@@ -37,6 +38,7 @@ _FORMATS: dict[str, Format] = {
     ".parquet": "parquet",
     ".arrow": "arrow",
     ".feather": "arrow",
+    ".npz": "npz",
 }
 _NOT_DATA = ("readme.md", "license.txt", "license.md", "dataset_info.json", "dataset_infos.json")
 
@@ -53,15 +55,15 @@ class Part:
         return f"{self.name} {self.unit} {number}"
 
 
-class OpenSource:
+class OpenSource(ABC):
     """A source that was found to exist. `name` holds no folder, so it can go in a manifest."""
 
     name: str
     path: Path | None = None
     passed_over: tuple[str, ...] = ()
 
-    def parts(self) -> Iterator[Part]:
-        raise NotImplementedError
+    @abstractmethod
+    def parts(self) -> Iterator[Part]: ...
 
     def describe(self, role: str) -> Input:
         return Input(role)
@@ -112,12 +114,8 @@ class _Objects(OpenSource):
                 )
             data = [data]  # what a tokenizer returns for a batch
         elif hasattr(data, "itertuples"):  # iterating a DataFrame would give its column names
-            data = (
-                cast(Any, data)
-                .astype(object)
-                .where(cast(Any, data).notna(), None)
-                .to_dict("records")
-            )
+            frame: Any = data
+            data = frame.astype(object).where(frame.notna(), None).to_dict("records")
         try:
             self._items = iter(data)
         except TypeError:
@@ -205,7 +203,9 @@ class _Files(OpenSource):
     def parts(self) -> Iterator[Part]:
         for file in self._files:
             kind = self._options.format or _format_of(file)
-            if kind in ("parquet", "arrow"):
+            if kind == "npz":
+                yield Part(str(file), "row", enumerate(npz.read_npz(file), 1))
+            elif kind in ("parquet", "arrow"):
                 yield Part(
                     str(file), "row", arrow.read_arrow(file, str(file), parquet=kind == "parquet")
                 )

@@ -1,6 +1,5 @@
 """`stats`: describe a file of rows."""
 
-import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from calib_data.npz import read_npz
 from manifest_common import Row, ToolError, console, inputs, read_rows
 from manifest_common.files import StrPath
 
@@ -51,7 +51,8 @@ class Stats:
             ("tokens", f"{self.real_tokens:,} real, {self.padded_tokens:,} with padding"),
             (
                 "length",
-                f"{self.shortest:,} to {self.longest:,}, median {self.median:g}, mean {self.mean:.1f}",
+                f"{self.shortest:,} to {self.longest:,}, "
+                f"median {self.median:g}, mean {self.mean:.1f}",
             ),
             ("distinct tokens", self.distinct_tokens),
             ("vocabulary coverage", share(self.vocabulary_coverage)),
@@ -68,7 +69,8 @@ class Stats:
             )
             for b in self.histogram
         ]
-        return f"{console.format_table(summary)}\n\n{console.format_table(bars, ('length', 'rows', ''))}"
+        histogram = console.format_table(bars, ("length", "rows", ""))
+        return f"{console.format_table(summary)}\n\n{histogram}"
 
 
 def stats(file: StrPath, tokenizer: StrPath | None = None, *, revision: str | None = None) -> Stats:
@@ -130,12 +132,5 @@ def _histogram(lengths: list[int]) -> tuple[Bin, ...]:
 
 
 def _npz_rows(path: Path) -> Iterator[Row]:
-    problem = f"{path} is not an .npz of 2-D integer input_ids and attention_mask"
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            ids, mask = archive["input_ids"], archive["attention_mask"]
-    except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
-        raise ToolError(problem) from error
-    if ids.ndim != 2 or ids.shape != mask.shape or ids.dtype.kind not in "iu":
-        raise ToolError(problem)
-    return (Row(i.tolist(), m.tolist()) for i, m in zip(ids, mask, strict=True))
+    for row in read_npz(path):
+        yield Row(row["input_ids"], row.get("attention_mask") or [1] * len(row["input_ids"]))

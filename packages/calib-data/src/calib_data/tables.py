@@ -142,9 +142,13 @@ def _header_under(separator: str, sample: list[str], known: Collection[str]) -> 
 
 
 def _is_set_apart(rows: list[tuple[int, list[str]]], at: int, known: Collection[str]) -> bool:
-    """Whether a row reads as a header under notes: all short names, which no later row repeats."""
+    """Whether a row reads as a header under notes: short names, and sentences below a known one."""
     cells = rows[at][1]
-    if any(len(cell.split()) > 3 or re.search(r"[.?!]\s*$|^\s*\d+\s*$", cell) for cell in cells):
+    if any(len(cell.split()) > 3 for cell in cells):
         return False
-    names = {fold(cell) for cell in cells} & set(known)
-    return not any(fold(cell) in names for _, later in rows[at + 1 :] for cell in later)
+    below = [later for _, later in rows[at + 1 :] if len(later) == len(cells)]
+    return any(
+        2 * sum(len(later[column].split()) > 1 for later in below) > len(below)
+        for column, cell in enumerate(cells)
+        if fold(cell) in known
+    )

@@ -1,9 +1,10 @@
 """What happened to each row, so that nothing is lost without being counted."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from manifest_common import ToolError
+from manifest_common import ToolError, console
 
 
 class BadRow(Exception):
@@ -11,12 +12,11 @@ class BadRow(Exception):
 
 
 _CHANGES = {
-    "truncated": "cut to --seq-len (--pack splits long records instead)",
     "text_fallback": "taken as plain text, because the tokenizer has no chat template",
     "tools_omitted": "rendered without their tool definitions, which the chat template ignores",
-    "tool_turns_as_text": "rendered with tool turns as plain text, as the chat template has no form for them",
+    "tool_turns_as_text": "rendered with tool turns as text: the template has no form for them",
     "media_omitted": "rendered without their images, audio or video",
-    "decomposed_accents": "written with decomposed (NFD) accents, which tokenize differently; --clean composes them",
+    "decomposed_accents": "with decomposed (NFD) accents; --clean composes them",
 }
 
 
@@ -29,7 +29,7 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     tokenized: int = 0
     first_invalid: str | None = None
-    warnings: list[str] = field(default_factory=list)
+    _notices: dict[str, Callable[[str], None]] = field(default_factory=dict)
 
     def invalid(self, where: str, problem: BadRow) -> None:
         if not self.skip_invalid:
@@ -38,16 +38,24 @@ class Tally:
         self.first_invalid = self.first_invalid or f"{where}: {problem}"
 
     def warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.append(message)
+        self._notices[message] = console.warn
 
-    def warn_of_changes(self, changed: Counter[str]) -> None:
+    def note(self, message: str) -> None:
+        self._notices[message] = console.note
+
+    def report(self, changed: Counter[str]) -> None:
+        """Notices wait for a run to succeed, so that a failure prints its one error alone."""
+        if changed["truncated"]:
+            cut = counted(changed["truncated"], "record")
+            self.note(f"{cut} cut to --seq-len; --pack splits long records instead")
         if self.first_invalid:
             skipped = counted(self.dropped["invalid"], "bad row")
             self.warn(f"skipped {skipped}; the first is {self.first_invalid}")
         for reason, text in _CHANGES.items():
             if changed[reason]:
                 self.warn(f"{counted(changed[reason], 'record')} {text}")
+        for message, say in self._notices.items():
+            say(message)
 
     def account(self) -> str:
         """Say where the records went, for a result that is short or empty."""

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import AddedToken, Tokenizer, implementations, processors
+from tokenizers import AddedToken, Tokenizer, processors
+from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
+from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 
 from calib_data.options import Side
 from manifest_common import ToolError
@@ -98,7 +100,7 @@ class ModelTokenizer:
         )
         built: Any
         if words.is_file() and family in ("", *_WORDPIECE):
-            built = implementations.BertWordPieceTokenizer(
+            built = BertWordPieceTokenizer(
                 str(words),
                 lowercase=self.config.get("do_lower_case", True),
                 strip_accents=self.config.get("strip_accents"),
@@ -106,7 +108,7 @@ class ModelTokenizer:
             )
         elif pieces.is_file() and merges.is_file() and family in _BYTE_LEVEL:
             spaced = bool(self.config.get("add_prefix_space"))
-            built = implementations.ByteLevelBPETokenizer(str(pieces), str(merges), spaced)
+            built = ByteLevelBPETokenizer(str(pieces), str(merges), spaced)
             usual = ("<|endoftext|>", "<s>", "</s>", "<pad>", "<unk>", "<mask>")
             built.add_special_tokens([t for t in usual if built.token_to_id(t) is not None])
             if family != "gpt2":
@@ -119,8 +121,8 @@ class ModelTokenizer:
                 )
         else:
             raise ToolError(
-                f"{self.source.name} has no tokenizer.json; if it has another kind of tokenizer, make one "
-                "with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
+                f"{self.source.name} has no tokenizer.json; if it has another kind of tokenizer, "
+                "convert that: AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
             )
         backend: Tokenizer = Tokenizer.from_str(built.to_str())
         _add_extra_tokens(backend, self.source, self.config)
@@ -132,7 +134,7 @@ class ModelTokenizer:
         for segment, encoding in enumerate(bare):
             # Each text is one stand-in token, with an id that no special token can have.
             encoding.pad(1, pad_id=self.vocab_size, pad_type_id=segment)
-        framed = self.backend.post_process(*bare)
+        framed = self.backend.post_process(bare[0], bare[1] if texts == 2 else None)
         cuts = [at for at, token in enumerate(framed.ids) if token == self.vocab_size]
         spans = [slice(a + 1, b) for a, b in zip([-1, *cuts], [*cuts, len(framed)], strict=True)]
         return Frame(

@@ -1,0 +1,28 @@
+"""Read rows back from an `.npz` file."""
+
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from manifest_common import ToolError
+
+_ARRAYS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+def read_npz(path: Path) -> Iterator[dict[str, Any]]:
+    problem = f"{path} is not an .npz that holds integer input_ids of shape [rows, length]"
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            arrays = {name: archive[name] for name in _ARRAYS if name in archive}
+        ids = arrays["input_ids"]
+    except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
+        raise ToolError(problem) from error
+    if ids.ndim != 2 or ids.dtype.kind not in "iu":
+        raise ToolError(problem)
+    if any(array.shape != ids.shape for array in arrays.values()):
+        raise ToolError(f"the arrays of {path} differ in shape")
+    for at in range(len(ids)):
+        yield {name: array[at].tolist() for name, array in arrays.items()}

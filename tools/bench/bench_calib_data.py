@@ -1,0 +1,173 @@
+"""calib-data: agreement with tokenizer.json, packing speed, and memory while sampling."""
+
+import csv
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness import ENCODER, LM, MIB, Bench, Result, main, measure
+from tokenizers import Tokenizer
+
+from manifest_common.models import locate_model
+
+BUILD = (Path(sys.executable).with_name("calib-data"), "build")
+REPEATS = 3
+SEQ_LEN = 2048
+
+# Each baseline prints the seconds that its tokenizing took, and its number of tokens.
+_SETUP = """
+import sys, time
+folder, path = sys.argv[1:]
+lines = [line for line in open(path, encoding="utf-8").read().split("\\n") if line.strip()]
+"""
+BARE = """
+from tokenizers import Tokenizer
+tokenizer = Tokenizer.from_file(folder + "/tokenizer.json")
+start = time.perf_counter()
+encodings = tokenizer.encode_batch_fast(lines, add_special_tokens=False)
+print(time.perf_counter() - start, sum(map(len, encodings)))
+"""
+MAP = """
+from datasets import Dataset
+from transformers import PreTrainedTokenizerFast
+tokenizer = PreTrainedTokenizerFast(tokenizer_file=folder + "/tokenizer.json")
+data = Dataset.from_dict({"text": lines})
+start = time.perf_counter()
+data = data.map(lambda batch: tokenizer(batch["text"]), batched=True)
+print(time.perf_counter() - start, len(data.data["input_ids"].combine_chunks().flatten()))
+"""
+LOOP = """
+from transformers import PreTrainedTokenizerFast
+tokenizer = PreTrainedTokenizerFast(tokenizer_file=folder + "/tokenizer.json")
+start = time.perf_counter()
+rows = [tokenizer(line)["input_ids"] for line in lines]
+print(time.perf_counter() - start, sum(map(len, rows)))
+"""
+
+
+def lines_of(path: Path) -> list[str]:
+    return [line for line in path.read_text("utf-8").split("\n") if line.strip()]
+
+
+def sharegpt_messages(row: dict[str, Any]) -> list[dict[str, str]]:
+    """SmolLM2's template has no form for a tool call, so the call is the turn's text."""
+    roles = {"human": "user", "gpt": "assistant", "function_call": "assistant"}
+    return [
+        {
+            "role": roles.get(turn["from"], "tool"),
+            "content": json.dumps(json.loads(turn["value"]), ensure_ascii=False)
+            if turn["from"] == "function_call"
+            else turn["value"],
+        }
+        for turn in row["conversations"]
+    ]
+
+
+def expected_texts(bench: Bench, model: str) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """Each file with its flags and its rows' text, worked out without calib-data."""
+    for split in ("valid", "test"):
+        path = bench.file(f"wikitext2-raw-{split}.txt")
+        yield path, [], lines_of(path)
+    for split in ("train", "test"):
+        path = bench.file(f"banking77-{split}.csv")
+        with path.open(encoding="utf-8") as file:
+            yield path, [], [row["text"] for row in csv.DictReader(file)]
+    path = bench.file("self-instruct-user-oriented.jsonl")
+    rows = map(json.loads, lines_of(path))
+    texts = [f"{row['instruction']} {row['instances'][0]['input']}" for row in rows]
+    yield path, ["--template", "{instruction} {instances[0].input}"], texts
+    if model == LM:
+        from transformers import PreTrainedTokenizerFast
+
+        render = PreTrainedTokenizerFast.from_pretrained(model).apply_chat_template
+        path = bench.file("oasst-en-chat.jsonl")
+        chats = [json.loads(line)["messages"] for line in lines_of(path)]
+        yield path, [], render(chats, tokenize=False)
+        path = bench.file("glaive-toolcall-sharegpt.json")
+        chats = [sharegpt_messages(row) for row in json.loads(path.read_bytes())]
+        yield path, [], render(chats, tokenize=False)
+
+
+def ids(bench: Bench) -> Iterator[Result]:
+    for model, limit in ((LM, 8192), (ENCODER, 512)):
+        folder = locate_model(model).folder
+        reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        reference.no_padding()
+        reference.enable_truncation(limit)
+        total = wrong = files = 0
+        for path, flags, texts in expected_texts(bench, model):
+            everything = ["--samples", "all", "--keep-duplicates", "--seq-len", limit]
+            run = measure([*BUILD, path, "--tokenizer", folder, *everything, *flags])
+            ours = [json.loads(line)["input_ids"] for line in run.stdout.splitlines()]
+            theirs = [encoding.ids for encoding in reference.encode_batch(texts)]
+            wrong += sum(a != b for a, b in zip(ours, theirs, strict=False))
+            wrong += abs(len(ours) - len(theirs))
+            total, files = total + len(theirs), files + 1
+        detail = f"{total:,} rows of {files} files"
+        yield Result(f"rows that differ, {model}", wrong, at_most=0, detail=detail)
+
+
+def speed(bench: Bench) -> Iterator[Result]:
+    """Our whole process, start-up and writing included, against each baseline's tokenizing."""
+    folder, corpus = locate_model(LM).folder, bench.work / "wikitext-x10.txt"
+    splits = (bench.file(f"wikitext2-raw-{split}.txt") for split in ("valid", "test"))
+    corpus.write_bytes(b"".join(path.read_bytes() for path in splits) * 10)
+    # Without --keep-duplicates, nine of the ten copies would never be tokenized.
+    flags = ["--samples", "all", "--pack", "--seq-len", SEQ_LEN, "--keep-duplicates", "--force"]
+    ours = [*BUILD, corpus, "--tokenizer", folder, *flags, "-o", bench.work / "packed.jsonl"]
+
+    def baseline(code: str) -> tuple[float, float]:
+        run = measure([sys.executable, "-c", _SETUP + code, folder, corpus])
+        seconds, count = run.stdout.split()
+        if int(count) != tokens:
+            sys.exit(f"error: a baseline made {count} tokens, and calib-data {tokens}")
+        return float(seconds), run.seconds
+
+    our_times, bare_times = [], []
+    for _ in range(REPEATS):
+        run = measure(ours)
+        results = json.loads(run.stdout)["results"]
+        tokens = results["tokens"]["real"] + results["tokens_left_out"].get("tail", 0)
+        our_times.append(run.seconds)
+        bare_times.append(baseline(BARE))
+    best = min(our_times)
+    detail = f"{tokens:,} tokens in {best:.2f} s on {os.cpu_count()} threads"
+    yield Result("tokens per second", tokens / best, detail=detail)
+    for name, (seconds, process), target in (
+        ("encode_batch_fast", min(bare_times), 0.75),
+        ("datasets.map", baseline(MAP), 1.0),
+        ("row-by-row loop", baseline(LOOP), 2.5),
+    ):
+        detail = f"tokenizing {seconds:.2f} s; whole process {process:.2f} s, {process / best:.2f}x"
+        yield Result(f"speed / {name}", seconds / best, at_least=target, detail=detail)
+
+
+def memory(bench: Bench) -> Iterator[Result]:
+    folder, corpus = locate_model(LM).folder, bench.work / "large.jsonl"
+    texts = [json.dumps(line)[1:] for line in lines_of(bench.file("wikitext2-raw-test.txt"))]
+    peaks, number = [], 0
+    with corpus.open("w") as file:
+        for name, size in (("100 MB", 10**8), ("1 GB", 10**9)):
+            while file.tell() < size:
+                # Numbered, so that no record is a duplicate.
+                file.writelines(f'{{"text": "{n}{t}}}\n' for n, t in enumerate(texts, number))
+                number += len(texts)
+            file.flush()
+            output = ["-o", bench.work / "sample.jsonl", "--force"]
+            run = measure([*BUILD, corpus, "--tokenizer", folder, "--samples", 256, *output])
+            results = json.loads(run.stdout)["results"]
+            peaks.append(run.peak_bytes / MIB)
+            detail = (
+                f"{results['rows']} rows of {results['read']:,}, "
+                f"{results['tokenized']:,} tokenized, {run.seconds:.1f} s"
+            )
+            yield Result(f"peak MiB, {name}", peaks[-1], at_most=200, detail=detail)
+    corpus.unlink()
+    yield Result("peak, 1 GB / 100 MB", peaks[1] / peaks[0], at_most=1.1)
+
+
+if __name__ == "__main__":
+    main({"ids": ids, "speed": speed, "memory": memory})
