@@ -40,6 +40,7 @@ with quiet_libraries():
 
 VERSION = str(torchao.__version__)
 Parts = dict[str, Tensor]
+_TORCH_INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
 
 
 def is_quantized_tensor(tensor: object) -> bool:
@@ -167,7 +168,7 @@ def split(tensor: Any) -> tuple[Record, Parts]:
     """A torchao tensor's record and plain tensors. The inverse of `join`."""
     if isinstance(tensor, ao.IntxUnpackedToInt8Tensor):
         if (
-            tensor.target_dtype != torch.int4
+            tensor.target_dtype != _TORCH_INT4
             or tensor.activation_quantization is not None
             or tensor.zero_point.is_floating_point()
             or not torch.equal(tensor.scale.half().to(tensor.scale.dtype), tensor.scale)
@@ -211,7 +212,7 @@ def _from_portable(
             p.to(torch.int8) - 8 for p in (int4.unpack(qdata), parts["zero_point"])
         )
         tensor = ao.IntxUnpackedToInt8Tensor(
-            codes, parts["scale"].to(dtype), zero_point, torch.int4, block_size, dtype, None
+            codes, parts["scale"].to(dtype), zero_point, _TORCH_INT4, block_size, dtype, None
         )
     return tensor
 

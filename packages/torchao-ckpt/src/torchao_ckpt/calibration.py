@@ -50,6 +50,11 @@ class Calibration:
         self._checkpoint, self._skeleton, self._device = checkpoint, skeleton, device
         self._model = skeleton.model
         self._targets = {key: name for key in checkpoint.tensors if (name := skeleton.target(key))}
+        self._tensors = dict(checkpoint.tensors)
+        # A tied table may be stored under the head's name alone.
+        for layer in skeleton.layers(checkpoint):
+            for name in set(layer.tied) - self._tensors.keys():
+                self._targets[name], self._tensors[name] = name, self._tensors[layer.name]
 
     @torch.no_grad()
     def run(
@@ -82,7 +87,7 @@ class Calibration:
         """Read a module's weights from the checkpoint."""
         module: nn.Module = self._model.get_submodule(path)
         tensors = {
-            key: read_tensor(self._checkpoint.tensors[key])
+            key: read_tensor(self._tensors[key])
             for key, name in self._targets.items()
             if (name.startswith(f"{path}.") if recurse else module_of(name) == path)
         }

@@ -11,15 +11,13 @@ from torch import Tensor
 from torchao_ckpt.int4 import LEVELS, Grid, fit_grid, pack
 
 _BATCH_COLUMNS = 64
-# Added to the Hessian's diagonal, as a share of its mean. Raised until the matrix factors.
-_DAMPINGS = (0.01, 0.1, 1.0)
+# Added to the Hessian's diagonal, as a share of its mean.
+_DAMPING = 0.01
 
 
 def gptq(weight: Tensor, hessian: Tensor, group_size: int) -> dict[str, Tensor]:
     """Portable int4 tensors for a float32 [N, K] weight, given XᵀX of its inputs X."""
-    mean = hessian.diagonal().mean()
-    # Inputs that were always zero say nothing: with the identity, this is plain rounding.
-    hessian = hessian / mean if mean > 0 else torch.eye(len(hessian)).to(hessian)
+    hessian = damped(hessian)
     order = hessian.diagonal().argsort(descending=True, stable=True)
     factor = _inverse_factor(hessian[order][:, order])
 
@@ -33,13 +31,22 @@ def gptq(weight: Tensor, hessian: Tensor, group_size: int) -> dict[str, Tensor]:
     return pack(codes, grid)
 
 
+def damped(hessian: Tensor) -> Tensor:
+    """The Hessian scaled to a unit mean diagonal, and made safely invertible."""
+    identity = torch.eye(len(hessian), device=hessian.device)
+    mean = hessian.diagonal().mean()
+    # Inputs that were always zero say nothing: with the identity, GPTQ is plain rounding.
+    return hessian / mean + _DAMPING * identity if mean > 0 else identity
+
+
 def _inverse_factor(hessian: Tensor) -> Tensor:
     """Upper-triangular U with UᵀU = H⁻¹, from one Cholesky factorization of H reversed."""
     device = hessian.device
     # MPS has no dependable factorization.
     reverse = hessian.flip(0, 1).to("cpu" if device.type == "mps" else device)
     identity = torch.eye(len(reverse), device=reverse.device)
-    for damping in _DAMPINGS:
+    # Rounding can leave a very uneven matrix indefinite, which more damping repairs.
+    for damping in (0.0, 0.1, 1.0):
         lower, failed = torch.linalg.cholesky_ex(reverse + damping * identity)
         if not failed:
             break

@@ -7,6 +7,7 @@ import torch
 
 from torchao_ckpt import backend
 from torchao_ckpt.devices import dtype_name
+from torchao_ckpt.errors import SelectionError
 from torchao_ckpt.layers import Layer, Role, module_of
 from torchao_ckpt.schemes import PORTABLE_TENSOR, Scheme
 
@@ -26,6 +27,7 @@ def quantization_config(
         }
     else:
         config = backend.encode_config(scheme)
+        _refuse_computed_buffers([layer for layer in layers if layer.name in quantized])
     plain = [
         module_of(name)
         for layer in layers
@@ -40,6 +42,17 @@ def quantization_config(
         "include_input_output_embeddings": tables,
         "untie_embedding_weights": False,
     }
+
+
+def _refuse_computed_buffers(layers: Sequence[Layer]) -> None:
+    """transformers marks a quantized module as initialised, and never fills in its buffers."""
+    for layer in layers:
+        if layer.computed:
+            fix = "leave out --embeddings" if layer.role is Role.TABLE else "--exclude it"
+            raise SelectionError(
+                f"with {layer.name} quantized, from_pretrained would leave {layer.computed[0]} "
+                f"unset and give wrong outputs; {fix}, or use portable int4"
+            )
 
 
 def with_dtype(config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:

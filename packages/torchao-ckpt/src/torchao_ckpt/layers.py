@@ -50,6 +50,8 @@ class Layer:
     obstacle: str = ""
     # Other names of the same tensor.
     tied: tuple[str, ...] = ()
+    # Buffers of its module that are computed and never stored, like Gemma's embedding scale.
+    computed: tuple[str, ...] = ()
 
 
 def module_of(name: str) -> str:
@@ -136,7 +138,10 @@ def layers_of_module(model: "nn.Module") -> list[Layer]:
         rank = {Role.TABLE: 0, Role.OTHER: 1}
         name, *tied = sorted(uses, key=lambda use: rank.get(uses[use][0], 2))
         nbytes = parameter.numel() * parameter.element_size()
-        layers.append(Layer(name, tuple(parameter.shape), nbytes, *uses[name], tuple(tied)))
+        owner = modules[module_of(name)]
+        computed = sorted(dict(owner.named_buffers(recurse=False)).keys() - owner.state_dict())
+        shape = tuple(parameter.shape)
+        layers.append(Layer(name, shape, nbytes, *uses[name], tuple(tied), tuple(computed)))
     return layers
 
 

@@ -112,7 +112,7 @@ def build_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
         model.generation_config = type(model.generation_config).from_dict(settings)
 
     ties = _names_by_parameter(model)
-    parameters = {}
+    parameters: dict[str, nn.Parameter] = {}
     for key, tensor in quantized.items():
         names = ties.get(skeleton.target(key) or "", [])
         parameters |= dict.fromkeys(names, nn.Parameter(tensor, requires_grad=False))

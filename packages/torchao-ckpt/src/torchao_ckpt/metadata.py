@@ -99,11 +99,15 @@ def read_info(metadata: Mapping[str, str]) -> QuantizationInfo:
         raise UnsupportedTypeError(
             f"{key} has the unknown packing_format {payload['packing_format']!r}"
         )
-    values = {field.name: payload.get(field.name) for field in fields(QuantizationInfo)}
+    values: dict[str, Any] = {
+        field.name: payload.get(field.name) for field in fields(QuantizationInfo)
+    }
     for field in fields(QuantizationInfo):
         expected: Any = field.type
         if not isinstance(values[field.name], expected):
             raise InvalidMetadataError(f"{key} has no valid {field.name}: {values[field.name]!r}")
+    if values["compute_dtype"] not in COMPUTE_DTYPES:
+        raise InvalidMetadataError(f"{key} has the unknown compute_dtype {values['compute_dtype']}")
     return QuantizationInfo(**values)
 
 

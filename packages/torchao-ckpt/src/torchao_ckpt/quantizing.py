@@ -121,7 +121,8 @@ def quantize_checkpoint(
         calibrated = writing.write_checkpoint(checkpoint, plan, out.staging, target, calibration)
         digests = in_background(lambda: _hash_shards(out.staging, plan))
 
-        results, checks = plan.summary(), []
+        results = plan.summary()
+        checks: list[Check] = []
         if calib_rows:
             results["uncalibrated"] = _report_uncalibrated(plan, calibrated)
         written = open_checkpoint(out.staging)

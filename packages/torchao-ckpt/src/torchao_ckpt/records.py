@@ -34,6 +34,8 @@ PLAIN: Record = {"_type": "Tensor"}
 NAMES_KEY = "tensor_names"
 # Holds the source's metadata entries that would break a loader if they stayed under their own key.
 DISPLACED_KEY = "torchao_ckpt_displaced"
+# Holds the records of names with no dot, on which torchao's reader would crash.
+DOTLESS_KEY = "torchao_ckpt_dotless"
 
 
 @dataclass(frozen=True)
@@ -73,10 +75,10 @@ def write_metadata(
     base: Mapping[str, str], info: QuantizationInfo, records: Mapping[str, Record]
 ) -> dict[str, str]:
     """The header metadata for a file, or for every shard: loaders want the whole list in each."""
-    # torchao's reader crashes on a listed name with no dot. Unlisted, it comes back as a leftover.
-    listed = {name: record for name, record in records.items() if "." in name or record != PLAIN}
-    ours = {name: json.dumps(record) for name, record in listed.items()}
-    ours[NAMES_KEY] = json.dumps(list(listed))
+    ours = {name: json.dumps(record) for name, record in records.items() if "." in name}
+    ours[NAMES_KEY] = json.dumps(list(ours))
+    if dotless := {name: record for name, record in records.items() if "." not in name}:
+        ours[DOTLESS_KEY] = json.dumps(dotless)
     ours[header.KEY] = json.dumps(info.to_dict())
     kept = {
         key: value for key, value in base.items() if key not in (header.KEY, header.IRODORI_KEY)
@@ -105,9 +107,12 @@ def read_contents(
     names = json_value(metadata, NAMES_KEY, list) if NAMES_KEY in metadata else []
     if not all(isinstance(name, str) for name in names):
         raise InvalidMetadataError(f"the metadata entry {NAMES_KEY!r} is not a list of names")
+    entries = {name: json_value(metadata, name, dict) for name in names}
+    entries |= json_value(metadata, DOTLESS_KEY, dict) if DOTLESS_KEY in metadata else {}
     quantized, plain, tied = {}, [], {}
-    for name in dict.fromkeys(names):
-        record = json_value(metadata, name, dict)
+    for name, record in entries.items():
+        if not isinstance(record, dict):
+            raise InvalidMetadataError(f"the record of {name} is not a JSON object")
         if "alias_of" in record:
             continue
         if "tied_to" in record:
@@ -124,15 +129,14 @@ def read_contents(
     if missing:
         raise MissingTensorsError(f"the metadata lists tensors that are absent: {some(missing)}")
     claimed = {*plain, *(name for weight in quantized.values() for name in weight.parts.values())}
-    unlisted = [name for name in tensors if name not in claimed]
-    if leftover := [name for name in unlisted if "." in name]:
+    if leftover := [name for name in tensors if name not in claimed]:
         raise LeftoverTensorsError(f"the metadata does not list these tensors: {some(leftover)}")
 
-    ours = {*names, NAMES_KEY, DISPLACED_KEY, header.KEY, header.IRODORI_KEY}
+    ours = {*names, NAMES_KEY, DOTLESS_KEY, DISPLACED_KEY, header.KEY, header.IRODORI_KEY}
     base = {key: value for key, value in metadata.items() if key not in ours}
     if DISPLACED_KEY in metadata:
         base |= {key: str(text) for key, text in json_value(metadata, DISPLACED_KEY, dict).items()}
-    return Contents(info, quantized, plain + unlisted, tied, base)
+    return Contents(info, quantized, plain, tied, base)
 
 
 def _read_weight(
@@ -151,7 +155,8 @@ def _read_weight(
         scheme, shape = read_scheme(record, found["qdata"][1])
         weight = QuantizedWeight(name, shape, scheme, record, parts)
         expected = scheme.parts(shape)
-        usable = weight.dtype in header.COMPUTE_DTYPES
+        blocks_fit = data["block_size"] == scheme.block_size(shape)
+        usable = blocks_fit and weight.dtype in header.COMPUTE_DTYPES and min(shape) > 0
     except (KeyError, TypeError, ValueError, ZeroDivisionError):
         usable = False
     if not usable:
