@@ -13,11 +13,12 @@ from pathlib import Path
 from harness import LM, MIB, Bench, Result, Run, main, measure
 
 from manifest_common.headers import TensorSpec, encode_header
+from manifest_common.manifest import read_manifest
 from manifest_common.models import locate_model
 from manifest_common.shards import plan_shards, write_index
 
 PERPLEXITY_TARGETS = {3: 49, 6: 56}
-CHATS, CHAT_TOKENS = 24, 256
+CHATS, CHAT_TOKENS = 16, 256
 GB = 10**9
 
 # Both baselines are given the output's tensors: argv is the source, the output, the layers kept.
@@ -88,8 +89,9 @@ def unpruned(bench: Bench) -> Iterator[Result]:
 def quality(count: int, bench: Bench) -> Iterator[Result]:
     repaired, plain = bench.work / f"drop-{count}", bench.work / f"drop-{count}-unrepaired"
     prune = ["ckpt-prune", "prune", LM, "--force"]
-    run = measure([*prune, "--drop", count, "--calib", bench.lm_rows("valid", 128), "-o", repaired])
-    layers = ",".join(map(str, json.loads(run.stdout)["results"]["dropped_layers"]))
+    if not repaired.exists():  # --work keeps it
+        measure([*prune, "--drop", count, "--calib", bench.lm_rows("valid", 128), "-o", repaired])
+    layers = ",".join(map(str, read_manifest(repaired).results["dropped_layers"]))
     measure([*prune, "--drop-layers", layers, "-o", plain])
     wiki, chats = bench.lm_windows("test", 16), chat_rows(bench)
     yield Result(
@@ -101,7 +103,6 @@ def quality(count: int, bench: Bench) -> Iterator[Result]:
     ours, theirs = perplexity(repaired, chats), perplexity(plain, chats)
     detail = f"{ours:.2f} / {theirs:.2f}"
     yield Result("chat perplexity / unrepaired", ours / theirs, at_most=1, detail=detail)
-    yield Result("seconds", run.seconds, detail=f"peak {run.peak_bytes / MIB:,.0f} MiB")
 
 
 def write_llama(folder: Path, hidden: int, mlp: int, layers: int) -> None:

@@ -146,6 +146,8 @@ def test_two_cuts_equal_one(cut, data):
         ({"model_type": "jamba"}, [0, 2, 3, 4, 5, 6, 7], "expert_layer_period"),
         ({"num_kv_shared_layers": 2}, [0, 1, 6, 7], "values of layer 5"),
         ({"global_layer_ids": [1, 5]}, [0, 1, 2], "global_layer_ids"),
+        ({"linear_attn_config": {"kda_layers": [1, 2]}}, [0, 1, 2], "kda_layers"),
+        ({"model_type": "granite_swa"}, [0, 2], "derives layer_types"),
         ({"gains": [0.5] * 8}, [0, 1, 2], "gains"),
         ({"attend_every": 3}, [0, 2], "attend_every"),
     ],

@@ -92,7 +92,8 @@ SUSPECT = re.compile(r"(^|_)layers?(_|$)|_every(_|$)|_period$|_pattern$|_interva
 # ...unless it is one of these, which say nothing about the text stack's numbering.
 HARMLESS = re.compile(
     r"norm|drop|mtp|nextn|vision|token|^layer_scale|_per_layer_input$|^architectures$"
-    r"|^layer_switch$|^time_step_|_section$|^ignore_keys|^keys_to_ignore"
+    r"|^layer_switch$|^time_step_|_section$|^ignore_keys|^keys_to_ignore|^rope_|^audio"
+    r"|^quantization_config$|^label2id$|^id2label$"
 )
 
 # Families that no cut leaves intact.
@@ -106,9 +107,25 @@ DEPTH_DEPENDENT = {
 
 # Families whose layers cannot be renumbered. A prefix is still exact.
 INDEX_DEPENDENT = {
+    "beam": "it scales its residual stream by the layer's number",
     "big_bird": "its random attention is seeded with the layer's number",
     "diffllama": "its attention computes lambda_init from the layer's number",
     "phi4flash": "its attention computes lambda_init from the layer's number",
+}
+
+# Families that derive a list from the layer's number, by a rule that `schedules` does not have.
+# transformers writes the list whenever it saves a config, and they are cut only if it is there.
+NEEDS_LIST = {
+    "layer_types": """
+        bailing_hybrid beam cohere2_moe cohere_compass_text cwm deepseek_v4 dory dots1
+        dots3_note_text ergo exaone4 exaone_moe flint gemma4_text gemma4_unified_text granite_swa
+        granitemoe_swa inkling_text kimi_linear kolibri1 kolibri1_1 lfm3 mimo_v2_flash neomme
+        olmo_hybrid qwen4_exp_text qwen4_moe_text qwen4_text ultrabert
+    """,
+    "mlp_layer_types": """
+        axk1 axk2 beam deepseek_v4 dots3_note_text ergo glm4_moe_lite hy_v3 kimi_linear laguna
+        mimo_v2_flash minicpm5_moe
+    """,
 }
 
 # Families in which the first (0) or last (-1) layer is built differently and has to stay.

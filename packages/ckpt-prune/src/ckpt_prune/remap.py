@@ -61,7 +61,7 @@ def remap_config(config: Config, depth: int, keep: Sequence[int]) -> dict[str, A
         _refuse_by_family(cut)
         for rule in _RULES:
             changes |= rule(cut)
-        _refuse_unknown_fields(cut, changes)
+        _refuse_unknown_fields(cut, {k: v for k, v in cut.config.items() if k not in changes})
     return {key: value for key, value in {**cut.config, **changes}.items() if value is not _REMOVE}
 
 
@@ -80,6 +80,12 @@ def _refuse_by_family(cut: _Cut) -> None:
         raise UnsupportedCutError(
             f"{cut.family} layers cannot be renumbered: {reason}; keep a prefix with --layers"
         )
+    for name, families in fields.NEEDS_LIST.items():
+        if cut.family in families.split() and not cut.config.get(name):
+            raise UnsupportedCutError(
+                f"{cut.family} derives {name} from layer numbers, and config.json leaves it out; "
+                "load and save the config with transformers to write it"
+            )
     fixed = fields.FIXED_LAYER.get(cut.family)
     if fixed is not None and fixed % cut.depth not in cut.keep:
         raise UnsupportedCutError(
@@ -217,10 +223,12 @@ def _residual_scale(cut: _Cut) -> Changes:
     return {}
 
 
-def _refuse_unknown_fields(cut: _Cut, handled: Changes) -> None:
-    for name, value in cut.config.items():
-        if name in handled or not value or fields.HARMLESS.search(name):
+def _refuse_unknown_fields(cut: _Cut, unhandled: Config) -> None:
+    for name, value in unhandled.items():
+        if not value or fields.HARMLESS.search(name):
             continue
+        if isinstance(value, dict):
+            _refuse_unknown_fields(cut, value)
         suspect = fields.SUSPECT.search(name)
         if isinstance(value, list):
             unsafe = bool(suspect) or len(value) == cut.depth
