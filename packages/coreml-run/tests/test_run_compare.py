@@ -131,6 +131,12 @@ def test_packages_with_different_tokenizers_are_refused(tmp_path, rows):
             "cast 'a' wraps around int8, reaching 300",
         ),
         (
+            lambda x: mb.add(x=x, y=np.array([-65504, 0], np.float16), name="a"),
+            half(2),
+            [-496, 3],
+            "add 'a' overflows fp16, reaching -6.6e+04 (downwards only, as a mask does)",
+        ),
+        (
             lambda x: mb.softmax(x=mb.cast(x=x, dtype="fp16", name="a")),
             mb.TensorSpec((2,)),
             [-1e9, 0],

@@ -158,12 +158,10 @@ def test_image_size_ranges(path):
 
 def test_multifunction_packages(tmp_path, path):
     descriptor = ct.utils.MultiFunctionDescriptor()
-    for name, op in (
-        ("up", lambda x: mb.ceil(x=x, name="y")),
-        ("down", lambda x: mb.floor(x=x, name="y")),
-    ):
+    bodies = {"up": lambda x: mb.ceil(x=x, name="y"), "down": lambda x: mb.floor(x=x, name="y")}
+    for name, body in bodies.items():
         part = tmp_path / f"{name}.mlpackage"
-        build(part, op, half(1))
+        build(part, body, half(1))
         descriptor.add_function(str(part), "main", name)
     descriptor.default_function_name = "up"
     ct.utils.save_multifunction(descriptor, str(path))

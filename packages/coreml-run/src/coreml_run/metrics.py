@@ -25,7 +25,7 @@ def cosine(reference: ArrayLike, candidate: ArrayLike) -> Array:
     with np.errstate(all="ignore"):
         norms = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
         values = np.where(norms == 0, (a == b).all(-1), (a * b).sum(-1) / norms)
-    return np.nan_to_num(values, nan=-1).clip(-1, 1).reshape(np.shape(reference)[:-1])
+    return np.asarray(np.nan_to_num(values, nan=-1)).clip(-1, 1).reshape(np.shape(reference)[:-1])
 
 
 class LogitMetrics:

@@ -97,7 +97,7 @@ class Model:
         watched = None if watch is None else frozenset(watch)
         plan = self._plan(outputs, watched if observe and watched else frozenset())
         buffers = self._buffers(state)
-        values = self._inputs(data, observe, watched) | buffers
+        values: Values = self._inputs(data, observe, watched) | buffers
         execute(plan, values, observe, watched, audit)
 
         results = {name: values[name] for name in outputs or self.function.outputs}

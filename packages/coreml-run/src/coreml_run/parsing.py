@@ -76,7 +76,7 @@ def _immediate(immediate: Any, declared: ValueType) -> Array:
         items = [_immediate(v.immediateValue, _type(v.type)) for v in immediate.list.values]
         return np.array(items, numpy_type)
     field = immediate.tensor.WhichOneof("value")
-    stored = getattr(immediate.tensor, field).values if field else []
+    stored: Any = getattr(immediate.tensor, field).values if field else []
     expected = declared.nbytes if field == "bytes" else declared.size
     if len(stored) != expected:
         unit = "bytes" if field == "bytes" else "values"

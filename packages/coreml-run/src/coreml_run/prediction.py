@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ def predict(
     if min(n for n in (samples, top_k, 1) if n is not None) < 1:
         raise UsageError("--samples and --top-k must be at least 1")
     package = open_package(package)
-    specs = data if isinstance(data, list | tuple) else [data]
+    specs = [data] if isinstance(data, str | os.PathLike | Samples) else data
     sources = [
         spec if isinstance(spec, Samples) else read_samples(spec, package, function, resize=resize)
         for spec in specs

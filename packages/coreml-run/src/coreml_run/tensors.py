@@ -34,7 +34,7 @@ def from_array(array: Array, dtype: str, device: torch.device) -> Tensor:
     """A tensor that owns its memory, so that neither a caller nor a mapped file can change it."""
     if array.dtype.kind == "u" and array.itemsize > 1:
         array = array.astype(np.int64)
-    array = np.require(array, array.dtype.newbyteorder("="), "CA")
+    array = np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
     with warnings.catch_warnings():
         # PyTorch warns of read-only arrays, but this one is only copied.
         warnings.simplefilter("ignore", UserWarning)

@@ -109,7 +109,7 @@ class TokenLayout:
                 f"{self.features['ids'].describe_shape()}"
             )
         real = np.arange(length) < len(ids)
-        rows = {
+        rows: dict[str, Any] = {
             "ids": [*ids, *[self.pad_id] * (length - len(ids))],
             "attention": real,
             "types": [*(types or ()), *[0] * (length - len(types or ()))],

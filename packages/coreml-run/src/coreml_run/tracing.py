@@ -76,7 +76,8 @@ class OverflowLog:
         fresh = exact[exact.isfinite() & ~rounded.isfinite()]
         if fresh.numel():
             peak = fresh[fresh.abs().argmax()].item()
-            harmless = bool((fresh < 0).all()) and _is_mask(rounded)
+            masking = any(map(_is_mask, (rounded, *_floats(arguments.values()))))
+            harmless = masking and bool((fresh < 0).all())
             self._add(Overflow(op.name, op.type, "overflow", dtype, peak, harmless))
         elif _broken(rounded):
             # A broken constant has no op of its own to blame, so it excuses nothing.
@@ -123,8 +124,9 @@ def _broken(tensor: Tensor) -> bool:
 
 
 def _is_mask(tensor: Tensor) -> bool:
-    """Whether it holds only zeros and hugely negative values."""
-    return bool(((tensor == 0) | (tensor <= -1e4)).all())
+    """Whether it holds hugely negative values, and otherwise only zeros."""
+    masked = tensor <= -1e4
+    return bool(masked.any() and (masked | (tensor == 0)).all())
 
 
 def _floats(values: Iterable[Any]) -> Iterator[Tensor]:
