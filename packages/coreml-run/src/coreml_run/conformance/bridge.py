@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
@@ -24,6 +25,8 @@ from coreml_run.ops.control_flow import TensorList
 from coreml_run.ops.indexing import IndexOutOfBounds
 
 _MACOS = (26, 0)
+HALF_TOLERANCE = 2**-8
+"""Four float16 steps, as a share of the largest expected value (or of 1, if that is more)."""
 
 
 @dataclass
@@ -31,7 +34,10 @@ class Trace:
     """What one run of one test did."""
 
     wrong_op: str | None = None
+    allow_half: bool = False
+    """Widen each comparison to `HALF_TOLERANCE`."""
     reached: bool = False
+    uses_half: bool = False
     predicted: bool = False
     compared: bool = False
     ops: set[str] = field(default_factory=set)
@@ -51,8 +57,10 @@ class Bridge:
         import_coremltools(torch_frontend=True)
         self._replace_runtime(patch)
         _skip_overhead(patch)
-        for module, name in (np.testing, "assert_allclose"), (np, "allclose"):
-            patch.setattr(module, name, self._watch_comparison(getattr(module, name)))
+        # Set after the import, so that the tests get their reference and the converter is spared.
+        has_tensorflow = importlib.util.find_spec("tensorflow") is not None
+        patch.setattr(_module("_deps"), "_HAS_TF_2", has_tensorflow)
+        self._watch_comparisons(patch)
         for name, row in OPS.items():
             in_place = row.in_place and self._watch_op(name, row.in_place)
             watched = replace(row, function=self._watch_op(name, row.function), in_place=in_place)
@@ -67,12 +75,23 @@ class Bridge:
             patch.setattr(module, "_macos_version", lambda: _MACOS)
         patch.setattr(_module("converters.mil.testing_utils"), "_IS_MACOS", True)
 
-    def _watch_comparison(self, compare: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            self.trace.compared |= self.trace.predicted
-            return compare(*args, **kwargs)
+    def _watch_comparisons(self, patch: pytest.MonkeyPatch) -> None:
+        numpy_assert: Callable[..., None] = np.testing.assert_allclose
+        numpy_allclose = np.allclose
 
-        return watched
+        def assert_allclose(actual: Any, expected: Any, *args: Any, **kwargs: Any) -> None:
+            self.trace.compared |= self.trace.predicted
+            if self.trace.allow_half and self.trace.predicted:
+                largest = float(np.max(np.abs(expected), initial=1))
+                kwargs["atol"] = max(kwargs.get("atol", 0), HALF_TOLERANCE * largest)
+            numpy_assert(actual, expected, *args, **kwargs)
+
+        def allclose(*args: Any, **kwargs: Any) -> bool:
+            self.trace.compared |= self.trace.predicted
+            return numpy_allclose(*args, **kwargs)
+
+        patch.setattr(np.testing, "assert_allclose", assert_allclose)
+        patch.setattr(np, "allclose", allclose)
 
     def _watch_op(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -101,7 +120,9 @@ class _Proxy:
         if not self._path.endswith(".mlpackage"):
             pytest.skip("it predicts with a neural network, which is not an ML Program")
         self.bridge.trace.reached = True
-        return Model(self._path, self._function, device=self.bridge.device)
+        model = Model(self._path, self._function, device=self.bridge.device)
+        self.bridge.trace.uses_half |= any(t.dtype == "fp16" for t in model.function.types.values())
+        return model
 
     def newState(self) -> Any:
         return self._model.make_state()

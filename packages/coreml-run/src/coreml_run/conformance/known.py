@@ -18,7 +18,44 @@ class Known:
     """`case` and `detail` are patterns that the case's name and its error must contain."""
 
 
-KNOWN: list[Known] = []
+KNOWN = [
+    Known(
+        "failed",
+        r"^iOS15/.*TestCropResize::test_builder_to_backend_smoke",
+        r"3\.5 \(DESIRED\)",
+        "crop_resize is expected to return the whole image for a box that lies outside it",
+    ),
+    Known(
+        "failed",
+        r"^iOS1[67]/.*TestCropResize::",
+        r"7\.899000\d* \(DESIRED\)",
+        "the expected value 7.9 is written as 7.899",
+    ),
+    Known(
+        "failed",
+        r"^iOS15/.*TestResample::",
+        r"^AssertionError:$",
+        "the test wants two casts in the graph, which only a float16 conversion has",
+    ),
+    Known(
+        "failed",
+        r"TestUpsampleBilinear::test_builder_to_backend_stress.*-False-False\]",
+        r"Not equal to tolerance",
+        "the reference keeps a fractional scale that MIL defines as recomputed",
+    ),
+    Known(
+        "failed",
+        r"TestScatter(Nd)?::test_builder_to_backend_programmatic.*-div\]",
+        r"atol=0\.5 inf location mismatch",
+        "repeated division gives an expected value too large for float16",
+    ),
+    Known(
+        "broken",
+        r"TestPReLU::",
+        r"rank 3 or rank 5 input is only supported",
+        "coremltools refuses prelu of rank 3 or 5 with unequal slopes",
+    ),
+]
 
 
 def explain(result: Result) -> Known | None:

@@ -49,9 +49,12 @@ class Worker:
         self._caught = {op for result in self._done.values() for op in result.caught}
         self._attempts: Counter[str] = Counter()
         self._apple_xfail = False
+        self._patch = patch
+
+    def pytest_sessionstart(self) -> None:
         # Cases that Apple's runtime fails still run, and are counted apart.
         self._options.runxfail = True
-        patch.setattr(pytest, "xfail", self._note_xfail)
+        self._patch.setattr(pytest, "xfail", self._note_xfail)
 
     def _note_xfail(self, reason: str = "") -> None:
         self._apple_xfail = True
@@ -92,13 +95,17 @@ class Worker:
         report = yield
         if call.when == "call" or (call.when == "setup" and not report.passed):
             trace = self._bridge.trace
-            outcome = _outcome(report, trace)
+            outcome, precision = _outcome(report, trace), _precision(item)
+            if precision == "fp32" and trace.uses_half:
+                precision = "mixed"
+                if outcome == "failed" and self._rerun(item, Trace(trace.wrong_op, True)) is None:
+                    outcome = "close"
             error = call.excinfo and call.excinfo.value
             detail = f"{type(error).__name__}: {error}" if report.failed else str(error or "")
             result = Result(
                 item.nodeid,
                 outcome,
-                _precision(item),
+                precision,
                 " ".join(detail.split())[:400],
                 self._apple_xfail,
                 sorted(trace.ops),
@@ -120,15 +127,19 @@ class Worker:
         return caught
 
     def _notices(self, item: pytest.Item, wrong_op: str) -> bool:
-        self._bridge.trace = Trace(wrong_op)
+        trace = Trace(wrong_op)
+        # A crash would say nothing about the comparison.
+        return isinstance(self._rerun(item, trace), AssertionError) and trace.compared
+
+    def _rerun(self, item: pytest.Item, trace: Trace) -> BaseException | None:
+        """Run a case again on the same data, and give its error."""
+        self._bridge.trace = trace
         self._seed(item.nodeid)
         try:
             item.runtest()
-        except AssertionError:
-            return self._bridge.trace.compared
-        except (Exception, pytest.fail.Exception):
-            return False  # a crash says nothing about the comparison
-        return False
+        except (Exception, pytest.fail.Exception) as error:
+            return error
+        return None
 
 
 def _outcome(report: pytest.TestReport, trace: Trace) -> Outcome:
@@ -142,8 +153,9 @@ def _outcome(report: pytest.TestReport, trace: Trace) -> Outcome:
 
 
 def _precision(item: pytest.Item) -> str:
+    """A case with no backend parameter sets a tolerance of its own, and counts as float32."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return str(getattr(parameters.get("backend"), "precision", "other"))
+    return str(getattr(parameters.get("backend"), "precision", "fp32"))
 
 
 def _sample(items: list[pytest.Item], count: int, seed: int) -> list[pytest.Item]:

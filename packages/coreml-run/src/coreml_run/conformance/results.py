@@ -9,10 +9,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
-Outcome = Literal["passed", "failed", "refused", "no prediction", "skipped", "broken"]
-"""`passed`: a prediction was compared, and agreed. `failed`: the case failed once it had reached
-this runtime. `refused`: the runtime raised the error that the case wants. `no prediction`: the
-case tests only the converter. `broken`: it failed before it reached this runtime."""
+Outcome = Literal[
+    "passed",  # a prediction was compared, and agreed
+    "close",  # a mixed case missed the float32 tolerance, but only by float16 rounding
+    "failed",  # it failed once it had reached this runtime
+    "refused",  # the runtime raised the error that the case wants
+    "no prediction",  # it tests only the converter
+    "skipped",
+    "broken",  # it failed before it reached this runtime
+]
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,7 @@ class Result:
     case: str
     outcome: Outcome
     precision: str
+    """`fp16`, `fp32`, or `mixed`: held to the float32 tolerance, but with float16 tensors."""
     detail: str = ""
     apple_xfail: bool = False
     """Apple expects its own runtime to fail this case."""

@@ -1,15 +1,14 @@
-"""Totals of a conformance run, and whether they meet the bar."""
+"""Totals of a conformance run, and the failures that have no known reason."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from coreml_run.conformance.known import explain
-from coreml_run.conformance.results import Result
+from coreml_run.conformance.results import Outcome, Result
 
-MIN_PASS_RATE = 0.99
 _LISTED = 20
 _UNCOUNTED = {
     "no prediction": "tests the converter, and compares no prediction",
@@ -22,13 +21,13 @@ class Summary:
     results: list[Result]
     pending: int
 
-    def rates(self) -> dict[str, tuple[int, int]]:
-        """(passed, reached a prediction) by precision, without what Apple's runtime fails."""
-        counted = [r for r in self.results if r.outcome in ("passed", "failed")]
-        counted = [r for r in counted if not r.apple_xfail]
-        passed = Counter(r.precision for r in counted if r.outcome == "passed")
-        totals = Counter(r.precision for r in counted)
-        return {name: (passed[name], total) for name, total in sorted(totals.items())}
+    def counts(self) -> dict[str, Counter[Outcome]]:
+        """Cases that reached a prediction, by precision, less those Apple expects to fail."""
+        counts: dict[str, Counter[Outcome]] = defaultdict(Counter)
+        for result in self.results:
+            if result.outcome in ("passed", "close", "failed") and not result.apple_xfail:
+                counts[result.precision][result.outcome] += 1
+        return dict(sorted(counts.items()))
 
     def unexplained(self) -> list[Result]:
         return [r for r in self.results if r.outcome in ("failed", "broken") and not explain(r)]
@@ -44,18 +43,15 @@ class Summary:
         problems = [f"{r.case}: {r.detail}" for r in self.unexplained()]
         if self.pending:
             return problems
-        if not self.rates():
-            problems.append("no case compared a prediction")
-        return problems + [
-            f"{precision}: only {passed} of {total} cases pass"
-            for precision, (passed, total) in self.rates().items()
-            if passed < MIN_PASS_RATE * total
-        ]
+        return problems if self.counts() else [*problems, "no case compared a prediction"]
 
     def text(self) -> str:
         lines = [f"{len(self.results):,} cases run, {self.pending:,} pending", "", "Compared"]
-        for precision, (passed, total) in self.rates().items():
-            lines.append(f"{passed:7,} of {total:,} pass at {precision} ({passed / total:.2%})")
+        for precision, count in self.counts().items():
+            passed, total = count["passed"], count.total()
+            lines.append(f"{passed:7,} of {total:,} {precision} cases pass ({passed / total:.2%})")
+            if count["close"]:
+                lines[-1] += f"; {count['close']:,} more are within float16 rounding"
         reasons = Counter(map(_reason, self.results))
         for heading in sorted({heading for heading, _ in reasons} - {""}):
             lines += ["", heading]
@@ -72,7 +68,7 @@ class Summary:
 def _reason(result: Result) -> tuple[str, str]:
     """The heading and the line that a case is tallied under."""
     if result.outcome == "skipped":
-        return "Skipped", re.sub(r"^Skipped: ", "", result.detail)
+        return "Skipped", re.sub(r"^Skipped: | for \(.*", "", result.detail)
     if result.outcome in _UNCOUNTED:
         return "Not counted", _UNCOUNTED[result.outcome]
     known = explain(result)
@@ -81,5 +77,5 @@ def _reason(result: Result) -> tuple[str, str]:
         return "Excluded: fails before any prediction", reason
     if result.apple_xfail:
         heading = "Not counted: Apple marks the case as failing on its own runtime"
-        return heading, "passes here" if result.outcome == "passed" else f"fails here: {reason}"
+        return heading, f"fails here: {reason}" if result.outcome == "failed" else "agrees here"
     return ("Counted as failed", reason) if result.outcome == "failed" else ("", "")

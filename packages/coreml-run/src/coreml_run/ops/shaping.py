@@ -131,7 +131,7 @@ def depth_to_space(x: Tensor, block_size: int) -> Tensor:
 
 
 def space_to_depth(x: Tensor, block_size: int) -> Tensor:
-    blocks = x.unflatten(3, (-1, block_size)).unflatten(2, (-1, block_size))
+    blocks: Tensor = x.unflatten(3, (-1, block_size)).unflatten(2, (-1, block_size))
     return blocks.permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
 
 
@@ -145,7 +145,7 @@ def pixel_unshuffle(x: Tensor, downscale_factor: int) -> Tensor:
 
 def space_to_batch(x: Tensor, block_shape: list[int], paddings: list[list[int]]) -> Tensor:
     x = F.pad(x, paddings[1] + paddings[0])
-    blocks = x.unflatten(3, (-1, block_shape[1])).unflatten(2, (-1, block_shape[0]))
+    blocks: Tensor = x.unflatten(3, (-1, block_shape[1])).unflatten(2, (-1, block_shape[0]))
     return blocks.permute(3, 5, 0, 1, 2, 4).flatten(0, 2)
 
 
