@@ -86,10 +86,9 @@ class Builder:
         # Taken in shuffled order: the start of a sorted file must not fill the quota alone.
         references: list[tuple[Sample, list[Tensor]]] = []
         vectors = elements = 0
-        found = dict(zip(sorted(chosen), samples.data.part(chosen), strict=True))
-        for index in chosen:
-            outputs = [output.clone() for output in runner.finite_outputs(found[index])]
-            references.append((found[index], outputs))
+        for sample in map(samples.data.read, chosen):
+            outputs = [output.clone() for output in runner.finite_outputs(sample)]
+            references.append((sample, outputs))
             vectors += min(len(output) for output in outputs)
             elements += sum(output.numel() for output in outputs)
             if elements >= _TRIAL_ELEMENTS or (vectors >= _TRIAL_VECTORS and len(references) >= 8):

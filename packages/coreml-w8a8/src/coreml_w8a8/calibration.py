@@ -5,16 +5,15 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from coreml_run.features import check_inputs
+from coreml_run.samples import Samples, read_samples
 from coreml_run.tokens import TokenLayout
-from manifest_common import Row, ToolError, console, read_rows
-from manifest_common.inputs import describe
+from manifest_common import Row, ToolError, console
 from manifest_common.manifest import Input
 from manifest_common.rows import Rows
 
@@ -23,7 +22,6 @@ from .source import Source
 
 HELD_OUT_SHARE = 5  # One distinct sample in this many.
 MAX_HELD_OUT = 256
-_TEXT_SUFFIXES = (".jsonl", ".json", ".ndjson", ".txt", ".csv", "")
 
 
 @dataclass(frozen=True)
@@ -50,28 +48,19 @@ class Sample:
 class Data:
     """Validated samples. Only a hash and a token count of each stay in memory."""
 
-    def __init__(self, name: str, source: Input, read: Callable[[], Iterator[Sample]]) -> None:
-        self.name, self.source, self._read = name, source, read
+    def __init__(self, name: str, source: Input, count: int, read: Callable[[int], Sample]) -> None:
+        self.name, self.source, self.read = name, source, read
         self.hashes: list[str] = []
         self.tokens: list[int | None] = []
-        cut = 0
-        for sample in read():
+        for sample in map(read, range(count)):
             self.hashes.append(_digest(sample))
             self.tokens.append(sample.tokens)
-            cut += sample.row is not None and len(sample.row.input_ids) > (sample.tokens or 0)
-        if not self.hashes:
-            raise ToolError(f"{name} holds no samples")
-        if cut:
-            console.note(f"{cut:,} rows of {name} are longer than the model takes, and were cut")
 
     def part(self, indices: Collection[int]) -> Part:
         return Part(self, frozenset(indices))
 
     def whole(self) -> Part:
         return self.part(range(len(self.hashes)))
-
-    def __iter__(self) -> Iterator[Sample]:
-        return self._read()
 
 
 @dataclass(frozen=True)
@@ -83,8 +72,7 @@ class Part:
         return len(self.indices)
 
     def __iter__(self) -> Iterator[Sample]:
-        wanted = zip(range(max(self.indices, default=-1) + 1), self.data, strict=False)
-        return (sample for index, sample in wanted if index in self.indices)
+        return map(self.data.read, sorted(self.indices))
 
     def describe(self) -> dict[str, Any]:
         order = sorted(self.indices)
@@ -95,24 +83,41 @@ class Part:
 
 def open_data(given: Rows | Path, source: Source, role: str) -> Data:
     """Token rows for a model that takes tokens; else `.npz`, JSONL of named inputs, or images."""
-    layout = source.layout
+    layout, function = source.layout, source.flow.function
     if isinstance(given, Path):
-        if layout is None or given.is_dir() or given.suffix.lower() not in _TEXT_SUFFIXES:
-            return Data(str(given), describe(role, given), partial(_read_named, given, source))
-        given = read_rows(given, role)
-    if layout is None:
+        samples = read_samples(given, source.package, function.name, role)
+    elif layout is None:
         raise ToolError(
-            f"{source.package.name} takes {', '.join(source.flow.function.inputs)}, not token "
-            "rows; give an .npz file with those arrays, or images"
+            f"{source.package.name} takes {', '.join(function.inputs)}, and a pipe carries only "
+            "token rows; give an .npz file with those arrays, or a folder of images"
         )
-    rows = given
+    else:
+        samples = _piped_rows(given, layout)
+
+    def read(index: int) -> Sample:
+        item, name = samples[index], samples.label(index)
+        if not isinstance(item, Row):
+            return _named_sample(item, source, name)
+        assert layout is not None
+        return token_sample(layout, item, name)
+
+    return Data(samples.name, samples.source, len(samples), read)
+
+
+def _piped_rows(rows: Rows, layout: TokenLayout) -> Samples:
     rows.require_model(layout.vocab_size, layout.fingerprint)
-
-    def read() -> Iterator[Sample]:
-        for number, row in enumerate(rows, 1):
-            yield token_sample(layout, row, f"{rows.name}, row {number}")
-
-    return Data(rows.name, rows.source, read)
+    if cut := sum(sum(row.attention_mask) > layout.context for row in rows):
+        console.warn(
+            f"{cut:,} of {len(rows):,} rows in {rows.name} are cut to {layout.context:,} tokens"
+        )
+    return Samples(
+        rows.name,
+        rows.source,
+        tokens=True,
+        length=len(rows),
+        read=rows.__getitem__,
+        label=lambda index: f"{rows.name}, row {index + 1}",
+    )
 
 
 def token_sample(layout: TokenLayout, row: Row, name: str, decode: int = 0) -> Sample:
@@ -121,23 +126,16 @@ def token_sample(layout: TokenLayout, row: Row, name: str, decode: int = 0) -> S
     return Sample(name, steps, row.unpadded())
 
 
-def _read_named(path: Path, source: Source) -> Iterator[Sample]:
-    from coreml_run.samples import read_samples
-
-    for number, inputs in enumerate(read_samples(path, source.package), 1):
-        name = f"{path}, sample {number}"
-        try:
-            arrays = check_inputs(source.flow.function, inputs)
-        except ToolError as error:
-            raise ToolError(f"{name}: {error}") from error
-        for label, array in arrays.items():
-            if array.dtype.kind == "f" and np.isnan(array).any():
-                raise ToolError(f"{name}: input {label!r} holds NaN")
-        mask = arrays.get("attention_mask")
-        real = mask != 0 if mask is not None and mask.ndim == 2 else None
-        if real is not None and not real.any():
-            raise ToolError(f"{name} has no real tokens; remove it")
-        yield Sample(name, (Step(inputs, real),))
+def _named_sample(inputs: Mapping[str, Any], source: Source, name: str) -> Sample:
+    arrays = check_inputs(source.flow.function, inputs)
+    for label, array in arrays.items():
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise ToolError(f"{name}: input {label!r} holds NaN")
+    mask = arrays.get("attention_mask")
+    real = mask != 0 if mask is not None and mask.ndim == 2 else None
+    if real is not None and not real.any():
+        raise ToolError(f"{name} has no real tokens; remove it")
+    return Sample(name, (Step(inputs, real),))
 
 
 def _digest(sample: Sample) -> str:

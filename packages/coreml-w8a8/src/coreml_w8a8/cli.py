@@ -81,7 +81,7 @@ def convert(
 
 @app.command(
     epilog=command.examples(
-        "coreml-w8a8 quantize fp16.mlpackage --calib rows.jsonl -o w8a8.mlpackage --max-bytes 25MiB",
+        "coreml-w8a8 quantize fp16.mlpackage --calib rows.jsonl -o w8.mlpackage --max-bytes 25MiB",
         "coreml-w8a8 quantize bundle --calib rows.jsonl -o bundle-w8a8 --report report.html",
         "coreml-w8a8 quantize resnet.mlpackage --calib photos/ -o resnet-w8a8.mlpackage",
     )
@@ -169,10 +169,10 @@ def quantize(
         force=force,
     )
     results = manifest.results
-    size, searched = results["size"], len(results["inputs"])
+    size, inputs = results["size"], f"{results['int8_inputs']} of {len(results['inputs'])}"
     summary = {
         "size": f"{size['package_bytes'] / size['source_package_bytes']:.1%} of the source package",
-        "int8 share": f"{results['int8_share']:.1%} ({results['int8_inputs']} of {searched} inputs)",
+        "int8 share": f"{results['int8_share']:.1%} ({inputs} inputs)",
     }
     if "top1" in results.get("fidelity", {}):
         summary["top-1 agreement"] = f"{results['fidelity']['top1']:.1%}"

@@ -77,6 +77,10 @@ def find_sites(
         for op in flow.ops
         if op.type in LAYERS and op not in covered
     ]
+    nested = [op for outer in flow.ops for block in outer.blocks for op in block.walk()]
+    kept += [
+        Kept(op.name, "input", "inside a loop or branch") for op in nested if op.type in LAYERS
+    ]
     return sites, kept
 
 

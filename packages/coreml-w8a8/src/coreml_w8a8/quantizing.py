@@ -148,7 +148,7 @@ def _plan(original: Package, policy: Policy, function: str | None, stack: ExitSt
     source = open_source(original, function)
     if (opset := source.flow.function.opset) < MINIMUM_OPSET:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="coreml-w8a8-")))
-        source = open_source(upgrade(original, scratch / "ios17.mlpackage"), function)
+        source = open_source(upgrade(original, scratch), function)
         console.note(f"{original.name} targets iOS {opset}; the result needs iOS {MINIMUM_OPSET}")
     plan = make_plan(source, policy)
     if plan.others:

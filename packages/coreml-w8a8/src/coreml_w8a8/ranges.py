@@ -10,7 +10,7 @@ from torch import Tensor
 
 from coreml_run.graph import Op
 
-from .calibration import Sample
+from .calibration import Sample, Step
 from .dataflow import Array
 from .execution import Runner
 from .outputs import real_rows
@@ -50,14 +50,14 @@ def measure_ranges(
 ) -> dict[Site, Range]:
     by_tensor = {site.tensor: site for site in sites}
     types = runner.model.function.types
-    # Values are seen as they are made and then freed, so only the last has to be an output.
+    # Values are seen as they are made and then freed, so only the last have to be outputs.
     leaves = _leaves(runner, set(by_tensor))
     ranges: dict[Site, Range] = {}
-    step_index = 0
+    pending: list[Step] = []  # The first is the step that is running.
 
     def observe(op: Op | None, name: str, value: Tensor) -> None:
         site = by_tensor[name]
-        rows = positions(value, site.axis, sample.steps[step_index].real)
+        rows = positions(value, site.axis, pending[0].real)
         if types[name].shape[site.axis] is None:
             rows = rows.reshape(-1, 1)
         if not site.layers:
@@ -68,9 +68,9 @@ def measure_ranges(
             ranges[site] = ranges[site] | found if site in ranges else found
 
     for sample in samples:
-        step_index = 0
+        pending[:] = sample.steps
         for _ in runner.run(sample, leaves, observe=observe, watch=by_tensor):
-            step_index += 1
+            del pending[0]
         if (
             not torch.cat([end for r in ranges.values() for end in (r.low, r.high)])
             .isfinite()

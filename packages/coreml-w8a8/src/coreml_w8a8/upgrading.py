@@ -1,15 +1,14 @@
 """Bring a program up to the iOS 17 op set, the first with `quantize` and `dequantize`.
 
-This is the one module that uses coremltools' own reader of serialized programs.
+This is the one module that uses coremltools' own reader and writer of serialized programs.
 """
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from coreml_run import import_coremltools, open_package
+from coreml_run import import_coremltools
 from coreml_run.package import Package
-from coreml_run.saving import WeightFile, program_to_spec, save_spec
 from manifest_common import ToolError
 
 MINIMUM_OPSET = 17
@@ -18,8 +17,8 @@ _SPECIFICATION = 8
 _REDEFINED = ("crop_resize", "non_maximum_suppression")
 
 
-def upgrade(package: Package, path: Path) -> Package:
-    """Save the same program, description and metadata for iOS 17 at `path`, and open it."""
+def upgrade(package: Package, folder: Path) -> Package:
+    """The same program, description and metadata for iOS 17, with its weights in `folder`."""
     function = package.function()
     advice = "convert its source again with minimum_deployment_target=ct.target.iOS17"
     for op in function.block.walk():
@@ -29,16 +28,22 @@ def upgrade(package: Package, path: Path) -> Package:
                 f"means something else in iOS 17; {advice}"
             )
     import_coremltools()
+    from coremltools.converters.mil import Builder
+    from coremltools.converters.mil.backend.mil.load import MILProtoExporter
     from coremltools.converters.mil.frontend.milproto.load import load
 
-    weights = WeightFile()
+    Builder.name_count.clear()  # Else new constants are numbered on from the last program.
+    spec = type(package.spec)(
+        specificationVersion=_SPECIFICATION, description=package.spec.description
+    )
     try:
         program = load(package.spec, _SPECIFICATION, str(package.weights_dir or ""))
-        upgraded = program_to_spec(program, weights)
+        spec.mlProgram.CopyFrom(MILProtoExporter(program, str(folder), _SPECIFICATION).export())
     except (AssertionError, KeyError, NotImplementedError, TypeError, ValueError) as error:
         raise ToolError(
-            f"{package.name} targets iOS {function.opset} and cannot be upgraded ({error}); {advice}"
+            f"{package.name} targets iOS {function.opset} and cannot be upgraded "
+            f"({error}); {advice}"
         ) from error
-    upgraded.description.CopyFrom(package.spec.description)
-    save_spec(upgraded, path, weights)
-    return open_package(path)
+    upgraded = Package.from_spec(spec, folder)
+    upgraded.name = package.name
+    return upgraded

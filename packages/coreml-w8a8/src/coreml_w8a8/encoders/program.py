@@ -30,6 +30,7 @@ _SMALLEST_FLOAT16 = 2.0**-24
 
 def build_program(plan: EncoderPlan, model: Any, dense: list[torch.nn.Linear]) -> Any:
     """Write `model`, a loaded transformers model, as a program for iOS 17."""
+    mb.name_count.clear()  # Else unnamed ops are numbered on from the last program built.
     spec = {name: mb.TensorSpec((1, plan.seq_len), types.int32) for name in plan.input_names}
     with Function(spec, opset_version=ct.target.iOS17) as function:
         result = _Encoder(plan, model, function.inputs).output(dense)

@@ -1,0 +1,268 @@
+"""coreml-w8a8: fidelity, int8 share, size, time and memory, measured on saved packages.
+
+The `resnet` case crops the photographs that ship with scikit-image, so it needs that package.
+"""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from harness import ENCODER, LM, MIB, Bench, Result, Run, best_times, main, measure, write_rows
+
+from coreml_run import LogitMetrics, Model, import_coremltools, run_row
+from manifest_common import read_rows
+
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+TAGGER = "dslim/bert-base-NER"
+RESNET = "microsoft/resnet-50"
+LM_CALIBRATION_ROWS = 32
+OTHER_RECIPES = ("minmax", "coremltools", "weights-only")
+# So that a recipe which misses the default limits still gives its figures.
+NO_LIMITS = ("--max-kl", "1000", "--min-cosine", "-1")
+PHOTOS = {
+    "calibration": "astronaut.png coffee.png rocket.jpg brick.png ihc.png coins.png grass.png",
+    "evaluation": "chelsea.png motorcycle_left.png camera.png gravel.png",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Path
+    calibration: Path
+    evaluation: Path
+
+    @property
+    def output(self) -> Path:
+        return self.source.with_stem(f"{self.source.stem}-w8a8")
+
+    def quantize(self, *flags: str) -> tuple[Run, dict[str, Any]]:
+        data = ["--calib", self.calibration, "--eval", self.evaluation]
+        command = [tool("coreml-w8a8"), "quantize", self.source, *data, "-o", self.output]
+        run = measure([*command, "--force", *flags])
+        return run, json.loads(run.stdout)["results"]
+
+
+def tool(name: str) -> Path:
+    return Path(sys.executable).with_name(name)
+
+
+def token_rows(path: Path) -> list[list[int]]:
+    return [row.input_ids for row in read_rows(path)]
+
+
+def encoder_job(bench: Bench, model: str, train: Sequence[str], test: Sequence[str]) -> Job:
+    name = model.rpartition("/")[2].replace(".", "-")
+    source = bench.work / f"{name}.mlpackage"
+    if not source.exists():
+        measure([tool("coreml-w8a8"), "convert", model, "--seq-len", 64, "-o", source])
+    encode = partial(transformers.AutoTokenizer.from_pretrained(model), truncation=True)
+    files = [
+        write_rows(bench.work / f"{name}-{part}.jsonl", encode(texts, max_length=64)["input_ids"])
+        for part, texts in (("train", list(train)), ("test", list(test)))
+    ]
+    return Job(source, *files)
+
+
+def minilm_job(bench: Bench) -> Job:
+    return encoder_job(bench, ENCODER, *map(bench.banking_queries, ("train", "test")))
+
+
+def lm_job(bench: Bench, interface: str) -> Job:
+    source = bench.work / f"smollm2-{interface}"
+    if not source.exists():
+        context = ["--context", 128] if interface == "logits" else []
+        export = [tool("coreml-export-llm"), "export", LM, "--interface", interface, *context]
+        measure([*export, "--no-verify", "-o", source])
+    return Job(source, bench.lm_rows("valid", LM_CALIBRATION_ROWS), bench.lm_rows("test", 16))
+
+
+@torch.inference_mode()
+def forward(model: Any, rows: list[list[int]], length: int) -> None:
+    """One float32 pass, in the package's own shape: a row at a time, padded to `length`."""
+    for row in rows:
+        ids = torch.tensor([row + [0] * (length - len(row))])
+        model(input_ids=ids, attention_mask=(torch.arange(length) < len(row))[None].long())
+
+
+def timings(job: Job, run: Run, model: Any, length: int, repeats: int) -> Iterator[Result]:
+    from coreml_w8a8.calibration import open_data
+    from coreml_w8a8.execution import Runner
+    from coreml_w8a8.planning import make_plan
+    from coreml_w8a8.policy import Policy
+    from coreml_w8a8.ranges import measure_ranges
+    from coreml_w8a8.source import open_source
+
+    source = open_source(job.source)
+    sites, data = make_plan(source, Policy()).sites, open_data(job.calibration, source, "data")
+    runner, rows = Runner(source.package, []), token_rows(job.calibration)
+    measure_ranges(runner, sites, data.part([0]))  # Both sides load their weights untimed.
+    forward(model, rows[:1], length)
+    ours, theirs, rest = best_times(
+        lambda: measure_ranges(runner, sites, data),
+        lambda: forward(model, rows, length),
+        lambda: forward(model, token_rows(job.evaluation), length),
+        repeats=repeats,
+    )
+    yield Result("statistics / forward", ours / theirs, 2, detail=f"{ours:.1f} s, {theirs:.1f} s")
+    detail = f"{run.seconds:.1f} s, {theirs + rest:.1f} s; peak {run.peak_bytes / MIB:,.0f} MiB"
+    yield Result("command / forward", run.seconds / (theirs + rest), 20, detail=detail)
+
+
+def encoder(bench: Bench) -> Iterator[Result]:
+    job = minilm_job(bench)
+    run, results = job.quantize()
+    yield Result("cosine", results["fidelity"]["cosine"], at_least=0.997)
+    yield Result("int8 share", results["int8_share"], at_least=0.9)
+    yield Result("MiB", results["size"]["bytes"] / MIB, at_most=25)
+    yield from timings(job, run, transformers.AutoModel.from_pretrained(ENCODER), 64, repeats=2)
+
+
+def encoder_recipes(bench: Bench) -> Iterator[Result]:
+    job = minilm_job(bench)
+    for recipe in OTHER_RECIPES:
+        _, results = job.quantize("--recipe", recipe, *NO_LIMITS)
+        yield Result(f"{recipe}: cosine", results["fidelity"]["cosine"], detail=shape(results))
+
+
+def shape(results: dict[str, Any]) -> str:
+    return f"share {results['int8_share']:.1%}, {results['size']['package_bytes'] / MIB:.1f} MiB"
+
+
+def load_lm() -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(LM, dtype=torch.float32)
+
+
+@torch.inference_mode()
+def against_transformers(job: Job, reference: Any) -> tuple[float, str]:
+    model, metrics = Model(job.output), LogitMetrics()
+    for row in token_rows(job.evaluation):
+        metrics.add(reference(torch.tensor([row])).logits[0].numpy(), run_row(model, row), row)
+    perplexity = f"perplexity {metrics.perplexity:.2f} ({metrics.reference_perplexity:.2f})"
+    return metrics.kl, f"top-1 {metrics.top1:.1%}, {perplexity}"
+
+
+def lm(interface: str, bench: Bench) -> Iterator[Result]:
+    job = lm_job(bench, interface)
+    run, results = job.quantize()
+    reference, size = load_lm(), results["size"]
+    kl, detail = against_transformers(job, reference)
+    yield Result("KL", kl, at_most=0.02, detail=detail)
+    yield Result("int8 share", results["int8_share"], at_least=0.9)
+    ratio = size["package_bytes"] / size["source_package_bytes"]
+    yield Result("size / float16", ratio, at_most=0.52, detail=shape(results))
+    yield from timings(job, run, reference, 128, repeats=1)
+
+
+def lm_recipes(bench: Bench) -> Iterator[Result]:
+    job, reference = lm_job(bench, "logits"), load_lm()
+    for recipe in OTHER_RECIPES:
+        command = [tool("coreml-w8a8"), "quantize", job.source, "--calib", job.calibration]
+        run = measure([*command, "--recipe", recipe, "--no-verify", "-o", job.output, "--force"])
+        kl, detail = against_transformers(job, reference)
+        detail += f", {shape(json.loads(run.stdout)['results'])}"
+        yield Result(f"{recipe}: KL", kl, detail=detail)
+
+
+def with_defaults(job: Job) -> Iterator[Result]:
+    _, results = job.quantize()
+    fidelity = results["fidelity"]
+    yield Result("KL", fidelity["kl"], at_most=0.02, detail=f"top-1 {fidelity['top1']:.1%}")
+    yield Result("int8 share", results["int8_share"], detail=shape(results))
+
+
+def sentences(bench: Bench, split: str, count: int) -> list[str]:
+    text = bench.file(f"wikitext2-raw-{split}.txt").read_text("utf-8")
+    found = [part.strip() + " ." for line in text.splitlines() for part in line.split(" . ")]
+    found = [sentence for sentence in found if len(sentence) > 40 and "=" not in sentence]
+    return found[:: len(found) // count][:count]
+
+
+def text_model(model: str, bench: Bench) -> Iterator[Result]:
+    train, test = sentences(bench, "valid", 128), sentences(bench, "test", 128)
+    yield from with_defaults(encoder_job(bench, model, train, test))
+
+
+def crops(bench: Bench, part: str, count: int) -> Path:
+    from PIL import Image
+
+    package = find_spec("skimage")
+    if package is None or package.origin is None:
+        sys.exit("error: the resnet case needs scikit-image for its photographs")
+    folder, names, random = bench.work / part, PHOTOS[part].split(), np.random.default_rng(0)
+    folder.mkdir(exist_ok=True)
+    for index in range(count):
+        path = Path(package.origin).parent / "data" / names[index % len(names)]
+        photo = Image.open(path).convert("RGB")
+        side = int(min(photo.size) * random.uniform(0.5, 1))
+        left, top = (int(random.integers(size - side + 1)) for size in photo.size)
+        crop = photo.resize((224, 224), box=(left, top, left + side, top + side))
+        crop.save(folder / f"{index:03}.png")
+    return folder
+
+
+class Normalized(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.mean = torch.nn.Buffer(torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1))
+        self.deviation = torch.nn.Buffer(torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1))
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return self.model((image - self.mean) / self.deviation).logits.softmax(-1)
+
+
+def resnet(bench: Bench) -> Iterator[Result]:
+    """A classifier with an image input, converted by stock coremltools."""
+    source = bench.work / "resnet-50.mlpackage"
+    if not source.exists():
+        ct = import_coremltools(torch_frontend=True)
+        model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
+        example = torch.rand(1, 3, 224, 224)
+        program = torch.export.export(Normalized(model).eval(), (example,)).run_decompositions({})
+        ct.convert(
+            program,
+            inputs=[ct.ImageType("image", example.shape, scale=1 / 255)],
+            classifier_config=ct.ClassifierConfig(list(range(1000))),
+            minimum_deployment_target=ct.target.iOS17,
+            skip_model_load=True,
+        ).save(str(source))
+    job = Job(source, crops(bench, "calibration", 64), crops(bench, "evaluation", 48))
+    yield from with_defaults(job)
+
+
+def memory(bench: Bench) -> Iterator[Result]:
+    job, peaks = minilm_job(bench), []
+    rows = token_rows(job.calibration)
+    few = write_rows(bench.work / "few.jsonl", token_rows(job.evaluation)[:16])
+    for copies in (1, 8):
+        many = write_rows(bench.work / "many.jsonl", rows * copies)
+        peaks.append(Job(job.source, many, few).quantize()[0].peak_bytes / MIB)
+    detail = f"{peaks[1]:.0f} MiB, {peaks[0]:.0f} MiB"
+    yield Result("peak memory, 2,048 rows / 256", peaks[1] / peaks[0], at_most=1.1, detail=detail)
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    main(
+        {
+            "encoder": encoder,
+            "encoder-recipes": encoder_recipes,
+            "lm-logits": partial(lm, "logits"),
+            "lm-stateful": partial(lm, "stateful"),
+            "lm-recipes": lm_recipes,
+            "classifier": partial(text_model, CLASSIFIER),
+            "token-classifier": partial(text_model, TAGGER),
+            "resnet": resnet,
+            "memory": memory,
+        }
+    )
