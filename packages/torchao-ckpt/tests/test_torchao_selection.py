@@ -208,3 +208,24 @@ def test_a_config_that_disagrees_with_the_tensors_is_refused(tmp_path):
     (source / "config.json").write_text(json.dumps(config | {"intermediate_size": 64}))
     with pytest.raises(ToolError, match=r"config\.json implies"):
         chosen(source)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_gives_the_same_checkpoint(encoding, tmp_path):
+    source = save_tiny(tmp_path / "source")
+    clean = quantize_checkpoint(source, tmp_path / "clean")
+    text = (source / "config.json").read_text()
+    (source / "config.json").write_text(text, encoding=encoding, newline="\r\n")
+    assert quantize_checkpoint(source, tmp_path / "out").output.sha256 == clean.output.sha256
+
+
+def test_a_linear_with_its_own_forward_is_taken_only_on_request():
+    class Direct(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T
+
+    model = speech()
+    model.get_submodule("text_encoder.blocks.0").attn["wq"] = Direct(32, 32).bfloat16()
+    assert torchao_ckpt.quantize_model(model) == SPEECH_CORE[1:]
+    assert outputs(model).isfinite().all()
+    assert torchao_ckpt.quantize_model(nn.Sequential(Direct(4, 4)), Recipe(include="0")) == ["0"]

@@ -147,7 +147,8 @@ class _Recorder:
     def visit(self, path: str, *args: Any, **kwargs: Any) -> Any:
         hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), ())
         self._stream = self._stream or _Stream(hidden, {})
-        if hidden is not self._stream.hidden or path in self._stream.calls:
+        unchanged = hidden is self._stream.hidden or torch.equal(hidden, self._stream.hidden)
+        if not unchanged or path in self._stream.calls:
             raise _not_a_stack()
         self._stream.calls[path] = (args, kwargs)
         if len(self._stream.calls) == self._stack_sizes[module_of(path)]:

@@ -1,5 +1,7 @@
 """The command line. It parses and prints; the work is in the library."""
 
+import atexit
+import gc
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
@@ -217,4 +219,6 @@ def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterabl
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Collecting the frameworks' objects would add most of a second to every exit.
+    atexit.register(gc.freeze)
     return command.run(app, "torchao-ckpt", argv, _bar)

@@ -33,6 +33,7 @@ _NOT_LINEAR = "not the weight of a linear layer"
 class Role(enum.Enum):
     CORE = "attention or MLP linear in a transformer block"
     LINEAR = "any other linear"
+    CUSTOM = "subclass of nn.Linear with its own forward"
     HEAD = "untied output projection"
     TABLE = "token embedding table"
     OTHER = "cannot be quantized"
@@ -124,6 +125,10 @@ def layers_of_module(model: "nn.Module") -> list[Layer]:
                 return Role.TABLE, ""
             return Role.OTHER, "an embedding other than the token table"
         if isinstance(module, nn.Linear) and leaf == "weight" and dimensions == 2:
+            if path.endswith(".dt_proj"):
+                return Role.OTHER, "Mamba multiplies by this weight directly"
+            if type(module).forward is not nn.Linear.forward:
+                return Role.CUSTOM, ""
             return Role.HEAD if module is head else Role.CORE if path in core else Role.LINEAR, ""
         if type(module).__name__ == "Conv1D":
             return Role.OTHER, CONV1D

@@ -5,6 +5,7 @@ This is the one module that touches transformers' loading internals.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -37,12 +38,13 @@ def model_class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
         raise UnknownModelError(
             f"transformers {transformers.__version__} does not know the model type {model_type!r}"
         )
+    config_class, settings = transformers.CONFIG_MAPPING[model_type], checkpoint.require_config()
+    settings = {key: value for key, value in settings.items() if key != "quantization_config"}
     try:
-        config = transformers.CONFIG_MAPPING[model_type].from_pretrained(checkpoint.source.folder)
+        # Not from the file, which transformers cannot read if an editor gave it a byte-order mark.
+        config = config_class.from_dict(config_class._decode_special_floats(deepcopy(settings)))
     except Exception as error:  # each config class validates in its own way
         raise ToolError(f"{name}: transformers rejects config.json: {error}") from error
-    if hasattr(config, "quantization_config"):
-        del config.quantization_config
     # A config can name kernels on the Hub here, which would be downloaded and run.
     config._attn_implementation = config._experts_implementation = None
 

@@ -14,7 +14,7 @@ from manifest_common import ToolError
 from manifest_common.headers import TensorInfo, TensorSpec, encode_header
 from manifest_common.shards import write_index
 
-_SLAB_BYTES = 8 * 2**20
+_SLAB_BYTES = 4 * 2**20
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,

@@ -3,14 +3,16 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from manifest_common import Checkpoint, ToolError, console
+from manifest_common import Checkpoint, ToolError
 from manifest_common.headers import TensorInfo
 from torchao_ckpt.inspection import contents_of
 from torchao_ckpt.reading import restored_rows
 from torchao_ckpt.records import QuantizedWeight
 from torchao_ckpt.storage import read_tensor, slabs
+from torchao_ckpt.workers import for_each_tensor
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
@@ -25,18 +27,18 @@ class Readback:
 
 def read_back(source: Checkpoint, written: Checkpoint, device: torch.device) -> Readback:
     contents = contents_of(written)
-    errors, non_finite = {}, []
-    for name in console.track([*contents.quantized, *contents.plain], "Checking"):
+
+    def error_of(name: str) -> float:
         if weight := contents.quantized.get(name):
-            error = _relative_error(source.tensors[name], written, weight, device)
-            if finite := math.isfinite(error):
-                # Sums differ in their last digits with the number of threads.
-                errors[name] = round(error, 5)
-        else:
-            finite = _check_copy(source.tensors[name], written.tensors[name])
-        if not finite:
-            non_finite.append(name)
-    return Readback(errors, non_finite)
+            return round(_relative_error(source.tensors[name], written, weight, device), 5)
+        return 0.0 if _check_copy(source.tensors[name], written.tensors[name]) else math.nan
+
+    names = [*contents.plain, *contents.quantized]
+    errors = dict(zip(names, for_each_tensor(error_of, names, "Checking", device), strict=True))
+    return Readback(
+        {name: errors[name] for name in contents.quantized if math.isfinite(errors[name])},
+        [name for name in names if not math.isfinite(errors[name])],
+    )
 
 
 def _relative_error(
@@ -62,10 +64,7 @@ def _check_copy(source: TensorInfo, copy: TensorInfo) -> bool:
         if not stored.numel():
             continue
         expected = read_tensor(source, slab).flatten().to(stored.dtype)
-        if (
-            expected.view(torch.uint8).numpy().tobytes()
-            != stored.view(torch.uint8).numpy().tobytes()
-        ):
+        if not np.array_equal(*(t.view(torch.uint8).numpy() for t in (expected, stored))):
             raise ToolError(f"{source.name} read back differently from what was written")
         if copy.dtype in _FLOATS:
             finite &= all(end.isfinite() for end in stored.aminmax())

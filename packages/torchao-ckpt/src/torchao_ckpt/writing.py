@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from manifest_common import Checkpoint, ToolError, console
+from manifest_common import Checkpoint, ToolError
 from manifest_common.files import write_json
 from manifest_common.headers import TensorInfo
 from manifest_common.layout import CONFIG
@@ -17,6 +17,7 @@ from torchao_ckpt.records import stored_name
 from torchao_ckpt.schemes import FLOAT8_DYNAMIC, INT4, Scheme
 from torchao_ckpt.skeleton import Skeleton
 from torchao_ckpt.storage import DTYPES, ShardWriter, read_tensor, slabs
+from torchao_ckpt.workers import for_each_tensor
 
 
 def write_checkpoint(
@@ -49,16 +50,18 @@ def write_checkpoint(
         if not calibrated:
             raise ToolError(f"the rows in {rows.name} reach none of the selected layers")
 
-    remaining = [name for name in (*plan.quantized, *plan.copied) if name not in calibrated]
-    for name in console.track(remaining, "Quantizing"):
+    def convert(name: str) -> None:
         source = checkpoint.tensors[name]
-        if name in plan.copied:
+        if copy := plan.copied.get(name):
             for slab in slabs(source):
-                writer.append(name, read_tensor(source, slab).to(DTYPES[plan.copied[name].dtype]))
-            continue
+                writer.append(name, read_tensor(source, slab).to(DTYPES[copy.dtype]))
+            return
         for slab in _independent_slabs(source, plan.quantized[name]):
             weight = read_tensor(source, slab).to(device, plan.dtype)
             put(name, backend.round_weight(weight, plan.quantized[name]))
+
+    remaining = [name for name in (*plan.copied, *plan.quantized) if name not in calibrated]
+    for_each_tensor(convert, remaining, "Quantizing", device)
     writer.finish()
     return calibrated
 
