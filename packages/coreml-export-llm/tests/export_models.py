@@ -108,7 +108,7 @@ def make_model(family="llama", **fields):
 
 @torch.no_grad()
 def randomize(model):
-    """Weights large enough for every part to matter, and a residual channel whose square overflows."""
+    """Weights large enough for every part to matter, and an outlier whose square overflows."""
     random = torch.Generator().manual_seed(0)
     centred = any(kind in model.config.model_type for kind in ("gemma", "qwen3_5"))
     for name, weight in model.named_parameters():
@@ -132,6 +132,8 @@ def randomize(model):
         norms[-1][5] = -1 if centred else 0  # or that one logit would drown all the others
         if hasattr(model, "transformer"):
             model.transformer.ln_f.bias[5] = 0
+    for weight in model.parameters():
+        weight.copy_(weight.half())  # like a real checkpoint's, the weights fit 16 bits
     return model.eval()
 
 

@@ -7,6 +7,14 @@ import pytest
 import torch
 import transformers
 
+import coreml_run
+from coreml_export_llm.network.decoder import decode, logits
+from coreml_export_llm.network.measuring import NumpyGraph, unscaled
+from coreml_export_llm.network.sequence import Sequence
+from coreml_export_llm.source.architecture import read_architecture
+from coreml_export_llm.source.tensors import Tensors
+from manifest_common import open_checkpoint
+
 MEAN_KL, WORST_KL = 2e-4, 5e-3  # float16 rounding gives about 2e-5 and, on the worst token, 1e-3
 SIZES = [11, 14, *[1] * 6, 15, 1, 1]  # prefill, chunks and steps, past each window, to the end
 
@@ -26,6 +34,24 @@ def test_stateful(family, tmp_path):
     model, folder = family
     ids = models.tokens(48)
     assert_close(model, ids, calls.stateful(calls.exported(folder, tmp_path / "b"), ids, SIZES))
+
+
+def test_without_float16_rounding_the_arithmetic_is_the_same(family, tmp_path):
+    """Only the constants are still rounded, so a wrong epsilon or activation would show."""
+    model, folder = family
+    calls.exported(folder, tmp_path / "b")
+    ids = models.tokens(48)
+    logits = calls.stateful(coreml_run.load(tmp_path / "b", precision="float32"), ids, SIZES)
+    assert models.kl(models.expected(model, ids), logits).mean() < 1e-5
+
+
+def test_measuring_follows_the_same_arithmetic(family):
+    model, folder = family
+    checkpoint = open_checkpoint(folder)
+    arch = read_architecture(checkpoint.config)
+    g, ids = NumpyGraph(arch, Tensors(checkpoint, arch)), models.tokens(70)
+    got = logits(g, decode(g, Sequence(g, np.array([ids]), len(ids)), unscaled(arch)))
+    np.testing.assert_allclose(got[0], models.expected(model, ids), atol=2e-3, rtol=1e-3)
 
 
 def test_logits_under_padding(family, tmp_path):
@@ -96,9 +122,9 @@ def test_positions_stay_exact_far_into_the_context(tmp_path):
 
 @pytest.mark.parametrize("repeated", [False, True])
 def test_delta_rule_over_several_chunks(repeated, tmp_path):
-    """Equal keys, written at full strength and never forgotten, are the hardest system to solve."""
+    """A repeated token gives equal keys, which make the hardest system to solve."""
     model = models.make_model("qwen3.5")
-    ids = [1] + [9] * 149 if repeated else models.tokens(150)
+    ids = [1] + [9] * 149 if repeated else models.tokens(150, seed=1)
     folder = models.save(model, tmp_path / "m")
     cached = calls.exported(folder, tmp_path / "a", context=160)
     assert_close(model, ids, calls.stateful(cached, ids, [64, 64, 2, 17, 1, 1, 1]))

@@ -17,6 +17,13 @@ from manifest_common import ToolError, UsageError, console
 from manifest_common.files import StrPath, member, read_json_object
 from manifest_common.inputs import resolve_path
 
+_METADATA: Mapping[str, Any] = {
+    "sequence_length": int,
+    "vocab_size": int,
+    "eos_token_ids": list,
+    "rope_switch_length": int | None,
+}
+
 
 def generate(
     bundle: StrPath,
@@ -31,8 +38,11 @@ def generate(
     """The answer to ``prompt``, piece by piece. With no chat template, its continuation."""
     coreml_run.check_backend(backend, compute_units=compute_units)
     found = coreml_run.read_bundle(resolve_path(bundle))
-    if found.tokenizer_dir is None or "eos_token_ids" not in found.metadata:
-        raise ToolError(f"{found.path} is not a bundle that `coreml-export-llm export` wrote")
+    if found.tokenizer_dir is None:
+        raise ToolError(f"{found.path} has no tokenizer folder; give a bundle that export wrote")
+    for key, kind in _METADATA.items():
+        if not isinstance(found.metadata.get(key), kind):
+            raise ToolError(f"{found.path}/metadata.json has no valid {key}; export it again")
     tokenizer = load_tokenizer(found.tokenizer_dir)
     ids = encode_prompt(found.tokenizer_dir, tokenizer, prompt, system, chat)
     context = found.metadata["sequence_length"]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from manifest_common.layout import INDEX, WEIGHTS
 
 def reference_logits(plan: Plan, rows: Iterable[list[int]]) -> list[Floats]:
     """Logits [tokens, vocabulary] of each row. The model is freed before this returns."""
-    model = _load(plan)
+    with _no_progress_bar():
+        model = _load(plan)
     with torch.inference_mode():
         logits = [
             model(torch.tensor([row]), use_cache=False).logits[0].numpy()
@@ -27,6 +29,18 @@ def reference_logits(plan: Plan, rows: Iterable[list[int]]) -> list[Floats]:
     del model
     gc.collect()
     return logits
+
+
+@contextmanager
+def _no_progress_bar() -> Iterator[None]:
+    logging = transformers.utils.logging
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
 
 
 def _load(plan: Plan) -> Any:

@@ -20,6 +20,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from manifest_common import console
+
 WEIGHT_REFERENCE = "@model_path/weights/weight.bin"
 
 _AUTHOR = "com.apple.CoreML"
@@ -86,19 +88,17 @@ class WeightFile:
         self.size = blob.offset + _BLOB_HEADER.size + blob.nbytes
         return blob.offset
 
-    def write(self, path: Path, advance: Callable[[int], object] | None = None) -> None:
-        """Write every blob in the order planned, telling ``advance`` the bytes of each piece."""
+    def write(self, path: Path) -> None:
+        """Write every blob in the order planned."""
         with path.open("wb") as file:
             file.write(_FILE_HEADER.pack(len(self._blobs), 2))
-            for blob in self._blobs:
+            for blob in console.track(self._blobs, "Writing weights"):
                 start = blob.offset + _BLOB_HEADER.size
                 code = _BLOB_TYPES[blob.dtype][0]
                 file.write(bytes(blob.offset - file.tell()))
                 file.write(_BLOB_HEADER.pack(_SENTINEL, code, blob.nbytes, start, -blob.bits % 8))
                 for piece in _encode(blob):
                     file.write(piece.data)
-                    if advance is not None:
-                        advance(piece.nbytes)
 
 
 def _encode(blob: _Blob) -> Iterator[NDArray[Any]]:
@@ -201,12 +201,7 @@ def save_model(model: Any, path: Path) -> None:
     save_spec(model.get_spec(), path, Path(model.weights_dir) if model.weights_dir else None)
 
 
-def save_spec(
-    spec: Any,
-    path: Path,
-    weights: WeightFile | Path | None,
-    advance: Callable[[int], object] | None = None,
-) -> None:
+def save_spec(spec: Any, path: Path, weights: WeightFile | Path | None) -> None:
     """Create the package ``path`` from a Model message and a planned file or a weights folder.
 
     Raises ``OSError`` if a blob that the model refers to is missing or cut short.
@@ -215,7 +210,7 @@ def save_spec(
     folder = data / "weights"
     folder.mkdir(parents=True)
     if isinstance(weights, WeightFile):
-        weights.write(folder / "weight.bin", advance)
+        weights.write(folder / "weight.bin")
     elif weights is not None:
         for file in sorted(weights.iterdir()):
             shutil.copyfile(file, folder / file.name)

@@ -25,7 +25,7 @@ class _Stream:
 
     def __init__(self, g: Graph, value: Value, scales: Many[Scales]) -> None:
         self.g, self.value, self.scales = g, value, scales
-        self.held = 1.0
+        self.held = scales[0].stream
         self.branch = 0
 
     @property
@@ -53,7 +53,7 @@ class _Stream:
 def decode(g: Graph, sequence: Sequence, scales: Many[Scales]) -> Value:
     """Token ids [1, Q] to the head's input [1, Q, hidden]."""
     arch, names = g.arch, g.arch.family.names
-    stream = _Stream(g, _embed(g, sequence), scales)
+    stream = _Stream(g, _embed(g, sequence, scales[0].stream), scales)
     for index, layer in enumerate(arch.layers):
         slot = sum(type(earlier) is type(layer) for earlier in arch.layers[:index])
         with g.within(f"{names.layers}.{index}."):
@@ -76,12 +76,13 @@ def logits(g: Graph, x: Value) -> Value:
     return g.soft_cap(x, g.arch.logit_cap) if g.arch.logit_cap else x
 
 
-def _embed(g: Graph, sequence: Sequence) -> Value:
+def _embed(g: Graph, sequence: Sequence, held: float) -> Value:
     arch = g.arch
-    x = g.scaled(g.gather(x=g.tensors.table, indices=sequence.ids, axis=0), arch.embedding_scale)
+    x = g.gather(x=g.tensors.table, indices=sequence.ids, axis=0)
+    x = g.scaled(x, arch.embedding_scale * held)
     if learned := arch.family.names.positions:
         table = g.vector(f"{learned}.weight", arch.max_positions, arch.hidden)[: sequence.context]
-        x = g.add(x=x, y=g.gather(x=table, indices=sequence.positions, axis=0))
+        x = g.add(x=x, y=g.scaled(g.gather(x=table, indices=sequence.positions, axis=0), held))
     return x
 
 

@@ -165,7 +165,10 @@ def _fields(family: Family, text: Mapping[str, Any]) -> Fields:
     }
     if not fields.get("use_sliding_window", True):
         fields["sliding_window"] = None
-    if "layer_types" not in fields and any(kind != FULL for kind in text.get("layer_types") or ()):
+    listed = text.get("layer_types") or []
+    if not isinstance(listed, list):
+        raise ToolError("layer_types must be a list")
+    if "layer_types" not in fields and any(kind != FULL for kind in listed):
         raise ToolError(f"layer_types other than {FULL} are not supported for {family.title}")
     for name in ("rope_parameters", "rope_scaling"):
         if not isinstance(fields[name], dict | None):
@@ -198,6 +201,8 @@ def _layers(family: Family, fields: Fields, head_dim: int) -> tuple[Attention | 
     for name in ("sliding_window_pattern", "full_attention_interval", "no_rope_layer_interval"):
         if name in fields and fields.get("layer_types") is None:
             _count(fields, name)
+    if not fields.get("layer_types") and type(fields.get("max_window_layers", 0)) is not int:
+        raise ToolError("max_window_layers must be a whole number")
     kinds = fields.get("layer_types") or [family.layer_type(fields, i) for i in range(count)]
     layers = tuple(_layer(family, fields, head_dim, i, kind) for i, kind in enumerate(kinds))
     if not any(isinstance(layer, Attention) for layer in layers):

@@ -1,0 +1,268 @@
+"""coreml-export-llm: fidelity, size, speed and memory."""
+
+import json
+import math
+import shutil
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from harness import LM, MIB, Bench, Result, Run, main, measure
+
+import coreml_run
+from coreml_export_llm import ExportOptions, export
+from manifest_common.models import locate_model
+
+INTERFACES = ("stateful", "swift-transformers", "logits")
+STEPS = 4
+
+
+def run_export(model: object, output: Path, *flags: object) -> tuple[Run, dict[str, Any]]:
+    """The installed command, with no check and no compilation. Returns its manifest's results."""
+    shutil.rmtree(output, ignore_errors=True)
+    run = measure(
+        ["coreml-export-llm", "export", model, "-o", output, "--no-verify", "--no-compile", *flags]
+    )
+    return run, json.loads(run.stdout)["results"]
+
+
+@cache
+def reference_model() -> Any:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(LM, dtype=torch.float32)
+
+
+def reference(bench: Bench, rows: list[list[int]], last: int) -> np.ndarray:
+    """transformers' float32 logits at the last positions of each row."""
+    path = bench.work / f"reference-{len(rows)}x{len(rows[0])}.npy"
+    if not path.exists():
+        import torch
+
+        with torch.inference_mode():
+            outputs = [reference_model()(torch.tensor([r]), logits_to_keep=last) for r in rows]
+        np.save(path, np.concatenate([output.logits.numpy() for output in outputs]))
+    return np.load(path, mmap_mode="r")
+
+
+def lm_protocol(bench: Bench, bundle: Path) -> coreml_run.LogitMetrics:
+    """A stateful package takes each window as a prefill, a second chunk and single steps."""
+    rows = bench.lm_windows("test", 16)
+    expected = reference(bench, rows, 128)
+    session, metrics = coreml_run.Session(coreml_run.load(bundle)), coreml_run.LogitMetrics()
+    for row, logits in zip(rows, expected, strict=True):
+        calls = [row[:64], row[64:-STEPS], *([token] for token in row[-STEPS:])]
+        session.reset()
+        got = [session.feed(call) for call in (calls if session.layout.is_stateful else [row])]
+        metrics.add(logits, np.concatenate(got), row)
+    return metrics
+
+
+def describe(metrics: coreml_run.LogitMetrics) -> str:
+    return (
+        f"top-1 {metrics.top1:.2%}, perplexity {metrics.perplexity:.2f} "
+        f"against {metrics.reference_perplexity:.2f}"
+    )
+
+
+def fidelity(bench: Bench) -> Iterator[Result]:
+    for interface in INTERFACES:
+        bundle = bench.work / "bundle"
+        run_export(LM, bundle, "--interface", interface, "--context", 128)
+        metrics = lm_protocol(bench, bundle)
+        yield Result(f"{interface}: KL", metrics.kl, at_most=0.001, detail=describe(metrics))
+        yield Result(f"{interface}: top-1", metrics.top1, at_least=0.98)
+
+
+def long_context(bench: Bench) -> Iterator[Result]:
+    """The last 256 positions of a full context, with single steps from position 2,000."""
+    (row,) = bench.lm_windows("test", 1, 2048)
+    (expected,) = reference(bench, [row], 256)
+    steps = [[token] for token in row[2000:2008]]
+    for interface in INTERFACES:
+        bundle = bench.work / "bundle"
+        run_export(LM, bundle, "--interface", interface, "--context", 2048)
+        session, metrics = coreml_run.Session(coreml_run.load(bundle)), coreml_run.LogitMetrics()
+        calls = [row[:1024], row[1024:2000], *steps, row[2008:]]
+        got = [session.feed(call) for call in (calls if session.layout.is_stateful else [row])]
+        logits = np.concatenate(got)[-256:]
+        metrics.add(expected, logits)
+        one = float(coreml_run.kl_divergence(expected[2000 - 2048], logits[2000 - 2048]))
+        yield Result(f"{interface}: KL", metrics.kl, at_most=0.001, detail=f"{one:.2g} at 2,000")
+        yield Result(f"{interface}: top-1", metrics.top1, at_least=0.98)
+
+
+# The usual route, with the repairs that it needs to convert at all.
+BASELINE = """
+import sys
+import coremltools as ct, numpy as np, torch, transformers
+from coremltools.converters.mil.frontend.torch.torch_op_registry import register_torch_op
+
+@register_torch_op(override=True)
+def alias(context, node):
+    context.add(context[node.inputs[0]], node.name)
+
+class Logits(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            sys.argv[1], dtype=torch.float32, attn_implementation="eager")
+        self.register_buffer("causal", torch.ones(128, 128).tril()[None, None])
+
+    def forward(self, input_ids, attention_mask):
+        mask = (1 - self.causal * attention_mask[:, None, None].float()) * -3e4
+        return self.model(input_ids, attention_mask=mask, use_cache=False).logits
+
+example = tuple(torch.ones(1, 128, dtype=torch.int32) for _ in range(2))
+program = torch.export.export(Logits().eval(), example).run_decompositions({})
+model = ct.convert(program, minimum_deployment_target=ct.target.iOS17, skip_model_load=True)
+model.save(sys.argv[2])
+"""
+
+
+def speed(bench: Bench) -> Iterator[Result]:
+    folder = locate_model(LM).folder
+    flags = ("--interface", "logits", "--context", 128)
+    run_export(LM, bench.work / "bundle", *flags)  # downloads, and warms the file cache for both
+    theirs = measure([sys.executable, "-c", BASELINE, folder, bench.work / "baseline.mlpackage"])
+    ours, _ = run_export(folder, bench.work / "bundle", *flags)
+    yield Result(
+        "export time / torch.export + ct.convert",
+        ours.seconds / theirs.seconds,
+        at_most=0.25,
+        detail=f"{ours.seconds:.1f} s, {ours.peak_bytes / MIB:.0f} MiB against "
+        f"{theirs.seconds:.1f} s, {theirs.peak_bytes / MIB:.0f} MiB",
+    )
+
+
+def compression_speed(bench: Bench) -> Iterator[Result]:
+    folder = locate_model(LM).folder
+    for interface in ("stateful", "logits"):
+        best = dict.fromkeys(("fp16", "int8", "int4"), math.inf)
+        for weights in [*best] * 2:
+            flags = ("--interface", interface, "--weights", weights)
+            run, _ = run_export(folder, bench.work / "bundle", *flags)
+            best[weights] = min(best[weights], run.seconds)
+        for weights in ("int8", "int4"):
+            yield Result(
+                f"{interface}: {weights} time / fp16",
+                best[weights] / best["fp16"],
+                at_most=1.5,
+                detail=f"{best[weights]:.1f} s against {best['fp16']:.1f} s",
+            )
+
+
+def write_large_model(folder: Path) -> None:
+    """A Llama of 1.4 billion parameters in bfloat16: one block of noise, repeated."""
+    hidden, mlp, layers, vocab = 2048, 5632, 30, 49152
+    shapes = {"model.embed_tokens": (vocab, hidden), "model.norm": (hidden,)}
+    layer = {
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+        **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (hidden, hidden)),
+        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (256, hidden)),
+        **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (mlp, hidden)),
+        "mlp.down_proj": (hidden, mlp),
+    }
+    shapes |= {f"model.layers.{i}.{k}": s for i in range(layers) for k, s in layer.items()}
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        span = [end, end := end + 2 * math.prod(shape)]
+        header[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": span}
+    noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(np.float32)
+    block = (noise.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+    folder.mkdir(exist_ok=True)
+    with (folder / "model.safetensors").open("wb") as file:
+        text = json.dumps(header).encode()
+        file.write(len(text).to_bytes(8, "little") + text)
+        for start in range(0, end, len(block)):
+            file.write(block[: end - start])
+    source = locate_model(LM).folder
+    config = json.loads((source / "config.json").read_text())
+    config |= {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 64}
+    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copyfile(source / "tokenizer.json", folder / "tokenizer.json")
+
+
+def memory(bench: Bench) -> Iterator[Result]:
+    large, bundle = bench.work / "large", bench.work / "bundle"
+    write_large_model(large)
+    for name, model in (("SmolLM2", LM), ("synthetic", large)):
+        for weights in ("fp16", "int4"):
+            run, results = run_export(model, bundle, "--weights", weights)
+            size = results["package_bytes"] / MIB
+            yield Result(
+                f"{name}, {weights}: peak MiB",
+                run.peak_bytes / MIB,
+                at_most=1.25 * size + 500,
+                detail=f"{results['parameters']:,} parameters, {size:.0f} MiB, {run.seconds:.0f} s",
+            )
+    shutil.rmtree(large)
+    shutil.rmtree(bundle)
+
+
+def compression(bench: Bench) -> Iterator[Result]:
+    bundle = bench.work / "bundle"
+    fp16 = run_export(LM, bundle)[1]["package_bytes"]
+    size = run_export(LM, bundle, "--weights", "int8")[1]["package_bytes"]
+    metrics = lm_protocol(bench, bundle)
+    yield Result("int8: KL", metrics.kl, at_most=0.006, detail=describe(metrics))
+    yield Result("int8: size / fp16", size / fp16, at_most=0.51, detail=f"{size:,} of {fp16:,} B")
+    size = run_export(LM, bundle, "--weights", "int4")[1]["package_bytes"]
+    metrics = lm_protocol(bench, bundle)
+    yield Result("rounded int4: KL", metrics.kl, detail=f"{describe(metrics)}, {size:,} B")
+
+
+def calibrated(bench: Bench) -> Iterator[Result]:
+    checkpoint, bundle = bench.work / "int4-gptq", bench.work / "bundle"
+    if not checkpoint.exists():
+        flags = ["--type", "int4-weight-only", "--group-size", 32]
+        calib = bench.lm_rows("valid", 128)
+        measure(["torchao-ckpt", "quantize", LM, "-o", checkpoint, *flags, "--calib", calib])
+    size = run_export(checkpoint, bundle)[1]["package_bytes"]
+    whole = sum(path.stat().st_size for path in bundle.rglob("*") if path.is_file())
+    metrics = lm_protocol(bench, bundle)
+    yield Result("calibrated int4: KL", metrics.kl, at_most=0.10, detail=describe(metrics))
+    yield Result(
+        "calibrated int4: package MB",
+        size / 1e6,
+        at_most=95,
+        detail=f"{whole / 1e6:.1f} MB with the tokenizer",
+    )
+
+
+def families(bench: Bench) -> Iterator[Result]:
+    """Export's own check, in the worst interface: real GPT-2s, then the tests' tiny models."""
+    sys.path.insert(0, str(Path(__file__).parents[2] / "packages/coreml-export-llm/tests"))
+    import export_models
+
+    def worst(model: str | Path, interfaces: tuple[Any, ...]) -> float:
+        options = (ExportOptions(i, 256, compile=False, max_kl=1e9) for i in interfaces)
+        manifests = (export(model, bench.work / "bundle", o, force=True) for o in options)
+        return max(manifest.results["fidelity"]["kl"] for manifest in manifests)
+
+    for model in ("distilbert/distilgpt2", "openai-community/gpt2"):
+        yield Result(f"{model}: KL", worst(model, INTERFACES), at_most=0.001)
+    for name in export_models.FAMILIES:
+        folder = export_models.save(export_models.make_model(name), bench.work / f"tiny-{name}")
+        interfaces = ("stateful", "logits") if name == "qwen3.5" else INTERFACES
+        yield Result(f"tiny {name}: KL", worst(folder, interfaces), at_most=0.001)
+
+
+if __name__ == "__main__":
+    cases = (
+        fidelity,
+        long_context,
+        speed,
+        memory,
+        compression,
+        compression_speed,
+        calibrated,
+        families,
+    )
+    main({case.__name__.replace("_", "-"): case for case in cases})
