@@ -1,0 +1,87 @@
+"""The manual is true: its commands run, it names every flag, and its links lead somewhere."""
+
+import argparse
+import re
+import subprocess
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+import pytest
+import typer
+from shell import ROOT, TOOLS, sh
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
+PAGES = sorted(page.relative_to(ROOT).as_posix() for page in PAGES)
+FRAMEWORKS = {"numpy", "torch", "transformers", "coremltools", "huggingface_hub", "tokenizers"}
+
+
+def read(page):
+    return (ROOT / page).read_text("utf-8")
+
+
+def shell_blocks(page):
+    """Blocks marked `sh` are run. Installs and Mac-only commands are marked `console`."""
+    return re.findall(r"^```sh\n(.*?)^```", read(page), re.MULTILINE | re.DOTALL)
+
+
+def module(tool, name=""):
+    return import_module(tool.replace("-", "_") + name)
+
+
+def commands(tool):
+    """Command name -> its long flags, and its text after the options."""
+    cli = module(tool, ".cli")
+    if hasattr(cli, "app"):
+        return {
+            name: ([flag for p in c.params for flag in (*p.opts, *p.secondary_opts)], c.epilog)
+            for name, c in typer.main.get_command(cli.app).commands.items()
+        }
+    (group,) = (a for a in cli.parser()._actions if isinstance(a, argparse._SubParsersAction))
+    return {name: (list(c._option_string_actions), c.epilog) for name, c in group.choices.items()}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if shell_blocks(page)])
+def test_documented_commands_run(page, world):
+    before = set(world.iterdir())
+    sh("\n".join(shell_blocks(page)), world)
+    assert set(world.iterdir()) > before
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_every_command_flag_and_public_name_is_documented(tool):
+    manual = read(f"packages/{tool}/README.md")
+    words = set(re.findall(r"[\w-]+", manual))
+    for name, (flags, epilog) in commands(tool).items():
+        assert f"{tool} {name}" in manual
+        assert f"{tool} {name}" in epilog, "--help needs an example"
+        assert {flag for flag in flags if flag.startswith("--")} - {"--help"} - words == set()
+    package = module(tool)
+    assert set(package.__all__) - words == set()
+    assert all(hasattr(package, name) for name in package.__all__)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", read(page), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_help_version_and_completion(tool, tmp_path):
+    assert sh(f"{tool} --version", tmp_path).stdout == f"{tool} {version(tool)}\n"
+    assert "--show-completion" in sh(f"{tool} --help", tmp_path).stdout
+    script = (
+        f"import sys; from {module(tool).__name__}.cli import main\n"
+        f"names = {list(commands(tool))}\n"
+        "codes = [main([name, flag]) for name in names for flag in ('--help', '--wrong')]\n"
+        "assert set(codes) == {0, 2}, codes\n"
+        f"assert not sys.modules.keys() & {FRAMEWORKS}, sys.modules.keys() & {FRAMEWORKS}"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-500:]

@@ -1,0 +1,155 @@
+"""A folder with tiny seeded models under real Hub names, and the data files that the docs use.
+
+A local folder wins over a Hub id of the same name, so documented commands run here unchanged.
+"""
+
+import json
+import shutil
+
+import torch
+import transformers
+from shell import ENCODER, LLAMA, QWEN, ROOT
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+DECODER = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 2048,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+    "tie_word_embeddings": True,
+}
+
+
+def build(folder):
+    for name in ("notes.txt", "queries.csv"):
+        shutil.copy(ROOT / "tools/demo" / name, folder)
+    paragraphs = (folder / "notes.txt").read_text().strip().split("\n\n")
+    chats = (
+        {"messages": [{"role": "user", "content": first}, {"role": "assistant", "content": rest}]}
+        for first, _, rest in (paragraph.partition(". ") for paragraph in paragraphs)
+    )
+    (folder / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    # Long enough for the row counts in the docs, and no two paragraphs alike.
+    repeated = (f"{n}. {paragraph}" for n in range(8) for paragraph in paragraphs)
+    (folder / "notes.txt").write_text("\n\n".join(repeated) + "\n")
+
+    torch.manual_seed(0)
+    llama = transformers.LlamaConfig(num_hidden_layers=12, **DECODER)
+    save(transformers.LlamaForCausalLM(llama).bfloat16(), folder / LLAMA)
+    save(qwen().bfloat16(), folder / QWEN)
+    for name in (LLAMA, QWEN):
+        save_chat_tokenizer(paragraphs, folder / name)
+    save_encoder(paragraphs, folder / ENCODER)
+
+
+def save(model, folder):
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "norm" in name.lower():
+                weight += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+
+
+def qwen():
+    linear = {
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    }
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    }
+    text = DECODER | linear | {"num_hidden_layers": 8, "head_dim": 32, "rope_parameters": rope}
+    vision = {
+        "depth": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_heads": 2,
+        "out_hidden_size": 64,
+        "patch_size": 4,
+        "num_position_embeddings": 16,
+    }
+    config = transformers.Qwen3_5Config(
+        text_config=text, vision_config=vision, tie_word_embeddings=True
+    )
+    return transformers.Qwen3_5ForConditionalGeneration(config)
+
+
+def save_tokenizer(tokenizer, folder, **config):
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def save_chat_tokenizer(texts, folder):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=512, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    roles = dict(zip(("pad_token", "bos_token", "eos_token"), special, strict=True))
+    save_tokenizer(tokenizer, folder, chat_template=CHAT_TEMPLATE, **roles)
+
+
+def save_encoder(texts, folder):
+    letters = "abcdefghijklmnopqrstuvwxyz0123456789"
+    words = sorted({word for text in texts for word in text.lower().split() if word.isalpha()})
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *letters, *(f"##{c}" for c in letters), *words]
+    vocabulary = {token: index for index, token in enumerate(dict.fromkeys(tokens))}
+    config = transformers.BertConfig(
+        vocab_size=len(vocabulary),
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+    )
+    save(transformers.BertModel(config), folder)
+    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+    tokenizer.add_special_tokens(tokens[:4])
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.decoder = decoders.WordPiece()
+    roles = {f"{token[1:-1].lower()}_token": token for token in tokens[:4]}
+    save_tokenizer(tokenizer, folder, model_max_length=512, **roles)
+    modules = [
+        {
+            "idx": index,
+            "name": str(index),
+            "path": path,
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for index, (path, kind) in enumerate(
+            [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")]
+        )
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    pooling = {"word_embedding_dimension": 64, "pooling_mode_mean_tokens": True}
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
