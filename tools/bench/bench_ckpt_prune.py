@@ -21,7 +21,7 @@ PERPLEXITY_TARGETS = {3: 49, 6: 56}
 CHATS, CHAT_TOKENS = 16, 256
 GB = 10**9
 
-# Both baselines are given the output's tensors: argv is the source, the output, the layers kept.
+# The baselines are given the output's tensors: argv is the source, the output, the layers kept.
 COPY_AND_HASH = """
 import glob, hashlib, json, os, sys
 source, output, layers = sys.argv[1], sys.argv[2], int(sys.argv[3])
@@ -42,6 +42,12 @@ for path in sorted(glob.glob(os.path.join(source, "*.safetensors"))):
                 copy.write(buffer[:count])
                 start += count
         print(digest.hexdigest())
+"""
+# A manifest also needs the hash of the whole input, which that baseline never reads.
+HASH_INPUT = """
+for path in glob.glob(os.path.join(source, "*.safetensors")):
+    with open(path, "rb", buffering=0) as file:
+        print(hashlib.file_digest(file, "sha256").hexdigest())
 """
 SAFE_OPEN = """
 import glob, os, sys
@@ -146,13 +152,12 @@ def forget(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def race(source: Path, kept: int, repeats: int, cold: bool) -> list[Run]:
-    """The best run of ckpt-prune, of copying and hashing, and of safetensors, taken in turns."""
+def race(source: Path, kept: int, scripts: list[str], repeats: int, cold: bool) -> list[Run]:
+    """The best run of ckpt-prune and of each baseline script, taken in turns."""
     output = source.with_name("output")
     commands = [
         ["ckpt-prune", "prune", source, "--layers", kept, "-o", output],
-        [sys.executable, "-c", COPY_AND_HASH, source, output, kept],
-        [sys.executable, "-c", SAFE_OPEN, source, output, kept],
+        *([sys.executable, "-c", script, source, output, kept] for script in scripts),
     ]
     runs: list[list[Run]] = [[] for _ in commands]
     for _ in range(repeats):
@@ -169,6 +174,11 @@ def race(source: Path, kept: int, repeats: int, cold: bool) -> list[Run]:
     return [min(done, key=lambda run: run.seconds) for done in runs]
 
 
+def ratio(name: str, ours: Run, theirs: Run, at_most: float | None = None) -> Result:
+    detail = f"{ours.seconds:.2f} s / {theirs.seconds:.2f} s ({theirs.peak_bytes / MIB:,.0f} MiB)"
+    return Result(name, ours.seconds / theirs.seconds, at_most, detail=detail)
+
+
 def speed(hidden: int, mlp: int, layers: int, bench: Bench) -> Iterator[Result]:
     source = bench.work / "source"
     size = 2 * hidden * (layers * (4 * hidden + 3 * mlp) + 64_000)
@@ -176,23 +186,21 @@ def speed(hidden: int, mlp: int, layers: int, bench: Bench) -> Iterator[Result]:
         sys.exit(f"error: this case needs {2 * size / GB:.0f} GB free in {bench.work}")
     # The large model is read from disk, once; the small one from the page cache, repeatedly.
     large = size > 10 * GB
+    repeats = 1 if large else 3
     try:
         write_llama(source, hidden, mlp, layers)
-        for kept in [layers * 3 // 4] if large else [layers * 3 // 4, layers // 4]:
-            ours, copy, library = race(source, kept, repeats=1 if large else 3, cold=large)
+        kept = layers * 3 // 4
+        ours, copy, library = race(source, kept, [COPY_AND_HASH, SAFE_OPEN], repeats, large)
+        label = f"{size / GB:.1f} GB, {kept} of {layers} layers:"
+        yield ratio(f"{label} time / copy and hash", ours, copy, at_most=1.2)
+        yield Result(f"{label} peak MiB", ours.peak_bytes / MIB, at_most=100)
+        yield ratio(f"{label} time / safe_open + save_file (no hashes)", ours, library)
+        if not large:
+            kept, scripts = layers // 4, [COPY_AND_HASH, COPY_AND_HASH + HASH_INPUT]
+            ours, copy, both = race(source, kept, scripts, repeats, cold=False)
             label = f"{size / GB:.1f} GB, {kept} of {layers} layers:"
-            yield Result(
-                f"{label} time / copy and hash",
-                ours.seconds / copy.seconds,
-                at_most=1.2,
-                detail=f"{ours.seconds:.2f} s / {copy.seconds:.2f} s",
-            )
-            yield Result(f"{label} peak MiB", ours.peak_bytes / MIB, at_most=100)
-            yield Result(
-                f"{label} time / safe_open + save_file",
-                ours.seconds / library.seconds,
-                detail=f"{library.seconds:.2f} s, {library.peak_bytes / MIB:,.0f} MiB, no hashes",
-            )
+            yield ratio(f"{label} time / copy and hash", ours, copy, at_most=1.2)
+            yield ratio(f"{label} time / the same, input hashed too", ours, both, at_most=1.2)
     finally:
         shutil.rmtree(source, ignore_errors=True)
 

@@ -7,7 +7,16 @@ import subprocess
 import sys
 
 import pytest
-from prune_files import config_of, contents, edit_config, llama_shapes, run, write_checkpoint
+from prune_files import (
+    LLAMA,
+    Finished,
+    config_of,
+    contents,
+    edit_config,
+    llama_shapes,
+    run,
+    write_checkpoint,
+)
 
 from ckpt_prune import writer
 from ckpt_prune.selection import parse_count
@@ -165,6 +174,22 @@ def test_nothing_is_lost(model, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(writer, "_chunks", full_disk)
     assert "full" in run(capsys, "prune", model, "--layers", 2, "-o", out, "--force").error()
     assert contents(tmp_path) == before
+
+
+def test_failure_of_the_writing_thread_is_reported(tmp_path):
+    model = write_checkpoint(
+        tmp_path / "in", LLAMA | {"vocab_size": 9000}, llama_shapes(vocab=9000)
+    )
+    script = """
+import resource, sys
+from ckpt_prune.cli import main
+resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+sys.exit(main(["prune", sys.argv[1], "--layers", "2", "-o", sys.argv[2]]))
+"""
+    command = [sys.executable, "-B", "-c", script, model, tmp_path / "out"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "the disk is full" in Finished(done.returncode, done.stdout, done.stderr).error()
+    assert list(tmp_path.iterdir()) == [model]
 
 
 def test_output_that_fails_validation_is_not_published(model, tmp_path, capsys, monkeypatch):

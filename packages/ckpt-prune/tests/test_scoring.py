@@ -206,6 +206,12 @@ def test_rows_of_any_length_and_the_chart(llama, tmp_path, capsys, monkeypatch):
     assert set(sorted(range(8), key=bars.__getitem__)[:2]) == {2, 5}
 
 
+def test_roberta_has_two_positions_fewer_than_its_config_says(tmp_path):
+    config = models.tf.RobertaConfig(**models.BASE | {"pad_token_id": 1})
+    models.tf.RobertaForMaskedLM(config).save_pretrained(tmp_path)
+    assert score(tmp_path, models.write_rows(tmp_path / "rows.jsonl", [[5] * 70])).tokens == 62
+
+
 def test_models_that_cannot_be_scored(llama, tmp_path, capsys):
     calib = llama[3]
     models.save(tmp_path, "llama")

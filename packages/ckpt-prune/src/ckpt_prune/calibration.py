@@ -16,6 +16,8 @@ Tokens = dict[str, list[int]]
 HELD_OUT_EVERY = 6
 # Layer distances settle long before this many tokens.
 RANKING_TOKENS = 4096
+# These number their positions on from the padding id.
+_POSITIONS_FROM_TWO = ("camembert", "mpnet", "roberta", "xlm-roberta")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ def usable_rows(anatomy: Anatomy, rows: Rows) -> list[Tokens]:
     vocabulary = table.shape[0] if table and table.shape else None
     rows.require_model(vocabulary, tokenizer_fingerprint(anatomy.checkpoint.source.folder))
     limit = size_of(anatomy.text_config, "max_position_embeddings", "n_positions")
+    if limit and anatomy.family in _POSITIONS_FROM_TWO:
+        limit -= 2
     # A repeated row could land on both sides of the split.
     distinct: dict[tuple[int, ...], Tokens] = {}
     too_long = 0

@@ -1,9 +1,11 @@
-"""Carry out a plan: copy byte ranges through one small buffer, hashing them on the way."""
+"""Carry out a plan: copy byte ranges through a few small buffers, hashing them on the way."""
 
 import hashlib
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from io import FileIO
-from itertools import groupby
+from itertools import cycle, groupby
 from pathlib import Path
 
 from ckpt_prune.planning import Copy, Plan
@@ -16,8 +18,9 @@ from manifest_common.layout import CONFIG
 from manifest_common.models import ModelSource
 from manifest_common.shards import copy_files, write_index
 
-# Small enough to stay in the processor's cache between being read, hashed and written.
-CHUNK_BYTES = 2**18
+# Together small enough to stay in the processor's cache while they are read, hashed and written.
+CHUNK_BYTES = 2**20
+BUFFERS = 4
 
 _TEMPLATE, _PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
 
@@ -34,22 +37,35 @@ def write_checkpoint(
     if "vision" in plan.removed:
         _adopt_chat_template(source, folder)
     write_index(folder, plan.shards)
-    digests = {}
-    for name, tensors in plan.shards.items():
-        header = encode_header(tensors, plan.metadata)
-        digest = hashlib.sha256(header)
-        chunks = sum(-(-tensor.nbytes // CHUNK_BYTES) for tensor in tensors)
-        with (folder / name).open("wb") as file:
-            file.write(header)
-            for chunk in console.track(_chunks(tensors, replaced), f"Writing {name}", chunks):
-                digest.update(chunk)
-                file.write(chunk)
-            digests[name] = Digest(digest.hexdigest(), file.tell())
-    return digests
+    return {
+        name: _write_shard(folder / name, tensors, plan.metadata, replaced)
+        for name, tensors in plan.shards.items()
+    }
+
+
+def _write_shard(
+    path: Path, tensors: Sequence[Copy], metadata: Mapping[str, str], replaced: Mapping[str, bytes]
+) -> Digest:
+    header = encode_header(tensors, metadata)
+    digest = hashlib.sha256(header)
+    total = sum(-(-tensor.nbytes // CHUNK_BYTES) for tensor in tensors)
+    pending: deque[Future[int]] = deque()
+    # Hashing takes as long as reading and writing together, so another thread does the writing.
+    with path.open("wb") as file, ThreadPoolExecutor(1) as writer:
+        file.write(header)
+        for chunk in console.track(_chunks(tensors, replaced), f"Writing {path.name}", total):
+            pending.append(writer.submit(file.write, chunk))
+            digest.update(chunk)
+            if len(pending) == BUFFERS:  # The oldest chunk's buffer is the next to be filled.
+                pending.popleft().result()
+        for write in pending:
+            write.result()
+        return Digest(digest.hexdigest(), file.tell())
 
 
 def _chunks(tensors: Sequence[Copy], replaced: Mapping[str, bytes]) -> Iterator[memoryview]:
-    buffer = memoryview(bytearray(CHUNK_BYTES))
+    """Yield the tensors' bytes. A chunk stays intact while the next `BUFFERS - 1` are yielded."""
+    buffers = cycle([memoryview(bytearray(CHUNK_BYTES)) for _ in range(BUFFERS)])
     for path, neighbours in groupby(tensors, lambda tensor: tensor.source.file):
         with FileIO(path) as file:
             for tensor in neighbours:
@@ -59,6 +75,7 @@ def _chunks(tensors: Sequence[Copy], replaced: Mapping[str, bytes]) -> Iterator[
                 file.seek(tensor.source.offset)
                 left = tensor.nbytes
                 while left:
+                    buffer = next(buffers)
                     count = file.readinto(buffer[:left])
                     if not count:
                         raise ToolError(f"{path} was truncated while it was being read")
