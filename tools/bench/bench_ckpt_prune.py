@@ -111,7 +111,7 @@ def quality(count: int, bench: Bench) -> Iterator[Result]:
     yield Result("chat perplexity / unrepaired", ours / theirs, at_most=1, detail=detail)
 
 
-def write_llama(folder: Path, hidden: int, mlp: int, layers: int) -> None:
+def write_llama(folder: Path, hidden: int, mlp: int, layers: int, cached: bool) -> None:
     """A well-formed bfloat16 Llama of random bytes, in 5 GB shards."""
     vocabulary = 32_000
     per_layer = {f"self_attn.{name}_proj": (hidden, hidden) for name in "qkvo"}
@@ -132,6 +132,9 @@ def write_llama(folder: Path, hidden: int, mlp: int, layers: int) -> None:
             left = sum(tensor.nbytes for tensor in tensors)
             while left:
                 left -= file.write(noise[:left])
+                if not cached and left // len(noise) % 8 == 0:
+                    os.fsync(file.fileno())
+                    forget(folder)
     write_index(folder, shards)
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -188,7 +191,7 @@ def speed(hidden: int, mlp: int, layers: int, bench: Bench) -> Iterator[Result]:
     large = size > 10 * GB
     repeats = 1 if large else 3
     try:
-        write_llama(source, hidden, mlp, layers)
+        write_llama(source, hidden, mlp, layers, cached=not large)
         kept = layers * 3 // 4
         ours, copy, library = race(source, kept, [COPY_AND_HASH, SAFE_OPEN], repeats, large)
         label = f"{size / GB:.1f} GB, {kept} of {layers} layers:"
