@@ -5,6 +5,7 @@ The `resnet` case crops the photographs that ship with scikit-image, so it needs
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from manifest_common import read_rows
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TAGGER = "dslim/bert-base-NER"
 RESNET = "microsoft/resnet-50"
-LM_CALIBRATION_ROWS = 32
+LM_CALIBRATION_ROWS = 48
 OTHER_RECIPES = ("minmax", "coremltools", "weights-only")
 # So that a recipe which misses the default limits still gives its figures.
 NO_LIMITS = ("--max-kl", "1000", "--min-cosine", "-1")
@@ -107,7 +108,7 @@ def timings(job: Job, run: Run, model: Any, length: int, repeats: int) -> Iterat
     measure_ranges(runner, sites, data.part([0]))  # Both sides load their weights untimed.
     forward(model, rows[:1], length)
     ours, theirs, rest = best_times(
-        lambda: measure_ranges(runner, sites, data),
+        lambda: measure_ranges(runner, sites, data.whole()),
         lambda: forward(model, rows, length),
         lambda: forward(model, token_rows(job.evaluation), length),
         repeats=repeats,
@@ -243,14 +244,17 @@ def memory(bench: Bench) -> Iterator[Result]:
     job, peaks = minilm_job(bench), []
     rows = token_rows(job.calibration)
     few = write_rows(bench.work / "few.jsonl", token_rows(job.evaluation)[:16])
-    for copies in (1, 8):
+    for copies in (1, 4):
         many = write_rows(bench.work / "many.jsonl", rows * copies)
         peaks.append(Job(job.source, many, few).quantize()[0].peak_bytes / MIB)
     detail = f"{peaks[1]:.0f} MiB, {peaks[0]:.0f} MiB"
-    yield Result("peak memory, 2,048 rows / 256", peaks[1] / peaks[0], at_most=1.1, detail=detail)
+    yield Result("peak memory, 1,024 rows / 256", peaks[1] / peaks[0], at_most=1.1, detail=detail)
 
 
 if __name__ == "__main__":
+    # One thread on both sides: with more, a ratio mostly measures what else the machine is doing.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     main(

@@ -38,7 +38,7 @@ def searched(path, data):
     source = open_source(path)
     plan, samples = make_plan(source, Policy()), open_data(data, source, "data").whole()
     runner = Runner(source.package, find_outputs(source, "auto"))
-    return plan, runner, samples, searched_choices(plan, runner, samples)
+    return plan, runner, samples, searched_choices(plan, runner, samples, samples.data.part([]))[0]
 
 
 @pytest.mark.parametrize("recipe", ["smooth", "minmax", "coremltools"])
@@ -174,6 +174,23 @@ def test_the_most_harmful_input_goes_back_to_float16_until_the_limit_holds(tmp_p
     with pytest.raises(CheckFailed) as failure:
         quantize(source, tmp_path / "b.mlpackage", data, Policy(min_int8_share=0.8))
     assert failure.value.manifest.results["int8_share"] == 1
+
+
+def test_trials_use_ranges_that_have_not_seen_their_samples(tmp_path):
+    x = np.random.default_rng(0).uniform(-1, 1, (12, 1, 64))
+    last = int(np.random.default_rng(0).permutation(12)[-1])  # Trials take from this end.
+    x[last, 0, 0] = 9
+    np.savez(tmp_path / "x.npz", x=x)
+    plan, runner, samples, _ = searched(one_linear(tmp_path / "in.mlpackage"), tmp_path / "x.npz")
+    tried = samples.data.part([last])
+    (final,), (trial,) = searched_choices(plan, runner, samples, tried)
+    assert final.seen.high.max() == 9 and trial.seen.high.max() <= 1
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_very_few_samples_are_enough_to_run(encoder, tmp_path, out, count):
+    data = models.write_rows(tmp_path / "rows.jsonl", models.token_rows(count))
+    assert quantize(encoder, out, data, Policy(**LOOSE)).results["fidelity"]["cosine"] > 0.9
 
 
 def test_a_rare_harmless_outlier_is_clipped(tmp_path, out):

@@ -68,27 +68,29 @@ class Builder:
     def _search(self, samples: Part) -> Tuned:
         plan = self.plan
         runner = self._runner(plan.source.package)
-        choices = searched_choices(plan, runner, samples)
         references = self._references(runner, samples)
+        choices, stand_ins = searched_choices(plan, runner, samples, samples.data.part(references))
+        for_trials = {choice.site: choice for choice in stand_ins}
         del runner
 
         def measure(kept: list[Choice], correct_biases: bool) -> float:
-            self._write(kept, correct_biases)
+            self._write([for_trials[choice.site] for choice in kept], correct_biases)
             candidate, fidelity = self._runner(open_package(self.path)), self._fidelity()
-            for sample, expected in console.track(references, "Trying a candidate"):
+            for sample, expected in console.track(references.values(), "Trying a candidate"):
                 fidelity.add(expected, candidate.outputs(sample))
             return fidelity.strain()
 
         return tune(choices, drop_order(choices, plan.shares, plan.policy.min_int8_share), measure)
 
-    def _references(self, runner: Runner, samples: Part) -> list[tuple[Sample, list[Tensor]]]:
-        chosen = shuffled(samples, self.plan.policy.seed)[::-1][:_TRIAL_SAMPLES]
-        # Taken in shuffled order: the start of a sorted file must not fill the quota alone.
-        references: list[tuple[Sample, list[Tensor]]] = []
+    def _references(self, runner: Runner, samples: Part) -> dict[int, tuple[Sample, list[Tensor]]]:
+        """The samples for trials by index, at most a quarter of all, with the source's outputs."""
+        count = min(max(len(samples) // 4, 1), _TRIAL_SAMPLES)
+        references = {}
         vectors = elements = 0
-        for sample in map(samples.data.read, chosen):
+        for index in shuffled(samples, self.plan.policy.seed)[::-1][:count]:
+            sample = samples.data.read(index)
             outputs = [output.clone() for output in runner.finite_outputs(sample)]
-            references.append((sample, outputs))
+            references[index] = (sample, outputs)
             vectors += min(len(output) for output in outputs)
             elements += sum(output.numel() for output in outputs)
             if elements >= _TRIAL_ELEMENTS or (vectors >= _TRIAL_VECTORS and len(references) >= 8):

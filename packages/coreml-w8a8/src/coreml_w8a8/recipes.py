@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
@@ -11,8 +13,9 @@ from manifest_common import console
 from .calibration import Part, Sample, token_sample
 from .execution import Runner
 from .folding import can_smooth, find_fold
+from .placement import Site
 from .planning import Plan
-from .ranges import measure_ranges
+from .ranges import Range, measure_ranges
 from .sensitivity import measure_sensitivity
 from .smoothing import Choice, plain_choice, search_choice
 
@@ -34,12 +37,25 @@ def shuffled(samples: Part, seed: int) -> list[int]:
     return [int(i) for i in np.random.default_rng(seed).permutation(sorted(samples.indices))]
 
 
-def searched_choices(plan: Plan, runner: Runner, samples: Part) -> list[Choice]:
+def searched_choices(
+    plan: Plan, runner: Runner, samples: Part, tried: Part
+) -> tuple[list[Choice], list[Choice]]:
+    """Choices whose ranges cover all samples, and the same with the `tried` ones left out.
+
+    A range never clips the samples that it came from, so a trial on those would flatter it.
+    """
     source, policy, sites = plan.source, plan.policy, plan.sites
     probed = _probe_samples(samples, policy.seed)
-    rest = samples.data.part(samples.indices - probed.indices or probed.indices)
-    unprobed = measure_ranges(runner, sites, console.track(rest, "Calibrating", len(rest)))
-    remaining = measure_ranges(runner, sites, probed)
+    rest = samples.data.part(samples.indices - probed.indices - tried.indices)
+    parts = {
+        part: measure_ranges(runner, sites, console.track(part, "Calibrating", len(part)))
+        for part in (rest, probed, tried)
+        if part
+    }
+
+    def covering(site: Site, without: Part | None) -> Range:
+        found = [ranges[site] for part, ranges in parts.items() if part != without]
+        return reduce(or_, found) if found else covering(site, None)
 
     function, device = source.flow.function.name, str(runner.model.device)
     probes = measure_sensitivity(
@@ -50,23 +66,23 @@ def searched_choices(plan: Plan, runner: Runner, samples: Part) -> list[Choice]:
         len(probed),
         policy.seed,
     )
-    choices = []
+    final, for_trials = [], []
     for site in console.track(sites, "Searching"):
         smooth = can_smooth(source.flow, site, plan.weights)
         fold = find_fold(source.flow, site, plan.weights, policy) if smooth else ()
-        choices.append(
-            search_choice(
-                source.flow,
-                site,
-                probes.pop(site),
-                unprobed[site],
-                unprobed[site] | remaining[site],
-                policy.activations,
-                smooth and (bool(fold) or not site.in_block),
-                fold,
-            )
+        choice, trial = search_choice(
+            source.flow,
+            site,
+            probes.pop(site),
+            covering(site, without=probed),
+            [covering(site, None), covering(site, without=tried)],
+            policy.activations,
+            smooth and (bool(fold) or not site.in_block),
+            fold,
         )
-    return choices
+        final.append(choice)
+        for_trials.append(trial)
+    return final, for_trials
 
 
 def _probe_samples(samples: Part, seed: int) -> Part:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -50,13 +51,15 @@ def search_choice(
     site: Site,
     probe: Probe,
     unprobed: Range,
-    seen: Range,
+    ranges: Sequence[Range],
     dtype: str,
     smooth: bool,
     fold: tuple[Fold, ...],
-) -> Choice:
-    """Candidates are built from the `unprobed` samples' range, so that one which only fits the
-    samples it has seen pays for that. The winner is then rebuilt from the range of all samples.
+) -> list[Choice]:
+    """The best exponent and clipping, applied to each of `ranges`.
+
+    Candidates are built from the range of the `unprobed` samples, so that one which fits only
+    the samples it has seen pays for that.
     """
     x = probe.values.float()
     weights = _Weights(flow, site, probe, x) if smooth else None
@@ -79,22 +82,27 @@ def search_choice(
     exponent = min(results, key=lambda candidate: results[candidate][0])
     least, clip = results[exponent]
 
-    factors = weights.factors(seen, exponent) if weights and exponent is not None else None
-    grid = _grid(seen, factors, clip, dtype)
-    scaled = x if factors is None else x * factors
+    plain_harm = harm(None, (1.0,))[0]
     share = probe.position_cost / probe.position_cost.sum().clamp_min(1e-30)
-    return Choice(
-        site,
-        seen,
-        grid,
-        factors,
-        fold if factors is not None else (),
-        exponent,
-        clip,
-        harm=max(least, 0.0),
-        plain_harm=harm(None, (1.0,))[0],
-        means=(share @ scaled, share @ grid.snap(scaled)),
-    )
+
+    def applied(seen: Range) -> Choice:
+        factors = weights.factors(seen, exponent) if weights and exponent is not None else None
+        grid = _grid(seen, factors, clip, dtype)
+        scaled = x if factors is None else x * factors
+        return Choice(
+            site,
+            seen,
+            grid,
+            factors,
+            fold if factors is not None else (),
+            exponent,
+            clip,
+            harm=max(least, 0.0),
+            plain_harm=plain_harm,
+            means=(share @ scaled, share @ grid.snap(scaled)),
+        )
+
+    return [applied(seen) for seen in ranges]
 
 
 def _grid(seen: Range, factors: Tensor | None, clip: float, dtype: str) -> Grid:

@@ -14,7 +14,7 @@ from itertools import accumulate
 from .placement import Site
 from .smoothing import Choice
 
-# Trials run on calibration samples, which flatter the result, so they must beat the limit.
+# Trials use few samples, so they must beat the limit by a margin for chance.
 AIM = 0.85
 _CLOSE_ENOUGH = 0.9
 _MAX_TRIALS = 6
