@@ -119,8 +119,8 @@ NEEDS_LIST = {
     "layer_types": """
         bailing_hybrid beam cohere2_moe cohere_compass_text cwm deepseek_v4 dory dots1
         dots3_note_text ergo exaone4 exaone_moe flint gemma4_text gemma4_unified_text granite_swa
-        granitemoe_swa inkling_text kimi_linear kolibri1 kolibri1_1 lfm3 mimo_v2_flash neomme
-        olmo_hybrid qwen4_exp_text qwen4_moe_text qwen4_text ultrabert
+        granitemoe_swa inkling_text kimi_linear kolibri1 kolibri1_1 lara_mini lfm3 mimo_v2_flash
+        neomme olmo_hybrid qwen4_exp_text qwen4_moe_text qwen4_text ultrabert
     """,
     "mlp_layer_types": """
         axk1 axk2 beam deepseek_v4 dots3_note_text ergo glm4_moe_lite hy_v3 kimi_linear laguna
