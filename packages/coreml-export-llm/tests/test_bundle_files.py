@@ -15,6 +15,7 @@ import pytest
 import coreml_run
 from coreml_export_llm import ExportOptions, compile_bundle, compiling, export
 from manifest_common import Output, read_manifest, verify
+from manifest_common.fingerprint import tokenizer_fingerprint
 from manifest_common.hashing import hash_file, hash_path
 
 QUICK = ("--context", 48, "--no-verify")
@@ -73,6 +74,8 @@ def test_metadata_comes_from_the_model(run, editable):
 def test_tokenizer_files_are_unchanged(llama, llama_bundle):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         assert (llama_bundle / "tokenizer" / name).read_bytes() == (llama / name).read_bytes()
+    recorded = coreml_run.open_package(llama_bundle).metadata["corefit.tokenizer_fingerprint"]
+    assert recorded == tokenizer_fingerprint(llama)
     decoder = json.loads((llama_bundle / "tokenizer/token_decoder.json").read_bytes())
     assert decoder == {str(i): token for token, i in models.tokenizer().get_vocab().items()}
 
@@ -109,6 +112,7 @@ def test_the_delta_rules_bound_and_states_are_stated(run, tmp_path):
     run("export", folder, "-o", "c", "--interface", "swift-transformers").refused("Qwen3.5", "64")
 
 
+@pytest.mark.filterwarnings("ignore:Some dimensions in the input shape are unknown")
 @pytest.mark.parametrize("name", ["llama", "qwen3.5"])
 def test_decoding_survives_coremltools_own_passes(name, tmp_path):
     """They re-check every op's types, and merge state reads if there is more than one."""

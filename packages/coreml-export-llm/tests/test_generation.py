@@ -109,6 +109,7 @@ def test_a_character_that_spans_tokens_is_streamed_whole():
 
 def test_bad_requests(run, bundle, llama):
     run("generate", llama, "Hi").refused(".mlpackage")
+    run("generate", bundle, "caf\udce9").refused("UTF-8", code=2)
     run("generate", bundle, "Hi", "--top-k", 5).refused("--temperature", code=2)
     run("generate", bundle, "Hi", "--raw", "--system", "x").refused("--system", code=2)
     edit_json(bundle / "metadata.json", sequence_length="48")

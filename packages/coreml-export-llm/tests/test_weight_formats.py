@@ -36,7 +36,7 @@ def quantize(folder, kind, *, table=False, scale_type=torch.float16, zero_point=
     metadata, dense, parts = {"format": "pt"}, {}, {}
     for name, weight in list(tensors.items()):
         is_table = "embed_tokens" in name
-        if weight.ndim != 2 or "lm_head" in name or (is_table and not table):
+        if weight.ndim != 2 or (is_table and not table):
             continue
         rows, columns = weight.shape
         own = "int8" if is_table else kind
@@ -105,6 +105,27 @@ def test_a_plain_table_becomes_int8_with_a_notice_unless_kept(run, editable):
     assert "--embedding-weights fp16 keeps it" in done.err
     done = run("export", editable, "-o", "b", "--no-verify", "--embedding-weights", "fp16")
     assert done.json["results"]["matrices"] == {"int4": 14, "fp16": 1}
+
+
+def test_an_int8_checkpoint_keeps_its_plain_table_unless_asked(run, editable):
+    quantize(editable, "int8")
+    results = [
+        run("export", editable, "-o", "b", "--no-verify", "--force", *flags).json["results"]
+        for flags in ((), ("--weights", "int8"))
+    ]
+    assert [r["matrices"] for r in results] == [{"int8": 14, "fp16": 1}, {"int8": 15}]
+    assert [r["matrices_carried_over"] for r in results] == [14, 14]
+
+
+def test_an_int4_head_and_int4_gates_are_kept_or_converted_as_asked(run, tmp_path):
+    folder = models.save(models.make_model("qwen3.5"), tmp_path / "m")
+    _, parts = quantize(folder, "int4", table=True)
+    flags = ("--interface", "logits", "--context", 16)
+    kept = run("export", folder, "-o", "a", *flags).json["results"]
+    assert kept["matrices_carried_over"] == len(parts) and "lm_head_weight" in parts
+    converted = run("export", folder, "-o", "b", *flags, "--weights", "int8").json["results"]
+    assert converted["minimum_os"] == "iOS17"
+    assert converted["matrices"] == {"int8": len(parts) - 4, "fp16": 4}
 
 
 def test_scales_that_float16_cannot_hold_are_reported(run, editable):

@@ -37,7 +37,7 @@ def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[
         "state_names": list(signature.states),
         "output_name": OUTPUT,
         "logits_width": plan.arch.vocab,
-        "vocab_size": plan.tokenizer.get_vocab_size(),
+        "vocab_size": max(plan.tokenizer.get_vocab().values()) + 1,
         "tokenizer_dir": TOKENIZER_DIR,
         "bos_token_id": plan.special.bos,
         "eos_token_ids": list(plan.special.eos),

@@ -58,7 +58,7 @@ def export(
         Weights | None, Option(help="Default: a quantized checkpoint's own format, else fp16.")
     ] = None,
     embedding_weights: Annotated[
-        Weights | None, Option(help="The table and head. Default: int8 if the rest is compressed.")
+        Weights | None, Option(help="The table and head. Default: as --weights; int8 beside int4.")
     ] = None,
     group_size: Annotated[
         int | None, Option(metavar="N", help="Weights that share an int4 scale. Default: 32.")

@@ -33,11 +33,11 @@ class Format:
 
 @dataclass(frozen=True)
 class Policy:
-    """``weights`` names the package as a whole; ``asked`` is what the caller gave for it."""
+    """``weights`` names the package as a whole. What was not asked for follows the checkpoint."""
 
     weights: Weights
     asked: Weights | None
-    tables: Weights
+    asked_tables: Weights | None
     group_size: int | None
 
     @classmethod
@@ -45,19 +45,23 @@ class Policy:
         found = tensors.stored_formats()
         stored: Weights = "int4" if "int4" in found else "int8" if "int8" in found else "fp16"
         weights = options.weights or stored
-        tables: Weights = "fp16" if weights == "fp16" else "int8"
-        if options.weights is None and tensors.table.stored == "int8":
-            tables = "int8"
-        tables = options.embedding_weights or tables
-        if options.group_size and "int4" not in (weights, tables):
+        if options.group_size and "int4" not in (weights, options.embedding_weights):
             raise UsageError("--group-size is for int4; add --weights int4")
-        return cls(weights, options.weights, tables, options.group_size)
+        return cls(weights, options.weights, options.embedding_weights, options.group_size)
+
+    def _wanted(self, matrix: Matrix, own: Weights) -> Weights:
+        if matrix.is_table:
+            if self.asked_tables:
+                return self.asked_tables
+            if self.weights == "int4":  # a float16 table would be half of a small model
+                return "int8" if own == "fp16" else own
+        elif matrix.name.endswith(_GATES) and self.asked not in (None, own):
+            return "fp16"
+        return self.asked or own
 
     def format(self, matrix: Matrix) -> Format:
-        own: Weights = matrix.stored if matrix.stored in ("int8", "int4") else "fp16"
-        kind = self.tables if matrix.is_table else self.asked or own
-        if matrix.name.endswith(_GATES) and kind != "fp16":
-            kind = own
+        own = _own_format(matrix)
+        kind = self._wanted(matrix, own)
         if kind == own != "fp16" and (kind == "int8" or self.group_size in (None, matrix.group)):
             return Format(kind, matrix.group, exact=True)
         group = self.group_size or DEFAULT_GROUP_SIZE
@@ -73,25 +77,20 @@ class Policy:
         for (stored, kind), count in changed.items():
             yield f"{count} {stored} matrices are dequantized, then stored as {kind}."
         undivided = [
-            m.name
-            for m, f in formats.items()
-            if (self.tables if m.is_table else self.asked) == "int4"
-            and f.kind == "int8"
-            and not m.name.endswith(_GATES)
+            m.name for m, f in formats.items() if f.kind != self._wanted(m, _own_format(m))
         ]
         if undivided:
             yield (
                 f"{len(undivided)} matrices, such as {undivided[0]}, are int8: groups of "
                 f"{self.group_size or DEFAULT_GROUP_SIZE} do not divide their width."
             )
-        rounded_table = any(
-            m.is_table and f.kind != "fp16" and not f.exact for m, f in formats.items()
-        )
-        if rounded_table and self.asked is None and self.weights != "fp16":
-            yield (
-                f"The checkpoint's embedding table is rounded to {self.tables}; "
-                "--embedding-weights fp16 keeps it."
-            )
+        rounded = any(m.is_table and f.kind != "fp16" and not f.exact for m, f in formats.items())
+        if rounded and not (self.asked or self.asked_tables):
+            yield "The embedding table is rounded to int8; --embedding-weights fp16 keeps it."
+
+
+def _own_format(matrix: Matrix) -> Weights:
+    return matrix.stored if matrix.stored in ("int8", "int4") else "fp16"
 
 
 class Conversion:
@@ -131,6 +130,7 @@ class Conversion:
             yield values
 
     def _round(self, floats: Floats) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
+        values: NDArray[Any]
         zeros = None
         if self.target.kind == "int8":
             values, scales = round_int8(floats)

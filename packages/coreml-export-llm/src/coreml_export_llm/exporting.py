@@ -97,7 +97,7 @@ def export(
             options,
             context=plan.signature.context,
             weights=plan.policy.weights,
-            embedding_weights=plan.policy.tables,
+            embedding_weights=plan.policy.format(plan.tensors.table).kind,
             name=name,
             model_id=model_id,
             max_kl=max_kl if check_rows else None,

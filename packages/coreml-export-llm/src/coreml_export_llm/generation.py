@@ -61,13 +61,16 @@ def generate(
 def encode_prompt(
     folder: Path, tokenizer: Tokenizer, prompt: str, system: str | None, chat: bool
 ) -> list[int]:
+    try:
+        f"{system}{prompt}".encode()
+    except UnicodeEncodeError:
+        raise UsageError("the prompt is not valid UTF-8; check the terminal's encoding") from None
     settings = read_settings(folder)
     template = _chat_template(folder, settings) if chat else None
     if template is None:
         if system is not None:
             raise UsageError("--system needs a chat template, and none is in use")
         return list(tokenizer.encode(prompt).ids)
-    from jinja2 import TemplateError
     from transformers.utils.chat_template_utils import render_jinja_template  # a Jinja sandbox
 
     messages = [{"role": "system", "content": system}] if system is not None else []
@@ -77,7 +80,7 @@ def encode_prompt(
         (text,), _ = render_jinja_template(
             [messages], chat_template=template, add_generation_prompt=True, **tokens
         )
-    except TemplateError as error:
+    except Exception as error:  # a template can raise whatever its expressions do
         raise ToolError(f"the chat template failed: {error}; --raw skips it") from error
     # The template writes its own BOS.
     return list(tokenizer.encode(text, add_special_tokens=False).ids)

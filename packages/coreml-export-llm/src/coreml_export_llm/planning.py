@@ -100,6 +100,13 @@ def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
         console.note(
             "int4 needs iOS 18 or macOS 15, so the package's target is raised from iOS 17."
         )
+    if signature.interface == "swift-transformers" and (
+        switch := arch.rope_switch(signature.context)
+    ):
+        console.warn(
+            f"LongRoPE needs the text fed again once it passes {switch} tokens, which "
+            f"swift-transformers does not do; --context {switch} avoids that"
+        )
     if unused := tensors.unused():
         console.warn(
             f"{len(unused)} stored tensors, such as {unused[0]}, are not in the model that "

@@ -49,7 +49,8 @@ def build_program(
 
     from coreml_export_llm.network.building import MilGraph
 
-    opset = 18 if signature.states or "int4" in (policy.weights, policy.tables) else 17
+    kinds = {policy.weights, *(policy.format(m).kind for m in (tensors.table, tensors.head))}
+    opset = 18 if signature.states or "int4" in kinds else 17
     declared = _declare(ct, signature)
     placeholders = {
         item.name: mil.Builder.placeholder(item.shape.symbolic_shape, item.dtype)

@@ -37,6 +37,7 @@ def read_raw(info: TensorInfo, rows: slice = slice(None)) -> NDArray[Any]:
 
 def read_floats(info: TensorInfo, rows: slice = slice(None)) -> Floats:
     raw = read_raw(info, rows)
+    values: Floats
     if info.dtype == "BF16":  # the upper half of a float32
         values = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
     elif info.dtype == "F8_E4M3":
