@@ -216,6 +216,25 @@ def test_matmul_weights_are_scaled_per_output_channel(tmp_path, out, side, trans
     assert (error.max(1 - axis) <= np.abs(weight).max(1 - axis) / 200).all()
 
 
+def test_masks_stay_exact_even_where_weights_usually_stand(tmp_path):
+    w, triangle = models.Weights(), np.triu(np.ones((64, 64), HALF), 1)
+
+    def build(x, position):
+        x = mb.matmul(x=w.linear(x, 64, "y"), y=mb.const(val=triangle, name="running_sum"))
+        table = mb.const(val=triangle * HALF(-65504), name="causal")
+        return mb.softmax(x=mb.add(x=x, y=mb.gather(x=table, indices=position)))
+
+    inputs = {"x": models.floats(1, 64), "position": mb.TensorSpec((1,), models.types.int32)}
+    plan = preview(models.save(tmp_path / "in.mlpackage", build, inputs))
+    assert [entry["name"] for entry in plan["float16"]] == ["running_sum", "causal"]
+
+
+def test_a_table_with_outliers_earns_a_warning(command, tmp_path):
+    source = models.encoder(tmp_path / "in.mlpackage", pad_value=200)
+    assert "--embeddings per-row" in command("quantize", source, "--dry-run").err
+    assert command("quantize", source, "--dry-run", "--embeddings", "per-row").err == ""
+
+
 def test_the_threshold_is_2048_elements(tmp_path):
     w = models.Weights()
 

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from coreml_run import multiply_adds
-from coreml_run.graph import Constant, Function
-from manifest_common import ToolError, UsageError
+from manifest_common import ToolError, UsageError, console
 from manifest_common.sizes import format_size
 
 from .artifacts import carried_files
 from .dataflow import Dataflow
+from .grids import to_tensor
 from .placement import Site, find_sites
 from .policy import Policy, matches
 from .source import Source
 from .weights import MIN_ELEMENTS, Kept, Weight, find_weights
+
+_COARSE = 0.1  # The relative error of an embedding that is worth a warning.
 
 
 @dataclass(frozen=True)
@@ -54,15 +56,16 @@ def make_plan(source: Source, policy: Policy) -> Plan:
                 f"--skip {pattern!r} matches no op. It must fit a whole name, such as "
                 f"{example!r}; use * for the rest"
             )
-    elsewhere = {c.blob for other in other_flows for c in _constants(other.function) if c.blob}
+    elsewhere = {blob for other in other_flows for blob in _blobs(other)}
     weights, kept_weights = find_weights(flow, policy, elsewhere)
-    here = {c.blob for c in _constants(flow.function) if c.blob}
+    here = _blobs(flow)
     others = [(other, find_weights(other, policy, here | elsewhere)[0]) for other in other_flows]
     if not weights:
         raise ToolError(
             f"{source.package.name} has nothing to quantize: no linear, conv, matmul or embedding "
             f"weight of {MIN_ELEMENTS:,} elements or more{' is left by --skip' * bool(policy.skip)}"
         )
+    _warn_of_coarse_tables(weights.values())
     sites, kept_inputs = find_sites(flow, weights, policy)
 
     products = multiply_adds(source.package, flow.function.name)
@@ -79,8 +82,21 @@ def make_plan(source: Source, policy: Policy) -> Plan:
     return Plan(source, policy, weights, others, sites, shares, kept_weights + kept_inputs, least)
 
 
-def _constants(function: Function) -> Iterable[Constant]:
-    return function.constants.values()
+def _warn_of_coarse_tables(weights: Iterable[Weight]) -> None:
+    for weight in weights:
+        if weight.axis is None:
+            table = to_tensor(weight.constant.array())
+            step = float(table.max().clamp_min(0) - table.min().clamp_max(0)) / 255
+            typical = float(table.norm(dim=1).median()) / table.shape[1] ** 0.5
+            if typical and (error := step / 12**0.5 / typical) > _COARSE:
+                console.warn(
+                    f"outliers in {weight.name!r} cost a typical row {min(error, 1):.0%} error on "
+                    "one shared grid; --embeddings per-row avoids that"
+                )
+
+
+def _blobs(flow: Dataflow) -> set[tuple[str, int]]:
+    return {constant.blob for constant in flow.function.constants.values() if constant.blob}
 
 
 def _least_bytes(source: Source, functions: list[tuple[Dataflow, dict[str, Weight]]]) -> int:

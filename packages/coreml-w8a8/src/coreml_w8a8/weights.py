@@ -7,9 +7,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from coreml_run.graph import Constant, Op
 
 from .dataflow import FLOATS, Dataflow
+from .grids import to_tensor
 from .policy import Policy
 
 MIN_ELEMENTS = 2048
@@ -97,6 +100,8 @@ def _reason_to_keep(flow: Dataflow, policy: Policy, name: str, axes: set[int | N
         return "its readers disagree on the channel axis"
     if all(op.type == "gather" for op in readers) and not _is_embedding(flow, name):
         return "a mask or rotary table, not an embedding"
+    if all(op.type == "matmul" for op in readers) and _is_mask(flow, name):
+        return "a mask, not a weight"
     return None
 
 
@@ -116,6 +121,12 @@ def _channel_axis(flow: Dataflow, op: Op, name: str) -> int | None:
     return None
 
 
+def _is_mask(flow: Dataflow, name: str) -> bool:
+    """Running sums and shifts are often written as a product with zeros and ones."""
+    values = flow.function.constants[name].array().reshape(-1)
+    return all(np.isin(part, (-1, 0, 1)).all() for part in (values[:MIN_ELEMENTS], values))
+
+
 # Ops that only move the rows that a look-up returned.
 _LAYOUT = {"cast", "expand_dims", "identity", "reshape", "squeeze", "tile", "transpose"}
 _LAYOUT |= {"concat", "slice_by_index", "slice_by_size", "split"}
@@ -125,8 +136,8 @@ def _is_embedding(flow: Dataflow, name: str) -> bool:
     """Rotary tables are looked up too, but multiply activations; masks end in a softmax."""
     if len(flow.shape(name)) != 2:
         return False
-    values = flow.function.constants[name].array()
-    if not -1e3 < values.min() <= values.max() < 1e3:
+    values = to_tensor(flow.function.constants[name].array())
+    if values.min() <= -1e4:
         return False
     pending = [value.name for op in flow.readers[name] for value in op.outputs]
     while pending:
