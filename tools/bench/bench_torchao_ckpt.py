@@ -10,6 +10,7 @@ from typing import Any
 from harness import LM, MIB, Bench, Result, Run, main, measure
 
 TOOL = Path(sys.executable).with_name("torchao-ckpt")
+INT4 = ("--type", "int4-weight-only", "--group-size", 32)
 
 # What one writes without this tool. The head stays plain, as in the core profile.
 BASELINE = """
@@ -80,15 +81,14 @@ def int8(bench: Bench) -> Iterator[Result]:
 
 
 def int4(bench: Bench) -> Iterator[Result]:
-    flags = ("--type", "int4-weight-only", "--group-size", 32)
-    results = quantize(bench, *flags, "--calib", bench.lm_rows("valid", 128))
+    results = quantize(bench, *INT4, "--calib", bench.lm_rows("valid", 128))
     yield fidelity("int4, GPTQ", results, at_most=0.095)
     share = results["quantized_bytes"] / results["quantized_source_bytes"]
     yield Result("int4 layers' bytes / bf16", share, at_most=0.30)
-    yield fidelity("int4, rounded", quantize(bench, *flags))
 
 
 def other_types(bench: Bench) -> Iterator[Result]:
+    yield fidelity("int4, rounded", quantize(bench, *INT4))
     for kind in ("int8-dynamic", "float8-weight-only", "float8-dynamic"):
         yield fidelity(kind, quantize(bench, "--type", kind))
 

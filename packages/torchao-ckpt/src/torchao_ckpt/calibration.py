@@ -24,6 +24,7 @@ from torchao_ckpt.skeleton import Skeleton
 from torchao_ckpt.storage import read_tensor
 
 _BATCH_TOKENS = 1024
+_STRIP_ROWS = 192
 
 
 @dataclass
@@ -195,10 +196,15 @@ def _hessians(
             width = tokens.shape[1]
             if (sharing := tuple(readers)) not in sums:
                 sums[sharing] = tokens.new_zeros(width, width)
-            sums[sharing].addmm_(tokens.T, tokens)
+            # The matrix is symmetric, so strips along its upper half do.
+            for start in range(0, width, _STRIP_ROWS):
+                strip = slice(start, start + _STRIP_ROWS)
+                sums[sharing][strip, start:].addmm_(tokens[:, strip].T, tokens[:, start:])
         seen.clear()
     for hook in hooks:
         hook.remove()
+    for total in sums.values():
+        total.triu_().add_(total.triu(1).T)
 
     uses = [key for sharing in sums for key in sharing]
     if len(uses) == len(set(uses)):

@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass
 from math import prod
 from typing import Any
 
-from manifest_common import Checkpoint, open_checkpoint
+from manifest_common import Checkpoint
 from manifest_common.files import StrPath
+from manifest_common.remote import open_headers
 from torchao_ckpt.errors import MetadataError
 from torchao_ckpt.layers import natural_order
 from torchao_ckpt.metadata import QuantizationInfo, has_info
@@ -51,7 +52,7 @@ def contents_of(checkpoint: Checkpoint) -> Contents:
 
 def inspect_checkpoint(model: StrPath, *, revision: str | None = None) -> Inspection:
     """Say how a checkpoint is quantized and where its bytes go, and check its metadata."""
-    checkpoint = open_checkpoint(model, revision)
+    checkpoint = open_headers(model, revision)
     stored = checkpoint.tensors
     contents = contents_of(checkpoint) if has_info(checkpoint.metadata) else None
     tensors = [
