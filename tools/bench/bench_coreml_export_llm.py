@@ -221,7 +221,7 @@ def compression(bench: Bench) -> Iterator[Result]:
 def calibrated(bench: Bench) -> Iterator[Result]:
     checkpoint, bundle = bench.work / "int4-gptq", bench.work / "bundle"
     if not checkpoint.exists():
-        flags = ["--type", "int4-weight-only", "--group-size", 32]
+        flags = ["--type", "int4-weight-only", "--group-size", 32, "--embeddings", "int8"]
         calib = bench.lm_rows("valid", 128)
         measure(["torchao-ckpt", "quantize", LM, "-o", checkpoint, *flags, "--calib", calib])
     size = run_export(checkpoint, bundle)[1]["package_bytes"]

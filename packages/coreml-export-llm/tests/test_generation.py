@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import export_calls as calls
 import export_models as models
@@ -105,6 +106,12 @@ def test_a_character_that_spans_tokens_is_streamed_whole():
     ids = tokenizer.encode("a 🌊 b", add_special_tokens=False).ids
     pieces = list(_decode(tokenizer, tokenizer.encode("海海").ids, ids))
     assert "".join(pieces) == "a 🌊 b" and 1 < len(pieces) < len(ids)
+
+
+def test_a_bundle_from_release_0_1_still_answers(run):
+    """The text is what transformers gave for the seeded model that the bundle was made from."""
+    shutil.unpack_archive(Path(__file__).with_name("bundle-0.1.zip"), "old")
+    assert run("generate", "old", "tea", "--max-new-tokens", 4).out == "orP\x1aO\n"
 
 
 def test_bad_requests(run, bundle, llama):
