@@ -11,7 +11,8 @@ import pytest
 from huggingface_hub import constants
 from prune_files import LLAMA, contents, llama_shapes, run, write_checkpoint
 
-from ckpt_prune import Selection, measure, prune, remote
+from ckpt_prune import Selection, measure, prune
+from manifest_common import remote
 
 REPO, COMMIT = "tests/tiny", "c0ffee" + "0" * 34
 

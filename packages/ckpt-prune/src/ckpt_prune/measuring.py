@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from ckpt_prune import quantized
 from ckpt_prune.anatomy import Anatomy, Size
-from ckpt_prune.remote import open_headers
 from ckpt_prune.selection import valid_depths
 from ckpt_prune.validation import find_problems
 from manifest_common import console
 from manifest_common.files import StrPath
+from manifest_common.remote import open_headers
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from ckpt_prune.anatomy import Anatomy
 from ckpt_prune.calibration import Split, split, usable_rows
 from ckpt_prune.candidates import Drop
 from ckpt_prune.planning import Plan, make_plan, require_prunable
-from ckpt_prune.remote import open_headers
 from ckpt_prune.selection import Search, Selection, select
 from ckpt_prune.validation import find_problems, validate
 from ckpt_prune.writer import write_checkpoint
@@ -22,6 +21,7 @@ from manifest_common.inputs import one_stdin
 from manifest_common.layout import is_checkpoint_folder
 from manifest_common.manifest import Check, Manifest
 from manifest_common.output import Output
+from manifest_common.remote import open_headers
 from manifest_common.rows import Rows, read_rows
 from manifest_common.shards import DEFAULT_MAX_SHARD_SIZE
 from manifest_common.sizes import parse_size

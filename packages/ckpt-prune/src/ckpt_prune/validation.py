@@ -10,11 +10,11 @@ from ckpt_prune import config_fields as fields
 from ckpt_prune import quantized, shapes
 from ckpt_prune.anatomy import Anatomy
 from ckpt_prune.layer_lists import format_layers
-from ckpt_prune.remote import open_headers
 from ckpt_prune.schedules import attends
 from ckpt_prune.selection import require_ordered
 from manifest_common.files import StrPath
 from manifest_common.manifest import Check
+from manifest_common.remote import open_headers
 
 
 @dataclass(frozen=True)
