@@ -25,6 +25,12 @@ from coreml_run.ops.control_flow import TensorList
 from coreml_run.ops.indexing import IndexOutOfBounds
 
 _MACOS = (26, 0)
+# Passes that are slow to set up, each with an op without which it has nothing to rewrite.
+_SLOW_PASSES = {
+    "common::fuse_gelu_tanh_approximation": "tanh",
+    "common::fuse_prelu": "relu",
+    "common::reduce_transposes": "transpose",
+}
 HALF_TOLERANCE = 2**-8
 """Four float16 steps, as a share of the largest expected value (or of 1, if that is more)."""
 
@@ -146,6 +152,14 @@ def _skip_overhead(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(_module("converters.mil.mil.passes.pass_pipeline"), "tqdm", _no_bar)
     # The converter checks its own graph after each of a hundred passes.
     patch.setattr(_module("converters.mil.mil").Program, "validate", lambda *_, **__: None)
+    registry = _module("converters.mil.mil.passes.pass_registry").PASS_REGISTRY
+    for name, op_type in _SLOW_PASSES.items():
+        graph_pass = type(registry[name])
+        patch.setattr(graph_pass, "apply", _only_with(op_type, graph_pass.apply))
+
+
+def _only_with(op_type: str, apply: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    return lambda self, prog: apply(self, prog) if prog.find_ops(op_type=op_type) else None
 
 
 def _no_bar(items: Any, **_: object) -> Any:
