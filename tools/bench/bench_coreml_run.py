@@ -89,7 +89,12 @@ def agree_resnet(bench: Bench) -> Iterator[Result]:
 def agree_vit(bench: Bench) -> Iterator[Result]:
     kind, name = transformers.AutoModelForImageClassification, "google/vit-base-patch16-224"
     model = pretrained(kind, name, attn_implementation="eager")
-    return converted(bench, "ViT", Wrapped(model, lambda m, x: m(x).logits), pictures())
+
+    def logits(model: Any, x: torch.Tensor) -> Any:
+        # The mask that transformers builds by itself uses an op that coremltools cannot convert.
+        return model(x, attention_mask=torch.zeros(1, 1, 197, 197)).logits
+
+    return converted(bench, "ViT", Wrapped(model, logits), pictures())
 
 
 def agree_whisper(bench: Bench) -> Iterator[Result]:
@@ -155,12 +160,12 @@ def speed_lm(bench: Bench) -> Iterator[Result]:
         return decode
 
     with torch.inference_mode():
-        prefilled = reference(torch.tensor([prompt]), use_cache=True).past_key_values
+        prefilled = reference(torch.tensor([prompt]), use_cache=True).cache
 
     def decode_reference() -> None:
         cache = copy.deepcopy(prefilled)
         for token in following:
-            reference(torch.tensor([[token]]), past_key_values=cache, use_cache=True)
+            reference(torch.tensor([[token]]), cache=cache, use_cache=True)
 
     short, long = decoder(models[256]), decoder(models[2048])
     yield ratio("SmolLM2 decoding", long, decode_reference, len(following))

@@ -83,9 +83,7 @@ def test_the_int8_share_counts_multiply_adds_with_both_operands_int8(path):
     def body(x):
         x = mb.conv(x=activations(x), weight=weights(4, 2, 3, 3), name="both")
         x = mb.linear(x=mb.reshape(x=x, shape=[1, 16]), weight=weights(8, 16), name="weight_only")
-        x = mb.matmul(
-            x=activations(x), y=np.ones((5, 8), np.float16), transpose_y=True, name="input_only"
-        )
+        x = mb.linear(x=activations(x), weight=np.ones((5, 8), np.float16), name="input_only")
         return mb.matmul(x=x, y=x, transpose_x=True, name="no_weight")
 
     package = build(path, body, half(1, 2, 4, 4))

@@ -76,7 +76,7 @@ def _problem(op: Op) -> str | None:
         expected = signature(OPS[op.type].function)
         unknown, missing = given - set(expected.passing), set(expected.required) - given
     else:
-        return op.type
+        return op.type or "an op with no type"
     if unknown:
         return f"{op.type} with {' and '.join(sorted(unknown))}"
     return f"{op.type} without {' and '.join(sorted(missing))}" if missing else None

@@ -67,7 +67,7 @@ def predict(
     compute_units: ComputeUnits = "all",
     as_json: AsJson = False,
 ) -> None:
-    """Run a package on data, and print one JSON line of outputs per sample."""
+    """Run a package on data, one JSON line per sample."""
     inputs.one_stdin(package, *data)
     if force and output is None:
         raise UsageError("--force needs --output")
@@ -108,7 +108,7 @@ def compare(
     candidate: Annotated[
         str | None,
         typer.Argument(
-            metavar="[PKG]",
+            metavar="OTHER",
             help="The package to measure. Without it, the first is compared with itself in "
             "float32, or under --backend coreml, Apple's runtime with PyTorch.",
         ),
@@ -131,7 +131,7 @@ def compare(
     compute_units: ComputeUnits = "all",
     as_json: AsJson = False,
 ) -> None:
-    """Measure one package against another, and find the op where they part ways."""
+    """Measure two packages and find the op where they part ways."""
     inputs.one_stdin(reference, candidate, data)
     first = inputs.resolve_path(reference)
     second = None if candidate is None else inputs.resolve_path(candidate)
@@ -169,7 +169,7 @@ def compare(
     )
 )
 def inspect(package: Package, function: Function = None, as_json: AsJson = False) -> None:
-    """Show a package's inputs, states, ops and weights, and what may not load on a device."""
+    """Show inputs, states, ops, weights and what may not load."""
     path = inputs.resolve_path(package)
     from coreml_run import inspection, reports
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from coreml_run.dtypes import DTYPES
-from coreml_run.errors import InputError
+from coreml_run.errors import InputError, PackageError
 from coreml_run.graph import Array, Feature, Function
 
 IMAGE_MODES = {"RGB": "RGB", "BGR": "RGB", "GRAYSCALE": "L", "GRAYSCALE_FLOAT16": "F"}
@@ -95,6 +95,11 @@ def present_output(feature: Feature, value: Any) -> Any:
 
 
 def _image(feature: Feature, value: Array) -> Image.Image:
+    channels = 3 if feature.color in ("RGB", "BGR") else 1
+    if value.ndim != 4 or value.shape[:2] != (1, channels):
+        raise PackageError(
+            f"output {feature.name!r} is declared an image, but has the shape {list(value.shape)}"
+        )
     planes = value[0]
     if feature.color == "GRAYSCALE_FLOAT16":
         return Image.fromarray(planes[0].astype(np.float32))

@@ -9,7 +9,7 @@ from coreml_run.graph import Constant, Function, Op
 from coreml_run.package import PackageLike, open_package
 from coreml_run.tokens import takes_tokens, token_layout
 
-_PRODUCTS = ("linear", "conv", "conv_transpose", "matmul")
+_PRODUCTS = ("linear", "conv", "conv_transpose")
 _EIGHT_BITS = ("int8", "uint8")
 _REARRANGING = ("reshape", "transpose", "expand_dims", "squeeze", "identity")
 # For each op that turns integers into floats, the parameter that holds the integers.
@@ -40,7 +40,7 @@ def int8_share(package: PackageLike, function: str | None = None) -> float:
 
 
 def multiply_adds(package: PackageLike, function: str | None = None) -> list[Product]:
-    """Each `linear`, each convolution, and each `matmul` by a constant."""
+    """Each `linear` and each convolution."""
     package = open_package(package)
     graph = package.function(function)
     heads: set[Op] = set()
@@ -49,28 +49,15 @@ def multiply_adds(package: PackageLike, function: str | None = None) -> list[Pro
         heads = _last_products(graph, layout.output) if layout.is_language_model else heads
     products = []
     for op in graph.block.walk():
-        x, weight = op.input("x"), op.input("y" if op.type == "matmul" else "weight")
+        x, weight = op.input("x"), op.input("weight")
         if op.type not in _PRODUCTS or x is None or weight is None:
             continue
-        if op.type != "matmul" or _is_constant(graph, x) or _is_constant(graph, weight):
-            int8 = _is_int8(graph, x) and _is_int8(graph, weight)
-            products.append(Product(op, _count(graph, op, x, weight), int8, op in heads))
-    return products
-
-
-def _count(graph: Function, op: Op, x: str | Constant, weight: str | Constant) -> int:
-    shape = graph.type_of(weight).shape
-    if op.type != "matmul":
         # Each output element takes one filter; a transposed convolution spreads each input.
         positions = graph.type_of(x) if op.type == "conv_transpose" else op.outputs[0].type
-        return positions.size * math.prod(n or 1 for n in shape[1:])
-    flag, axes = "transpose_y", (-2, -1)
-    if not _is_constant(graph, weight):
-        shape, flag, axes = graph.type_of(x).shape, "transpose_x", (-1, -2)
-    binding = op.input(flag)
-    literal = graph.constants.get(binding) if isinstance(binding, str) else binding
-    transposed = literal is not None and bool(literal.array())
-    return op.outputs[0].type.size * (shape[axes[transposed] if len(shape) > 1 else 0] or 1)
+        count = positions.size * math.prod(n or 1 for n in graph.type_of(weight).shape[1:])
+        int8 = _is_int8(graph, x) and _is_int8(graph, weight)
+        products.append(Product(op, count, int8, op in heads))
+    return products
 
 
 def _source(graph: Function, binding: str | Constant | None) -> Op | None:
@@ -81,14 +68,6 @@ def _source(graph: Function, binding: str | Constant | None) -> Op | None:
         seen.add(op)
         op = graph.producers.get(str(op.input("x")))
     return op
-
-
-def _is_constant(graph: Function, binding: str | Constant | None) -> bool:
-    op = _source(graph, binding)
-    if op and op.type in ("dequantize", "cast"):
-        binding = op.input("input") or op.input("x")
-        op = _source(graph, binding)
-    return isinstance(binding, Constant) or (op is not None and op.type.startswith("const"))
 
 
 def _is_int8(graph: Function, binding: str | Constant) -> bool:
@@ -102,7 +81,7 @@ def _last_products(graph: Function, output: str) -> set[Op]:
     wanted, found = {output}, set()
     for op in reversed(graph.block.ops):
         if any(value.name in wanted for value in op.outputs):
-            if op.type in _PRODUCTS:
+            if op.type in (*_PRODUCTS, "matmul"):
                 found.add(op)
             else:
                 wanted.update(op.reads())

@@ -174,6 +174,8 @@ def token_layout(package: PackageLike, function: str | None = None) -> TokenLayo
     if graph.states and (mask := features.get("causal") or features.get("attention")):
         context = (mask.largest(-1) or _UNBOUNDED) - (interface == "swift-transformers")
     context = min(context, _number(package, metadata.CONTEXT) or context)
+    if min(context, query) < 1:
+        raise PackageError(f"{package.name} declares input shapes that hold no tokens")
     bundled_pad = package.bundle and package.bundle.metadata.get("pad_token_id")
     return TokenLayout(
         interface,
