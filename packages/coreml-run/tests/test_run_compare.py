@@ -65,6 +65,17 @@ def test_a_naive_float16_rms_norm_is_caught_though_its_output_is_finite(tmp_path
     assert not report.overflows["reference"]
 
 
+@pytest.mark.parametrize("blocked", [-1e4, -65504, -np.inf])
+def test_a_mask_is_not_a_divergence(tmp_path, path, blocked):
+    def body(x):
+        return mb.softmax(x=mb.add(x=x, y=np.array([0, blocked, blocked], np.float16)))
+
+    data = write_lines(tmp_path / "x.jsonl", {"x": [1, 3, -100]})
+    report = compare(build(path, body, half(3)), data=data)
+    assert (report.divergence, report.matched_values) == (None, 2)
+    assert all(overflow.harmless for overflow in report.overflows["candidate"])
+
+
 def test_the_op_with_another_weight_is_named(tmp_path, path, data):
     report = compare(dense(path), dense(tmp_path / "other.mlpackage", WEIGHT * 2), data=data)
     assert (report.divergence.op, report.divergence.error) == ("logits", pytest.approx(1))

@@ -202,7 +202,10 @@ class _Reader:
             file.seek(lines[index][1])
             line = file.readline()
             files.refuse_lfs_pointer(line, path)
-            record = files.parse_json_object(line, label(index))
+            try:
+                record = files.parse_json_object(line, label(index))
+            except ToolError as error:
+                raise InputError(f"{error}; give one object of inputs on each line") from error
             return {n: path.parent / v if isinstance(v, str) else v for n, v in record.items()}
 
         if not piped:

@@ -154,7 +154,6 @@ class _Sketch(NamedTuple):
     shape: torch.Size
     projection: Tensor
     broken: bool
-    masked: int
 
 
 def first_divergence(
@@ -209,13 +208,12 @@ def _sketch(value: Tensor) -> _Sketch:
     """
     flat = value.detach().cpu().float().flatten()
     broken = _broken(flat)
-    # Masks are "very negative" in any precision, and would drown the values beside them.
-    masked = flat <= -_HALF_MAX
-    flat = flat.masked_fill(masked, 0).nan_to_num(0, 0, 0)
+    # A mask is as negative as its type allows, which is the same thing in any precision.
+    flat = flat.clamp(min=-_HALF_MAX).nan_to_num(0, 0)
     if len(flat) > _SKETCH_SIZE:
         rows = torch.nn.functional.pad(flat, (0, -len(flat) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
         flat = (rows * _signs(1 << (len(rows) - 1).bit_length())[: len(rows)]).sum(0)
-    return _Sketch(value.shape, flat.double(), broken, int(masked.sum()))
+    return _Sketch(value.shape, flat.double(), broken)
 
 
 @lru_cache(maxsize=16)
@@ -225,7 +223,7 @@ def _signs(rows: int) -> Tensor:
 
 
 def _error(reference: _Sketch, candidate: _Sketch) -> float:
-    if (reference.broken, reference.masked) != (candidate.broken, candidate.masked):
+    if reference.broken != candidate.broken:
         return math.inf
     # Where values cancel to almost nothing, rounding noise is not a divergence.
     floor = _NOISE_FLOOR * math.sqrt(max(reference.shape.numel(), 1))
