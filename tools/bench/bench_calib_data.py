@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from manifest_common.models import locate_model
 
 BUILD = (Path(sys.executable).with_name("calib-data"), "build")
-REPEATS = 3
+REPEATS = 2
 SEQ_LEN = 2048
 
 # Each baseline prints the seconds that its tokenizing took, and its number of tokens.
@@ -45,6 +45,15 @@ tokenizer = PreTrainedTokenizerFast(tokenizer_file=folder + "/tokenizer.json")
 start = time.perf_counter()
 rows = [tokenizer(line)["input_ids"] for line in lines]
 print(time.perf_counter() - start, sum(map(len, rows)))
+"""
+
+
+# The corpus repeats, which flatters the word cache. This run forgets it after every batch.
+FORGETFUL = """
+import sys
+from calib_data import batching, cli
+batching.CACHE_BYTES = 0
+sys.exit(cli.main(sys.argv[1:]))
 """
 
 
@@ -126,23 +135,30 @@ def speed(bench: Bench) -> Iterator[Result]:
             sys.exit(f"error: a baseline made {count} tokens, and calib-data {tokens}")
         return float(seconds), run.seconds
 
-    our_times, bare_times = [], []
+    baselines = {
+        "encode_batch_fast": (BARE, 0.75),
+        "datasets.map": (MAP, 1.0),
+        "row-by-row loop": (LOOP, 2.5),
+    }
+    our_times, times = [], {name: [] for name in baselines}
     for _ in range(REPEATS):
         run = measure(ours)
         results = json.loads(run.stdout)["results"]
         tokens = results["tokens"]["real"] + results["tokens_left_out"].get("tail", 0)
         our_times.append(run.seconds)
-        bare_times.append(baseline(BARE))
+        for name, (code, _) in baselines.items():
+            times[name].append(baseline(code))
     best = min(our_times)
     detail = f"{tokens:,} tokens in {best:.2f} s on {os.cpu_count()} threads"
     yield Result("tokens per second", tokens / best, detail=detail)
-    for name, (seconds, process), target in (
-        ("encode_batch_fast", min(bare_times), 0.75),
-        ("datasets.map", baseline(MAP), 1.0),
-        ("row-by-row loop", baseline(LOOP), 2.5),
-    ):
+    for name, (_, target) in baselines.items():
+        seconds, process = min(times[name])
         detail = f"tokenizing {seconds:.2f} s; whole process {process:.2f} s, {process / best:.2f}x"
         yield Result(f"speed / {name}", seconds / best, at_least=target, detail=detail)
+    forgetful = measure([sys.executable, "-c", FORGETFUL, *ours[1:]]).seconds
+    for name in baselines:
+        ratio = min(times[name])[0] / forgetful
+        yield Result(f"words cached per batch only / {name}", ratio, detail=f"{forgetful:.2f} s")
 
 
 def memory(bench: Bench) -> Iterator[Result]:

@@ -4,7 +4,7 @@ import pytest
 from calib_fixtures import reference
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from calib_data.batching import encode_texts, splits_at_words
+from calib_data.batching import BatchTokenizer, splits_at_words
 from manifest_common.models import locate_model
 
 # All that a pre-tokenizer treats specially: kinds of space, contractions, digits, marks, specials.
@@ -33,9 +33,11 @@ def trained(*earlier):
 def assert_same_ids(tokenizer):
     texts = awkward_texts()
     assert splits_at_words(tokenizer)
-    assert sum(map(len, texts)) > 1 << 16
     expected = [e.ids for e in tokenizer.encode_batch(texts, add_special_tokens=False)]
-    assert [ids.tolist() for ids in encode_texts(tokenizer, texts, by_word=True)] == expected
+    batches = BatchTokenizer(tokenizer)
+    for part in (slice(4000), slice(1000, None)):  # the second meets known words and new ones
+        assert sum(map(len, texts[part])) > 1 << 16
+        assert [ids.tolist() for ids in batches.encode(texts[part])] == expected[part]
 
 
 @pytest.mark.parametrize(
@@ -43,6 +45,11 @@ def assert_same_ids(tokenizer):
 )
 def test_word_by_word_gives_the_same_ids(earlier):
     assert_same_ids(trained(*earlier))
+
+
+def test_a_full_word_cache_starts_again(monkeypatch):
+    monkeypatch.setattr("calib_data.batching.CACHE_BYTES", 0)
+    assert_same_ids(trained())
 
 
 @pytest.mark.hub

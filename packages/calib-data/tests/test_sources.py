@@ -142,6 +142,7 @@ def test_json_in_any_layout(llama, tmp_path, monkeypatch, content, chunk):
         ("a.csv", 'text,label\na,b\n"c,d\ne,f\n', "line 3: a double quote is not closed"),
         ("a.csv", "text,Text\na,b\n", "two columns are named 'text'"),
         ("a.csv", "I have lost my card,x\nWhere is my card now,y\n", "not a header row"),
+        ("a.csv", "Card lost!,x\nWhere is it,y\n", "not a header row"),
         ("a.csv", "text,label\n", "holds no records"),
         ("a.txt", "", "holds no records"),
         ("a.txt", bytes(range(8)) * 99 + bytes(99), "is binary"),

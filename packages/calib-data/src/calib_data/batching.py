@@ -7,6 +7,8 @@ a megabyte of prose has about a tenth as many distinct pieces as it has words.
 
 import json
 import re
+import sys
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +20,7 @@ from calib_data.token_ids import IdArray
 _WORD_BREAK = re.compile(r" (?<=[\w!-~] )")
 # Smaller batches repeat too few words to gain.
 _LEAST_CHARS = 1 << 16
+CACHE_BYTES = 8 << 20
 
 
 def splits_at_words(tokenizer: Tokenizer) -> bool:
@@ -41,22 +44,40 @@ def splits_at_words(tokenizer: Tokenizer) -> bool:
     )
 
 
-def encode_texts(tokenizer: Tokenizer, texts: Sequence[str], *, by_word: bool) -> list[IdArray]:
-    """The ids of each text, with no special tokens added."""
-    if not by_word or sum(map(len, texts)) < _LEAST_CHARS:
-        return _encode(tokenizer, texts)
-    split = [_WORD_BREAK.split(text) for text in texts]
-    # A text's first piece has no space before it, so it is tokenized apart from the rest.
-    firsts = _encode(tokenizer, [words.pop(0) for words in split])
-    distinct = list(set().union(*split))
-    encoded = _encode(tokenizer, [" " + word for word in distinct])
-    ids_of = {word: ids.tobytes() for word, ids in zip(distinct, encoded, strict=True)}.__getitem__
-    return [
-        np.frombuffer(first.tobytes() + b"".join(map(ids_of, words)), np.int32)
-        for first, words in zip(firsts, split, strict=True)
-    ]
+class BatchTokenizer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._by_word = tokenizer, splits_at_words(tokenizer)
+        self._known: dict[str, str] = {}
+        self._known_bytes = 0
 
+    def encode(self, texts: Sequence[str]) -> list[IdArray]:
+        """The ids of each text, with no special tokens added."""
+        if not self._by_word or sum(map(len, texts)) < _LEAST_CHARS:
+            encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+            return [np.array(encoding.ids, np.int32) for encoding in encodings]
+        split = [_WORD_BREAK.split(text) for text in texts]
+        # A text's first piece has no space before it, so it is tokenized apart from the rest.
+        firsts = [words.pop(0) for words in split]
+        first_ids = self._table(set(firsts), "")
+        self._learn(set().union(*split))
+        joined = (
+            first_ids[first] + "".join(map(self._known.__getitem__, words))
+            for first, words in zip(firsts, split, strict=True)
+        )
+        return [np.frombuffer(ids.encode("latin-1"), np.int32) for ids in joined]
 
-def _encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[IdArray]:
-    encodings = tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
-    return [np.array(encoding.ids, np.int32) for encoding in encodings]
+    def _learn(self, words: set[str]) -> None:
+        if self._known_bytes > CACHE_BYTES:
+            self._known, self._known_bytes = {}, 0
+        new = self._table(words.difference(self._known), " ")
+        self._known |= new
+        self._known_bytes += sum(map(sys.getsizeof, (*new, *new.values())))
+
+    def _table(self, words: set[str], before: str) -> dict[str, str]:
+        """Each word's int32 ids as a Latin-1 string, since strings join much faster than bytes."""
+        texts = [before + word for word in words]
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return {
+            word: array("i", encoding.ids).tobytes().decode("latin-1")
+            for word, encoding in zip(words, encodings, strict=True)
+        }

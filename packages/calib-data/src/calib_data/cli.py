@@ -1,5 +1,6 @@
 """The `calib-data` command."""
 
+import gc
 import os
 import re
 import sys
@@ -280,4 +281,10 @@ def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterabl
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(app, "calib-data", argv, _bar)
+    # Records hold no cycles, and at the default pace the collector spends seconds proving it.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        return command.run(app, "calib-data", argv, _bar)
+    finally:
+        gc.set_threshold(*thresholds)

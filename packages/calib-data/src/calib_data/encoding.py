@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calib_data.batching import encode_texts, splits_at_words
+from calib_data.batching import BatchTokenizer
 from calib_data.chat_template import ChatRenderer
 from calib_data.chats import Chat
 from calib_data.records import Record
@@ -35,13 +35,13 @@ class Encoder:
     ) -> None:
         self._tokenizer, self._renderer, self._seq_len = tokenizer, renderer, seq_len
         self._opening, self._closing = tokenizer.single.specials
-        self._by_word = splits_at_words(tokenizer.backend)
+        self._batches = BatchTokenizer(tokenizer.backend)
         self._with_types = tokenizer.makes_type_ids and seq_len is not None
 
     def encode(self, records: Sequence[Record]) -> list[Encoded | BadRow]:
         texts = [self._texts(record) for record in records]
         flat = [text for found in texts if not isinstance(found, BadRow) for text in found[0]]
-        tokens = iter(encode_texts(self._tokenizer.backend, flat, by_word=self._by_word))
+        tokens = iter(self._batches.encode(flat))
         return [
             found
             if isinstance(found, BadRow)
@@ -70,7 +70,9 @@ class Encoder:
         complete = isinstance(content, ReadyIds | Chat)
         given_types = content.type_ids if isinstance(content, ReadyIds) else None
         parts = [content.ids] if isinstance(content, ReadyIds) else bodies
-        real = sum(len(p) - int(np.count_nonzero(self._tokenizer.is_special[p])) for p in parts)
+        real = sum(
+            len(p) - int(np.count_nonzero(self._tokenizer.is_special.take(p))) for p in parts
+        )
         if complete and self._seq_len is not None:
             ids, types, trimmed = self._cut_complete(parts[0], given_types, self._seq_len)
         elif self._seq_len is not None:

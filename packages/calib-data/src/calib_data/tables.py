@@ -37,7 +37,8 @@ def read_table(file: TextFile, separator: str, known: Collection[str]) -> Number
     header = _find_header(file, separator, known)
     if header is None:
         return
-    if not header.recognised and any(len(name.split()) > 4 for name in header.names):
+    sentences = (len(n.split()) > 4 or re.search(r"\w \w.*[.?!]$", n) for n in header.names)
+    if not header.recognised and any(sentences):
         raise ToolError(
             f"{file.name} line {header.line}: this is data, not a header row; "
             "add a first line that names the columns, or pass --format text"
