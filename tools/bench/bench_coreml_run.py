@@ -46,6 +46,11 @@ def minilm(bench: Bench) -> tuple[Model, Any, list[list[int]]]:
     return Model(package), pretrained(transformers.AutoModel, ENCODER), rows
 
 
+def agreement(name: str, cosines: list[float]) -> Result:
+    detail = f"{min(cosines):.7f}, the worst of {len(cosines)} samples"
+    return Result(f"{name} cosine", min(cosines), at_least=0.999, detail=detail)
+
+
 def converted(bench: Bench, name: str, module: Wrapped, inputs: torch.Tensor) -> Iterator[Result]:
     """Agreement of the float16 package that coremltools' own converter makes."""
     path = bench.work / f"{name}.mlpackage"
@@ -59,8 +64,7 @@ def converted(bench: Bench, name: str, module: Wrapped, inputs: torch.Tensor) ->
         (ours,) = model.predict({"x": sample}).values()
         with torch.inference_mode():
             cosines.append(float(cosine(module(sample).numpy(), ours).mean()))
-    detail = f"worst of {len(inputs)} samples"
-    yield Result(f"{name} cosine", min(cosines), at_least=0.999, detail=detail)
+    yield agreement(name, cosines)
 
 
 def pictures() -> torch.Tensor:
@@ -78,7 +82,7 @@ def agree_minilm(bench: Bench) -> Iterator[Result]:
         with torch.inference_mode():
             expected = reference(torch.tensor([ids])).last_hidden_state[0].mean(0)
         cosines.append(float(cosine(expected.numpy(), run_row(model, ids))))
-    yield Result("MiniLM cosine", min(cosines), at_least=0.999, detail=f"worst of {len(rows)} rows")
+    yield agreement("MiniLM", cosines)
 
 
 def agree_resnet(bench: Bench) -> Iterator[Result]:
@@ -112,12 +116,19 @@ def agree_whisper(bench: Bench) -> Iterator[Result]:
     return converted(bench, "Whisper-tiny encoder", module, features)
 
 
-def ratio(name: str, ours: Callable[[], object], theirs: Callable[[], object], per: int) -> Result:
+def ratio(
+    name: str,
+    ours: Callable[[], object],
+    theirs: Callable[[], object],
+    per: int,
+    baseline: str = "transformers",
+    limit: float = 1.5,
+) -> Result:
     with torch.inference_mode():
         times = best_times(ours, theirs, repeats=6)
     detail = " / ".join(f"{1000 * seconds / per:.1f} ms" for seconds in times)
     threads = f", {torch.get_num_threads()} threads"
-    return Result(f"{name} / transformers", times[0] / times[1], 1.5, detail=detail + threads)
+    return Result(f"{name} / {baseline}", times[0] / times[1], limit, detail=detail + threads)
 
 
 def speed_encoder(bench: Bench) -> Iterator[Result]:
@@ -169,8 +180,8 @@ def speed_lm(bench: Bench) -> Iterator[Result]:
 
     short, long = decoder(models[256]), decoder(models[2048])
     yield ratio("SmolLM2 decoding", long, decode_reference, len(following))
-    times = best_times(long, short)
-    yield Result("decoding, cache of 2,048 / cache of 256", times[0] / times[1], at_most=1.2)
+    # Copying the cache for each layer would make the time grow with its size.
+    yield ratio("decoding, cache of 2,048", long, short, len(following), "cache of 256", 1.2)
 
 
 if __name__ == "__main__":
