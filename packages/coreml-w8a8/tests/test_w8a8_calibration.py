@@ -19,6 +19,7 @@ from coreml_w8a8.planning import make_plan
 from coreml_w8a8.ranges import positions
 from coreml_w8a8.recipes import searched_choices
 from coreml_w8a8.rewriting import Edits, write_package
+from coreml_w8a8.smoothing import layer_means
 from coreml_w8a8.source import open_source
 from manifest_common import CheckFailed
 
@@ -213,6 +214,23 @@ def test_biases_are_corrected_where_that_measures_better(tmp_path, out):
     results = quantize(one_linear(tmp_path / "in.mlpackage"), out, tmp_path / "x.npz").results
     plain, corrected = results["trials"]
     assert results["corrected_biases"] and corrected["strain"] < plain["strain"] / 2
+
+
+def test_a_float16_input_gets_its_bias_corrected_too(tmp_path):
+    x = np.random.default_rng(0).normal(size=(16, 1, 64)) * 0.02 + np.geomspace(1, 50, 64)
+    np.savez(tmp_path / "x.npz", x=x)
+    source = one_linear(tmp_path / "in.mlpackage")
+    plan, _, _, (choice,) = searched(source, tmp_path / "x.npz")
+    errors = []
+    for index, means in enumerate(({}, layer_means([], [choice]))):
+        path = tmp_path / f"{index}.mlpackage"
+        write_package(
+            plan.source.package, [Edits(plan.source.flow, plan.weights, [], means)], {}, path
+        )
+        errors.append(
+            np.abs(models.predict(path, {"x": x[0]}) - models.predict(source, {"x": x[0]})).mean()
+        )
+    assert errors[1] < errors[0] / 10
 
 
 def test_decoding_matches_prefill_and_the_source(bundle, rows, tmp_path):

@@ -139,6 +139,7 @@ def test_the_check_catches_a_package_that_ignores_its_mask(tmp_path, out, monkey
         ({"position_embedding_type": "relative_key"}, {}, "relative_key"),
         ({"architectures": ["BertForMaskedLM"]}, {}, "--task embed"),
         ({}, {"task": "classify"}, "no tensor classifier.bias"),
+        ({"intermediate_size": 32}, {}, "intermediate.dense.bias does not fit"),
         ({}, {"seq_len": 21}, "between 2 and 20"),
     ],
 )
@@ -149,6 +150,13 @@ def test_refusals(tmp_path, out, changes, options, words):
     with pytest.raises(ToolError, match=words):
         convert(tmp_path / "model", out, **options)
     assert not out.exists()
+
+
+def test_a_weight_file_of_any_name_gives_the_same_package(tmp_path, out):
+    checkpoint(folder := tmp_path / "model")
+    expected = convert(folder, tmp_path / "whole.mlpackage").output.sha256
+    renamed = (folder / "model.safetensors").rename(folder / "final.safetensors")
+    assert convert(renamed, out).output.sha256 == expected
 
 
 def test_unknown_pooling_is_refused(tmp_path, out):

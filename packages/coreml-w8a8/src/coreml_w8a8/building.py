@@ -21,8 +21,8 @@ from .outputs import Target
 from .planning import Plan
 from .recipes import plain_choices, searched_choices, shuffled
 from .rewriting import Edits, write_package
-from .smoothing import Choice
-from .tuning import Tuned, drop_order, tune
+from .smoothing import Choice, layer_means
+from .tuning import Tuned, drop_order, tune, with_margin
 
 SCHEME_KEY = "corefit.w8a8"
 _TRIAL_SAMPLES = 96
@@ -49,7 +49,7 @@ class Builder:
             tuned = self._search(samples)
         else:
             tuned = Tuned(plain_choices(plan, self._runner(plan.source.package), samples), [])
-        self._write(tuned.choices, tuned.correct_biases)
+        self._write(tuned.choices, tuned.dropped, tuned.correct_biases)
         return tuned
 
     def judge(self, original: Package, samples: Part) -> Fidelity:
@@ -70,15 +70,22 @@ class Builder:
         runner = self._runner(plan.source.package)
         references = self._references(runner, samples)
         choices, stand_ins = searched_choices(plan, runner, samples, samples.data.part(references))
-        for_trials = {choice.site: choice for choice in stand_ins}
         del runner
 
         def measure(kept: list[Choice], correct_biases: bool) -> float:
-            self._write([for_trials[choice.site] for choice in kept], correct_biases)
-            candidate, fidelity = self._runner(open_package(self.path)), self._fidelity()
+            sites = {choice.site for choice in kept}
+            self._write(
+                [choice for choice in stand_ins if choice.site in sites],
+                [choice for choice in stand_ins if choice.site not in sites],
+                correct_biases,
+            )
+            candidate, strains, sizes = self._runner(open_package(self.path)), [], []
             for sample, expected in console.track(references.values(), "Trying a candidate"):
+                fidelity = self._fidelity()
                 fidelity.add(expected, candidate.outputs(sample))
-            return fidelity.strain()
+                strains.append(fidelity.strain())
+                sizes.append(len(expected[0]))
+            return with_margin(strains, sizes)
 
         return tune(choices, drop_order(choices, plan.shares, plan.policy.min_int8_share), measure)
 
@@ -103,9 +110,12 @@ class Builder:
     def _fidelity(self) -> Fidelity:
         return Fidelity(self.targets, self.plan.policy.max_kl, self.plan.policy.min_cosine)
 
-    def _write(self, choices: Sequence[Choice], correct_biases: bool) -> None:
+    def _write(
+        self, choices: Sequence[Choice], dropped: Sequence[Choice], correct_biases: bool
+    ) -> None:
         plan = self.plan
-        edits = [Edits(plan.source.flow, plan.weights, choices, correct_biases)]
+        means = layer_means(choices, dropped) if correct_biases else {}
+        edits = [Edits(plan.source.flow, plan.weights, choices, means)]
         edits += [Edits(flow, weights) for flow, weights in plan.others]
         if self.path.exists():
             shutil.rmtree(self.path)

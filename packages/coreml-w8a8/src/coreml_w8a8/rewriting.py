@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,8 @@ class Edits:
     flow: Dataflow
     weights: Mapping[str, Weight]
     choices: Sequence[Choice] = ()
-    correct_biases: bool = False
+    means: Mapping[Op, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """For each layer whose bias is corrected, its mean input before and after quantization."""
 
 
 def write_package(
@@ -240,13 +241,18 @@ class _Rewriter:
         if "weight" in self.folds.get(op, {}):
             values *= self.folds[op]["weight"]
 
-        fixed_bias = op.input("bias") is None or self.flow.constant(op, "bias") is not None
-        if not (self.edits.correct_biases and choice and choice.means and fixed_bias):
-            return pack(values, weight.axis)
-        exact = _response(values, choice.means[0], groups)
+        corrected = [
+            (layer, _response(self.flow, layer, values, self.edits.means[layer][0]))
+            for layer in self.flow.readers[weight.name]
+            if layer in self.edits.means
+            and (layer.input("bias") is None or self.flow.constant(layer, "bias") is not None)
+        ]
         packed = pack(values, weight.axis)
-        rounded = _response(to_tensor(packed.data), choice.means[1], groups)
-        self.corrections[op] = exact - rounded * to_tensor(packed.scale).flatten()
+        for layer, exact in corrected:
+            rounded = _response(
+                self.flow, layer, to_tensor(packed.data), self.edits.means[layer][1]
+            )
+            self.corrections[layer] = exact - rounded * to_tensor(packed.scale).flatten()
         return packed
 
 
@@ -262,6 +268,7 @@ def _grouped(weight: Tensor, groups: int) -> Tensor:
     return weight.view(groups, len(weight) // groups, weight.shape[1], -1)
 
 
-def _response(weight: Tensor, x: Tensor, groups: int) -> Tensor:
+def _response(flow: Dataflow, layer: Op, weight: Tensor, x: Tensor) -> Tensor:
     """Each output channel's value where the input is `x` at every position."""
+    groups = int(flow.setting(layer, "groups", 1))
     return (_grouped(weight, groups).sum(3) @ x.view(groups, -1, 1)).flatten()

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from coreml_run.graph import Op
+
 from .dataflow import Dataflow
 from .folding import Fold
 from .grids import Grid, to_tensor
@@ -40,6 +42,24 @@ class Choice:
     """The same for plain min/max."""
     means: tuple[Tensor, Tensor] | None = None
     """The mean of each scaled channel before and after quantization, for bias correction."""
+
+
+def layer_means(
+    quantized: Sequence[Choice], dropped: Sequence[Choice]
+) -> dict[Op, tuple[Tensor, Tensor]]:
+    """A layer with a float16 input still has rounded weights, which shift its mean output too."""
+    means: dict[Op, tuple[Tensor, Tensor]] = {}
+    for choice in (*quantized, *dropped):
+        # With a channel count that is not fixed, there is no mean per channel.
+        if choice.means is None or len(choice.means[0]) == 1:
+            continue
+        pair = choice.means
+        if any(choice is other for other in dropped):
+            plain = pair[0] if choice.factors is None else pair[0] / choice.factors
+            pair = (plain, plain)
+        if len({op.type for op in choice.site.layers}) == 1:
+            means |= dict.fromkeys(choice.site.layers, pair)
+    return means
 
 
 def plain_choice(site: Site, seen: Range, dtype: str) -> Choice:

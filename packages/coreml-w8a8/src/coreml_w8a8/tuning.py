@@ -5,6 +5,7 @@ The estimated harm orders the sites, and a few trials of real packages find wher
 
 from __future__ import annotations
 
+import math
 import statistics
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
@@ -14,10 +15,10 @@ from itertools import accumulate
 from .placement import Site
 from .smoothing import Choice
 
-# Trials use few samples, so they must beat the limit by a margin for chance.
-AIM = 0.85
-_CLOSE_ENOUGH = 0.9
-_MAX_TRIALS = 6
+# Trials use few samples, so they must beat the limit by this many standard errors.
+_MARGIN = 1.5
+_CLOSE_ENOUGH = 0.93
+_MAX_TRIALS = 7
 _NOISE = 1.05
 
 
@@ -26,7 +27,7 @@ class Trial:
     float16_inputs: int
     corrected_biases: bool
     strain: float
-    """The loss as a multiple of what the limit allows."""
+    """The loss, with its margin for chance, as a multiple of what the limit allows."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,14 @@ class Tuned:
     dropped: list[Choice]
     correct_biases: bool = False
     trials: tuple[Trial, ...] = ()
+
+
+def with_margin(strains: Sequence[float], weights: Sequence[int]) -> float:
+    """The weighted mean over samples, plus a margin for having so few of them."""
+    if not all(map(math.isfinite, strains)):
+        return math.inf
+    error = statistics.stdev(strains) / len(strains) ** 0.5 if len(strains) > 1 else 0.0
+    return statistics.fmean(strains, weights) + _MARGIN * error
 
 
 def drop_order(
@@ -81,10 +90,9 @@ def tune(
             break
         strains[count] = attempt(count, correct)
 
-    # Where the aim is out of reach, give up no more share than measurably helps.
-    good_enough = AIM if min(strains.values()) <= AIM else min(strains.values()) * _NOISE
-    if min(strains.values()) <= 1:
-        good_enough = min(good_enough, 1)
+    # Where the limit is out of reach, give up no more share than measurably helps.
+    best = min(strains.values())
+    good_enough = 1 if best <= 1 else best * _NOISE
     count = min(count for count, strain in strains.items() if strain <= good_enough)
     return Tuned(without(count), list(order[:count]), correct, tuple(trials))
 
@@ -92,10 +100,10 @@ def tune(
 def _next_count(
     strains: Mapping[int, float], removed: Sequence[float], total: float, last_chance: bool
 ) -> int | None:
-    """Where a straight line of strain against removed harm meets the aim; None when done."""
+    """Where a straight line of strain against removed harm meets the limit; None when done."""
     most = len(removed) - 1
-    passing = min((count for count, strain in strains.items() if strain <= AIM), default=None)
-    if passing is not None and (passing == 0 or strains[passing] >= _CLOSE_ENOUGH * AIM):
+    passing = min((count for count, strain in strains.items() if strain <= 1), default=None)
+    if passing is not None and (passing == 0 or strains[passing] >= _CLOSE_ENOUGH):
         return None
     failing = max(count for count in strains if passing is None or count < passing)
     highest = most if passing is None else passing - 1
@@ -111,8 +119,8 @@ def _next_count(
     else:
         other = (total, 0.0)
     run, fall = other[0] - removed[failing], strains[failing] - other[1]
-    if not 0 < run * fall < float("inf"):
+    if not 0 < run * fall < math.inf:
         return (failing + highest + 1) // 2
-    goal = AIM * (1 + _CLOSE_ENOUGH) / 2
+    goal = (1 + _CLOSE_ENOUGH) / 2
     needed = removed[failing] + (strains[failing] - goal) * run / fall
     return min(max(bisect_left(removed, needed), failing + 1), highest)

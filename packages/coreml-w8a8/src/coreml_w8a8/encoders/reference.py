@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from manifest_common import Checkpoint, Row, ToolError
-from manifest_common.layout import TOKENIZER_FILES
+from manifest_common.layout import CONFIG, TOKENIZER_FILES, WEIGHTS
 
 from .planning import EncoderPlan
 from .pooling import Dense
@@ -80,16 +82,27 @@ class Reference:
 
 def _load(checkpoint: Checkpoint, plan: EncoderPlan) -> Any:
     source = checkpoint.source
-    if source.file and source.file.name != "model.safetensors":
-        raise ToolError(f"{source.file} must be named model.safetensors, beside its config.json")
-    model, loading = getattr(transformers, _CLASSES[plan.task]).from_pretrained(
-        source.folder,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = source.folder
+        if len(checkpoint.headers) == 1 and WEIGHTS not in checkpoint.headers:
+            # transformers looks for a lone weight file under that one name.
+            folder, (name,) = Path(scratch), checkpoint.headers
+            (folder / WEIGHTS).symlink_to((source.folder / name).resolve())
+            (folder / CONFIG).symlink_to((source.folder / CONFIG).resolve())
+        model, loading = getattr(transformers, _CLASSES[plan.task]).from_pretrained(
+            folder,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    if loading["mismatched_keys"]:
+        raise ToolError(
+            f"{source.name}: the shape of {min(loading['mismatched_keys'])[0]} does not fit "
+            f"{CONFIG}; the config and the weights come from different models"
+        )
     # transformers fills what is missing with random values. Embeddings never use the pooler.
     missing = sorted(
         name
