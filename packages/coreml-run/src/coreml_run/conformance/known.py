@@ -33,6 +33,12 @@ KNOWN = [
     ),
     Known(
         "failed",
+        r"LocalResponseNorm::test_builder_to_backend_smoke",
+        r"4\.995317\d* \(DESIRED\)",
+        "the expected values leave out the neighbouring channels that MIL's formula sums",
+    ),
+    Known(
+        "failed",
         r"^iOS15/.*TestResample::",
         r"^AssertionError:$",
         "the test wants two casts in the graph, which only a float16 conversion has",

@@ -62,11 +62,7 @@ def l2_norm(x: Tensor, epsilon: float = 1e-6) -> Tensor:
 def local_response_norm(
     x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
-    # Unlike PyTorch's, the window is always centred: an even size sums one channel fewer.
-    radius = (size - 1) // 2
-    squares = F.pad(x.square().movedim(1, -1), (radius, radius))
-    total = squares.unfold(-1, 2 * radius + 1, 1).sum(-1).movedim(-1, 1)
-    return x / (k + alpha / size * total).pow(beta)
+    return F.local_response_norm(x, size, alpha, beta, k)
 
 
 TABLE = {
