@@ -10,9 +10,12 @@ from coreml_run.conformance.results import Journal, Result
 from coreml_run.conformance.summary import Summary
 from coreml_run.ops import OPS
 
-SAMPLE = "12"
-# Apple's tests of these need TensorFlow, or there are none. test_ops_*.py covers them.
-UNTESTED_BY_APPLE = {"classify", "non_maximum_suppression"}
+SAMPLE = "10"
+# Apple's tests predict with none of the first (the last of them needs TensorFlow), and compare
+# nothing that depends on the second. test_ops_*.py covers both.
+NOT_RUN = {f"logical_{name}" for name in ("and", "or", "xor", "not")}
+NOT_RUN |= {"ceil", "classify", "non_maximum_suppression"}
+NOT_NOTICED = {"list_length", "make_list"}
 RELU = "iOS14/test_activation.py::TestReLU"
 NORM = "iOS14/test_normalization.py::TestNormalizationInstanceNorm::test_builder_to_backend_smoke"
 
@@ -27,8 +30,8 @@ def test_a_seeded_sample_passes(tmp_path):
     assert summary.pending == 0
     for precision in "fp16", "fp32":
         assert summary.counts()[precision]["passed"] > 500
-    assert set(OPS) - summary.ops_run() <= UNTESTED_BY_APPLE
-    assert summary.ops_run() == summary.ops_caught()
+    assert set(OPS) - summary.ops_run() <= NOT_RUN
+    assert summary.ops_run() - summary.ops_caught() <= NOT_NOTICED
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])

@@ -192,3 +192,15 @@ def test_damaged_compressed_constants_are_named():
 def test_an_unknown_mode_is_refused_with_the_choices():
     with pytest.raises(ValueError, match="mode is 'wrap'; expected one of constant, reflect"):
         call("pad", x=noise(3), pad=[1, 1], mode="wrap")
+
+
+def test_logic_and_ceil_match_numpy():
+    x, y = np.array([-1.5, -0.5, 0.5, 2.0], np.float32), np.array([-1, 1, -1, 1], np.float32)
+
+    def build(mb, x, y):
+        p, q = mb.greater(x=x, y=0.0), mb.greater(x=y, y=0.0)
+        binary = [op(x=p, y=q) for op in (mb.logical_and, mb.logical_or, mb.logical_xor)]
+        return [*binary, mb.logical_not(x=p), mb.ceil(x=x)]
+
+    p, q = x > 0, y > 0
+    np.testing.assert_array_equal(predict(build, x=x, y=y), [p & q, p | q, p ^ q, ~p, np.ceil(x)])

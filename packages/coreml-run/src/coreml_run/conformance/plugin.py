@@ -152,19 +152,28 @@ def _outcome(report: pytest.TestReport, trace: Trace) -> Outcome:
     return "refused" if trace.reached and not trace.predicted else "no prediction"
 
 
+def _parameters(item: pytest.Item) -> dict[str, object]:
+    return dict(item.callspec.params) if hasattr(item, "callspec") else {}
+
+
 def _precision(item: pytest.Item) -> str:
     """A case with no backend parameter sets a tolerance of its own, and counts as float32."""
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return str(getattr(parameters.get("backend"), "precision", "fp32"))
+    return str(getattr(_parameters(item).get("backend"), "precision", "fp32"))
 
 
 def _sample(items: list[pytest.Item], count: int, seed: int) -> list[pytest.Item]:
-    """Up to `count` cases of each test at each precision, so that rare ops are not drowned out."""
+    """`count` cases of each test at each precision, so that rare ops are not drowned out."""
     groups = defaultdict(list)
     for item in items:
         groups[f"{item.nodeid.partition('[')[0]} {_precision(item)}"].append(item)
-    return [
-        item
-        for name, group in groups.items()
-        for item in random.Random(f"{seed} {name}").sample(group, min(count, len(group)))
-    ]
+    chosen = []
+    for name, group in groups.items():
+        random.Random(f"{seed} {name}").shuffle(group)
+        seen: set[str] = set()
+        for position, item in enumerate(group):
+            # A string parameter names an op or a mode, and each of those gets a case.
+            names = {value for value in _parameters(item).values() if isinstance(value, str)}
+            if position < count or names - seen:
+                chosen.append(item)
+                seen |= names
+    return chosen
