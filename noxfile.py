@@ -12,6 +12,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
 
 CONSTRAINTS = "tools/constraints.txt"
+TORCH = "torch==2.13.0"  # held under --upgrade: torchao and coremltools are checked against it
 PACKAGES = sorted(path.parent for path in Path(__file__).parent.glob("packages/*/pyproject.toml"))
 # Each test worker gets one core; libraries that spread over all of them would only collide.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -127,6 +128,7 @@ def constraints(session: nox.Session) -> None:
         *("--all-extras", "--no-annotate", "--no-header", f"--output-file={CONSTRAINTS}"),
         *(f"--no-emit-package={package.name}" for package in PACKAGES),
         *(f"--group={group}" for group in groups),
+        f"--upgrade-package={TORCH}",
         *projects,
         *session.posargs,
         env={"UV_FIND_LINKS": None},  # a local build's version would not exist for others
