@@ -152,6 +152,17 @@ def test_weights_compute_in_the_dtype_that_the_config_loads_in(tmp_path):
     assert relative_error(outputs(from_pretrained(tmp_path / "out")), theirs) < 0.2
 
 
+def test_a_config_with_no_dtype_gains_the_weights(tmp_path):
+    source = save_tiny(tmp_path / "source")
+    config = json.loads((source / "config.json").read_text())
+    del config["dtype"]
+    (source / "config.json").write_text(json.dumps(config))
+    quantize_checkpoint(source, tmp_path / "out", Recipe("float8-weight-only"))
+    model = from_pretrained(tmp_path / "out")
+    assert model.dtype == torch.bfloat16
+    assert relative_error(outputs(model), outputs(tiny())) < 0.2
+
+
 def test_dtype_converts_everything_and_gives_float16_scales(tmp_path):
     source = save_tiny(tmp_path / "source", dtype=torch.float32)
     quantize_checkpoint(source, tmp_path / "out", dtype="fp16")

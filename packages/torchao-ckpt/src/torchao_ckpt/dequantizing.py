@@ -1,12 +1,12 @@
 """The `dequantize` command: write a quantized checkpoint's values as a plain one."""
 
 from manifest_common import Manifest, Output, ToolError, console, open_checkpoint
+from manifest_common.background import in_background
 from manifest_common.files import StrPath, write_json
 from manifest_common.headers import TensorSpec
 from manifest_common.layout import CONFIG, is_checkpoint_folder
 from manifest_common.shards import DEFAULT_MAX_SHARD_SIZE, copy_files, plan_shards
 from manifest_common.sizes import parse_size
-from torchao_ckpt.background import in_background
 from torchao_ckpt.inspection import contents_of
 from torchao_ckpt.layers import natural_order
 from torchao_ckpt.metadata import COMPUTE_DTYPES

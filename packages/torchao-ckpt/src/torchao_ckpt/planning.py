@@ -111,9 +111,11 @@ def make_plan(
     config = checkpoint.config
     if config is not None and config.keys() & {"model_type", "_class_name"}:
         section = quantization_config(selection.scheme, layers, quantized.keys())
-        config = (with_dtype(config, compute) if dtype else config) | {
-            "quantization_config": section
-        }
+        config = with_dtype(config, compute) if dtype else dict(config)
+        if _config_dtype(checkpoint) is None:
+            # Left to guess, transformers would take the dtype of the first tensor: a scale's.
+            config["dtype"] = dtype_name(compute)
+        config["quantization_config"] = section
     return Plan(
         info,
         compute,

@@ -16,13 +16,13 @@ from manifest_common import (
     open_checkpoint,
     read_rows,
 )
+from manifest_common.background import in_background
 from manifest_common.files import StrPath
 from manifest_common.hashing import Digest, hash_file
 from manifest_common.inputs import one_stdin
 from manifest_common.layout import is_checkpoint_folder
 from manifest_common.shards import DEFAULT_MAX_SHARD_SIZE
 from manifest_common.sizes import parse_size
-from torchao_ckpt.background import in_background
 from torchao_ckpt.metadata import has_info
 from torchao_ckpt.records import some
 from torchao_ckpt.schemes import INT4

@@ -64,7 +64,7 @@ def _check_copy(source: TensorInfo, copy: TensorInfo) -> bool:
         if not stored.numel():
             continue
         expected = read_tensor(source, slab).flatten().to(stored.dtype)
-        if not np.array_equal(*(t.view(torch.uint8).numpy() for t in (expected, stored))):
+        if not np.array_equal(expected.view(torch.uint8).numpy(), stored.view(torch.uint8).numpy()):
             raise ToolError(f"{source.name} read back differently from what was written")
         if copy.dtype in _FLOATS:
             finite &= all(end.isfinite() for end in stored.aminmax())
