@@ -189,7 +189,7 @@ def speed(hidden: int, mlp: int, layers: int, bench: Bench) -> Iterator[Result]:
         sys.exit(f"error: this case needs {2 * size / GB:.0f} GB free in {bench.work}")
     # The large model is read from disk, once; the small one from the page cache, repeatedly.
     large = size > 10 * GB
-    repeats = 1 if large else 3
+    repeats = 1 if large else 5
     try:
         write_llama(source, hidden, mlp, layers, cached=not large)
         kept = layers * 3 // 4
