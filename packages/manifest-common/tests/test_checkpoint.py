@@ -3,7 +3,7 @@ import json
 import pytest
 from common_samples import write_weights
 
-from manifest_common import ToolError, UsageError, open_checkpoint
+from manifest_common import Output, ToolError, UsageError, open_checkpoint
 from manifest_common.hashing import hash_path
 from manifest_common.layout import INDEX, is_checkpoint_folder
 from manifest_common.models import is_hub_id
@@ -30,6 +30,14 @@ def test_a_sharded_folder(sharded):
     assert {n: t.file.name for n, t in checkpoint.tensors.items()} == {"a": ONE, "b": ONE, "c": TWO}
     assert checkpoint.config == {"model_type": "x"}
     assert checkpoint.describe().sha256 == hash_path(sharded).sha256
+
+
+def test_naming_the_weight_file_keeps_the_lineage(tmp_path):
+    with Output(tmp_path / "m", "checkpoint", folder=is_checkpoint_folder) as out:
+        write_weights(out.staging / "model.safetensors", "a")
+        (out.staging / "config.json").write_text("{}")
+        manifest = out.publish("manifest-common")
+    assert open_checkpoint(tmp_path / "m/model.safetensors").describe().manifest == manifest
 
 
 @pytest.mark.parametrize("name", ["x.safetensors", "model.safetensors-00001-of-00001.safetensors"])
@@ -87,7 +95,7 @@ def test_links_lead_only_into_the_hub_cache(sharded, tmp_path):
 
 def test_only_a_plain_checkpoint_is_replaceable(sharded):
     assert is_checkpoint_folder(sharded)
-    (sharded / "train.py").touch()
+    (sharded / "README.md").touch()
     assert not is_checkpoint_folder(sharded)
 
 

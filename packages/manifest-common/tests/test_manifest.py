@@ -5,7 +5,7 @@ import unicodedata
 import pytest
 from common_samples import pipe_in, publish_file, publish_folder
 
-from manifest_common import Check, ToolError, UsageError, read_manifest, verify
+from manifest_common import Check, CheckFailed, ToolError, UsageError, read_manifest, verify
 from manifest_common.cli import main
 from manifest_common.hashing import hash_path
 from manifest_common.inputs import describe, one_stdin, resolve_path
@@ -68,6 +68,20 @@ def test_a_stale_manifest_is_not_passed_on(chain, caplog):
     (chain / "second/data").write_text("edited")
     assert describe("model", chain / "second").manifest is None
     assert "has changed" in caplog.text
+
+
+def test_a_rejected_artifact_does_not_pass_for_a_good_one(tmp_path, caplog):
+    with pytest.raises(CheckFailed):
+        publish_file(tmp_path / "x", checks=[Check.at_most("kl", 2, 1)])
+    assert main(["verify", str(tmp_path / "x.rejected")]) == 3
+    describe("model", tmp_path / "x.rejected")
+    assert "failed the check of kl" in caplog.text
+
+
+def test_a_damaged_manifest_beside_an_input_has_a_way_out(chain):
+    (chain / "second.manifest.json").write_text("")
+    with pytest.raises(ToolError, match="delete that manifest"):
+        describe("model", chain / "second")
 
 
 def test_verify_prints_json_in_a_pipe_and_a_table_on_a_terminal(chain, capsys, monkeypatch):

@@ -49,7 +49,7 @@ class Checkpoint:
 
     def describe(self, role: str = "model") -> Input:
         """Record the checkpoint for a manifest. Reads every byte; threads may run meanwhile."""
-        if self.source.file:
+        if self.source.file and self.config is None:
             return describe(role, self.source.file)
         return self.source.describe(role, self._names())
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from manifest_common import command
 from manifest_common.console import format_check, format_table, print_report
+from manifest_common.errors import CheckFailed
 from manifest_common.verification import Verification, verify
 
 _COMPLETIONS = {
@@ -58,6 +59,10 @@ def _app(args: list[str], prog_name: str) -> None:
     elif options.command:
         result = verify(options.path)
         print_report({"lineage": result.lineage}, lambda: _table(result), options.json)
+        if failed := [check.name for check in result.manifest.checks if not check.passed]:
+            raise CheckFailed(
+                f"{options.path} is intact, but failed the check of {', '.join(failed)}"
+            )
     else:
         top.error("give a command: verify")
 

@@ -58,8 +58,13 @@ def resolve_path(spec: StrPath) -> Path:
 def describe(role: str, path: Path, sha256: str | None = None) -> Input:
     """Record a local input for a manifest, with its own manifest if that still describes it."""
     sha256 = sha256 or hash_path(path).sha256
-    manifest = read_manifest(path) if find_manifest(path) else None
+    try:
+        manifest = read_manifest(path) if find_manifest(path) else None
+    except ToolError as error:
+        raise ToolError(f"{error}; or delete that manifest to go on without lineage") from None
     if manifest and manifest.output.sha256 != sha256:
         warn(f"{path} has changed since {manifest.tool.name} wrote it; its lineage is left out")
         manifest = None
+    if manifest and (failed := [check.name for check in manifest.checks if not check.passed]):
+        warn(f"{path} is a rejected result: it failed the check of {', '.join(failed)}")
     return Input(role, absolute(path), sha256=sha256, manifest=manifest)

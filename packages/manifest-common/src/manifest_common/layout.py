@@ -54,10 +54,10 @@ def matching_files(folder: Path, patterns: tuple[str, ...]) -> list[str]:
 
 
 def is_checkpoint_folder(folder: Path) -> bool:
-    """Whether a folder holds weights and nothing that a checkpoint would not."""
+    """Whether a folder holds weights and nothing that the tools would not write again."""
     names = list_files(folder)
-    known = (*SIDE_FILES, "README.md")
     weights = [n for n in names if "/" not in n and n.endswith((".safetensors", ".index.json"))]
     return bool(weights) and all(
-        name in weights or any(fnmatchcase(name, pattern) for pattern in known) for name in names
+        name in weights or any(fnmatchcase(name, pattern) for pattern in SIDE_FILES)
+        for name in names
     )

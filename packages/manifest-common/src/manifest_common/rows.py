@@ -117,7 +117,7 @@ def read_rows(spec: StrPath, role: str = "calibration") -> Rows:
         with path.open("rb") as stream:
             return _read_stream(stream, str(path), role)
     source = describe(role, path)
-    return Rows(_as_utf8(path.open("rb"), str(path)), str(path), source)
+    return Rows(as_utf8(path.open("rb"), str(path)), str(path), source)
 
 
 def _spool() -> IO[bytes]:
@@ -138,10 +138,10 @@ def _read_stream(stream: IO[bytes], name: str, role: str) -> Rows:
     digest = hashlib.sha256()
     while chunk := spool.read(2**20):
         digest.update(chunk)
-    return Rows(_as_utf8(spool, name), name, Input(role, sha256=digest.hexdigest()))
+    return Rows(as_utf8(spool, name), name, Input(role, sha256=digest.hexdigest()))
 
 
-def _as_utf8(file: IO[bytes], name: str) -> IO[bytes]:
+def as_utf8(file: IO[bytes], name: str) -> IO[bytes]:
     """The file itself, or a UTF-8 copy of it if it is UTF-16, as PowerShell's `>` writes."""
     file.seek(0)
     start = file.read(64)
