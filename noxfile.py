@@ -67,13 +67,14 @@ def bench(session: nox.Session) -> None:
     options = [argument for argument in session.posargs if argument not in chosen]
     if not any(option.startswith("--data") for option in options):
         session.error("give the data folder, as in docs/benchmarks.md: -- --data DIR")
-    install_workspace(session, "test")
+    install_workspace(session, "test", "bench")
+    root = Path.cwd()
+    session.chdir(session.invoked_from)  # where a relative --data starts
     failed = []
     for name in chosen or names:
-        script = Path(f"tools/bench/bench_{name.replace('-', '_')}.py")
+        script = root / f"tools/bench/bench_{name.replace('-', '_')}.py"
         try:
-            if chosen or script.exists():
-                session.run("python", script, *options)
+            session.run("python", script, *options)
         except nox.command.CommandFailed:
             failed.append(name)
     if failed:

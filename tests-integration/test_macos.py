@@ -17,6 +17,10 @@ LLM_PACKAGES = {
     "int8": f"{EXPORT} $M --weights int8 -o out",
     "int4": f"{EXPORT} $M --weights int4 -o out",
     "hybrid": f"{EXPORT} $QWEN -o out",
+    "hybrid-logits": f"{EXPORT} $QWEN --interface logits -o out",
+    "int8-logits": f"{EXPORT} $M --interface logits --weights int8 -o out",
+    "torchao-int4": f"torchao-ckpt quantize $M --type int4-weight-only -o q | {EXPORT} - -o out",
+    "w8a8-logits": f"{EXPORT} $M --interface logits -o fp16 | {W8A8} - --calib calib.jsonl",
     "w8a8": f"{EXPORT} $M -o fp16 | {W8A8} - --calib calib.jsonl",
 }
 ENCODER_PACKAGES = {

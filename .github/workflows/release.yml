@@ -10,13 +10,17 @@ permissions:
 jobs:
   release:
     runs-on: ubuntu-24.04
-    timeout-minutes: 15
+    timeout-minutes: 30
     env:
       TAG: ${{ github.ref_name }}
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      - name: Test the package
+        run: tools/nox -s tests -- "packages/${TAG%-v*}"
+        env:
+          UV_TORCH_BACKEND: cpu
       - name: Build the package that the tag names
         run: tools/nox -s dist -- "$TAG"
       - name: Attach its sdist and wheel to a release
