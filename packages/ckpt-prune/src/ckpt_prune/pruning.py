@@ -1,10 +1,7 @@
 """`prune`: decide, write, validate, measure, publish."""
 
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from ckpt_prune.anatomy import Anatomy
 from ckpt_prune.calibration import Split, split, usable_rows
@@ -14,6 +11,7 @@ from ckpt_prune.selection import Search, Selection, select
 from ckpt_prune.validation import find_problems, validate
 from ckpt_prune.writer import write_checkpoint
 from manifest_common import console
+from manifest_common.background import in_background
 from manifest_common.checkpoint import open_checkpoint
 from manifest_common.errors import ToolError, UsageError
 from manifest_common.files import StrPath
@@ -29,7 +27,6 @@ from manifest_common.sizes import parse_size
 if TYPE_CHECKING:
     from ckpt_prune.scoring.search import Outcome
 
-T = TypeVar("T")
 
 _REPAIR_NOTES = {
     "discarded": "the repair did not improve the held-out rows, so it was left out",
@@ -119,7 +116,7 @@ def prune(
         out.require_space(job.draft.nbytes)
         if checkpoint.source.hub_id:
             checkpoint = open_checkpoint(checkpoint.source)
-        described = _in_background(checkpoint.describe)
+        described = in_background(checkpoint.describe)
         chosen, outcome = job.decide(repair, device, dtype)
         replaced = outcome.replaced if outcome else {}
         digests = write_checkpoint(chosen, checkpoint.source, out.staging, replaced)
@@ -203,17 +200,3 @@ def _advise(chosen: Plan, outcome: "Outcome | None") -> None:
         console.note(note)
     if "auto_map" in chosen.config:
         console.note("config.json has an auto_map; the code files that it names are not copied")
-
-
-def _in_background(work: Callable[[], T]) -> Future[T]:
-    """Run `work` on a thread that, unlike an executor's, does not hold up Ctrl-C or an error."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
