@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -50,6 +51,17 @@ def test_word_by_word_gives_the_same_ids(earlier):
 def test_a_full_word_cache_starts_again(monkeypatch):
     monkeypatch.setattr("calib_data.batching.CACHE_BYTES", 0)
     assert_same_ids(trained())
+
+
+def test_every_short_run_of_spaces_gives_the_same_ids():
+    atoms = [" ", "\n", "\xa0", "a", "”", "1", "<mask>"]
+    texts = ["".join(run) for size in range(6) for run in itertools.product(atoms, repeat=size)]
+    tokenizer = trained()
+    batches = BatchTokenizer(tokenizer)
+    expected = [e.ids for e in tokenizer.encode_batch(texts, add_special_tokens=False)]
+    assert sum(map(len, texts)) > 1 << 16
+    for _ in range(2):  # the second time, no word is new
+        assert [ids.tolist() for ids in batches.encode(texts)] == expected
 
 
 @pytest.mark.hub

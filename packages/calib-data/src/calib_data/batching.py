@@ -5,11 +5,13 @@ looks neither back nor past that point. So a text cut there gives the same ids p
 a megabyte of prose has about a tenth as many distinct pieces as it has words.
 """
 
+import itertools
 import json
 import re
 import sys
-from array import array
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer, models
@@ -47,37 +49,51 @@ def splits_at_words(tokenizer: Tokenizer) -> bool:
 class BatchTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._by_word = tokenizer, splits_at_words(tokenizer)
-        self._known: dict[str, str] = {}
-        self._known_bytes = 0
+        self._forget()
+
+    def _forget(self) -> None:
+        # Words are numbered as they are met. Word n has `_ids[_bounds[n] : _bounds[n + 1]]`.
+        self._numbers: dict[str | tuple[str], int] = defaultdict(itertools.count().__next__)
+        self._ids, self._bounds = np.zeros(0, np.int32), np.zeros(1, np.int32)
+        self._word_bytes = 0
 
     def encode(self, texts: Sequence[str]) -> list[IdArray]:
         """The ids of each text, with no special tokens added."""
         if not self._by_word or sum(map(len, texts)) < _LEAST_CHARS:
-            encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
-            return [np.array(encoding.ids, np.int32) for encoding in encodings]
-        split = [_WORD_BREAK.split(text) for text in texts]
-        # A text's first piece has no space before it, so it is tokenized apart from the rest.
-        firsts = [words.pop(0) for words in split]
-        first_ids = self._table(set(firsts), "")
-        self._learn(set().union(*split))
-        joined = (
-            first_ids[first] + "".join(map(self._known.__getitem__, words))
-            for first, words in zip(firsts, split, strict=True)
-        )
-        return [np.frombuffer(ids.encode("latin-1"), np.int32) for ids in joined]
+            return [np.array(ids, np.int32) for ids in self._plain(list(texts))]
+        if self._word_bytes + self._ids.nbytes > CACHE_BYTES:
+            self._forget()
+        numbers: list[int] = []
+        last_words = []
+        for text in texts:
+            words: list[Any] = _words(text)
+            words[0] = (words[0],)  # no space stands before it, so it needs a number of its own
+            numbers += map(self._numbers.__getitem__, words)
+            last_words.append(len(numbers) - 1)
+        self._learn()
 
-    def _learn(self, words: set[str]) -> None:
-        if self._known_bytes > CACHE_BYTES:
-            self._known, self._known_bytes = {}, 0
-        new = self._table(words.difference(self._known), " ")
-        self._known |= new
-        self._known_bytes += sum(map(sys.getsizeof, (*new, *new.values())))
+        order = np.fromiter(numbers, np.intp, len(numbers))
+        starts, lengths = self._bounds[order], np.diff(self._bounds)[order]
+        ends = lengths.cumsum()
+        ids = self._ids[np.arange(ends[-1]) + np.repeat(starts - (ends - lengths), lengths)]
+        # Copied, so that one record kept in a sample does not keep its whole batch alive.
+        return [ids[a:b].copy() for a, b in itertools.pairwise([0, *ends[last_words].tolist()])]
 
-    def _table(self, words: set[str], before: str) -> dict[str, str]:
-        """Each word's int32 ids as a Latin-1 string, since strings join much faster than bytes."""
-        texts = [before + word for word in words]
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return {
-            word: array("i", encoding.ids).tobytes().decode("latin-1")
-            for word, encoding in zip(words, encodings, strict=True)
-        }
+    def _learn(self) -> None:
+        new = itertools.islice(self._numbers, len(self._bounds) - 1, None)
+        texts = [" " + word if isinstance(word, str) else word[0] for word in new]
+        found = self._plain(texts)
+        ends = len(self._ids) + np.fromiter(map(len, found), np.int32).cumsum(dtype=np.int32)
+        self._bounds = np.append(self._bounds, ends)
+        self._ids = np.append(self._ids, np.fromiter(itertools.chain(*found), np.int32))
+        self._word_bytes += sum(map(sys.getsizeof, texts))
+
+    def _plain(self, texts: list[str]) -> list[list[int]]:
+        return [e.ids for e in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _words(text: str) -> list[str]:
+    """`str.split` is much faster, and is right when no space follows other whitespace."""
+    if "  " in text or "\n " in text or not text.replace("\n", "").isprintable():
+        return _WORD_BREAK.split(text)
+    return text.split(" ")
