@@ -11,11 +11,6 @@ from coreml_run.conformance.summary import Summary
 from coreml_run.ops import OPS
 
 SAMPLE = "10"
-# Apple's tests predict with none of the first (the last of them needs TensorFlow), and compare
-# nothing that depends on the second. test_ops_*.py covers both.
-NOT_RUN = {f"logical_{name}" for name in ("and", "or", "xor", "not")}
-NOT_RUN |= {"ceil", "classify", "non_maximum_suppression"}
-NOT_NOTICED = {"list_length", "make_list"}
 RELU = "iOS14/test_activation.py::TestReLU"
 NORM = "iOS14/test_normalization.py::TestNormalizationInstanceNorm::test_builder_to_backend_smoke"
 
@@ -28,10 +23,9 @@ def test_a_seeded_sample_passes(tmp_path):
     summary = run(tmp_path, "--sample", SAMPLE)
     assert summary.problems() == []
     assert summary.pending == 0
-    for precision in "fp16", "fp32":
-        assert summary.counts()[precision]["passed"] > 500
-    assert set(OPS) - summary.ops_run() <= NOT_RUN
-    assert summary.ops_run() - summary.ops_caught() <= NOT_NOTICED
+    assert summary.counts().keys() == {"fp16", "fp32", "mixed"}
+    # The sample favours small tests, which hold all the known failures, so its rate is no measure.
+    assert summary.unproven_ops() == []
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
@@ -66,9 +60,24 @@ def test_a_run_that_is_out_of_time_goes_on_later(tmp_path):
     assert [r.outcome for r in retried.results] == [*["passed"] * 4, "no prediction"]
 
 
-def test_a_mistyped_file_is_an_error(tmp_path, capsys):
-    assert runner.main(["iOS17/test_nothing.py", "--results", str(tmp_path), "--workers", "1"]) == 1
-    assert "test_nothing.py" in capsys.readouterr().err
+@pytest.mark.parametrize("argument", ["iOS17/test_nothing.py", "--wrong-op=nothing"])
+def test_a_mistyped_name_is_an_error(tmp_path, capsys, argument):
+    assert runner.main([argument, "--results", str(tmp_path), "--workers", "1"]) == 1
+    assert "nothing" in capsys.readouterr().err
+
+
+def test_a_whole_run_needs_its_pass_rate_and_proof_of_every_op():
+    good = Result("a", "passed", "fp32", caught=list(OPS))
+    known = Result("iOS16/x::TestCropResize::y", "failed", "fp32", "7.8990001 (DESIRED)")
+    assert Summary([good] * 99 + [known], 0, whole=True).problems() == []
+    low = Summary([good] * 98 + [known] * 2, 0, whole=True)
+    assert low.problems() == ["only 98 of 100 fp32 cases pass"]
+
+    partly = Result("a", "passed", "fp32", caught=[name for name in OPS if name != "conv"])
+    (problem,) = Summary([partly], 0, whole=True).problems()
+    assert problem.endswith("made wrong: conv")
+    (problem,) = Summary([good], 0, wrong_op="conv").problems()
+    assert problem == "no selected case noticed that conv was wrong"
 
 
 def test_results_of_other_settings_are_not_reused(tmp_path):

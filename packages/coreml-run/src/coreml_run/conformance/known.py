@@ -7,6 +7,18 @@ from dataclasses import dataclass
 
 from coreml_run.conformance.results import Outcome, Result
 
+# Ops that Apple's tests cannot vouch for. The package's own tests cover them.
+NOT_RUN = {
+    "ceil",
+    "classify",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "non_maximum_suppression",  # unless TensorFlow is installed
+}
+NOT_NOTICED = {"list_length", "make_list"}  # they run, but no compared value depends on them
+
 
 @dataclass(frozen=True)
 class Known:
@@ -46,7 +58,7 @@ KNOWN = [
     Known(
         "failed",
         r"TestUpsampleBilinear::test_builder_to_backend_stress.*-False-False\]",
-        r"Not equal to tolerance",
+        r"Mismatched elements: \d+ / 800 ",  # the one output size that is not a whole number
         "the reference keeps a fractional scale that MIL defines as recomputed",
     ),
     Known(

@@ -16,6 +16,7 @@ import torch
 
 from coreml_run.conformance.bridge import Bridge, Trace
 from coreml_run.conformance.results import Journal, Outcome, Result
+from coreml_run.ops import OPS
 
 # How many passing cases a worker reruns with an op made wrong before it gives up on that op.
 _ATTEMPTS = 40
@@ -35,6 +36,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.option.wrong_op not in (None, *OPS):
+        raise pytest.UsageError(f"--wrong-op: there is no op named {config.option.wrong_op!r}")
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     config.pluginmanager.register(Worker(config, patch))

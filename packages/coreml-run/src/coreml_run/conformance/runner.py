@@ -81,7 +81,8 @@ def run(options: argparse.Namespace) -> Summary:
 
     results, selected = journal.read(), journal.selected()
     done = [results[case] for case in selected if case in results]
-    return Summary(done, len(selected) - len(done))
+    whole = not (options.tests or options.keyword or options.sample)
+    return Summary(done, len(selected) - len(done), whole, options.wrong_op)
 
 
 def _run_workers(command: list[str], count: int) -> None:

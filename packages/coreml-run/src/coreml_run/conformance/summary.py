@@ -1,4 +1,4 @@
-"""Totals of a conformance run, and the failures that have no known reason."""
+"""Totals of a conformance run, and whether they meet the bar."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from coreml_run.conformance.known import explain
+from coreml_run.conformance.known import NOT_NOTICED, NOT_RUN, explain
 from coreml_run.conformance.results import Outcome, Result
 
+MIN_PASS_RATE = 0.99
 _LISTED = 20
 _UNCOUNTED = {
     "no prediction": "tests the converter, and compares no prediction",
@@ -20,6 +21,9 @@ _UNCOUNTED = {
 class Summary:
     results: list[Result]
     pending: int
+    whole: bool = False
+    """The whole suite was selected, so the pass rate and the coverage of ops mean something."""
+    wrong_op: str | None = None
 
     def counts(self) -> dict[str, Counter[Outcome]]:
         """Cases that reached a prediction, by precision, less those Apple expects to fail."""
@@ -43,7 +47,26 @@ class Summary:
         problems = [f"{r.case}: {r.detail}" for r in self.unexplained()]
         if self.pending:
             return problems
-        return problems if self.counts() else [*problems, "no case compared a prediction"]
+        if not self.counts():
+            problems.append("no case compared a prediction")
+        if self.wrong_op and not problems:
+            problems.append(f"no selected case noticed that {self.wrong_op} was wrong")
+        return problems + self._shortfalls() if self.whole else problems
+
+    def unproven_ops(self) -> list[str]:
+        from coreml_run.ops import OPS
+
+        return sorted(set(OPS) - self.ops_caught() - NOT_RUN - NOT_NOTICED)
+
+    def _shortfalls(self) -> list[str]:
+        found = [
+            f"only {count['passed']} of {count.total()} {precision} cases pass"
+            for precision, count in self.counts().items()
+            if precision != "mixed" and count["passed"] < MIN_PASS_RATE * count.total()
+        ]
+        if unproven := self.unproven_ops():
+            found.append(f"no case fails when these ops are made wrong: {', '.join(unproven)}")
+        return found
 
     def text(self) -> str:
         lines = [f"{len(self.results):,} cases run, {self.pending:,} pending", "", "Compared"]
