@@ -211,3 +211,40 @@ def test_masks_of_any_rank_remove_padding(llama, mask, batched):
 def test_bad_ids_are_refused_even_when_not_sampled(llama, row, message):
     with pytest.raises(ToolError, match=f"item 50: .*{message}"):
         prepare([*([n] for n in range(50)), row], llama, samples=1)
+
+
+NAN = float("nan")
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"instruction": "Hi", "input": NAN, "output": "Yo"}, RENDERED),
+        ({"instruction": "Hi", "output": NAN}, "user:Hi</s>"),
+        ({"instruction": "", "input": "Hi", "output": "Yo"}, RENDERED),
+        ({"sentence1": "", "sentence2": "Hi"}, "Hi"),
+        ({"messages": [], "text": "Hi"}, "Hi"),
+        ({"messages": NAN, "text": " ", "content": "Hi"}, "Hi"),
+        ({"dialogue": "[Amy]: Hi"}, "[Amy]: Hi"),
+    ],
+)
+def test_a_blank_cell_adds_no_text_and_hides_none(llama, row, expected):
+    assert texts([row], llama) == [expected]
+
+
+def test_nan_is_blank_in_a_template(llama):
+    rows = [{"a": "Hi", "b": NAN}, {"a": NAN, "b": NAN}]
+    assert texts(rows, llama, template="{a}{b}") == ["Hi"]
+
+
+def test_a_named_column_of_a_table_may_hold_json(llama):
+    assert texts([{"log": json.dumps(TURNS)}], llama, text_column="log") == [RENDERED]
+    assert ids(prepare([{"input_ids": "[1, 2]"}], llama, text_column="input_ids")) == [[1, 2]]
+
+
+def test_responses_api_parts_are_text(llama):
+    turns = [
+        {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+        {"role": "assistant", "content": [{"type": "output_text", "text": "Yo"}]},
+    ]
+    assert texts([turns], llama) == [RENDERED]

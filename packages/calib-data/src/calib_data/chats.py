@@ -18,6 +18,7 @@ _ROLES = {
     "developer": "developer",
     "ipython": "ipython",
 }
+_TEXT_PARTS = ("text", "input_text", "output_text")  # the last two are OpenAI's Responses API's
 _SPELLINGS = ("role", "from", "content", "value", "text", "function_call")
 
 
@@ -93,17 +94,23 @@ def _content(content: Any, role: str, number: int) -> str | list[dict[str, Any]]
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list | tuple) and all(map(_is_part, content)):
-        return [{"type": "text", "text": p} if isinstance(p, str) else _present(p) for p in content]
+        return [_part(part) for part in content]
     if role == "tool":
         return json.dumps(content, ensure_ascii=False, default=str)
     raise BadRow(f"the content of message {number} is neither text nor a list of typed parts")
+
+
+def _part(part: str | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return _present(part) | ({"type": "text"} if part["type"] in _TEXT_PARTS else {})
 
 
 def _is_part(part: Any) -> bool:
     if not isinstance(part, Mapping):
         return isinstance(part, str)
     kind = part.get("type")
-    return isinstance(part.get("text"), str) if kind == "text" else isinstance(kind, str)
+    return isinstance(part.get("text"), str) if kind in _TEXT_PARTS else isinstance(kind, str)
 
 
 def _listed(value: Any) -> list[Any]:

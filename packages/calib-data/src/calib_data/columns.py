@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 import string
 from collections.abc import Mapping
@@ -56,8 +57,13 @@ def listing(row: Mapping[Any, Any]) -> str:
     return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "") or "no columns"
 
 
+def is_missing(value: Any) -> bool:
+    """pandas writes a missing cell as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def as_text(value: Any) -> str:
-    if value is None:
+    if is_missing(value):
         return ""
     if isinstance(value, str):
         return value

@@ -36,6 +36,9 @@ _EXCHANGES = (
     ("question", "answer"),
     ("question", "response"),
 )
+# A table holds a list as text. A transcript may start with a bracket too, as in "[Amy]: Hi".
+_HOLDS_LIST = re.compile(r"""\s*\[\s*[]{"']""")
+_HOLDS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 KNOWN_COLUMNS = frozenset(
     ("input_ids", *_CHAT_COLUMNS, *_TEXT_COLUMNS, *(pair[0] for pair in _PAIRS + _EXCHANGES))
 )
@@ -76,7 +79,7 @@ class Parser:
 
     def _value(self, value: Any, row: Mapping[str, Any]) -> list[Record]:
         """A row or a named column, recognised by its shape."""
-        if value is None or isinstance(value, str):
+        if columns.is_missing(value) or isinstance(value, str):
             return self._text(value)
         if hasattr(value, "tolist"):
             value = value.tolist()
@@ -98,15 +101,18 @@ class Parser:
         folded = dict(zip(_folded(tuple(row)), row.values(), strict=True))
         if self._columns:
             values = [columns.lookup(row, name) for name in self._columns]
-            return self._pair(*values) if len(values) == 2 else self._value(values[0], folded)
+            if len(values) == 2:
+                return self._pair(*values)
+            if columns.fold(self._columns[0]) == "input_ids":
+                return self._read_ids(folded, "input_ids")
+            if isinstance(values[0], str) and _HOLDS_MESSAGES.match(values[0]):
+                return self._chat(values[0], folded)
+            return self._value(values[0], folded)
         # In a table of mixed rows, the columns that a row does not use are null or empty.
         used = tuple(name for name, value in folded.items() if not _is_blank(value))
-        if layout := _layout(used):
+        if layout := _layout(used) or _layout(tuple(folded)):
             read, names = layout
-            return read(self, folded, *names)
-        if layout := _layout(tuple(folded)):
-            read, names = layout
-            return read(self, folded, *names) if names[0] in used else []
+            return [] if set(names).isdisjoint(used) else read(self, folded, *names)
         raise BadRow(
             f"found no text column among {columns.listing(row)}; "
             "name one with --text-column, or combine some with --template '{a} {b[0].c}'"
@@ -120,7 +126,7 @@ class Parser:
         return [_record(text)]
 
     def _string(self, value: Any) -> str:
-        if value is None:
+        if columns.is_missing(value):
             return ""
         if not isinstance(value, str):
             raise BadRow(f"expected text, found {value!r:.40}; --template takes any value")
@@ -154,11 +160,11 @@ class Parser:
         )
 
     def _read_ids(self, row: Mapping[str, Any], name: str) -> list[Record]:
-        return self._ids(row[name], row)
+        return [] if _is_blank(row[name]) else self._ids(row[name], row)
 
     def _read_chat(self, row: Mapping[str, Any], name: str) -> list[Record]:
         value = row[name]
-        if isinstance(value, str) and not value.lstrip().startswith("["):
+        if isinstance(value, str) and not _HOLDS_LIST.match(value):
             return self._text(value)  # a transcript
         return self._chat(value, row)
 
@@ -181,8 +187,10 @@ class Parser:
             )
         if isinstance(prompt, list):
             return self._chat([*prompt, *answer], row)
-        context = columns.as_text(row.get("input") or row.get("context"))
+        context = columns.as_text(row.get("input")) or columns.as_text(row.get("context"))
         asked = "\n\n".join(filter(None, (self._string(prompt), self._string(context))))
+        if not asked:
+            return []
         turns = [{"role": "user", "content": asked}, *answer]
         # A completion continues its prompt, so it brings its own leading space or none.
         joint = "" if reply == "completion" else "\n\n"
@@ -212,7 +220,9 @@ def _folded(names: tuple[Any, ...]) -> tuple[str, ...]:
 
 
 def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value)
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return columns.is_missing(value) or (isinstance(value, list) and not value)
 
 
 def _guess_column(head: Sequence[Any]) -> str | None:
