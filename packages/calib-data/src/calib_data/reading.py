@@ -62,8 +62,8 @@ def read_entries(
             parser = Parser(
                 options, can_chat=can_chat, vocab_size=vocab_size, head=[row for _, row in head]
             )
-            if parser.guessed_column:
-                tally.note(f"{source.name}: the text is taken from {parser.guessed_column!r}")
+            for remark in parser.remarks():
+                tally.note(f"{source.name}: {remark}")
             for line, row in itertools.chain(head, rows):
                 if left is not None:
                     left -= 1

@@ -5,7 +5,8 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,7 @@ _EXCHANGES = (
     ("question", "answer"),
     ("question", "response"),
 )
+_BESIDE_EXCHANGE = ("input", "context", "system", "system_prompt", "tools", "text")
 # A table holds a list as text. A transcript may start with a bracket too, as in "[Amy]: Hi".
 _HOLDS_LIST = re.compile(r"""\s*\[\s*[]{"']""")
 _HOLDS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
@@ -61,8 +63,21 @@ class Parser:
         self._options, self._can_chat, self._vocab_size = options, can_chat, vocab_size
         self._template = columns.Template(options.template) if options.template else None
         named = options.text_column or options.template
-        self.guessed_column = None if named else _guess_column(head)
-        self._columns = (self.guessed_column,) if self.guessed_column else options.text_column
+        self._guessed = None if named else _guess_column(head)
+        self._columns = (self._guessed,) if self._guessed else options.text_column
+        self._head = head
+
+    def remarks(self) -> Iterator[str]:
+        """What the file's first rows show that a user may not expect."""
+        if self._guessed:
+            yield f"the text is taken from {self._guessed!r}"
+        elif self._columns or self._template:
+            fits = self._template and set(self._template.columns) == {"text"}
+            if not fits and any(isinstance(row, str) for row in self._head):
+                flag = "--template" if self._template else "--text-column"
+                yield f"read as plain text, so {flag} does not apply; --format csv reads a table"
+        elif unused := _unused_prose(self._head):
+            yield f"the text in {unused} is not used; --text-column or --template can take it"
 
     def parse(self, row: Any) -> list[Record]:
         """No records for a blank row, and several for a batch of ids."""
@@ -234,6 +249,23 @@ def _guess_column(head: Sequence[Any]) -> str | None:
     if len(prose) == 1 and isinstance(rows[0][prose[0]], str):
         return str(prose[0])
     return None
+
+
+def _unused_prose(head: Sequence[Any]) -> str:
+    """Columns with more text than those that are read, such as a passage beside its question."""
+    rows = [{columns.fold(k): v for k, v in r.items()} for r in head if isinstance(r, Mapping)]
+    read, others = 0, Counter[str]()
+    for row in rows:
+        layout = _layout(tuple(name for name, value in row.items() if not _is_blank(value)))
+        if layout is None or layout[0] in (Parser._read_ids, Parser._read_chat):
+            continue
+        beside = _BESIDE_EXCHANGE if layout[0] is Parser._read_exchange else ()
+        for name, value in row.items():
+            if name in (*layout[1], *beside):
+                read += len(columns.as_text(value))
+            elif _is_prose(value):
+                others[name] += len(columns.as_text(value))
+    return ", ".join(repr(name) for name, size in others.items() if size > read)
 
 
 def _is_prose(value: Any, depth: int = 0) -> bool:
