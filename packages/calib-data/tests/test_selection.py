@@ -223,3 +223,20 @@ def test_exclude_takes_rows_built_earlier(llama, tmp_path, name, pack):
     rest = prepare(lines(50), llama, exclude=[tmp_path / name]).results
     assert rest["chosen"] == 50 - earlier.results["chosen"]
     assert not set(rest["records"]) & set(earlier.results["records"])
+
+
+@pytest.mark.parametrize(
+    ("leak", "excluded", "options"),
+    [
+        ({"a": "my card", "b": "x"}, "My card", {"template": "{b} {a}"}),
+        ({"text": "my card", "text_pair": "x"}, "My card", {}),
+        ({"question": "my card", "answer": "x"}, "My card", {}),
+        ({"text": "my card"}, {"question": "My card", "answer": "x"}, {}),
+    ],
+)
+def test_exclude_finds_text_that_a_record_was_made_from(bert, tmp_path, leak, excluded, options):
+    exclude = write(tmp_path / "eval.jsonl", jsonl([excluded]))
+    other = {name: value.replace("my", "lost") for name, value in leak.items()}
+    rows = prepare([leak, other], bert, exclude=exclude, **options)
+    assert rows.results["dropped"] == {"excluded": 1}
+    assert "lost card" in rows.text(0)

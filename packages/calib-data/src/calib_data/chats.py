@@ -52,6 +52,11 @@ def text_of(message: Message) -> str:
     return "".join(part["text"] for part in content if part["type"] == "text")
 
 
+def spoken(chat: Chat) -> list[str]:
+    """The text of the user's and the assistant's turns."""
+    return [text_of(m) for m in chat.messages if m["role"] in ("user", "assistant")]
+
+
 def from_cell(value: Any) -> Any:
     """A table holds a list as JSON text, and a DataFrame holds it as an array."""
     if isinstance(value, str):

@@ -103,9 +103,10 @@ class Template:
         if not self.columns:
             raise UsageError("--template names no column; write it as '{question} {answer}'")
 
-    def fill(self, row: Any) -> str:
-        """Return the text, or nothing when every field is blank."""
+    def fill(self, row: Any) -> tuple[str, tuple[str, ...]]:
+        """The text, which is empty when every field is blank, and the fields' values."""
         values = {name: as_text(lookup(row, name)) for name in self.columns}
         if not any(value.strip() for value in values.values()):
-            return ""
-        return "".join(literal + (values[name] if name else "") for literal, name in self._parts)
+            return "", ()
+        text = "".join(literal + (values[name] if name else "") for literal, name in self._parts)
+        return text, tuple(values.values())

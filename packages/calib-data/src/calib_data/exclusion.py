@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from calib_data import chats
@@ -37,9 +37,10 @@ class Exclusions:
     def has_record(self, record: Record) -> bool:
         if not self._digests:
             return False
-        return record.digest in self._digests or not self._digests.isdisjoint(
-            _marks(record.content)
-        )
+        # An excluded text may be just one cell of a template, or half of a pair.
+        parts = record.content if isinstance(record.content, tuple) else record.parts
+        found = {record.digest} | _marks(record) | _digests(map(_folded, parts))
+        return not self._digests.isdisjoint(found)
 
     def has_ids(self, ids: IdArray) -> bool:
         return bool(self._digests) and ids_digest(ids) in self._digests
@@ -69,7 +70,7 @@ class Exclusions:
         for entry in read_entries(
             [source], options, tally, can_chat=can_chat, vocab_size=self._vocab_size
         ):
-            self._digests.update(_marks(entry.record.content))
+            self._digests.update(_marks(entry.record))
         if tally.dropped.total() == tally.read.total():
             problem = tally.first_invalid or f"{spec} holds only blank rows"
             raise ToolError(f"--exclude found nothing to keep out: {problem}")
@@ -82,22 +83,33 @@ class Exclusions:
         return described
 
 
-def _marks(content: Content) -> Iterator[bytes]:
-    """Digests of the record's text and of each long line, ignoring case and spacing."""
+def subjects(record: Record) -> set[bytes]:
+    """What a record is known by, ignoring case and spacing: its text, or its opening question."""
+    content = record.content
     if isinstance(content, ReadyIds):
-        yield ids_digest(content.ids)
-        return
+        return {ids_digest(content.ids)}
+    texts = _texts(content)
+    wholes = texts[:1] if isinstance(content, Chat) else ["\n".join(texts)]
+    question = record.parts if "text_fallback" in record.notes else ()
+    return _digests(map(_folded, (*wholes, *question)))
+
+
+def _marks(record: Record) -> set[bytes]:
+    """Its subjects, and each of its long lines."""
+    lines = (_folded(line) for text in _texts(record.content) for line in text.split("\n"))
+    return subjects(record) | _digests(line for line in lines if len(line) >= _LINE_CHARS)
+
+
+def _texts(content: Content) -> list[str]:
     if isinstance(content, Chat):
-        turns = [m for m in content.messages if m["role"] in ("user", "assistant")]
-        texts = [chats.text_of(message) for message in turns]
-        wholes = texts[:1]  # a chat is known by its opening question
-    else:
-        texts = [content] if isinstance(content, str) else list(content)
-        wholes = ["\n".join(texts)]
-    lines = (_folded(line) for text in texts for line in text.split("\n"))
-    for passage in (*map(_folded, wholes), *(line for line in lines if len(line) >= _LINE_CHARS)):
-        if passage:
-            yield hashlib.sha256(passage.encode()).digest()[:16]
+        return chats.spoken(content)
+    if isinstance(content, ReadyIds):
+        return []
+    return [content] if isinstance(content, str) else list(content)
+
+
+def _digests(passages: Iterable[str]) -> set[bytes]:
+    return {hashlib.sha256(p.encode(errors="replace")).digest()[:16] for p in passages if p}
 
 
 def _folded(text: str) -> str:

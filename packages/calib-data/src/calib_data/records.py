@@ -1,5 +1,6 @@
 """Recognise what a row holds: text, a sentence pair, a chat or token ids."""
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -52,6 +53,7 @@ class Record:
     digest: bytes  # of the content alone, so the same record in any file format has the same one
     size: int  # in bytes
     notes: tuple[str, ...] = ()  # how it was changed, as counted in the manifest
+    parts: tuple[str, ...] = ()  # the cells or the question that its text was made from
 
 
 class Parser:
@@ -86,7 +88,7 @@ class Parser:
         if isinstance(row, str):
             # A template written for another source's columns leaves plain lines alone.
             if self._template and set(self._template.columns) == {"text"}:
-                row = self._template.fill({"text": row})
+                return self._filled(self._template, {"text": row})
             return self._text(row)
         if isinstance(row, Mapping):
             return self._mapping(row)
@@ -112,7 +114,7 @@ class Parser:
 
     def _mapping(self, row: Mapping[Any, Any]) -> list[Record]:
         if self._template:
-            return self._text(self._template.fill(row))
+            return self._filled(self._template, row)
         folded = dict(zip(_folded(tuple(row)), row.values(), strict=True))
         if self._columns:
             values = [columns.lookup(row, name) for name in self._columns]
@@ -132,6 +134,10 @@ class Parser:
             f"found no text column among {columns.listing(row)}; "
             "name one with --text-column, or combine some with --template '{a} {b[0].c}'"
         )
+
+    def _filled(self, template: columns.Template, row: Mapping[Any, Any]) -> list[Record]:
+        text, cells = template.fill(row)
+        return [dataclasses.replace(record, parts=cells) for record in self._text(text)]
 
     def _text(self, value: Any) -> list[Record]:
         if not (text := self._string(value)):
@@ -168,7 +174,8 @@ class Parser:
         if self._can_chat:
             return [_record(chat)]
         if text := self._string(row.get("text")) or self._string(plain):
-            return [_record(text, ("text_fallback",))]
+            record = _record(text, ("text_fallback",))
+            return [dataclasses.replace(record, parts=tuple(chats.spoken(chat)[:1]))]
         raise BadRow(
             "this is a chat, the tokenizer has no chat template and the row has no 'text'; "
             "use the model's instruct tokenizer, --chat-template or --template"
