@@ -240,3 +240,15 @@ def test_exclude_finds_text_that_a_record_was_made_from(bert, tmp_path, leak, ex
     rows = prepare([leak, other], bert, exclude=exclude, **options)
     assert rows.results["dropped"] == {"excluded": 1}
     assert "lost card" in rows.text(0)
+
+
+@pruning
+@pytest.mark.parametrize("samples", [30, "all"])
+def test_branches_of_one_conversation_stay_on_one_side(llama, samples):
+    data = [{"question": q, "answer": a} for q in lines(60) for a in "abc"]
+    rows = prepare(data, llama, samples=samples, holdout=10)
+    ours, held = ({text.split("</s>")[0] for text in decoded(s)} for s in (rows, rows.holdout))
+    assert len(rows.holdout) == 10
+    assert not ours & held
+    assert rows.results["dropped"]["related"] > 0
+    assert rows.results["chosen"] + sum(rows.results["dropped"].values()) == len(data)

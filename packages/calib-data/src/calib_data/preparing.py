@@ -10,7 +10,7 @@ from calib_data.calibration_set import CalibrationSet
 from calib_data.chat_template import ChatRenderer, load_templates
 from calib_data.chats import Chat, Message
 from calib_data.encoding import Encoder
-from calib_data.exclusion import Exclusions
+from calib_data.exclusion import Exclusions, subjects
 from calib_data.options import DEFAULT_SEQ_LEN, Options, Source
 from calib_data.packing import Packer
 from calib_data.reading import Entry, read_entries
@@ -123,11 +123,13 @@ class Job:
 
         if wanted is None:
             held = self._shape(sampler.draw(options.holdout * per_row, leave_one=True))
+            self._keep_apart(held, sampler)
             main = self._shape_all(
                 sampler.drain(lambda batches: console.track(batches, "Tokenizing"))
             )
         else:
             main = self._shape(sampler.draw(wanted * per_row))
+            self._keep_apart(main, sampler)
             held = self._shape(sampler.draw(options.holdout * per_row))
         used = len(main.entries) + len(held.entries)
         tally.dropped["not_sampled"] = tally.read.total() - tally.dropped.total() - used
@@ -157,6 +159,18 @@ class Job:
         if template := self.options.chat_template:
             described.append(inputs.describe("chat-template", inputs.resolve_path(template)))
         return described
+
+    def _keep_apart(self, drawn: Shaped, sampler: Sampler) -> None:
+        """Branches of one conversation, or two spellings of one text, belong on one side."""
+        if not self.options.holdout:
+            return
+        taken = set().union(*(subjects(entry.record) for entry in drawn.entries))
+        count = sampler.discard(lambda entry: not taken.isdisjoint(subjects(entry.record)))
+        self._tally.dropped["related"] = count
+        if count and self.options.samples == "all":
+            self._tally.note(
+                f"dropped {counted(count, 'record')} with a held-out text or opening question"
+            )
 
     def _shape(self, draw: Draw) -> Shaped:
         if self._packer is None:

@@ -110,6 +110,13 @@ class Sampler:
             drawn.append((taken, share))
         return drawn
 
+    def discard(self, unwanted: Callable[[Entry], bool]) -> int:
+        """Take records out of the pools for good, and count them."""
+        before = sum(len(pool.entries) for pool in self._pools.values())
+        for pool in self._pools.values():
+            pool.entries = [entry for entry in pool.entries if not unwanted(entry)]
+        return before - sum(len(pool.entries) for pool in self._pools.values())
+
     def drain(self, progress: Callable[[list[list[Entry]]], Iterable[list[Entry]]]) -> list[Entry]:
         """Take every usable record that is left, in the order read."""
         left = sorted((e for pool in self.pools for e in pool.entries), key=lambda e: e.position)
