@@ -252,3 +252,10 @@ def test_branches_of_one_conversation_stay_on_one_side(llama, samples):
     assert not ours & held
     assert rows.results["dropped"]["related"] > 0
     assert rows.results["chosen"] + sum(rows.results["dropped"].values()) == len(data)
+
+
+def test_a_templates_own_lines_are_no_leak(llama, tmp_path):
+    template = "Below is an instruction that describes a task. Write a response.\n{text}"
+    exclude = write(tmp_path / "eval.txt", "line 1\n")
+    rows = prepare(lines(3), llama, template=template, exclude=exclude)
+    assert [text.split("\n")[1] for text in decoded(rows)] == ["line 0", "line 2"]

@@ -33,6 +33,8 @@ class Exclusions:
         self._digests: set[bytes] = set()
         self._vocab_size = vocab_size
         self.inputs = [self._add_file(spec, options, can_chat) for spec in options.exclude]
+        # A template's fixed lines are in every record on both sides.
+        self._digests -= _digests(map(_folded, (options.template or "").split("\n")))
 
     def has_record(self, record: Record) -> bool:
         if not self._digests:
