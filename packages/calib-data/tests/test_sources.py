@@ -261,3 +261,11 @@ def test_python_ids_in_any_container(llama, library):
 def test_ambiguous_python_data_is_refused(llama, data):
     with pytest.raises(UsageError):
         prepare(data, llama)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "download"])
+@pytest.mark.parametrize(
+    "content", ['{"data": [{"text": "a"}]}', '{"text": "a", "examples": ["b", "c"]}']
+)
+def test_one_line_of_json_is_a_wrapper_or_a_record_under_any_name(llama, tmp_path, name, content):
+    assert texts(write(tmp_path / name, content), llama) == ["a"]

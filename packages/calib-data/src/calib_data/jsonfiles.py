@@ -7,6 +7,8 @@ from typing import Any
 import orjson
 
 from calib_data.chats import is_message
+from calib_data.columns import fold
+from calib_data.records import KNOWN_COLUMNS
 from calib_data.tally import BadRow
 from calib_data.textfiles import NumberedRows, TextFile
 from manifest_common import ToolError
@@ -57,12 +59,15 @@ def looks_like_json(file: TextFile, *, sure: bool) -> bool:
 
 def read_json(file: TextFile, *, lines_expected: bool) -> NumberedRows:
     """Go by the content: `.json` files often hold JSON Lines, and the other way round."""
-    if _is_json_lines(file.first_lines(2), lines_expected):
-        for number, line in enumerate(file.lines(), 1):
-            if line and not line.isspace():
-                yield number, parse_json(line)
-    else:
+    first = file.first_lines(2)
+    if not _is_json_lines(first, lines_expected):
         yield from _Document(file).records()
+        return
+    lines = enumerate(file.lines(), 1)
+    rows = ((number, parse_json(line)) for number, line in lines if line and not line.isspace())
+    if len(first) == 1:  # it may be a whole document on one line
+        rows = ((number, item) for number, row in rows for item in _unwrapped(row))
+    yield from rows
 
 
 def _is_json_lines(first: list[str], expected: bool) -> bool:
@@ -158,7 +163,7 @@ class _Document:
 
 def _unwrapped(value: Any) -> list[Any]:
     """The records of `{"data": [...]}`, or the value as the only record."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and KNOWN_COLUMNS.isdisjoint(map(fold, value)):
         for key in _WRAPPER_KEYS:
             items = value.get(key)
             if isinstance(items, list) and items and isinstance(items[0], dict | str):
