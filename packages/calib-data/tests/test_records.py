@@ -266,3 +266,24 @@ def test_unused_text_and_unused_flags_are_pointed_out(llama, caplog, row, option
     caplog.set_level("INFO", "corefit")
     prepare([row], llama, **options)
     assert remark in caplog.text if remark else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("known", "expected"), [("system", "system:Be"), ("developer", "developer:Be")]
+)
+def test_a_developer_turn_is_not_skipped(tmp_path, known, expected):
+    template = (
+        "{% for m in messages if m.role == '"
+        + known
+        + "' %}{{ m.role }}:{{ m.content }}{% endfor %}"
+    )
+    chat = [{"role": "developer", "content": "Be"}, *TURNS]
+    assert texts([chat], write_llama(tmp_path, chat_template=template)) == [expected]
+
+
+def test_an_unreadable_chat_template_is_named(llama, tmp_path):
+    with pytest.raises(ToolError, match="absent"):
+        prepare([TURNS], llama, chat_template=tmp_path / "absent")
+    wide = write(tmp_path / "wide.jinja", "{{ messages }}".encode("utf-16"))
+    with pytest.raises(ToolError, match=r"wide\.jinja is not UTF-8"):
+        prepare([TURNS], llama, chat_template=wide)

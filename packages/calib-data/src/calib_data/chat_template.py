@@ -13,7 +13,7 @@ from typing import Any
 from calib_data.chats import Chat, Message, text_of
 from calib_data.tally import BadRow
 from calib_data.tokenizer import ModelTokenizer
-from manifest_common import ToolError
+from manifest_common import ToolError, inputs
 from manifest_common.files import StrPath, member
 
 _DATE = datetime.datetime(2025, 1, 1)
@@ -24,19 +24,20 @@ _FIXED_DATE = (
     + "|replace('%-d', '1')|replace('%-m', '1')|replace('%e', ' 1') }}{%- endmacro %}"
 )
 _MARK = "calibration_probe"
+_NEWER_ROLES = {"developer": "system", "ipython": "tool"}
 
 
 def load_templates(tokenizer: ModelTokenizer, override: StrPath | None) -> dict[str, str]:
     """The templates by name. A file of its own wins over the config, as in transformers."""
     if override is not None:
-        return {"default": Path(override).read_text("utf-8-sig")}
+        return {"default": _read(inputs.resolve_path(override))}
     source = tokenizer.source
     files = {
         "default": "chat_template.jinja",
         "tool_use": "additional_chat_templates/tool_use.jinja",
     }
     paths = {name: member(source.folder, file) for name, file in files.items()}
-    found = {name: path.read_text("utf-8-sig") for name, path in paths.items() if path.is_file()}
+    found = {name: _read(path) for name, path in paths.items() if path.is_file()}
     stored = tokenizer.config.get("chat_template") or (
         source.read_json("chat_template.json") or {}
     ).get("chat_template")
@@ -44,6 +45,13 @@ def load_templates(tokenizer: ModelTokenizer, override: StrPath | None) -> dict[
         stored = {entry["name"]: entry["template"] for entry in stored}
     templates = ({"default": stored} if isinstance(stored, str) else stored or {}) | found
     return templates if "default" in templates else {}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeError:
+        raise ToolError(f"the chat template {path} is not UTF-8; save it as that") from None
 
 
 class ChatRenderer:
@@ -65,9 +73,16 @@ class _Template:
         self._text = _FIXED_DATE + text if "strftime_now" in text else text
         self._tokenizer = tokenizer
 
+    def _knows(self, role: str) -> bool:
+        return f"'{role}'" in self._text or f'"{role}"' in self._text
+
     def render(self, chat: Chat) -> tuple[str, list[str]]:
         notes = []
         messages = [{**message, "content": text_of(message)} for message in chat.messages]
+        for message in messages:
+            role = message["role"]
+            if role in _NEWER_ROLES and not self._knows(role):
+                message["role"] = _NEWER_ROLES[role]
         parts = (
             part for m in chat.messages if isinstance(m["content"], list) for part in m["content"]
         )
