@@ -131,6 +131,9 @@ def test_an_encoder_is_compared_by_cosine(llama, rows, tmp_path, capsys):
     code, report, _ = run(capsys, "compare", source, tmp_path / "q", "--data", rows)
     assert (code, "kl" in report) == (0, False)
     assert 0.9 < report["cosine"] < 1
+    limited = ["quantize", source, "-o", tmp_path / "r", "--eval", rows]
+    assert run(capsys, *limited, "--min-cosine", 1)[0] == 3
+    assert run(capsys, *limited, "--max-kl", 1)[0] == 2
     code, _, err = run(capsys, "compare", llama, tmp_path / "q", "--data", rows)
     assert (code, "different kinds of model" in err) == (1, True)
 
@@ -200,6 +203,27 @@ def test_a_bad_request_gets_one_line(args, code, words, llama, tmp_path, capsys)
     assert err.startswith("error: ")
     assert words in err
     assert not list(tmp_path.iterdir())
+    assert run(capsys, "quantize", llama, "--dry-run", *args.split()) == (code, None, err)
+
+
+def test_the_output_is_never_a_folder_named_like_a_file(llama, tmp_path, capsys):
+    code, _, err = run(capsys, "quantize", llama, "-o", tmp_path / "q.safetensors")
+    assert (code, "is a folder" in err) == (2, True)
+
+
+@pytest.mark.parametrize("labels", [1, 3])
+def test_compare_sees_an_encoders_head(labels, rows, tmp_path, capsys):
+    from transformers import BertForSequenceClassification
+
+    model = BertForSequenceClassification(tiny("bert", num_labels=labels).config)
+    model.classifier.weight.data *= 50
+    model.save_pretrained(tmp_path / "a")
+    model.classifier.weight.data *= -1
+    model.save_pretrained(tmp_path / "b")
+    args = ["compare", tmp_path / "a", tmp_path / "b", "--data", rows]
+    code, report, _ = run(capsys, *args, "--max-kl", 0.01)
+    assert (code, report["cosine"], report["top1"]) == (3, 1, 0)
+    assert run(capsys, *args, "--min-cosine", 0.99)[0] == 0
 
 
 def test_the_wrong_kind_of_checkpoint_is_named(llama, int8, tmp_path, capsys):

@@ -251,3 +251,26 @@ def test_format_1_files_keep_opening(kind):
     model = torchao_ckpt.load(DATA / f"format-1-{kind}.safetensors", Speech())
     expected = load_file(DATA / "format-1-outputs.safetensors")[kind]
     assert relative_error(outputs(model), expected) < 0.005
+
+
+def test_saving_over_a_checkpoint_keeps_its_tokenizer_and_drops_its_manifest(llama, tmp_path):
+    folder = tmp_path / "q"
+    torchao_ckpt.quantize_checkpoint(llama, folder, max_shard_size="30KB")
+    (folder / "tokenizer.json").write_text("{}")
+    model = torchao_ckpt.load(folder)
+    torchao_ckpt.save(model, folder, force=True)
+    kept = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}
+    assert {path.name for path in folder.iterdir()} == kept
+    assert list(tmp_path.iterdir()) == [folder]
+    assert torch.equal(outputs(from_pretrained(folder)), outputs(model))
+
+
+def test_unstored_buffers_on_the_meta_device_are_computed_or_refused(llama, tmp_path):
+    torchao_ckpt.quantize_checkpoint(llama, tmp_path / "q")
+    built = torchao_ckpt.load(tmp_path / "q")
+    with torch.device("meta"):
+        empty, custom = type(built)(built.config), Speech()
+        custom.register_buffer("angles", torch.ones(4), persistent=False)
+    assert torch.equal(outputs(torchao_ckpt.load(tmp_path / "q", empty)), outputs(built))
+    with pytest.raises(ToolError, match="buffer angles"):
+        torchao_ckpt.load(torchao_ckpt.save(quantized(), tmp_path / "m.safetensors"), custom)

@@ -229,3 +229,22 @@ def test_a_linear_with_its_own_forward_is_taken_only_on_request():
     assert torchao_ckpt.quantize_model(model) == SPEECH_CORE[1:]
     assert outputs(model).isfinite().all()
     assert torchao_ckpt.quantize_model(nn.Sequential(Direct(4, 4)), Recipe(include="0")) == ["0"]
+
+
+def test_wavlms_attention_reads_its_weights_directly_and_is_skipped(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.WavLMConfig(num_hidden_layers=1, conv_dim=[8] * 7, **sizes)
+    model, sound = transformers.WavLMModel(config).eval(), torch.randn(1, 2000)
+    model.save_pretrained(tmp_path / "source")
+    skipped = skips(tmp_path / "source")
+    assert "directly" in skipped["encoder.layers.0.attention.q_proj.weight"].reason
+    quantize_checkpoint(tmp_path / "source", tmp_path / "out")
+    with torch.no_grad():
+        ours = from_pretrained(tmp_path / "out", transformers.AutoModel)(sound)[0]
+        assert 0 < relative_error(ours, model(sound)[0]) < 0.05
+
+
+def test_a_causal_model_loads_without_its_head(llama, tmp_path):
+    quantize_checkpoint(llama, tmp_path)
+    bare = from_pretrained(tmp_path, transformers.AutoModel)
+    assert torch.equal(outputs(bare), outputs(from_pretrained(tmp_path).model))

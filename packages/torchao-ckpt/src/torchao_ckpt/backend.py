@@ -74,8 +74,7 @@ def runs_tile_packed(device: torch.device) -> bool:
 
 def require_device(scheme: Scheme, device: torch.device, dtype: torch.dtype) -> None:
     """Refuse a scheme that cannot be produced on this device, in this dtype."""
-    if scheme.tensor_class == FLOAT8_TENSOR and device.type == "mps":
-        raise ToolError("PyTorch has no float8 on mps; use --device cpu")
+    _refuse_float8_on_mps(scheme, device)
     if scheme.tile_packed and not runs_tile_packed(device):
         raise ToolError(
             "--int4-layout tile-packed needs --device cuda, with compute capability 8.0 or later; "
@@ -113,17 +112,25 @@ def restore(parts: Parts, scheme: Scheme, rows: slice) -> Tensor:
     return int4.restore_int4(**chunk) if scheme.type is INT4 else rounding.restore_8bit(**chunk)
 
 
-def restore_tile_packed(parts: Parts, weight: QuantizedWeight) -> Tensor:
+def restore_tile_packed(parts: Parts, weight: QuantizedWeight, device: torch.device) -> Tensor:
     """Only the CUDA kernel knows the tile order, so have it multiply the identity."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    require_tile_kernel(device)
+    if device.type != "cuda" and torch.cuda.is_available():
+        device = torch.device("cuda")
+    require_runnable(weight.scheme, device)
     tensor = join(weight.record, {name: part.to(device) for name, part in parts.items()})
     identity = torch.eye(weight.shape[1], dtype=torch.bfloat16, device=device)
     return functional.linear(identity, tensor).T.float().contiguous()
 
 
-def require_tile_kernel(device: torch.device) -> None:
-    if not runs_tile_packed(device):
+def _refuse_float8_on_mps(scheme: Scheme, device: torch.device) -> None:
+    if scheme.tensor_class == FLOAT8_TENSOR and device.type == "mps":
+        raise ToolError("PyTorch has no float8 on mps; use the cpu device")
+
+
+def require_runnable(scheme: Scheme, device: torch.device) -> None:
+    """Refuse to put a stored weight on a device that cannot compute with it."""
+    _refuse_float8_on_mps(scheme, device)
+    if scheme.tile_packed and not runs_tile_packed(device):
         raise ToolError(
             "tile-packed int4 runs only on a CUDA GPU of compute capability 8.0 or later; "
             "elsewhere, quantize the source with --int4-layout portable"

@@ -20,7 +20,7 @@ from torchao_ckpt.batches import Batch, make_batches
 from torchao_ckpt.gptq import gptq
 from torchao_ckpt.int4 import restore_int4
 from torchao_ckpt.layers import block_of, module_of
-from torchao_ckpt.skeleton import Skeleton
+from torchao_ckpt.skeleton import Skeleton, compute_buffers
 from torchao_ckpt.storage import read_tensor
 
 _BATCH_TOKENS = 1024
@@ -62,7 +62,7 @@ class Calibration:
         self, rows: Rows, keys: list[str], group_size: int
     ) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """Yield portable int4 for those of the stored weights `keys` that the rows reach."""
-        self._skeleton.compute_buffers(self._device)
+        compute_buffers(self._model, self._device)
         streams = self._record(make_batches(rows, _BATCH_TOKENS, self._device, self._model))
         by_block: dict[str | None, dict[str, nn.Module]] = defaultdict(dict)
         for key in keys:

@@ -35,6 +35,10 @@ Dtype = Annotated[
 MaxKl = Annotated[
     float | None, typer.Option(metavar="X", min=0, help="Exit with 3 if the mean KL is above this.")
 ]
+MinCosine = Annotated[
+    float | None,
+    typer.Option(metavar="X", max=1, help="Exit with 3 if an encoder's mean cosine is below this."),
+]
 ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="Largest weight file to write.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, even on a terminal.")]
@@ -83,6 +87,7 @@ def quantize(
         typer.Option("--eval", metavar="FILE", help="Rows to compare with the source on, or -."),
     ] = None,
     max_kl: MaxKl = None,
+    min_cosine: MinCosine = None,
     max_error: Annotated[
         float | None,
         typer.Option(metavar="X", min=0, help="Limit on a tensor's relative error."),
@@ -110,15 +115,18 @@ def quantize(
         )
     except UnsupportedTypeError as error:
         raise UsageError(str(error)) from error
-    from torchao_ckpt.quantizing import plan_quantization, quantize_checkpoint
+    from torchao_ckpt.quantizing import plan_quantization, quantize_checkpoint, require_consistent
 
     if dry_run:
+        require_consistent(recipe, calib, eval_data, (max_kl, min_cosine), max_error, not no_verify)
         plan = plan_quantization(
             model,
             recipe,
             dtype=dtype,
             max_shard_size=max_shard_size,
-            calibrated=calib is not None,
+            calib=calib,
+            eval_data=eval_data,
+            device=device,
             revision=revision,
         )
         summary = plan.summary() | {"quantized": list(plan.quantized)}
@@ -133,6 +141,7 @@ def quantize(
         calib=calib,
         eval_data=eval_data,
         max_kl=max_kl,
+        min_cosine=min_cosine,
         max_error=max_error,
         max_bytes=max_bytes,
         verify=not no_verify,
@@ -172,6 +181,7 @@ def compare(
     quantized: Quantized,
     data: Annotated[str, typer.Option(metavar="FILE", help="Rows to run both on, or -.")],
     max_kl: MaxKl = None,
+    min_cosine: MinCosine = None,
     device: Device = "cpu",
     revision: Revision = None,
     as_json: Json = False,
@@ -180,7 +190,7 @@ def compare(
     from torchao_ckpt.comparison import compare_checkpoints
 
     fidelity = compare_checkpoints(model, quantized, data, device=device, revision=revision)
-    checks, figures = fidelity.checks(max_kl), fidelity.to_dict()
+    checks, figures = fidelity.checks(max_kl, min_cosine), fidelity.to_dict()
     console.print_report(figures, lambda: console.format_table(figures.items()), as_json)
     for check in checks:
         if not check.passed:

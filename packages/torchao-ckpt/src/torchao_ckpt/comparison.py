@@ -29,7 +29,7 @@ _SCORED_TOKENS = 64
 
 @dataclass(frozen=True)
 class Fidelity:
-    """A causal LM gets the four token measures; an encoder gets `cosine`."""
+    """A causal LM gets no `cosine`. An encoder does, and `kl` and `top1` if it has a head."""
 
     rows: int
     tokens: int
@@ -42,15 +42,21 @@ class Fidelity:
     def to_dict(self) -> dict[str, float]:
         return {key: value for key, value in asdict(self).items() if value is not None}
 
-    def checks(self, max_kl: float | None) -> list[Check]:
-        if max_kl is None:
-            return []
-        if self.kl is None:
-            raise UsageError(_NO_KL)
-        return [Check.at_most("kl", self.kl, max_kl)]
+    def checks(self, max_kl: float | None, min_cosine: float | None = None) -> list[Check]:
+        checks = []
+        if max_kl is not None:
+            if self.kl is None:
+                raise UsageError(_NO_KL)
+            checks.append(Check.at_most("kl", self.kl, max_kl))
+        if min_cosine is not None:
+            if self.cosine is None:
+                raise UsageError(_NO_COSINE)
+            checks.append(Check.at_least("cosine", self.cosine, min_cosine))
+        return checks
 
 
-_NO_KL = "--max-kl needs a causal language model; an encoder is measured by cosine"
+_NO_KL = "--max-kl needs a model that gives logits; use --min-cosine"
+_NO_COSINE = "--min-cosine is for encoders; use --max-kl"
 
 
 def compare_checkpoints(
@@ -74,9 +80,12 @@ def _is_causal(model: Any) -> bool:
     return bool(model.can_generate())
 
 
-def require_language_model(model: Any) -> None:
-    if not _is_causal(model):
+def require_limits_apply(model: Any, max_kl: float | None, min_cosine: float | None) -> None:
+    """Refuse, before the slow work, a limit on a figure that this model will not give."""
+    if max_kl is not None and model.base_model is model and not _is_causal(model):
         raise UsageError(_NO_KL)
+    if min_cosine is not None and _is_causal(model):
+        raise UsageError(_NO_COSINE)
 
 
 def measure(
@@ -100,15 +109,19 @@ def measure(
         )
     for checkpoint, model in zip((reference, candidate), models, strict=True):
         require_rows_fit(rows, checkpoint, model)
-    batches = make_batches(rows, _BATCH_TOKENS, device, models[0])
-    tokens = sum(batch["input_ids"].numel() for batch in batches)
     causal = _is_causal(models[0])
-    score = _token_sums if causal else _cosine_sum
+    # A classifier with no pad token refuses more than one row at a time.
+    alone = not causal and getattr(models[0].config, "pad_token_id", None) is None
+    batches = make_batches(rows, 1 if alone else _BATCH_TOKENS, device, models[0])
+    tokens = sum(batch["input_ids"].numel() for batch in batches)
+    score = _token_sums if causal else _encoder_sums
     with torch.no_grad():
         scores = [score(models, batch) for batch in console.track(batches, "Comparing")]
     sums = [math.fsum(column) for column in zip(*scores, strict=True)]
     if not causal:
-        return Fidelity(len(rows), tokens, cosine=_figure(sums[0] / len(rows)))
+        cosine, count, *head = sums
+        mean_kl, top1 = (_figure(total / count) if count else None for total in head)
+        return Fidelity(len(rows), tokens, mean_kl, top1, cosine=_figure(cosine / len(rows)))
     kl, agreed, *losses = sums
     predicted = tokens - len(rows)
     theirs, ours = (_figure(math.exp(loss / predicted)) if predicted else None for loss in losses)
@@ -145,9 +158,17 @@ def _token_sums(models: list[Any], batch: "Batch") -> list[float]:
     return [float(total) for total in sums]
 
 
-def _cosine_sum(models: list[Any], batch: "Batch") -> list[float]:
-    """The cosines of the mean-pooled last hidden states, summed."""
+def _encoder_sums(models: list[Any], batch: "Batch") -> list[float]:
+    """The cosines of mean-pooled hidden states; then the head's predictions, their KL, matches."""
     from torch.nn import functional
 
     first, second = (model.base_model(**batch).last_hidden_state.mean(dim=1) for model in models)
-    return [float(functional.cosine_similarity(first, second).sum())]
+    cosine = float(functional.cosine_similarity(first, second).sum())
+    heads = [model(**batch).get("logits") for model in models if model.base_model is not model]
+    logits = [head.flatten(0, -2) for head in heads if head is not None]
+    if len(logits) < 2 or logits[0].shape != logits[1].shape:
+        return [cosine, 0, 0, 0]
+    # A single logit, as a reranker gives, is the odds of yes against no.
+    p, q = (functional.pad(x, (int(x.shape[1] == 1), 0)).log_softmax(dim=1) for x in logits)
+    kl, agreed = (p.exp() * (p - q)).sum(), (p.argmax(dim=1) == q.argmax(dim=1)).sum()
+    return [cosine, len(p), float(kl), float(agreed)]

@@ -10,7 +10,7 @@ from manifest_common.sizes import parse_size
 from torchao_ckpt.inspection import contents_of
 from torchao_ckpt.layers import natural_order
 from torchao_ckpt.metadata import COMPUTE_DTYPES
-from torchao_ckpt.quantizing import TOOL
+from torchao_ckpt.quantizing import TOOL, require_folder_name
 
 
 def dequantize_checkpoint(
@@ -23,6 +23,7 @@ def dequantize_checkpoint(
     force: bool = False,
 ) -> Manifest:
     """Write a plain checkpoint, in the compute dtype or in `dtype`, tensor by tensor."""
+    require_folder_name(output)
     shard_bytes = parse_size(max_shard_size)
     checkpoint = open_checkpoint(model, revision)
     contents = contents_of(checkpoint)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from torchao_ckpt.direct_use import directly_used_children
 from torchao_ckpt.schemes import Shape
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ _NOT_LINEAR = "not the weight of a linear layer"
 class Role(enum.Enum):
     CORE = "attention or MLP linear in a transformer block"
     LINEAR = "any other linear"
-    CUSTOM = "subclass of nn.Linear with its own forward"
+    CUSTOM = "linear whose weight may be used outside F.linear"
     HEAD = "untied output projection"
     TABLE = "token embedding table"
     OTHER = "cannot be quantized"
@@ -125,9 +126,10 @@ def layers_of_module(model: "nn.Module") -> list[Layer]:
                 return Role.TABLE, ""
             return Role.OTHER, "an embedding other than the token table"
         if isinstance(module, nn.Linear) and leaf == "weight" and dimensions == 2:
-            if path.endswith(".dt_proj"):
-                return Role.OTHER, "Mamba multiplies by this weight directly"
-            if type(module).forward is not nn.Linear.forward:
+            parent, _, child = path.rpartition(".")
+            own_forward = type(module).forward is not nn.Linear.forward
+            owner: type = type(modules[parent])
+            if own_forward or child in directly_used_children(owner):
                 return Role.CUSTOM, ""
             return Role.HEAD if module is head else Role.CORE if path in core else Role.LINEAR, ""
         if type(module).__name__ == "Conv1D":

@@ -40,13 +40,30 @@ def load(
     for name, tensor in plain.items():
         state[name] = tensor.to(target, compute if tensor.is_floating_point() else None)
     state |= {name: state[first] for name, first in contents.tied.items()}
+    _fill_unstored_buffers(model, target)
     _assign(model, state, checkpoint.source.name)
     # Buffers that no checkpoint stores have to follow the weights.
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            if not buffer.is_meta:
-                setattr(module, name, buffer.to(target))
+            setattr(module, name, buffer.to(target))
     return model
+
+
+def _fill_unstored_buffers(model: nn.Module, device: torch.device) -> None:
+    stored = model.state_dict()
+    empty = [
+        name for name, buffer in model.named_buffers() if buffer.is_meta and name not in stored
+    ]
+    if not empty:
+        return
+    if not hasattr(model, "initialize_weights") or not hasattr(model, "save_pretrained"):
+        raise ToolError(
+            f"no checkpoint stores the buffer {some(empty)}, and it is on the meta device; "
+            "create it on a real device"
+        )
+    from torchao_ckpt.skeleton import compute_buffers
+
+    compute_buffers(model, device)
 
 
 def _names_by_parameter(model: nn.Module) -> dict[str, list[str]]:
@@ -136,8 +153,7 @@ def _split_state(
     contents = contents_of(checkpoint)
     quantized = {}
     for name, weight in contents.quantized.items():
-        if weight.scheme.tile_packed:
-            backend.require_tile_kernel(device)
+        backend.require_runnable(weight.scheme, device)
         parts = {p: read_tensor(checkpoint.tensors[s]).to(device) for p, s in weight.parts.items()}
         quantized[name] = backend.join(weight.record, parts, dtype)
     return {name: read_tensor(checkpoint.tensors[name]) for name in contents.plain}, quantized

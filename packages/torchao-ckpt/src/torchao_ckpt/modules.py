@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from manifest_common import Output, UsageError, console
 from manifest_common.files import StrPath, write_json
+from manifest_common.hashing import list_files
 from manifest_common.headers import TensorSpec
 from manifest_common.layout import CONFIG, WEIGHTS, is_checkpoint_folder
-from manifest_common.shards import plan_shards
+from manifest_common.manifest import manifest_path
+from manifest_common.models import ModelSource
+from manifest_common.shards import copy_files, plan_shards
 from torchao_ckpt import backend, state_dicts
 from torchao_ckpt.devices import find_dtype
 from torchao_ckpt.errors import SelectionError
@@ -78,7 +81,7 @@ def save(
     if Path(path).suffix == ".safetensors":
         with Output(path, "checkpoint", force=force) as out:
             _write_file(out.staging, tensors, header)
-            out.commit()
+            _commit(out)
         return out.path
 
     config = getattr(model, "config", None)
@@ -96,12 +99,26 @@ def save(
     names = {layer.name for layer in quantized}
     settings["quantization_config"] = quantization_config(scheme, layers, names)
     with Output(path, "checkpoint", force=force, folder=is_checkpoint_folder) as out:
+        _keep_side_files(out.path, out.staging)
         _write_file(out.staging / WEIGHTS, tensors, header)
         write_json(out.staging / CONFIG, settings)
         if generation := getattr(model, "generation_config", None):
             generation.to_json_file(out.staging / "generation_config.json")
-        out.commit()
+        _commit(out)
     return out.path
+
+
+def _keep_side_files(folder: Path, staging: Path) -> None:
+    """Saving over a checkpoint replaces its weights and config, and leaves its tokenizer."""
+    names = list_files(folder)
+    weights = {n for n in names if "/" not in n and n.endswith((".safetensors", ".index.json"))}
+    copy_files(ModelSource(folder), sorted(set(names) - weights), staging)
+
+
+def _commit(out: Output) -> None:
+    out.commit()
+    # An earlier command's manifest would describe bytes that are gone.
+    manifest_path(out.path).unlink(missing_ok=True)
 
 
 def _write_file(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, str]) -> None:

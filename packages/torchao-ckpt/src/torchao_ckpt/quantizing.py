@@ -21,6 +21,7 @@ from manifest_common.files import StrPath
 from manifest_common.hashing import Digest, hash_file
 from manifest_common.inputs import one_stdin
 from manifest_common.layout import is_checkpoint_folder
+from manifest_common.rows import Rows
 from manifest_common.shards import DEFAULT_MAX_SHARD_SIZE
 from manifest_common.sizes import parse_size
 from torchao_ckpt.metadata import has_info
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     import torch
 
     from torchao_ckpt.planning import Plan
+    from torchao_ckpt.skeleton import Skeleton
 
 TOOL = "torchao-ckpt"
 LIBRARIES = ("torch", "torchao", "transformers")
@@ -41,18 +43,52 @@ def plan_quantization(
     model: StrPath,
     recipe: Recipe | None = None,
     *,
+    calib: StrPath | None = None,
+    eval_data: StrPath | None = None,
     dtype: str | None = None,
+    device: str = "cpu",
     max_shard_size: str = DEFAULT_MAX_SHARD_SIZE,
-    calibrated: bool = False,
     revision: str | None = None,
 ) -> "Plan":
-    """What `quantize_checkpoint` would write, without writing it."""
+    """What `quantize_checkpoint` would write, without writing it. It refuses the same inputs."""
+    recipe = recipe or Recipe()
+    one_stdin(model, calib, eval_data)
+    require_consistent(recipe, calib, eval_data, (None, None), None, verify=True)
     shard_bytes = parse_size(max_shard_size)
-    checkpoint = _open_source(model, revision)
-    from torchao_ckpt.planning import find_skeleton, make_plan
+    rows = _read_rows(calib, eval_data)
+    return _plan(_open_source(model, revision), recipe, rows, dtype, device, shard_bytes)[0]
 
-    skeleton = find_skeleton(checkpoint)
-    return make_plan(checkpoint, skeleton, recipe or Recipe(), dtype, shard_bytes, calibrated)
+
+def _read_rows(calib: StrPath | None, eval_data: StrPath | None) -> tuple[Rows | None, Rows | None]:
+    return (
+        None if calib is None else read_rows(calib),
+        None if eval_data is None else read_rows(eval_data, "evaluation"),
+    )
+
+
+def _plan(
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    rows: tuple[Rows | None, Rows | None],
+    dtype: str | None,
+    device: str,
+    shard_bytes: int,
+) -> tuple["Plan", "Skeleton | None", "torch.device"]:
+    """Make the plan, and refuse a device or calibration and evaluation `rows` that do not suit."""
+    from torchao_ckpt import backend, batches, devices, planning
+
+    target = devices.find_device(device)
+    skeleton = planning.find_skeleton(checkpoint)
+    plan = planning.make_plan(checkpoint, skeleton, recipe, dtype, shard_bytes, bool(rows[0]))
+    backend.require_device(plan.selection.scheme, target, plan.dtype)
+    for given in filter(None, rows):
+        if skeleton is None:
+            raise ToolError(
+                f"{given.name} can be run only through a model that transformers can build, "
+                f"and {checkpoint.source.name} is not one"
+            )
+        batches.require_rows_fit(given, checkpoint, skeleton.model)
+    return plan, skeleton, target
 
 
 def quantize_checkpoint(
@@ -63,6 +99,7 @@ def quantize_checkpoint(
     calib: StrPath | None = None,
     eval_data: StrPath | None = None,
     max_kl: float | None = None,
+    min_cosine: float | None = None,
     max_error: float | None = None,
     max_bytes: str | None = None,
     verify: bool = True,
@@ -79,16 +116,11 @@ def quantize_checkpoint(
     """
     recipe = recipe or Recipe()
     one_stdin(model, calib, eval_data)
-    if calib is not None and recipe.type != INT4.name:
-        raise UsageError(f"--calib applies only to --type {INT4.name}; 8-bit types need none")
-    if max_kl is not None and eval_data is None:
-        raise UsageError("--max-kl needs rows to measure on; add --eval FILE")
-    if max_error is not None and not verify:
-        raise UsageError("--max-error needs the check that --no-verify turns off")
+    require_folder_name(output)
+    require_consistent(recipe, calib, eval_data, (max_kl, min_cosine), max_error, verify)
     shard_bytes = parse_size(max_shard_size)
     budget = None if max_bytes is None else parse_size(max_bytes)
-    calib_rows = None if calib is None else read_rows(calib)
-    eval_rows = None if eval_data is None else read_rows(eval_data, "evaluation")
+    calib_rows, eval_rows = _read_rows(calib, eval_data)
     all_rows = [rows for rows in (calib_rows, eval_rows) if rows]
     checkpoint = _open_source(model, revision)
 
@@ -98,23 +130,12 @@ def quantize_checkpoint(
     ) as out:
         # Hashing the source takes about as long as the imports below.
         source = in_background(checkpoint.describe)
-        from torchao_ckpt import backend, batches, comparison, devices, planning, writing
+        from torchao_ckpt import comparison, writing
 
-        target = devices.find_device(device)
-        skeleton = planning.find_skeleton(checkpoint)
-        plan = planning.make_plan(
-            checkpoint, skeleton, recipe, dtype, shard_bytes, bool(calib_rows)
-        )
-        backend.require_device(plan.selection.scheme, target, plan.dtype)
-        for rows in all_rows:
-            if skeleton is None:
-                raise ToolError(
-                    f"{rows.name} can be run only through a model that transformers can build, "
-                    f"and {checkpoint.source.name} is not one"
-                )
-            batches.require_rows_fit(rows, checkpoint, skeleton.model)
-        if skeleton and max_kl is not None:
-            comparison.require_language_model(skeleton.model)
+        both = (calib_rows, eval_rows)
+        plan, skeleton, target = _plan(checkpoint, recipe, both, dtype, device, shard_bytes)
+        if skeleton:
+            comparison.require_limits_apply(skeleton.model, max_kl, min_cosine)
         out.require_space(plan.bytes)
 
         calibration = (skeleton, calib_rows) if skeleton and calib_rows else None
@@ -131,7 +152,7 @@ def quantize_checkpoint(
         if eval_rows:
             fidelity = comparison.measure(checkpoint, written, eval_rows, target)
             results["fidelity"] = fidelity.to_dict()
-            checks += fidelity.checks(max_kl)
+            checks += fidelity.checks(max_kl, min_cosine)
         if budget is not None:
             checks.append(
                 Check.at_most("bytes", sum(f.stat().st_size for f in written.files), budget)
@@ -145,6 +166,31 @@ def quantize_checkpoint(
             results=results,
             checks=checks,
             digests=digests.result(),
+        )
+
+
+def require_consistent(
+    recipe: Recipe,
+    calib: StrPath | None,
+    eval_data: StrPath | None,
+    fidelity_limits: tuple[float | None, float | None],
+    max_error: float | None,
+    verify: bool,
+) -> None:
+    """Refuse options that contradict each other."""
+    if calib is not None and recipe.type != INT4.name:
+        raise UsageError(f"--calib applies only to --type {INT4.name}; 8-bit types need none")
+    if eval_data is None and fidelity_limits != (None, None):
+        raise UsageError("--max-kl and --min-cosine need rows to measure on; add --eval FILE")
+    if max_error is not None and not verify:
+        raise UsageError("--max-error needs the check that --no-verify turns off")
+
+
+def require_folder_name(output: StrPath) -> None:
+    if Path(output).suffix == ".safetensors":
+        raise UsageError(
+            f"the output is a folder, which will hold model.safetensors; "
+            f"name it {Path(output).with_suffix('')}"
         )
 
 

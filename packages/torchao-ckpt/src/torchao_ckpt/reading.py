@@ -19,7 +19,7 @@ def restored_rows(
     """A weight's float32 values: for each slab of rows, the small chunks that make it up."""
     infos = {part: checkpoint.tensors[name] for part, name in weight.parts.items()}
     if weight.scheme.tile_packed:
-        values = backend.restore_tile_packed(read_parts(infos, slice(None)), weight)
+        values = backend.restore_tile_packed(read_parts(infos, slice(None)), weight, device)
         yield slice(None), iter([values.to(device)])
         return
     for slab in slabs(TensorSpec(weight.name, "BF16", weight.shape)):

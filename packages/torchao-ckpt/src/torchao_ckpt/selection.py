@@ -147,7 +147,7 @@ def _reason_to_leave(layer: Layer, recipe: Recipe) -> str:
         what = "the token table and the head tied to it" if layer.tied else "the token table"
         return f"{what}; --embeddings int8 takes it"
     if layer.role is Role.CUSTOM and not _in_profile(layer, recipe):
-        return "its class has its own forward, which torchao may not run; --include takes it"
+        return "the model's code uses this weight directly, which may not run; --include takes it"
     if not _in_profile(layer, recipe):
         return "outside the core profile; --profile all-linear or --include takes it"
     return ""

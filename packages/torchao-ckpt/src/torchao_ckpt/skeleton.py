@@ -140,25 +140,17 @@ class Skeleton:
         names = {key: {self.target(key) or key} for key in keys}
         config, prefix = self.model.config, f"{self.model.base_model_prefix}."
         causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-        if not self.model.can_generate():
-            # An encoder is loaded bare as often as under a task's head.
-            for found in names.values():
-                bare = next(iter(found)).removeprefix(prefix)
-                found |= {bare, prefix + bare}
-        elif causal and not isinstance(self.model, causal):
+        # AutoModel loads the model without its head, and a task's class puts another on.
+        for found in names.values():
+            bare = next(iter(found)).removeprefix(prefix)
+            found |= {bare} if self.model.base_model is not self.model else {prefix + bare}
+        if self.model.can_generate() and causal and not isinstance(self.model, causal):
             # AutoModelForCausalLM takes just the text model out of a multimodal checkpoint.
             whole = isinstance(config, causal.config_class)
             text = Skeleton(causal, config if whole else config.get_text_config())
             for key, found in names.items():
                 found.add(text.target(key) or key)
         return names
-
-    def compute_buffers(self, device: torch.device) -> None:
-        """Fill in what no checkpoint stores, such as rotary frequencies."""
-        for name, buffer in self.model.named_buffers():
-            path, _, leaf = name.rpartition(".")
-            setattr(self.model.get_submodule(path), leaf, torch.zeros_like(buffer, device=device))
-        self.model.initialize_weights()
 
     def load(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
         """Load some stored tensors, renaming and fusing them as `from_pretrained` would."""
@@ -169,6 +161,15 @@ class Skeleton:
         )
         with no_progress_bars():
             loading.convert_and_load_state_dict_in_model(self.model, dict(tensors), options)
+
+
+def compute_buffers(model: Any, device: torch.device) -> None:
+    """Fill in what no checkpoint stores, such as rotary frequencies, before weights are loaded."""
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta:
+            path, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(path), leaf, torch.zeros_like(buffer, device=device))
+    model.initialize_weights()
 
 
 @contextmanager

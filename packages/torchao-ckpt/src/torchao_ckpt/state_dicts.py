@@ -118,6 +118,8 @@ def unflatten(
         tensor = tensors[name]
         state[name] = tensor.to(target, compute if tensor.is_floating_point() else None)
     for name, weight in contents.quantized.items():
+        if target is not None:
+            backend.require_runnable(weight.scheme, target)
         parts = {part: tensors[stored].to(target) for part, stored in weight.parts.items()}
         state[name] = backend.join(weight.record, parts, compute)
     return state | {name: state[first] for name, first in contents.tied.items()}, contents.info
