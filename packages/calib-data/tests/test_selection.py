@@ -259,3 +259,9 @@ def test_a_templates_own_lines_are_no_leak(llama, tmp_path):
     exclude = write(tmp_path / "eval.txt", "line 1\n")
     rows = prepare(lines(3), llama, template=template, exclude=exclude)
     assert [text.split("\n")[1] for text in decoded(rows)] == ["line 0", "line 2"]
+
+
+def test_a_holdout_left_short_by_related_records_says_so(llama):
+    data = [{"question": "Why?", "answer": answer} for answer in "abc"]
+    with pytest.raises(ToolError, match=r"2 related.*opening question; lower --samples"):
+        prepare(data, llama, samples=1, holdout=1)

@@ -188,6 +188,8 @@ class Job:
         _require_rows(len(main.rows), wanted, "--samples", options, tally, self._shortage(main))
         if options.holdout:
             taken = f"; {counted(len(main.entries), 'record')} went to the calibration set"
+            if tally.dropped["related"]:
+                taken += ", and related ones repeat their text or opening question; lower --samples"
             _require_rows(len(held.rows), options.holdout, "--holdout", options, tally, taken)
         if tail := main.lost.get("tail"):
             tally.note(f"the last {counted(tail, 'token')} fill no row; --keep-tail keeps them")
