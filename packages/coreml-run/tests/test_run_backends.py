@@ -6,9 +6,20 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from run_packages import classifier, ct, dense, encoder, language_model, run_cli, write_lines
+from run_packages import (
+    build,
+    classifier,
+    ct,
+    dense,
+    encoder,
+    half,
+    language_model,
+    mb,
+    run_cli,
+    write_lines,
+)
 
-from coreml_run import InputError, Model, PackageError, compare, load
+from coreml_run import InputError, Model, Package, PackageError, compare, load
 
 KINDS = ["dense", "classifier", "encoder", "logits", "stateful", "swift-transformers"]
 on_macos = pytest.mark.skipif(sys.platform != "darwin", reason="needs Apple's runtime")
@@ -101,6 +112,11 @@ def test_calls_reach_the_bridge_in_the_form_it_takes(tmp_path, proxy, kind):
     )
     assert report.passed and report.candidate.endswith("on Core ML")
     assert proxy.units == "CPU_AND_NE"
+
+
+def test_a_specification_in_memory_needs_no_weights_folder(tmp_path, proxy):
+    package = build(tmp_path / "model.mlpackage", lambda x: mb.abs(x=x, name="y"), half(1))
+    assert load(Package.from_spec(package.spec), backend="coreml").predict({"x": [-2]})["y"] == 2
 
 
 def test_a_package_that_apple_cannot_compile_is_an_error(tmp_path, proxy, monkeypatch):

@@ -112,6 +112,34 @@ def test_classifiers_are_compared_by_label_and_probability(tmp_path, path):
     assert outputs["classLabel"] == {"top1": 0} and outputs["classLabel_probs"]["kl"] > 4
 
 
+def test_no_output_of_the_reference_goes_unmeasured(tmp_path, data):
+    def make(name, sign):
+        def body(x):
+            first = mb.abs(x=x, name="a")
+            return (first, mb.mul(x=x, y=np.float16(sign), name=name)) if sign else first
+
+        return build(tmp_path / f"{name}.mlpackage", body, half(1, WIDTH))
+
+    reference = make("var_12", 1)
+    report = compare(reference, make("var_13", -1), data=data, min_cosine=0.9)
+    assert report.outputs["var_12"]["cosine"] == pytest.approx(-1) and not report.passed
+    with pytest.raises(InputError, match="no match for the output 'var_12'"):
+        compare(reference, make("short", 0), data=data)
+
+
+def test_a_single_score_has_working_limits(tmp_path):
+    def make(scale):
+        def body(x):
+            return mb.mul(x=x, y=np.float16(scale), name="logits")
+
+        return build(tmp_path / f"{scale}.mlpackage", body, half(1, 1))
+
+    data = write_lines(tmp_path / "x.jsonl", {"x": [0.5]})
+    report = compare(make(1), make(9), data=data, max_kl=0.1, max_error=1)
+    assert [check.passed for check in report.checks] == [False, False]
+    assert report.checks[1].value == 8 and "cosine" not in report.outputs["logits"]
+
+
 def test_packages_with_different_tokenizers_are_refused(tmp_path, rows):
     a, b = (encoder(tmp_path / f"{n}.mlpackage", {metadata.TOKENIZER: n}) for n in "ab")
     with pytest.raises(InputError, match="different tokenizers"):

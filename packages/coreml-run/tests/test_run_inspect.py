@@ -111,6 +111,14 @@ def raise_rank(spec):
         operations(spec)[-1].outputs[0].type.tensorType.dimensions.add().constant.size = 1
 
 
+def enumerate_both_on_ios17(spec):
+    function = spec.mlProgram.functions["main"]
+    function.block_specializations["CoreML7"].CopyFrom(function.block_specializations["CoreML8"])
+    function.opset = "CoreML7"
+    for feature in spec.description.input:
+        listed(feature, 2)
+
+
 CAUSES = {
     "rank": raise_rank,
     "state-type": lambda spec: setattr(state_type(spec), "dataType", ct.proto.MIL_pb2.FLOAT32),
@@ -121,6 +129,8 @@ CAUSES = {
     "ranged-shape": lambda spec: ranged(spec.description.input[0], 64),
     "unbounded-shape": lambda spec: ranged(spec.description.input[0], -1),
     "many-shapes": lambda spec: listed(spec.description.input[0], 129),
+    "several-enumerated": enumerate_both_on_ios17,
+    "uneven-enumerated": lambda s: [listed(s.description.input[i], i + 2) for i in (0, 1)],
     "mixed-shapes": lambda s: (
         ranged(s.description.input[0], 64),
         listed(s.description.input[1], 2),

@@ -75,6 +75,20 @@ def test_an_unknown_parameter_is_not_ignored(path):
         Model(edited(dense(path), extend))
 
 
+@pytest.mark.parametrize("where", ["graph", "description"])
+def test_a_wrongly_declared_shape_gets_one_warning(path, caplog, where):
+    def misdeclare(spec):
+        if where == "graph":
+            operations(spec)[-1].outputs[0].type.tensorType.dimensions[1].constant.size = 7
+        else:
+            spec.description.output[0].type.multiArrayType.shape[1] = 7
+
+    package = dense(path)
+    for model in (Model(package), Model(edited(package, misdeclare))):
+        model.predict([{"x": X}, {"x": X}])
+    assert caplog.text.count("declares") == caplog.text.count("'logits' as [1, 7]") == 1
+
+
 def test_a_failing_op_is_named(path):
     def body(x, shape):
         return mb.reshape(x=x, shape=shape, name="folded")

@@ -106,6 +106,7 @@ DAMAGE = {
     "pipeline": (rewrite(lambda s: s.pipeline.SetInParent()), "is a pipeline"),
     "other model": (rewrite(lambda s: s.glmRegressor.SetInParent()), "not an ML Program"),
     "compiled": (lambda path: (path / "coremldata.bin").touch(), "is a compiled model"),
+    "old version": (rewrite(lambda s: setattr(s, "specificationVersion", 6)), "needs spec"),
     "missing op": (rewrite(lambda s: operations(s).pop(0)), "which nothing defines"),
     "missing input": (rewrite(lambda s: s.description.input.pop()), "description lists the inputs"),
 }
@@ -155,6 +156,18 @@ def test_files_that_are_not_packages(tmp_path):
             open_package(tmp_path / name)
 
 
+def test_the_specification_inside_a_package_opens(path):
+    assert inspect_package(path / SPEC).ops["linear"] == 2
+
+
+def test_what_is_not_a_bundle_is_named(tmp_path, path):
+    with pytest.raises(PackageError, match="is a package; give the bundle folder"):
+        read_bundle(path)
+    (tmp_path / "bundle.zip").write_bytes(b"PK")
+    with pytest.raises(PackageError, match="unzip"):
+        read_bundle(tmp_path / "bundle.zip")
+
+
 def test_a_bundle_is_opened_through_its_metadata(tmp_path, path):
     assert open_package(tmp_path).path == path
     dense(tmp_path / "other.mlpackage")
@@ -177,15 +190,24 @@ def test_links_into_the_hub_cache_are_followed(tmp_path):
     np.testing.assert_array_equal(stored, WEIGHT)
 
 
-def test_frameworks_load_late_and_quietly(path):
+def test_a_command_line_imports_coremltools_without_other_frameworks():
+    script = """
+import sys, coreml_run
+from manifest_common import command
+command.run(lambda **_: coreml_run.import_coremltools(), "tool", [])
+print(sorted({"coremltools", "torch", "transformers"} & set(sys.modules)))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("['coremltools']\n", "")
+
+
+def test_library_calls_load_frameworks_late_and_leave_the_converter_working(path):
     script = """
 import sys, coreml_run
 coreml_run.inspect_package(sys.argv[1]), coreml_run.Session, coreml_run.load, coreml_run.predict
 assert not {"torch", "coremltools"} & set(sys.modules)
 ct = coreml_run.import_coremltools()
 assert isinstance(coreml_run.open_package(sys.argv[1]).spec, ct.proto.Model_pb2.Model)
-assert not {"torch", "transformers"} & set(sys.modules)
-coreml_run.import_coremltools(torch_frontend=True)
 print("imported", file=sys.stderr)
 import torch
 program = torch.export.export(torch.nn.ReLU(), (torch.ones(2),)).run_decompositions({})

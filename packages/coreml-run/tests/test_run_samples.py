@@ -99,6 +99,8 @@ def false_header(path):
             lambda p: np.savez(p, np.full((6, 8, 3), 0.5)),
             "whole pixel values",
         ),
+        ("classifier", "x.HEIC", lambda p: p.touch(), "convert it to JPEG"),
+        ("classifier", "x.tiff", lambda p: Image.new("F", (8, 6)).save(p), "no known range"),
         ("classifier", "photos", lambda p: p.mkdir(), "holds no images"),
     ],
 )
@@ -108,16 +110,18 @@ def test_data_that_does_not_fit_is_refused(tmp_path, packages, package, name, sa
         read_samples(tmp_path / name, packages[package])
 
 
-def test_a_folder_of_images_in_any_mode(tmp_path, packages):
+def test_a_folder_of_images_in_any_mode(tmp_path, packages, caplog):
     grey = Image.new("RGB", (20, 20), (128, 128, 128))
     for mode in ("RGB", "RGBA", "L", "CMYK"):
         grey.convert(mode).save(tmp_path / f"{mode}.TIFF")
     grey.quantize().save(tmp_path / "palette.png")
-    Image.fromarray(np.full((20, 20), 128 * 256, np.uint16)).save(tmp_path / "deep.png")
+    for name in ("deep.png", "deep.ppm"):
+        Image.fromarray(np.full((20, 20), 128 * 256, np.uint16)).save(tmp_path / name)
     (tmp_path / "._resource-fork.png").write_bytes(b"junk")
     (tmp_path / "labels.txt").touch()
     images = [sample["image"] for sample in read_samples(tmp_path, packages["classifier"])]
-    assert [(image.size, image.getpixel((0, 0))) for image in images] == [((8, 6), (128,) * 3)] * 6
+    assert [(image.size, image.getpixel((0, 0))) for image in images] == [((8, 6), (128,) * 3)] * 7
+    assert "left out 1 of the files" in caplog.text
 
 
 def test_a_photo_is_turned_upright(tmp_path, packages):

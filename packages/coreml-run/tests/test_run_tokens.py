@@ -85,6 +85,7 @@ def test_an_encoder_is_padded_and_keeps_its_closing_token(path):
         (ct.Shape((ct.RangeDim(1, 4), ct.RangeDim(1, 8))), (1, 3)),
         (ct.Shape((1, ct.RangeDim(5, 8))), (1, 5)),
         (ct.Shape((2, 6)), (2, 6)),
+        (ct.Shape((6,)), (6,)),
     ],
 )
 def test_a_row_takes_the_smallest_shape_that_holds_it(path, shape, expected):
@@ -95,6 +96,26 @@ def test_a_row_takes_the_smallest_shape_that_holds_it(path, shape, expected):
     package = build(path, body, ints(*shape.symbolic_shape), inputs=inputs)
     assert token_layout(package).calls([1, 2, 3])[0].inputs["input_ids"].shape == expected
     np.testing.assert_array_equal(run_row(Model(package), [1, 2, 3]), TABLE[1:4])
+
+
+@pytest.mark.parametrize("length", [8, 32])
+def test_a_pooled_vector_is_whole_even_if_it_is_as_wide_as_the_row_is_long(path, length):
+    def body(input_ids):
+        return mb.relu(x=mb.reduce_max(x=mb.gather(x=TABLE, indices=input_ids), axes=[1]))
+
+    result = run_row(Model(build(path, body, ints(1, length))), [1, 2, 3])
+    np.testing.assert_array_equal(result, TABLE[:4].max(0).clip(0))
+
+
+def test_one_score_per_token_loses_its_padding(path):
+    def body(input_ids):
+        scores = mb.slice_by_size(
+            x=mb.gather(x=TABLE, indices=input_ids), begin=[0, 0, 0], size=[1, 8, 1]
+        )
+        return mb.abs(x=mb.squeeze(x=scores, axes=[2]), name="start_logits")
+
+    result = run_row(Model(build(path, body, ints(1, 8))), [1, 2, 3])
+    np.testing.assert_array_equal(result, abs(TABLE[1:4, 0]))
 
 
 def test_metadata_narrows_the_bounds(path):

@@ -15,42 +15,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_UNUSED = (
-    "transformers",
-    "torchao",
-    "torchvision",
-    "torchaudio",
-    "executorch",
-    "tensorflow",
-    "sklearn",
-    "xgboost",
-    "libsvm",
-)
+from manifest_common import console
 
-# The modules that read coremltools' "torch is installed" flags as they load, in import order.
-_TORCH_FRONTEND = (
-    "coremltools._deps",
-    "coremltools.converters.mil.frontend.torch",
-    "coremltools.converters._converters_entry",
-    "coremltools.models.model",
-    "coremltools.optimize",
+_FRAMEWORKS = (
+    *("torch", "torchao", "torchvision", "torchaudio", "executorch", "transformers"),
+    *("tensorflow", "sklearn", "xgboost", "libsvm"),
 )
 
 
 def import_coremltools(*, torch_frontend: bool = False) -> Any:
-    """Import coremltools quietly, without pulling in frameworks that are not loaded yet.
+    """Import coremltools quietly.
 
-    Pass `torch_frontend=True` before converting a PyTorch model. That also works after an
-    earlier call without it.
+    Under a command line it is also kept from loading other frameworks, unless `torch_frontend`
+    asks for them. That disables its converters for good, so a library call never does it.
     """
-    with _quiet():
-        if torch_frontend:
-            importlib.import_module("torch")
-        with _hidden([*_UNUSED, "torch"]):
-            coremltools = importlib.import_module("coremltools")
-            if torch_frontend and not coremltools._deps._HAS_TORCH:
-                _enable_torch_frontend()
-    return coremltools
+    commanded = console._printing  # true for the length of a command
+    with _quiet(), _hidden(_FRAMEWORKS if commanded and not torch_frontend else ()):
+        return importlib.import_module("coremltools")
 
 
 def import_proto() -> Any:
@@ -68,17 +49,6 @@ def import_proto() -> Any:
         return importlib.import_module(name)
     finally:
         del sys.modules["coremltools"]
-
-
-def _enable_torch_frontend() -> None:
-    # `convert` registers itself for profiling, and refuses to do so twice.
-    sys.modules["coremltools.converters._profile_utils"]._FUNCTION_PROFILE_REGISTRY.clear()
-    for name in _TORCH_FRONTEND:
-        module = sys.modules[name]
-        kept = {key: value for key, value in vars(module).items() if isinstance(value, type)}
-        importlib.reload(module)
-        # Objects made before the reload must stay instances of the classes that others import.
-        vars(module).update(kept)
 
 
 @contextmanager

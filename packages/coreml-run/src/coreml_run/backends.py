@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Mapping
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -83,18 +84,16 @@ class AppleModel:
         self.function = package.function(function)
         ct = import_coremltools()
         # coremltools reports a model that will not compile as a warning, and fails only later.
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, TemporaryDirectory() as empty:
             warnings.simplefilter("always")
             try:
                 self._model = ct.models.MLModel(
                     str(package.path) if package.path else package.spec,
-                    weights_dir=str(package.weights_dir)
-                    if package.weights_dir and not package.path
-                    else None,
+                    weights_dir=None if package.path else str(package.weights_dir or empty),
                     compute_units=ct.ComputeUnit[COMPUTE_UNITS[compute_units]],
                     function_name=self.function.name if len(package.functions) > 1 else None,
                 )
-            except (RuntimeError, ValueError) as error:
+            except Exception as error:  # coremltools raises the bare class too
                 raise PackageError(f"Core ML cannot load {package.name}: {error}") from error
         if self._model.__proxy__ is None:
             reason = "; ".join(str(warning.message) for warning in caught)
@@ -109,6 +108,11 @@ class AppleModel:
         if self.function.states and state is None:
             raise InputError(f"{self.package.name} is stateful: pass state=model.make_state()")
         arrays = check_inputs(self.function, data)
+        for name, feature in self.function.inputs.items():
+            if feature.kind == "image" and name not in data:
+                raise InputError(
+                    f"coremltools needs the image {name!r}, even though it is optional"
+                )
         inputs = {}
         for name, value in data.items():
             feature = self.function.inputs[name]

@@ -123,6 +123,10 @@ def compare(
         float | None,
         typer.Option(metavar="X", min=-1, max=1, help="Exit with 3 below this mean cosine."),
     ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(metavar="X", min=0, help="Exit with 3 above this relative error."),
+    ] = None,
     samples: SampleLimit = None,
     resize: Resize = "crop",
     function: Function = None,
@@ -155,6 +159,7 @@ def compare(
         tolerance=tolerance,
         max_kl=max_kl,
         min_cosine=min_cosine,
+        max_error=max_error,
     )
     console.print_report(report, lambda: reports.format_comparison(report), as_json)
     if failed := [check for check in report.checks if not check.passed]:

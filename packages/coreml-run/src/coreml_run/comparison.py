@@ -24,6 +24,7 @@ from manifest_common.rows import Row
 
 # A stale state read spoils decoding alone, so each row ends with single-token calls.
 _DECODE_STEPS = 4
+_FLAGS = {"kl": "--max-kl", "cosine": "--min-cosine", "relative_error": "--max-error"}
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ def compare(
     tolerance: float = 0.05,
     max_kl: float | None = None,
     min_cosine: float | None = None,
+    max_error: float | None = None,
 ) -> Comparison:
     """Measure a candidate against a reference, and find the op where they part ways.
 
@@ -91,6 +93,7 @@ def compare(
 
     differences = {name: OutputDifference(name) for name in pairs}
     count = min(len(data), samples or len(data))
+    limits = {"kl": max_kl, "cosine": min_cosine, "relative_error": max_error}
     worst = (-1.0, 0)
     for index in track(range(count), "Comparing", count):
         sample = _fitted(data[index], sides)
@@ -98,7 +101,7 @@ def compare(
         for name, other in pairs.items():
             error = differences[name].add(expected[name], actual[other], sides[0].ids(sample, name))
             worst = max(worst, (error, index), key=lambda pair: pair[0])
-        checks = _checks(differences, max_kl, min_cosine)
+        checks = _checks(differences, limits)
 
     divergence, matched = _trace(sides, _fitted(data[worst[1]], sides), tolerance)
     return Comparison(
@@ -154,14 +157,17 @@ class _Side:
 
 def _paired_outputs(first: Package, second: Package, function: str | None) -> dict[str, str]:
     ours, theirs = (list(package.function(function).outputs) for package in (first, second))
-    if len(ours) == len(theirs) == 1:
-        return {ours[0]: theirs[0]}
-    if shared := {name: name for name in ours if name in theirs}:
-        return shared
-    raise InputError(
-        f"the packages have no output in common: {first.name} gives {', '.join(ours)}, "
-        f"and {second.name} gives {', '.join(theirs)}"
-    )
+    pairs = {name: name for name in ours if name in theirs}
+    left, right = ([name for name in names if name not in pairs] for names in (ours, theirs))
+    # The converter's automatic names change from one conversion to the next, but not their order.
+    if len(left) == len(right):
+        pairs |= dict(zip(left, right, strict=True))
+    elif left:
+        raise InputError(
+            f"{second.name} has no match for the output {left[0]!r} of {first.name}; "
+            f"it gives {', '.join(theirs)}"
+        )
+    return {name: pairs[name] for name in ours}
 
 
 def _require_same_tokenizer(first: _Side, second: _Side) -> None:
@@ -192,17 +198,19 @@ def _trace(
 
 
 def _checks(
-    differences: Mapping[str, OutputDifference], max_kl: float | None, min_cosine: float | None
+    differences: Mapping[str, OutputDifference], limits: Mapping[str, float | None]
 ) -> tuple[Check, ...]:
     measures = [difference.as_dict() for difference in differences.values()]
     checks = []
-    for key, flag, limit in (("kl", "--max-kl", max_kl), ("cosine", "--min-cosine", min_cosine)):
+    for key, limit in limits.items():
         if limit is None:
             continue
         values = [measured[key] for measured in measures if key in measured]
         if not values:
-            raise UsageError(f"{flag} applies to none of the outputs: {', '.join(differences)}")
-        at_most = key == "kl"
+            raise UsageError(
+                f"{_FLAGS[key]} applies to none of the outputs: {', '.join(differences)}"
+            )
+        at_most = key != "cosine"
         check = Check.at_most if at_most else Check.at_least
         checks.append(check(key, max(values) if at_most else min(values), limit))
     return tuple(checks)

@@ -39,8 +39,11 @@ class OutputDifference:
                 self._logits.add(np.log(a.clip(1e-7)), np.log(b.clip(1e-7)))
             else:  # a classifier converted without its softmax
                 self._logits.add(a, b)
-        elif (ids is not None or "logits" in self._name.lower()) and a.shape[-1] > 1:
-            self._logits.add(a, b, ids if a.shape[:-1] == (len(ids or ()),) else None)
+        elif ids is not None or "logits" in self._name.lower():
+            if a.size == 1 or a.shape[-1] == 1:  # a lone logit is a score against zero
+                self._logits.add(*(np.stack([x, np.zeros_like(x)], -1) for x in (a, b)))
+            else:
+                self._logits.add(a, b, ids if a.shape[:-1] == (len(ids or ()),) else None)
 
         with np.errstate(all="ignore"):
             same = (a == b) & np.isinf(a)  # as in a mask
@@ -49,7 +52,8 @@ class OutputDifference:
             difference = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
             error = float(np.square(difference, dtype=np.float64).sum())
             norm = float(np.square(np.nan_to_num(a), dtype=np.float64).sum())
-        self._cosine.add(a.ravel(), b.ravel())
+        if a.size > 1:  # the cosine of two numbers is only their sign
+            self._cosine.add(a.ravel(), b.ravel())
         self._largest = max(self._largest, float(difference.max()))
         self._squared_error += error
         self._squared_norm += norm

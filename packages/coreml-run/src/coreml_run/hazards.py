@@ -47,8 +47,22 @@ def _high_ranks(function: Function) -> list[str]:
 
 def _mixed_flexibility(function: Function) -> list[str]:
     ranged = [name for name, feature in function.inputs.items() if _is_ranged(feature)]
-    listed = [name for name, feature in function.inputs.items() if len(feature.shapes) > 1]
+    listed = list(_enumerated_counts(function))
     return ranged + listed if ranged and listed else []
+
+
+def _enumerated_counts(function: Function) -> dict[str, int]:
+    return {name: len(f.shapes) for name, f in function.inputs.items() if len(f.shapes) > 1}
+
+
+def _several_enumerated(function: Function) -> list[str]:
+    counts = _enumerated_counts(function)
+    return list(counts) if function.opset < 18 and len(counts) > 1 else []
+
+
+def _uneven_enumerated(function: Function) -> list[str]:
+    counts = _enumerated_counts(function)
+    return list(counts) if len(set(counts.values())) > 1 else []
 
 
 def _fixed_beside_ranged(function: Function) -> list[str]:
@@ -104,6 +118,18 @@ RULES = (
         lambda f: [name for name, feature in f.inputs.items() if len(feature.shapes) > 128],
         "an input may enumerate at most 128 shapes",
         _FLEXIBLE_SHAPES,
+    ),
+    Rule(
+        "several-enumerated",
+        _several_enumerated,
+        "before iOS 18 only one input may have enumerated shapes",
+        f"{_SOURCE}/_converters_entry.py",
+    ),
+    Rule(
+        "uneven-enumerated",
+        _uneven_enumerated,
+        "inputs with enumerated shapes must all list the same number of them",
+        f"{_SOURCE}/_converters_entry.py",
     ),
     Rule(
         "mixed-shapes",

@@ -13,6 +13,7 @@ from coreml_run.graph import Array, Feature
 from coreml_run.layout import require_content
 
 SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+UNREADABLE = (".heic", ".heif")
 RESIZING = ("crop", "stretch", "none")
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 
@@ -22,6 +23,8 @@ def read_image(path: Path, feature: Feature, resize: str) -> Image.Image:
     if not path.is_file():
         raise InputError(f"the image {path} does not exist")
     require_content(path, "image")
+    if path.suffix.lower() in UNREADABLE:
+        raise InputError(f"{path} is a HEIF image, which Pillow cannot read; convert it to JPEG")
     try:
         with Image.open(path, formats=_FORMATS) as opened:
             image = ImageOps.exif_transpose(opened)
@@ -51,9 +54,13 @@ def from_pixels(array: Array, feature: Feature, resize: str) -> Image.Image:
 
 def _fit(image: Image.Image, feature: Feature, resize: str) -> Image.Image:
     mode = IMAGE_MODES.get(feature.color or "", "RGB")
-    if image.mode.startswith("I;16") and mode != "F":
-        # Pillow would clip 16-bit samples to 255 instead of scaling them.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode[0] in "IF" and mode != "F":
+        # Pillow would clip deep samples to 255 instead of scaling them.
+        samples = np.asarray(image)
+        if image.mode == "F" or samples.min() < 0 or samples.max() > 65535:
+            raise ValueError("its 32-bit samples have no known range; save it with 8 or 16 bits")
+        deep = image.mode != "I" or samples.max() > 255
+        image = Image.fromarray((samples >> 8 * deep).astype(np.uint8))
     if image.mode == "P":
         image = image.convert("RGBA")
     image = image.convert(mode)

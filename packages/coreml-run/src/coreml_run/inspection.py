@@ -20,7 +20,6 @@ _SYSTEMS = {
     9: "iOS 18, macOS 15",
     10: "iOS 26, macOS 26",
 }
-_OPSET_VERSIONS = {15: 6, 16: 7, 17: 8, 18: 9, 26: 10}
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def inspect_package(package: PackageLike, function: str | None = None) -> Inspec
         package=package.name,
         function=graph.name,
         functions=package.functions,
-        minimum_os=_minimum_os(package, graph),
+        minimum_os=_minimum_os(package),
         interface=token_layout(package, function).interface if tokens else None,
         inputs=_ports(graph, graph.inputs),
         outputs=_ports(graph, graph.outputs),
@@ -76,8 +75,8 @@ def inspect_package(package: PackageLike, function: str | None = None) -> Inspec
     )
 
 
-def _minimum_os(package: Package, graph: Function) -> str:
-    version = max(package.spec.specificationVersion, _OPSET_VERSIONS[graph.opset])
+def _minimum_os(package: Package) -> str:
+    version = package.spec.specificationVersion
     return _SYSTEMS.get(version, f"specification version {version}")
 
 

@@ -28,7 +28,9 @@ def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
     """Locate a bundle's parts and read its `metadata.json`."""
     folder = Path(folder)
     if not folder.is_dir():
-        raise PackageError(f"{folder} is not a bundle folder")
+        raise _not_a_folder(folder)
+    if folder.suffix == ".mlpackage":
+        raise PackageError(f"{folder} is a package; give the bundle folder that holds it")
     described = (folder / "metadata.json").exists()
     metadata = _read_json(folder, "metadata.json") if described else {}
     names = sorted(p.name for p in folder.glob("*.mlpackage") if not p.name.startswith("."))
@@ -54,10 +56,7 @@ def find_package(path: Path) -> tuple[Path, Bundle | None]:
     if not path.is_dir():
         if path.suffix == ".mlmodel":
             return path, None
-        require_content(path, "package")
-        if path.suffix == ".zip":
-            raise PackageError(f"{path} is an archive; unzip it and name the folder")
-        raise PackageError(f"{path} is a file, but an .mlpackage or a bundle is a folder")
+        raise _not_a_folder(path)
     if (path / "Manifest.json").exists() or path.suffix == ".mlpackage":
         return path, None
     bundle = read_bundle(path)
@@ -106,6 +105,15 @@ def _read_json(folder: Path, name: str) -> dict[str, Any]:
         return files.read_json_object(files.member(folder, name))
     except ToolError as error:
         raise PackageError(str(error)) from error
+
+
+def _not_a_folder(path: Path) -> PackageError:
+    if not path.exists():
+        return PackageError(f"{path} does not exist")
+    require_content(path, "package")
+    if path.suffix == ".zip":
+        return PackageError(f"{path} is an archive; unzip it and name the folder")
+    return PackageError(f"{path} is a file, but an .mlpackage or a bundle is a folder")
 
 
 def _compiled(path: Path) -> PackageError:

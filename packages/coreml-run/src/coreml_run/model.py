@@ -12,10 +12,12 @@ from coreml_run.binding import check_supported
 from coreml_run.errors import InputError
 from coreml_run.executor import Auditor, Observer, Plan, Values, execute
 from coreml_run.features import check_inputs, present_output
+from coreml_run.graph import Op
 from coreml_run.package import PackageLike, open_package
 from coreml_run.planner import Planner
 from coreml_run.state import Buffer, State
 from coreml_run.tensors import Precision, conformer, from_array, shares_memory, to_array
+from manifest_common.console import warn
 
 _MAX_PLANS = 16
 
@@ -45,6 +47,7 @@ class Model:
         block = self.function.block
         self._names = {v.name for op in block.ops for v in op.outputs} | {*self.function.inputs}
         self._planner = Planner(self.function, block, self.device, precision)
+        self._shapes_unchecked = True
         self._plans: dict[tuple[frozenset[str] | None, frozenset[str]], Plan] = {}
 
     def make_state(self) -> State:
@@ -94,11 +97,15 @@ class Model:
         clone one that it keeps, since a view of a state is overwritten later.
         `audit` sees each result before and after its rounding.
         """
+        if self._shapes_unchecked and observe is None and outputs is None:
+            observe, watch = self._check_shape, None
         watched = None if watch is None else frozenset(watch)
         plan = self._plan(outputs, watched if observe and watched else frozenset())
         buffers = self._buffers(state)
         values: Values = self._inputs(data, observe, watched) | buffers
         execute(plan, values, observe, watched, audit)
+        if observe == self._check_shape:
+            self._shapes_unchecked = False
 
         results = {name: values[name] for name in outputs or self.function.outputs}
         for name, value in results.items():
@@ -114,6 +121,24 @@ class Model:
         if name not in self._planner.constants:
             raise InputError(f"{self.package.name} has no constant {name!r}")
         return self._planner.constant(name)
+
+    def _check_shape(self, op: Op | None, name: str, value: Tensor) -> None:
+        """Warn of the first result that contradicts the package, as a faulty edit leaves it."""
+        declared = [self.function.types[name].shape]
+        feature = self.function.outputs.get(name)
+        if feature and feature.kind == "array" and not (feature.ranges or feature.shapes):
+            declared.append(feature.shape)
+        for shape in filter(None, declared):
+            actual = tuple(value.shape) or (1,)
+            fits = len(shape) == len(actual) and all(
+                n in (None, size) for n, size in zip(shape, actual, strict=True)
+            )
+            if self._shapes_unchecked and not fits:
+                self._shapes_unchecked = False
+                warn(
+                    f"{self.package.name} declares {name!r} as {list(shape)}, but it is "
+                    f"{list(actual)}; Core ML may refuse the package"
+                )
 
     def _inputs(
         self, data: Mapping[str, Any], observe: Observer | None, watched: frozenset[str] | None

@@ -39,7 +39,7 @@ class Package:
         self.default_function: str = spec.description.defaultFunctionName or "main"
         if self.default_function not in self.functions:
             raise PackageError(f"{self.name} lacks its default function {self.default_function!r}")
-        self._weights = WeightFiles(weights_dir, path)
+        self._weights = WeightFiles(weights_dir, path.parent if path and path.is_file() else path)
         try:
             self._parsed = {n: parse_function(spec, n, self._weights) for n in self.functions}
         except PackageError as error:

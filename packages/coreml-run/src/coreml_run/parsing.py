@@ -15,6 +15,8 @@ from coreml_run.errors import PackageError
 from coreml_run.graph import Array, Block, Constant, Feature, Function, Op, Value, ValueType
 
 OPSETS = {"CoreML5": 15, "CoreML6": 16, "CoreML7": 17, "CoreML8": 18, "CoreML9": 26}
+SPECIFICATION_VERSIONS = {15: 6, 16: 7, 17: 8, 18: 9, 26: 10}
+"""The lowest one for each op set."""
 _ARRAY_TYPES = {65552: "fp16", 65568: "fp32", 65600: "fp64", 131080: "int8", 131104: "int32"}
 _COLORS = {10: "GRAYSCALE", 20: "RGB", 30: "BGR", 40: "GRAYSCALE_FLOAT16"}
 
@@ -26,6 +28,11 @@ def parse_function(spec: Any, name: str, weights: WeightFiles) -> Function:
         raise PackageError(
             f"function {name!r} uses the op set {function.opset!r}; "
             f"this version reads {', '.join(OPSETS)}"
+        )
+    if spec.specificationVersion < (needed := SPECIFICATION_VERSIONS[OPSETS[function.opset]]):
+        raise PackageError(
+            f"the op set {function.opset} needs specification version {needed}, "
+            f"but the package declares {spec.specificationVersion}"
         )
     inputs = _values(function.inputs)
     body = _block(function.block_specializations[function.opset], weights)

@@ -25,7 +25,7 @@ from manifest_common import files, inputs
 from manifest_common.console import warn
 from manifest_common.errors import ToolError, UsageError
 from manifest_common.manifest import Input
-from manifest_common.rows import MAX_ROW_BYTES, Row, read_rows
+from manifest_common.rows import MAX_ROW_BYTES, Row, as_utf8, read_rows
 
 Sample = Row | dict[str, Any]
 """A row of tokens, or the inputs of one prediction by name."""
@@ -80,7 +80,7 @@ def read_samples(
     reader = _Reader(package.function(function), role, resize)
     piped = inputs.is_stdin(data)
     path = Path("stdin") if piped else inputs.resolve_path(data)
-    if not piped and (path.is_dir() or path.suffix.lower() in images.SUFFIXES):
+    if not piped and (path.is_dir() or path.suffix.lower() in images.SUFFIXES + images.UNREADABLE):
         return reader.images(path)
     if path.suffix.lower() in (".npz", ".npy"):
         return reader.arrays(path)
@@ -107,8 +107,8 @@ def _token_rows(data: DataLike, package: Package, function: str | None, role: st
 
 def _holds_named_inputs(path: Path) -> bool:
     """Whether the first line has whole input tensors, where a token row has flat lists."""
-    with _utf8(path.open("rb")) as file:
-        line = next(filter(bytes.strip, iter(lambda: file.readline(MAX_ROW_BYTES), b"")), b"")
+    with _text(path.open("rb"), path) as file:
+        line = next(filter(_has_text, iter(lambda: file.readline(MAX_ROW_BYTES), b"")), b"")
     try:
         record = files.parse_json_object(line, path)
     except ToolError:
@@ -116,23 +116,19 @@ def _holds_named_inputs(path: Path) -> bool:
     return any(isinstance(v, list) and v and isinstance(v[0], list) for v in record.values())
 
 
-def _utf8(file: IO[bytes]) -> IO[bytes]:
-    """A seekable UTF-8 copy if the stream is UTF-16 or a pipe, and otherwise the file itself."""
+def _has_text(line: bytes) -> bool:
+    return bool(line.removeprefix(codecs.BOM_UTF8).strip())
+
+
+def _text(file: IO[bytes], path: Path) -> IO[bytes]:
+    """The stream as seekable UTF-8."""
     if not file.seekable():
         spool = tempfile.TemporaryFile()  # noqa: SIM115
         shutil.copyfileobj(file, spool)
         file = spool
-        file.seek(0)
-    start = file.read(3)
-    file.seek(3 if start == codecs.BOM_UTF8 else 0)
-    if start[:2] not in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return file
-    copy = tempfile.TemporaryFile()  # noqa: SIM115
-    with file:
-        chunks = iter(lambda: file.read(2**20), b"")
-        copy.writelines(text.encode() for text in codecs.iterdecode(chunks, "utf-16", "replace"))
-    copy.seek(0)
-    return copy
+    file = as_utf8(file, str(path))
+    file.seek(0)
+    return file
 
 
 @dataclass(frozen=True)
@@ -151,13 +147,17 @@ class _Reader:
             )
         found = [path]
         if path.is_dir():
-            names = (file.relative_to(path) for file in sorted(path.rglob("*")))
-            found = [
-                path / name
-                for name in names
-                if name.suffix.lower() in images.SUFFIXES
-                and not any(part.startswith(".") for part in name.parts)
+            visible = [
+                file
+                for file in sorted(path.rglob("*"))
+                if file.is_file() and not any(p[0] == "." for p in file.relative_to(path).parts)
             ]
+            found = [file for file in visible if file.suffix.lower() in images.SUFFIXES]
+            if found and (others := sorted(set(visible) - set(found))):
+                warn(
+                    f"left out {len(others):,} of the files in {path}, such as {others[0].name}: "
+                    f"only {', '.join(images.SUFFIXES)} are read"
+                )
         if not found:
             raise InputError(f"{path} holds no images ({', '.join(images.SUFFIXES)})")
         return self._samples(
@@ -180,7 +180,7 @@ class _Reader:
         return self._samples(str(path), source, count, read, lambda i: f"{path}, sample {i + 1}")
 
     def json_lines(self, path: Path, piped: bool) -> Samples:
-        file = _utf8(inputs.stdin_bytes() if piped else path.open("rb"))
+        file = _text(inputs.stdin_bytes() if piped else path.open("rb"), path)
         lines: list[tuple[int, int]] = []
         digest = hashlib.sha256()
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
@@ -189,7 +189,7 @@ class _Reader:
                     f"{path}, line {number} is longer than the {MAX_ROW_BYTES >> 20} MiB limit; "
                     "use an .npz file"
                 )
-            if line.strip():
+            if _has_text(line):
                 lines.append((number, file.tell() - len(line)))
             digest.update(line)
         if piped and not lines:
@@ -201,7 +201,6 @@ class _Reader:
         def read(index: int) -> dict[str, Any]:
             file.seek(lines[index][1])
             line = file.readline()
-            files.refuse_lfs_pointer(line, path)
             try:
                 record = files.parse_json_object(line, label(index))
             except ToolError as error:

@@ -64,14 +64,14 @@ def run_calls(model: Runner, calls: Iterable[Call], state: Any) -> dict[str, Any
     """Every output over a row's calls, without the batch axis and the padded positions."""
     results: dict[str, Any] = {}
     per_token: dict[str, list[Array]] = {}
+    layout = _layout_of(model)
     for call in calls:
         for name, value in model.predict(call.inputs, state).items():
-            if not isinstance(value, np.ndarray) or value.ndim < 2:
-                results[name] = value
-            elif value.ndim >= 3 and value.shape[1] == len(call.real):
-                per_token.setdefault(name, []).append(value[0, : call.real.sum()])
-            else:
-                results[name] = value[0]
+            results[name] = value
+            if isinstance(value, np.ndarray):
+                results[name], over_tokens = layout.trim(name, value, call)
+                if over_tokens:
+                    per_token.setdefault(name, []).append(results[name])
     for name, parts in per_token.items():
         results[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
     return {name: results[name] for name in model.function.outputs}

@@ -52,6 +52,8 @@ class TokenLayout:
     output: str
     features: Mapping[str, Feature]
     """The inputs by role: ids, attention, causal, types, positions."""
+    scalar_outputs: frozenset[str]
+    """The outputs that hold one number per token, and so have the shape of the ids."""
 
     @property
     def is_language_model(self) -> bool:
@@ -126,6 +128,17 @@ class TokenLayout:
                 inputs[feature.name] = np.broadcast_to(rows[role], shape).astype(np.int32)
         return Call(inputs, real)
 
+    def trim(self, name: str, value: Array, call: Call) -> tuple[Array, bool]:
+        """An output without its batch axis and its padding, and whether it runs over tokens."""
+        ids = call.inputs[self.features["ids"].name].shape
+        per_token = value.shape[: len(ids)] == ids and (
+            value.ndim > len(ids) or name in self.scalar_outputs
+        )
+        batch = ids[:-1]
+        if value.ndim > len(batch) and value.shape[: len(batch)] == batch:
+            value = value[(0,) * len(batch)]
+        return (value[: call.real.sum()] if per_token else value), per_token
+
     def _causal_mask(self, length: int, end: int) -> Array:
         if self.interface == "swift-transformers":
             # That library passes zeros, one wider than the tokens so far, even in prefill.
@@ -187,6 +200,7 @@ def token_layout(package: PackageLike, function: str | None = None) -> TokenLayo
         fingerprint=package.metadata.get(metadata.TOKENIZER) or None,
         output=output,
         features=features,
+        scalar_outputs=frozenset(n for n in arrays if _follows_tokens(graph, features["ids"], n)),
     )
 
 
@@ -200,6 +214,27 @@ def _infer_interface(
     shape = graph.types[output].shape
     scores_each_token = len(shape) == 3 and table_rows and (shape[-1] or 0) >= table_rows
     return "logits" if output == "logits" and scores_each_token else "encoder"
+
+
+def _follows_tokens(graph: Function, ids: Feature, output: str) -> bool:
+    """Whether an output shaped like the ids runs over tokens, and is not a pooled vector.
+
+    The two look alike when the width equals the length, so the graph is walked back to the ids,
+    or to a tensor that has a token axis and then an axis of another size.
+    """
+    shape = graph.types[ids.name].shape
+    if len(graph.types[output].shape) != len(shape):
+        return False
+    wanted = {output}
+    for op in reversed(graph.block.ops):
+        if any(value.name in wanted for value in op.outputs):
+            for name in op.reads():
+                earlier = graph.types[name].shape
+                if earlier[:-1] == shape and earlier[-1] != shape[-1]:
+                    return True
+                if earlier == shape:
+                    wanted.add(name)
+    return ids.name in wanted
 
 
 def _embedding_rows(graph: Function, ids: str) -> int | None:
