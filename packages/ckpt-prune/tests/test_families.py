@@ -164,6 +164,9 @@ def test_tied_head_that_is_also_stored_counts_once(tmp_path):
     found = measure(tmp_path)
     assert found.text.parameters == original.num_parameters()
     assert found.parts["head"].bytes == 4 * 96 * 32
+    models.edit_tensors(tmp_path, lambda tensors: tensors["lm_head.weight"].mul_(2))
+    assert measure(tmp_path).text.parameters == models.load(tmp_path).num_parameters()
+    assert not measure(tmp_path).tied_head
 
 
 def test_wrapper_without_a_known_text_model_points_to_keep_vision(tmp_path):

@@ -206,6 +206,13 @@ def test_rows_of_any_length_and_the_chart(llama, tmp_path, capsys, monkeypatch):
     assert set(sorted(range(8), key=bars.__getitem__)[:2]) == {2, 5}
 
 
+def test_tied_decoder_without_architectures_is_not_taken_for_an_encoder(llama, tmp_path):
+    models.save(tmp_path / "in", "llama")
+    edit_config(tmp_path / "in", without=["architectures"])
+    manifest = prune(tmp_path / "in", tmp_path / "out", Selection(layers=7), calib=llama[3])
+    assert "perplexity" in manifest.results["fidelity"]
+
+
 def test_roberta_has_two_positions_fewer_than_its_config_says(tmp_path):
     config = models.tf.RobertaConfig(**models.BASE | {"pad_token_id": 1})
     models.tf.RobertaForMaskedLM(config).save_pretrained(tmp_path)
@@ -218,7 +225,7 @@ def test_models_that_cannot_be_scored(llama, tmp_path, capsys):
     assert "--device" in run(capsys, "score", tmp_path, "--calib", calib, "--device", "x").error(2)
     models.edit_tensors(tmp_path, lambda t: t["model.layers.1.mlp.up_proj.weight"].fill_(math.nan))
     assert "NaN" in run(capsys, "score", tmp_path, "--calib", calib).error()
-    edit_config(tmp_path, attention_bias=True)
+    edit_config(tmp_path, model_type="granite", attention_bias=True)
     assert "bias, which is missing" in run(capsys, "score", tmp_path, "--calib", calib).error()
     edit_config(tmp_path, model_type="homemade", auto_map={"AutoModel": "code.Model"})
     assert "never run" in run(capsys, "score", tmp_path, "--calib", calib).error()

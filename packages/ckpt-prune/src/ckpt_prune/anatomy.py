@@ -40,7 +40,7 @@ MTP = _component(r"mtp\w*")
 _OUTSIDE_LAYERS = (
     (Part.HEAD, _component("lm_head|embed_out|head|cls|score|classifier|qa_outputs|vocab_\\w+")),
     (Part.FINAL_NORM, _component("embedding_norm")),
-    (Part.EMBEDDINGS, _component(r"\w*embed\w*|wte|wpe")),
+    (Part.EMBEDDINGS, _component(r"\w*embed\w*|wte|wpe|shared")),
     (Part.FINAL_NORM, _component(r"norm|norm_f|ln_f|ln_out|final_\w*norm")),
 )
 _NUMBERED = re.compile(r"(.+?)\.([0-9]{1,9})\.(.+)")
@@ -51,6 +51,7 @@ _OUTPUT_TABLE = re.compile(r"(?:^|\.)(?:lm_head|embed_out|cls\.predictions\.deco
 # Masks and tables that older releases saved beside the parameters.
 _BUFFER = re.compile(r"\.(?:attn|attention)\.(?:masked_)?bias$|inv_freq$|\.position_ids$")
 _UNTIED_BY_DEFAULT = re.compile(r"llama|mistral|mixtral|qwen|deepseek|phi|gpt_neox$")
+_DECODERS = re.compile(rf"{_UNTIED_BY_DEFAULT.pattern}|gemma|gpt|smollm|olmo|bloom|falcon|opt$")
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -128,7 +129,19 @@ class Anatomy:
         """Whether the model predicts the next token."""
         if architectures := self.config.get("architectures"):
             return bool(architectures[0].endswith(_GENERATIVE))
-        return self.output_table is not None and "cls." not in self.output_table.name
+        if self.output_table is not None:
+            return "cls." not in self.output_table.name
+        return self.is_tied and _DECODERS.match(self.family) is not None
+
+    @cached_property
+    def head_repeats_table(self) -> bool:
+        """Whether a tied head is stored as well. transformers unties one with other values."""
+        table, head = self.token_table, self.output_table
+        if not (self.is_tied and table and head):
+            return False
+        if not (table.tensor.file.is_file() and head.tensor.file.is_file()):
+            return True  # Only the headers have been fetched, so the config is taken at its word.
+        return _first_bytes(table.tensor) == _first_bytes(head.tensor)
 
     @cached_property
     def part_sizes(self) -> dict[Part, Size]:
@@ -159,7 +172,7 @@ class Anatomy:
         return [prefix for prefix in alike if prefix != self.prefix]
 
     def _size(self, placed: Placed) -> Size:
-        repeated = placed is self.output_table and self.is_tied and self.token_table is not None
+        repeated = placed is self.output_table and self.head_repeats_table
         count = 0 if placed.shape is None or repeated else math.prod(placed.shape)
         return Size(count, placed.tensor.nbytes)
 
@@ -197,6 +210,12 @@ class Anatomy:
 
 
 _NOT_TEXT = (Part.VISION, Part.MTP)
+
+
+def _first_bytes(tensor: TensorInfo) -> bytes:
+    with tensor.file.open("rb") as file:
+        file.seek(tensor.offset)
+        return file.read(min(tensor.nbytes, 2**16))
 
 
 def _module_lists(names: Iterable[str]) -> dict[str, set[int]]:

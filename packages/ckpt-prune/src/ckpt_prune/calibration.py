@@ -37,6 +37,8 @@ def usable_rows(anatomy: Anatomy, rows: Rows) -> list[Tokens]:
             f"{anatomy.checkpoint.source.name} is quantized with {method}, so it can only be cut "
             "by position; to use --calib, prune the unquantized model, then quantize it"
         )
+    if not anatomy.is_generative and not anatomy.config.get("architectures"):
+        console.note("config.json names no `architectures`, so the model is judged as an encoder")
     table = anatomy.token_table
     vocabulary = table.shape[0] if table and table.shape else None
     rows.require_model(vocabulary, tokenizer_fingerprint(anatomy.checkpoint.source.folder))

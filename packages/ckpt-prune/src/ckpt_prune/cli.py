@@ -114,6 +114,14 @@ def prune(
         "device": device,
         "dtype": dtype.value,
     }
+    if calib is None:
+        scoring_flags = {
+            "--max-kl": max_kl is not None,
+            "--device": device != "cpu",
+            "--dtype": dtype is not Precision.FLOAT32,
+        }
+        if flag := next(filter(scoring_flags.get, scoring_flags), None):
+            raise UsageError(f"{flag} needs --calib: without rows, the model is not run")
     if dry_run:
         planned = pruning.plan(model, selection, **shared).to_json()
         console.print_report(planned, lambda: reports.plan(planned), as_json)

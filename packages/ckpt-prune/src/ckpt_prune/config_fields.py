@@ -146,6 +146,10 @@ def _list_of(kind: type) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, list) and all(type(item) is kind for item in value)
 
 
+def _is_size(value: Any) -> bool:
+    return _is_count(value) or _list_of(int)(value)
+
+
 def _is_by_layer(value: Any) -> bool:
     return isinstance(value, dict) and all(key.isdecimal() for key in value)
 
@@ -155,6 +159,9 @@ _FORMS: tuple[tuple[str, Callable[[Any], bool], tuple[str, ...]], ...] = (
     ("a whole number", _is_count, tuple(name for pair in PERIODS_WITH_OFFSET for name in pair)),
     ("a whole number", _is_count, ("decoder_sparse_step", "num_kv_shared_layers")),
     ("a whole number", _is_count, ("full_attention_interval", "no_rope_layer_interval")),
+    ("a whole number", _is_count, ("hidden_size", "n_embd", "vocab_size", "head_dim")),
+    ("a whole number or a list", _is_size, ("intermediate_size", "n_inner")),
+    ("a whole number or a list", _is_size, ("num_attention_heads", "num_key_value_heads")),
     ("a list of layer numbers", _list_of(int), INDEX_LISTS),
     ("a list of names", _list_of(str), ("architectures", "layer_types", "layers_block_type")),
     ("a name", lambda value: isinstance(value, str), ("model_type", "hybrid_override_pattern")),

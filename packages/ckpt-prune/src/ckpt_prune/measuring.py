@@ -48,6 +48,12 @@ def measure(model: StrPath, *, revision: str | None = None) -> Measurement:
     method = quantized.method(anatomy.checkpoint)
     if method and method not in quantized.SUPPORTED:
         console.warn(f"{method} may pack its weights, so parameters here are stored values")
+    stored_twice = anatomy.is_tied and anatomy.token_table and anatomy.output_table
+    differs = bool(stored_twice) and not anatomy.head_repeats_table
+    if differs:
+        console.warn(
+            "tie_word_embeddings is true, but the stored head differs, so both are counted"
+        )
     depths = []
     if problems := find_problems(anatomy):
         console.warn(f"no depths are listed, since the checkpoint is not valid: {problems[0]}")
@@ -58,7 +64,7 @@ def measure(model: StrPath, *, revision: str | None = None) -> Measurement:
     return Measurement(
         model_type=anatomy.config.get("model_type"),
         quantization=method,
-        tied_head=anatomy.is_generative and anatomy.is_tied,
+        tied_head=anatomy.is_generative and anatomy.is_tied and not differs,
         parts={part.value: size for part, size in anatomy.part_sizes.items()},
         layers=[
             Layer(index, anatomy.types[index], size.parameters, size.bytes)

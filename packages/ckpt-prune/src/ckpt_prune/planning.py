@@ -76,8 +76,6 @@ def require_prunable(anatomy: Anatomy) -> None:
             f"{name} has more than one stack of layers ({', '.join([anatomy.prefix, *others])}); "
             "only decoder-only and encoder-only models can be pruned"
         )
-    if anatomy.stated_depth is None and not anatomy.text_config.get("layers_block_type"):
-        raise ToolError(f"{name}: config.json does not state num_hidden_layers; add it")
 
 
 def cut_text_config(anatomy: Anatomy, kept: Sequence[int], keep_vision: bool) -> dict[str, Any]:

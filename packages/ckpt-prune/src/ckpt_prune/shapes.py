@@ -1,6 +1,7 @@
 """The tensors that a config calls for, in the families whose layout is known."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from ckpt_prune.anatomy import Anatomy, Part
@@ -31,6 +32,15 @@ KNOWN_FAMILIES = frozenset(
         "smollm3",
     }
 )
+# The modules of the families that are not laid out like Llama.
+_OWN_LAYOUTS = {
+    "bert": "attention.self.query attention.self.key attention.self.value attention.output.dense "
+    "intermediate.dense output.dense",
+    "gpt2": "ln_1 attn.c_attn attn.c_proj ln_2 mlp.c_fc mlp.c_proj",
+    "gpt_neox": "input_layernorm attention.query_key_value attention.dense "
+    "post_attention_layernorm mlp.dense_h_to_4h mlp.dense_4h_to_h",
+}
+_READS_ATTENTION_BIAS = re.compile("llama|gemma|qwen3|smollm3")
 _EXPERT = re.compile(r"(?:mlp|block_sparse_moe)\.experts\.")
 
 
@@ -41,8 +51,13 @@ def layer_problems(anatomy: Anatomy) -> Iterator[str]:
     for placed in anatomy.tensors:
         if placed.layer is not None and placed.shape is not None:
             layers[placed.layer][placed.inner_name(anatomy.prefix)] = placed.shape
-    if anatomy.family != "bert" and not any(p.part is Part.FINAL_NORM for p in anatomy.tensors):
+    norms = [placed for placed in anatomy.tensors if placed.part is Part.FINAL_NORM]
+    if anatomy.family != "bert" and not norms:
         yield "the final norm is missing"
+    width = (size_of(config, "hidden_size", "n_embd"),)
+    for norm in norms:
+        if norm.shape is not None and not fits(norm.shape, width):
+            yield mismatch(norm.name, norm.shape, width)
     expected = _expected_shapes(config)
     alike: dict[tuple[bool, bool], list[int]] = {}
     for index, tensors in enumerate(layers):
@@ -59,8 +74,11 @@ def layer_problems(anatomy: Anatomy) -> Iterator[str]:
             if name in expected and not fits(shape, expected[name]):
                 yield mismatch(f"{anatomy.prefix}.{index}.{name}", shape, expected[name])
     if not config.get("per_layer_config"):
-        for indexes in alike.values():
+        for (linear, experts), indexes in alike.items():
             yield from _odd_ones_out(anatomy.prefix, {index: layers[index] for index in indexes})
+            for name in _required(config, linear, experts):
+                if not any(name in layers[index] for index in indexes):
+                    yield f"{anatomy.prefix}.{indexes[0]}.{name} is missing, as in all layers"
 
 
 def fits(shape: tuple[int, ...], expected: Shape) -> bool:
@@ -79,16 +97,44 @@ def size_of(config: Config, *names: str) -> int | None:
 
 
 def _odd_ones_out(prefix: str, layers: dict[int, dict[str, tuple[int, ...]]]) -> Iterator[str]:
-    model = max(layers, key=lambda index: len(layers[index]))
-    for index, tensors in layers.items():
-        for name, shape in layers[model].items():
-            if name not in tensors:
-                yield f"{prefix}.{index}.{name} is missing, though layer {model} has one"
-            elif tensors[name] != shape:
-                yield (
-                    f"{prefix}.{index}.{name} has shape {list(tensors[name])}, "
-                    f"and layer {model}'s has {list(shape)}"
-                )
+    """Blame the layers that differ from most of those like them."""
+    for name in dict.fromkeys(name for tensors in layers.values() for name in tensors):
+        found = {index: tensors.get(name) for index, tensors in layers.items()}
+        votes = Counter(found.values())
+        usual = max(votes, key=lambda shape: (votes[shape], shape is not None))
+        for index, shape in found.items():
+            if shape == usual:
+                continue
+            if shape is None:
+                yield f"{prefix}.{index}.{name} is missing, though other layers have one"
+            elif usual is None:
+                yield f"{prefix}.{index}.{name} is extra: most layers have none"
+            else:
+                yield f"{prefix}.{index}.{name} has shape {list(shape)}, not {list(usual)} as usual"
+
+
+def _required(config: Config, linear: bool, experts: bool) -> list[str]:
+    """The tensors without which a layer of this kind would be filled in at random."""
+    family = config["model_type"]
+    if family in _OWN_LAYOUTS:
+        return [f"{name}.weight" for name in _OWN_LAYOUTS[family].split()]
+    attention = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]
+    mlp = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+    if family == "phi3":
+        attention, mlp = ["self_attn.qkv_proj", attention[-1]], ["mlp.gate_up_proj", mlp[-1]]
+    elif family.startswith("deepseek"):
+        attention = ["self_attn.kv_a_proj_with_mqa", "self_attn.kv_b_proj", attention[-1]]
+    elif linear:
+        attention = ["linear_attn.in_proj_qkv", "linear_attn.conv1d", "linear_attn.out_proj"]
+    if experts:
+        mlp = []
+    biased = attention[:3] if family == "qwen2" else []
+    if config.get("attention_bias") and not linear and _READS_ATTENTION_BIAS.match(family):
+        biased = attention
+    if config.get("mlp_bias") and family in ("llama", "smollm3"):
+        biased = [*biased, *mlp]
+    modules = ["input_layernorm", "post_attention_layernorm", *attention, *mlp]
+    return [*(f"{name}.weight" for name in modules), *(f"{name}.bias" for name in biased)]
 
 
 def _has_experts(config: Config, index: int) -> bool:

@@ -67,6 +67,14 @@ def _layer_count(anatomy: Anatomy) -> Iterator[str]:
     present = {placed.layer for placed in anatomy.tensors if placed.layer is not None}
     if gaps := set(range(anatomy.depth)) - present:
         yield f"there is a gap in {anatomy.prefix}: no tensors for {format_layers(gaps)}"
+    if anatomy.checkpoint.config is not None:
+        if not anatomy.config.get("model_type"):
+            yield "config.json has no model_type"
+        counted = anatomy.text_config.get("layers_block_type") or anatomy.config.get(
+            "is_encoder_decoder"
+        )
+        if anatomy.stated_depth is None and not counted:
+            yield "config.json does not state num_hidden_layers"
     if anatomy.stated_depth not in (None, anatomy.depth):
         yield (
             f"config.json says {anatomy.stated_depth} layers, "

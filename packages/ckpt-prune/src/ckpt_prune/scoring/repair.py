@@ -29,6 +29,7 @@ PROJECTIONS = (
     "mlp.fc2",
     "mlp.fc_out",
     "fc2",
+    "ffn.down_proj",
     "feed_forward.down_proj",
     "feed_forward.w2",
     "mlp.shared_experts.down_proj",
