@@ -16,7 +16,7 @@ import coreml_run
 from coreml_export_llm import ExportOptions, compile_bundle, compiling, export
 from manifest_common import Output, read_manifest, verify
 from manifest_common.fingerprint import tokenizer_fingerprint
-from manifest_common.hashing import hash_file, hash_path
+from manifest_common.hashing import hash_path
 
 QUICK = ("--context", 48, "--no-verify")
 XCRUN = """#!{python}
@@ -150,8 +150,8 @@ def test_two_runs_give_the_same_bytes_and_load_no_framework(run, llama, tmp_path
 
 
 def test_zip_holds_the_bundle_at_its_root(run, llama):
-    manifest = run("export", llama, "-o", "b", *QUICK, "--zip").json
-    assert manifest["results"]["zip"]["sha256"] == hash_file(Path("b.zip")).sha256
+    run("export", llama, "-o", "b", *QUICK, "--zip")
+    assert [step.status for step in verify("b.zip").lineage] == ["ok", "ok", "recorded"]
     with zipfile.ZipFile("b.zip") as archive:
         archive.extractall("unpacked")
     assert hash_path(Path("unpacked")) == hash_path(Path("b"))
@@ -167,6 +167,9 @@ def test_dry_run_predicts_the_sizes_and_writes_nothing(run, llama, tmp_path):
     )
     assert report["kv_cache_bytes"] == 2 * (2 * 2 * 48 * 32) * 2
     assert report["verification_memory_bytes"] > report["export_memory_bytes"] > 0
+    Path("rows").write_text((json.dumps({"input_ids": models.tokens(48)}) + "\n") * 3)
+    more = run("export", llama, "--dry-run", "--context", 48, "--data", "rows").json
+    assert more["verification_memory_bytes"] - report["verification_memory_bytes"] == 96 * 384 * 4
 
 
 def test_an_existing_output_is_safe(run, editable, monkeypatch):
@@ -181,8 +184,10 @@ def test_an_existing_output_is_safe(run, editable, monkeypatch):
         patch.setattr("coreml_export_llm.exporting.write_tokenizer", full)
         run("export", editable, "-o", "b", *QUICK, "--force").refused("disk is full")
     verify("b")
-    Path("b/notes.txt").write_text("mine")
-    run("export", editable, "-o", "b", *QUICK, "--force").refused("not a bundle")
+    for mine in (Path("b/notes.txt"), Path("b/tokenizer/notes.txt")):
+        mine.write_text("mine")
+        run("export", editable, "-o", "b", *QUICK, "--force").refused("not a bundle")
+        mine.unlink()
 
 
 def test_a_piped_model_keeps_its_lineage_and_hub_id(run, llama, monkeypatch):
@@ -218,7 +223,7 @@ def test_compile_leaves_the_manifest_and_the_zip_true(run, llama, tmp_path):
         assert verify("b").manifest.output.sha256 == after["output"]["sha256"]
     assert all(after[key] == before[key] for key in ("inputs", "options", "checks", "libraries"))
     assert after["results"]["fidelity"] == before["results"]["fidelity"]
-    assert after["results"]["zip"]["sha256"] == hash_file(Path("b.zip")).sha256
+    assert [step.status for step in verify("b.zip").lineage] == ["ok", "ok", "recorded"]
     assert "tiny.mlmodelc" in roots("b.zip") and "tiny.mlpackage" not in roots("b.zip")
 
 

@@ -49,7 +49,7 @@ def edit_tensors(folder, change):
         ({"num_hidden_layers": 3}, ["lacks", "model.layers.2."]),
         ({"intermediate_size": 128}, ["gate_proj", "[96, 64]", "[128, 64]"]),
         ({"tie_word_embeddings": False}, ["lacks", "lm_head.weight"]),
-        ({"attention_bias": True}, ["lacks", "q_proj.bias"]),
+        ({"attention_bias": True}, ["lacks", "_proj.bias"]),
     ],
 )
 def test_a_config_that_cannot_be_honoured(run, editable, fields, words):

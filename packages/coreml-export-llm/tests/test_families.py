@@ -102,6 +102,26 @@ def test_rope_scaling(rope, tmp_path):
     assert_close(model, ids, calls.stateful(calls.exported(folder, tmp_path / "b"), ids, [48]))
 
 
+def test_a_top_level_original_length_wins_as_in_transformers():
+    fields = {"rope_scaling": YARN, "original_max_position_embeddings": 128}
+    rotary = models.make_model(**fields).model.rotary_emb
+    rope = read_architecture({**models.BASE, "model_type": "llama", **fields}).layers[0].rope
+    np.testing.assert_allclose(rope.frequencies, rotary.inv_freq, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("query", "key"), [(50, 130), (300, 400)])
+def test_query_and_key_biases_in_the_hundreds(query, key, tmp_path):
+    model = models.make_model("qwen2")
+    attention = model.model.layers[0].self_attn
+    for projection, size in [(attention.q_proj, query), (attention.k_proj, key)]:
+        projection.bias.data.view(-1, 8)[:, 7] = size  # each head's slowest rotating pair
+    folder, ids = models.save(model, tmp_path / "m"), models.tokens(48)
+    cached = calls.stateful(calls.exported(folder, tmp_path / "a"), ids, SIZES)
+    fixed = calls.padded(calls.exported(folder, tmp_path / "b", interface="logits"), ids, 0)
+    for got in (cached, fixed):
+        assert models.kl(models.expected(model, ids), got).mean() < 1e-3
+
+
 def test_longrope_switches_where_transformers_does(tmp_path):
     model = models.make_longrope()
     folder = models.save(model, tmp_path / "m")

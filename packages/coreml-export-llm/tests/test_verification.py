@@ -106,7 +106,26 @@ def test_calibration_rows_find_an_overflow_that_the_built_in_text_lacks(run, tmp
     command = ("export", folder, "-o", "b", "--context", 16, "--data", "rows")
     assert "kl" in failed_checks(run(*command), tmp_path)
     activations = run(*command, "--calib", "rows").json["results"]["activations"]
-    assert activations == {"peak": 240000, "residual_scale": 1 / 16}
+    assert (activations["peak"], activations["residual_scale"]) == (240000, 1 / 16)
+
+
+def test_the_check_reaches_decoding_and_the_sliding_window_or_says_so(run, tmp_path):
+    model = models.make_model("mistral", sliding_window=300, max_position_embeddings=512)
+    command = ("export", models.save(model, tmp_path / "m"), "-o", "b", "--force")
+    (tmp_path / "rows").write_text('{"input_ids": [1, 7]}\n')
+    done = run(*command, "--data", "rows")
+    phases = done.json["results"]["fidelity"]["phases"]
+    assert sum(phase["tokens"] for phase in phases.values()) == 2 + 332
+    assert phases["steps"]["tokens"] == 8 and "check stops" not in done.err
+    assert "past 300" in run(*command, "--verify-tokens", 16).err
+
+
+def test_configs_that_only_transformers_minds(run, editable, monkeypatch):
+    models.edit_config(editable, pad_token_id=9999)
+    assert run("export", editable, "-o", "a", "--context", 16).code == 0
+    models.edit_config(editable, rms_norm_eps=1)
+    monkeypatch.setattr("coreml_export_llm.exporting.measure_peaks", None)
+    run("export", editable, "-o", "b").refused("config.json", "rms_norm_eps", "--no-verify")
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="Apple's runtime is here")

@@ -204,6 +204,8 @@ def test_a_width_that_the_group_does_not_divide_is_not_skipped_silently(run, lla
     done = run("export", llama, "-o", "b", "--weights", "int4", "--group-size", 64, "--no-verify")
     assert done.json["results"]["matrices"] == {"int4": 12, "int8": 3}
     assert "down_proj" in done.err
+    done = run("export", llama, "-o", "c", "--weights", "int4", "--group-size", 48)
+    done.refused("groups of 48", "4, 8, 16, 32")
 
 
 def test_rounding_stays_within_half_a_step():

@@ -5,15 +5,19 @@ from __future__ import annotations
 import json
 import shutil
 import zipfile
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from coreml_export_llm.interfaces import OUTPUT
 from coreml_export_llm.planning import Plan
+from coreml_export_llm.tokenizer import DECODER
 from coreml_run import metadata as keys
 from manifest_common.hashing import list_files
+from manifest_common.layout import CONFIG, TOKENIZER_FILES
 
 KIND = "bundle"
+ZIP_KIND = "bundle-zip"
 METADATA = "metadata.json"
 TOKENIZER_DIR = "tokenizer"
 README = "README.md"
@@ -66,8 +70,12 @@ def is_bundle(folder: Path) -> bool:
         name = json.loads((folder / METADATA).read_bytes())["bundle_name"]
     except (OSError, ValueError, LookupError, TypeError):
         return False
-    own = {METADATA, README, TOKENIZER_DIR, f"{name}.mlpackage", f"{name}.mlmodelc"}
-    return all(file.partition("/")[0] in own for file in list_files(folder))
+    own = {METADATA, README, f"{name}.mlpackage", f"{name}.mlmodelc"}
+    tokenizer = [f"{TOKENIZER_DIR}/{pattern}" for pattern in (*TOKENIZER_FILES, CONFIG, DECODER)]
+    return all(
+        file.partition("/")[0] in own or any(fnmatchcase(file, p) for p in tokenizer)
+        for file in list_files(folder)
+    )
 
 
 def zip_path(bundle: Path) -> Path:

@@ -64,13 +64,15 @@ def export(
         int | None, Option(metavar="N", help="Weights that share an int4 scale. Default: 32.")
     ] = None,
     calib: Annotated[
-        str | None, Option(metavar="FILE", help="Rows to measure activations on, for rescaling.")
+        str | None,
+        Option(metavar="FILE", help="More rows to measure activations on."),
     ] = None,
     data: Annotated[
         str | None, Option(metavar="FILE", help="Rows to check on, in place of built-in text.")
     ] = None,
     verify_tokens: Annotated[
-        int | None, Option(metavar="N", help="Tokens checked a row. Default: 256; all of --data's.")
+        int | None,
+        Option(metavar="N", help="Tokens checked in a row. Default: about 256."),
     ] = None,
     max_kl: Annotated[
         float | None,
@@ -116,7 +118,9 @@ def export(
     if dry_run:
         from coreml_export_llm.planning import estimate
 
-        report = estimate(model, options, revision=revision)
+        if calib is not None:
+            raise UsageError("--calib has no effect with --dry-run")
+        report = estimate(model, options, revision=revision, data=data)
         console.print_report(report, lambda: console.format_table(_rows(vars(report))), as_json)
         return
     if output is None:
@@ -212,7 +216,7 @@ def _summary(manifest: Manifest) -> dict[str, object]:
         if fidelity.get("perplexity"):
             ours, theirs = fidelity["perplexity"], fidelity["reference_perplexity"]
             summary["perplexity"] = f"{ours:.2f} (transformers: {theirs:.2f})"
-    if "zip" in results:
+    if options["zip"]:
         summary["zip"] = f"{manifest.output.path}.zip"
     return summary
 

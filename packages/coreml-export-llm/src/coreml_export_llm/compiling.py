@@ -7,14 +7,14 @@ import shutil
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import coreml_run
-from coreml_export_llm.bundle import KIND, write_zip, zip_path
+from coreml_export_llm.bundle import KIND, ZIP_KIND, write_zip, zip_path
 from manifest_common import Manifest, Output, ToolError
 from manifest_common.files import StrPath, member
 from manifest_common.hashing import hash_file, list_files
 from manifest_common.inputs import describe, resolve_path
+from manifest_common.manifest import Input, find_manifest, read_manifest
 
 TOOL = "coreml-export-llm"
 
@@ -37,11 +37,18 @@ def compile_package(package: Path) -> None:
         raise ToolError(f"coremlc could not compile {package.name}: {said or 'it gave no reason'}")
 
 
-def stage_zip(folder: Path, archive: Output) -> dict[str, Any]:
-    """Write the archive, and return its record for the bundle's manifest."""
-    write_zip(folder, archive.staging)
-    digest = hash_file(archive.staging)
-    return {"bytes": digest.bytes, "sha256": digest.sha256}
+def publish_zip(archive: Output, bundle: Manifest) -> None:
+    """The zip is what gets shipped, so it has a manifest of its own, with the whole lineage."""
+    source = Input("model", bundle.output.path, sha256=bundle.output.sha256, manifest=bundle)
+    archive.publish(TOOL, inputs=[source])
+
+
+def _is_own_zip(path: Path) -> bool:
+    """Whether this tool wrote the file, and nobody has changed it since."""
+    if not (path.is_file() and find_manifest(path)):
+        return False
+    manifest = read_manifest(path)
+    return manifest.kind == ZIP_KIND and manifest.output.sha256 == hash_file(path).sha256
 
 
 def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -> Manifest:
@@ -58,22 +65,18 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
     if earlier and not all(check.passed for check in earlier.checks):
         raise ToolError(f"{folder} failed its checks; export it again, with a higher --max-kl")
     results = {**(earlier.results if earlier else {}), "compiled": True}
-    recorded, existing = results.pop("zip", None), zip_path(folder)
-    own_zip = bool(
-        isinstance(recorded, dict)
-        and existing.is_file()
-        and hash_file(existing).sha256 == recorded.get("sha256")
-    )
+    existing = zip_path(folder)
+    own_zip = _is_own_zip(existing)
     with ExitStack() as stack:
         # Every file is carried over, so nothing in the folder is lost by replacing it.
         out = stack.enter_context(Output(folder, KIND, force=True, folder=lambda _: True))
         archive = None
         if zip or own_zip:
-            archive = stack.enter_context(Output(existing, "zip", force=force or own_zip))
+            archive = stack.enter_context(Output(existing, ZIP_KIND, force=force or own_zip))
         _carry_over(folder, out.staging, f"{found.package_path.stem}.mlmodelc/")
         compile_package(out.staging / found.package_path.name)
         if archive:
-            results["zip"] = stage_zip(out.staging, archive)
+            write_zip(out.staging, archive.staging)
         # Our own export is amended. Another tool's manifest becomes a step of the lineage.
         own = earlier if earlier and earlier.tool.name == TOOL else None
         manifest = out.publish(
@@ -85,7 +88,7 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
             libraries=own.libraries if own else (),
         )
         if archive:
-            archive.commit()
+            publish_zip(archive, manifest)
         return manifest
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from coreml_export_llm.options import DEFAULT_GROUP_SIZE, ExportOptions, Weights
 from coreml_export_llm.source.matrices import Floats, Matrix
 from coreml_export_llm.source.tensors import Tensors
-from manifest_common import UsageError
+from manifest_common import ToolError, UsageError
 
 # These make one value per head, which decides what the delta rule forgets, and weigh nothing.
 _GATES = ("in_proj_a", "in_proj_b")
@@ -68,6 +68,18 @@ class Policy:
         if kind == "int4" and matrix.shape[1] % group == 0:
             return Format("int4", group)
         return Format("fp16" if kind == "fp16" else "int8", matrix.shape[1])
+
+    def require_group_fits(self, formats: Mapping[Matrix, Format]) -> None:
+        """A package that is mostly int8 must not be labelled int4."""
+        wanted = [m for m in formats if self._wanted(m, _own_format(m)) == "int4"]
+        missed = sum(math.prod(m.shape) for m in wanted if formats[m].kind != "int4")
+        if 2 * missed > sum(math.prod(m.shape) for m in wanted):
+            common = math.gcd(*(m.shape[1] for m in wanted))
+            sizes = [size for size in range(2, 257) if common % size == 0][-4:]
+            raise ToolError(
+                f"groups of {self.group_size or DEFAULT_GROUP_SIZE} do not divide the width of "
+                f"most weights; --group-size values that do: {', '.join(map(str, sizes)) or 'none'}"
+            )
 
     def notices(self, formats: Mapping[Matrix, Format]) -> Iterator[str]:
         """Each way in which the package's weights are not what the caller may expect."""

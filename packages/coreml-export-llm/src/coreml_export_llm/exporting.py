@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from coreml_export_llm.tokenizer import write_tokenizer
 from coreml_export_llm.usage import bundle_readme
 from coreml_run.saving import save_spec
 from manifest_common import Check, Manifest, Output, UsageError, console, read_rows
+from manifest_common.background import in_background
 from manifest_common.files import StrPath, write_json
 from manifest_common.inputs import one_stdin
 from manifest_common.manifest import Input
@@ -61,19 +61,20 @@ def export(
         )
         archive = None
         if options.zip:
-            claim = Output(bundle.zip_path(out.path), "zip", force=force, inputs=protected)
+            claim = Output(
+                bundle.zip_path(out.path), bundle.ZIP_KIND, force=force, inputs=protected
+            )
             archive = stack.enter_context(claim)
         plan = make_plan(source, options)
         compiled = options.compile and compiling.has_compiler()
         out.require_space(plan.program.size * (1 + options.zip + compiled))
-        for rows in given:
-            rows.require_model(plan.arch.vocab, plan.fingerprint)
+        if calibration is not None:
+            calibration.require_model(plan.arch.vocab, plan.fingerprint)
         check_rows = _rows_to_check(plan, options, evaluation)
 
-        with ThreadPoolExecutor(1) as pool:
-            describing = pool.submit(plan.checkpoint.describe)
-            plan, activations = _rescale(plan, calibration)
-            described = describing.result()
+        describing = in_background(plan.checkpoint.describe)
+        plan, activations = _rescale(plan, calibration)
+        described = describing.result()
         model_id = options.model_id or _model_id(described, source)
         name = options.name or bundle_name(model_id)
         package = _write(plan, out.staging, name, model_id, options.runtime)
@@ -92,7 +93,7 @@ def export(
         if results["compiled"]:
             compiling.compile_package(package)
         if archive and passed:
-            results["zip"] = compiling.stage_zip(out.staging, archive)
+            bundle.write_zip(out.staging, archive.staging)
         settled = replace(
             options,
             context=plan.signature.context,
@@ -111,7 +112,7 @@ def export(
             checks=checks,
         )
         if archive:
-            archive.commit()
+            compiling.publish_zip(archive, manifest)
         elif bundle.zip_path(out.path).exists():
             console.warn(f"{bundle.zip_path(out.path)} is not from this export; --zip rewrites it")
     if options.compile and not compiled:
@@ -124,16 +125,23 @@ def _rows_to_check(plan: Plan, options: ExportOptions, data: Rows | None) -> lis
     """The rows for verification, once it is known that it can run here."""
     if not options.verify:
         return []
-    rows = samples.verification_rows(
-        plan.tokenizer, plan.arch.vocab, plan.signature.context, options.verify_tokens, data
-    )
+    rows = plan.rows_to_check(options.verify_tokens, data)
+    memory.require(plan.verification_memory(rows))
+    from coreml_export_llm.reference import reference_config
+
+    reference_config(plan)
     if data is not None and len(rows) < len(data):
         console.note(f"Checking on {len(rows)} evenly spaced rows of the {len(data):,}.")
-    memory.require(plan.verification_memory(max(map(len, rows)), sum(map(len, rows))))
+    longest = max(map(len, rows))
+    if missed := [n for n in samples.thresholds(plan.arch, plan.signature.context) if n >= longest]:
+        console.note(
+            f"The check stops at {longest} tokens, and attention changes past {missed[-1]}; "
+            "--verify-tokens or longer --data rows would reach that."
+        )
     return rows
 
 
-def _rescale(plan: Plan, calib: Rows | None) -> tuple[Plan, dict[str, float]]:
+def _rescale(plan: Plan, calib: Rows | None) -> tuple[Plan, dict[str, Any]]:
     arch = plan.arch
     rows = samples.probe_rows(plan.tokenizer, arch.vocab, plan.signature.context, calib)
     peaks = measure_peaks(arch, plan.tensors, console.track(rows, "Measuring activations"))
@@ -141,8 +149,20 @@ def _rescale(plan: Plan, calib: Rows | None) -> tuple[Plan, dict[str, float]]:
     if scales != unscaled(arch):
         program = build_program(arch, plan.tensors, plan.signature, plan.policy, scales)
         plan = replace(plan, program=program)
-    # Three digits: the rest depends on how many threads summed the products.
-    return plan, {"peak": float(f"{max(peaks.values()):.3g}"), "residual_scale": scales[-1].stream}
+    wide = [branch // 2 for branch, scale in enumerate(scales) if scale.wide_scores]
+    if wide:
+        console.note(f"Attention scores take float32, for their size, in layers {wide}.")
+
+    def peak(*sites: str) -> float:
+        largest = max((v for (_, site), v in peaks.items() if site in sites), default=0)
+        return float(f"{largest:.3g}")  # further digits depend on how threads split the sums
+
+    return plan, {
+        "peak": peak("inner", "stream"),
+        "residual_scale": scales[-1].stream,
+        "score_peak": peak("scores"),
+        "float32_score_layers": wide,
+    }
 
 
 def _model_id(described: Input, source: ModelSource) -> str:

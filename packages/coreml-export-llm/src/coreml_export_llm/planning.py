@@ -17,11 +17,13 @@ from coreml_export_llm.program import Program, build_program
 from coreml_export_llm.source.architecture import Architecture, read_architecture
 from coreml_export_llm.source.tensors import Tensors
 from coreml_export_llm.tokenizer import SpecialIds, load_tokenizer, special_ids
-from manifest_common import Checkpoint, ToolError, console, open_checkpoint
+from manifest_common import Checkpoint, ToolError, console, open_checkpoint, read_rows
 from manifest_common.files import StrPath
 from manifest_common.fingerprint import fingerprint_vocabulary
+from manifest_common.inputs import one_stdin
 from manifest_common.layout import CONFIG
 from manifest_common.models import ModelSource, locate_model
+from manifest_common.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,15 @@ class Plan:
         rounded = (c.target.kind for c in self.program.conversions if not c.target.exact)
         return max(DEFAULT_MAX_KL[kind] for kind in ("fp16", *rounded))
 
-    def verification_memory(self, longest: int, total: int) -> int:
+    def rows_to_check(self, tokens: int | None, data: Rows | None) -> list[list[int]]:
+        if data is not None:
+            data.require_model(self.arch.vocab, self.fingerprint)
+        return samples.verification_rows(
+            self.tokenizer, self.arch, self.signature.context, tokens, data
+        )
+
+    def verification_memory(self, rows: list[list[int]]) -> int:
+        longest, total = max(map(len, rows)), sum(map(len, rows))
         return memory.to_verify(self.arch, self.signature, self.parameters, longest, total)
 
 
@@ -94,7 +104,9 @@ def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
     tensors = Tensors(checkpoint, arch)
     policy = Policy.choose(options, tensors)
     program = build_program(arch, tensors, signature, policy, unscaled(arch))
-    for notice in policy.notices({c.matrix: c.target for c in program.conversions}):
+    formats = {conversion.matrix: conversion.target for conversion in program.conversions}
+    policy.require_group_fits(formats)
+    for notice in policy.notices(formats):
         console.note(notice)
     if signature.interface == "logits" and program.opset > 17:
         console.note(
@@ -126,13 +138,18 @@ def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
 
 
 def estimate(
-    model: StrPath, options: ExportOptions | None = None, *, revision: str | None = None
+    model: StrPath,
+    options: ExportOptions | None = None,
+    *,
+    revision: str | None = None,
+    data: StrPath | None = None,
 ) -> Estimate:
     """The sizes and memory of an export, without writing anything."""
     options = options or ExportOptions()
+    one_stdin(model, data)
+    rows = None if data is None else read_rows(data, "evaluation")
     plan = make_plan(locate_model(model, revision), options)
     signature = plan.signature
-    tokens = min(options.verify_tokens or samples.DEFAULT_VERIFY_TOKENS, signature.context)
     return Estimate(
         architecture=plan.arch.model_type,
         interface=signature.interface,
@@ -145,7 +162,9 @@ def estimate(
         kv_cache_bytes=signature.state_bytes("keyCache", "valueCache"),
         recurrent_state_bytes=signature.state_bytes("convState", "recurrentState"),
         export_memory_bytes=memory.to_export(plan.arch, signature),
-        verification_memory_bytes=plan.verification_memory(tokens, tokens),
+        verification_memory_bytes=plan.verification_memory(
+            plan.rows_to_check(options.verify_tokens, rows)
+        ),
     )
 
 

@@ -7,7 +7,7 @@ to break stateful models.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +42,7 @@ def build_program(
     tensors: Tensors,
     signature: Signature,
     policy: Policy,
-    scales: Sequence[Scales],
+    scales: list[Scales],
 ) -> Program:
     ct = coreml_run.import_coremltools()
     from coremltools.converters.mil import mil

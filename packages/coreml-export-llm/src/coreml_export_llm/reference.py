@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -43,17 +44,27 @@ def _no_progress_bar() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _load(plan: Plan) -> Any:
-    arch, source = plan.arch, plan.checkpoint.source
-    fields = {
-        k: v for k, v in arch.text_config.items() if k not in ("quantization_config", "auto_map")
-    }
-    fields.pop("model_type", None)
+def reference_config(plan: Plan) -> Any:
+    """The text model's config as transformers reads it. Raises ``ToolError`` if it will not."""
+    arch = plan.arch
+    dropped = ("quantization_config", "auto_map", "model_type")
+    fields = {key: value for key, value in arch.text_config.items() if key not in dropped}
     fields["tie_word_embeddings"] = plan.tensors.head is plan.tensors.table
+    fields["pad_token_id"] = None  # it changes no logit, and some models' is past their table
     alternating = arch.model_type == "mistral" and fields.get("layer_types")
-    config = transformers.AutoConfig.for_model(
-        "ministral" if alternating else arch.model_type, **fields
-    )
+    try:
+        return transformers.AutoConfig.for_model(
+            "ministral" if alternating else arch.model_type, **copy.deepcopy(fields)
+        )
+    except Exception as error:  # its validators raise several unrelated types
+        raise ToolError(
+            f"transformers rejects the config.json of {plan.checkpoint.source.name}, so there is "
+            f"no reference; correct it, or pass --no-verify: {error}"
+        ) from error
+
+
+def _load(plan: Plan) -> Any:
+    arch, source, config = plan.arch, plan.checkpoint.source, reference_config(plan)
     # Where it can, transformers reads the files itself, so that our reader is checked too.
     direct = (
         arch.text_config.get("model_type") == plan.checkpoint.require_config().get("model_type")

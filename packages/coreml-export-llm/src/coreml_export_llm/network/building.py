@@ -35,7 +35,7 @@ class MilGraph(Graph):
         self._shared: dict[Hashable, Value] = {}
         self._counts: Counter[str] = Counter()
 
-    def watch(self, site: tuple[int, str], value: Value) -> None:
+    def watch(self, site: str, value: Value) -> None:
         """Nothing is computed here, so there is nothing to measure."""
 
     def op(self, kind: str, /, name: str | None = None, **inputs: Any) -> Value:

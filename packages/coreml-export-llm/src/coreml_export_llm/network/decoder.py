@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence as Many
 from dataclasses import dataclass
 
 from coreml_export_llm.network.attention import attend
@@ -18,48 +17,50 @@ class Scales:
 
     inner: float = 1.0  # the input and output of the branch's last projection
     stream: float = 1.0  # the residual stream, once the branch is added
+    wide_scores: bool = False  # attention scores cannot be scaled, so they take float32
 
 
 class _Stream:
     """The residual stream, held at ``held`` times its true size. Each layer adds two branches."""
 
-    def __init__(self, g: Graph, value: Value, scales: Many[Scales]) -> None:
+    def __init__(self, g: Graph, value: Value, scales: list[Scales]) -> None:
         self.g, self.value, self.scales = g, value, scales
         self.held = scales[0].stream
-        self.branch = 0
 
     @property
     def inner(self) -> float:
-        return self.scales[self.branch].inner
+        return self.scales[self.g.branch].inner
 
     def normed(self, module: str, gain: float = 1.0) -> Value:
         return self.g.norm(self.value, module, self.held, gain)
 
     def add(self, x: Value, module: str, bias: bool, post_norm: str | None) -> None:
         """Project ``x``, which is held at ``inner`` times its size, and add it."""
-        g, inner, held = self.g, self.inner, self.scales[self.branch].stream
-        g.watch((self.branch, "inner"), x)
+        g, inner, held = self.g, self.inner, self.scales[self.g.branch].stream
+        g.watch("inner", x)
         x = g.project(x, module, g.arch.hidden, bias * inner)
-        g.watch((self.branch, "inner"), x)
+        g.watch("inner", x)
         gain = held * g.arch.residual_scale
         x = g.norm(x, post_norm, inner, gain) if post_norm else g.scaled(x, gain / inner)
-        g.watch((self.branch, "stream"), x)
+        g.watch("stream", x)
         self.value = g.add(x=g.scaled(self.value, held / self.held), y=x)
-        g.watch((self.branch, "stream"), self.value)
+        g.watch("stream", self.value)
         self.held = held
-        self.branch += 1
+        g.branch += 1
 
 
-def decode(g: Graph, sequence: Sequence, scales: Many[Scales]) -> Value:
+def decode(g: Graph, sequence: Sequence, scales: list[Scales]) -> Value:
     """Token ids [1, Q] to the head's input [1, Q, hidden]."""
     arch, names = g.arch, g.arch.family.names
+    g.branch = 0
     stream = _Stream(g, _embed(g, sequence, scales[0].stream), scales)
     for index, layer in enumerate(arch.layers):
         slot = sum(type(earlier) is type(layer) for earlier in arch.layers[:index])
         with g.within(f"{names.layers}.{index}."):
             x = stream.normed(names.mixer_norm)
             if isinstance(layer, Attention):
-                x = g.scaled(attend(g, sequence, layer, slot, x), stream.inner)
+                x = attend(g, sequence, layer, slot, x, scales[g.branch].wide_scores)
+                x = g.scaled(x, stream.inner)
                 stream.add(x, names.attention_out, arch.out_bias, names.mixer_post_norm)
             else:
                 x = g.scaled(gated_delta(g, sequence, layer, slot, x), stream.inner)

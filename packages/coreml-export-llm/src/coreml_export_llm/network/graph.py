@@ -27,14 +27,15 @@ class Graph(ABC):
         self.arch = arch
         self.tensors = tensors
         self.prefix = ""
+        self.branch = 0  # each layer has two: its mixer, then its MLP
 
     @abstractmethod
     def op(self, kind: str, /, name: str | None = None, **inputs: Any) -> Value:
         """Apply one op. An input may be a value, a constant or a ``Matrix``."""
 
     @abstractmethod
-    def watch(self, site: tuple[int, str], value: Value) -> None:
-        """Mark a value whose size decides a rescaling."""
+    def watch(self, site: str, value: Value) -> None:
+        """Mark a value of the current branch whose size decides how it is held."""
 
     def __getattr__(self, kind: str) -> Callable[..., Value]:
         return partial(self.op, kind)

@@ -25,6 +25,7 @@ from manifest_common import ToolError
 # a factor of two of float16's limit, and then to a quarter of it.
 _TRIGGER = 2.0**15
 _TARGET = 2.0**14
+_WIDE_SCORES = 128.0  # float16 steps by 1/8 from here, which moves an attention weight by 13%
 
 Peaks = Mapping[tuple[int, str], float]
 
@@ -118,11 +119,11 @@ class NumpyGraph(Graph):
     def op(self, kind: str, /, name: str | None = None, **inputs: Any) -> Value:
         return _OPS[kind](**inputs)
 
-    def watch(self, site: tuple[int, str], value: Value) -> None:
+    def watch(self, site: str, value: Value) -> None:
         peak = float(np.abs(value).max())
         if not math.isfinite(peak):
-            raise ToolError(f"layer {site[0] // 2} gives NaN or infinity even in float32")
-        self.peaks[site] = max(self.peaks[site], peak)
+            raise ToolError(f"layer {self.branch // 2} gives NaN or infinity even in float32")
+        self.peaks[self.branch, site] = max(self.peaks[self.branch, site], peak)
 
 
 def unscaled(arch: Architecture) -> list[Scales]:
@@ -147,5 +148,6 @@ def choose_scales(arch: Architecture, peaks: Peaks) -> list[Scales]:
     scales, stream = [], 1.0
     for branch in range(2 * len(arch.layers)):
         stream = fit(peaks[branch, "stream"], stream)
-        scales.append(Scales(fit(peaks[branch, "inner"], 1.0), stream))
+        wide = peaks.get((branch, "scores"), 0) > _WIDE_SCORES
+        scales.append(Scales(fit(peaks[branch, "inner"], 1.0), stream, wide))
     return scales

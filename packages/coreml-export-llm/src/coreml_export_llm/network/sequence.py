@@ -43,15 +43,20 @@ class Sequence:
         """int32 [1]: the real tokens so far, this call's included."""
         return np.array([self.context], np.int32)
 
+    def table_rows(self, rope: Rope) -> Value:
+        """int32 [Q]: each token's row in ``rope.tables``."""
+        if not rope.switches_within(self.context):
+            return self.positions
+        g = self.g
+        long = g.cast(x=g.greater(x=self.length, y=rope.switch), dtype="int32")
+        return g.add(x=self.positions, y=g.mul(x=long, y=self.context))
+
     def rotation(self, rope: Rope) -> tuple[Value, ...]:
         """cos and signed sin at each position, [Q, width]."""
 
-        def look_up() -> tuple[Value, ...]:
-            g, rows = self.g, self.positions
-            if rope.switches_within(self.context):
-                long = g.cast(x=g.greater(x=self.length, y=rope.switch), dtype="int32")
-                rows = g.add(x=rows, y=g.mul(x=long, y=self.context))
-            return tuple(g.gather(x=t, indices=rows, axis=0) for t in rope.tables(self.context))
+        def look_up() -> list[Value]:
+            rows = self.table_rows(rope)
+            return [self.g.gather(x=t, indices=rows, axis=0) for t in rope.tables(self.context)]
 
         return tuple(self._once(rope, look_up))
 

@@ -67,6 +67,7 @@ COMMON_FIELDS: Fields = {
     "max_position_embeddings": 2048,
     "tie_word_embeddings": False,
     "rope_theta": 10000.0,
+    "original_max_position_embeddings": None,
     "rope_scaling": None,
     "rope_parameters": None,
     "bos_token_id": None,

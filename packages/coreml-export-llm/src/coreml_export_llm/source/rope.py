@@ -123,8 +123,9 @@ def read_rope(family: Family, fields: Fields, layer_type: str, head_dim: int) ->
     if share != 1 and "partial_rotary_factor" not in fields:
         raise ToolError(f"partial_rotary_factor = {share} is not supported for {family.title}")
     p["max_position_embeddings"] = fields["max_position_embeddings"]
+    # As in transformers, the top-level field wins unless each layer type has its own parameters.
     p["original_max_position_embeddings"] = (
-        fields.get("original_max_position_embeddings")
+        ("rope_local_base_freq" not in fields and fields["original_max_position_embeddings"])
         or p.get("original_max_position_embeddings")
         or fields["max_position_embeddings"]
     )
