@@ -109,7 +109,7 @@ def test_smoothing_alone_changes_nothing(request, out, model, folded, multiplied
     for choice in choices:
         if can_smooth(flow, choice.site, plan.weights):
             factors = 2 ** torch.randint(-1, 2, choice.seen.low.shape, generator=random).float()
-            fold = find_fold(flow, choice.site, plan.weights, plan.policy)
+            fold = find_fold(flow, choice.site, plan.sites, plan.weights, plan.policy)
             forced.append(replace(choice, factors=factors, fold=fold))
     assert folded <= {choice.site.label for choice in forced if choice.fold}
     assert multiplied <= {choice.site.label for choice in forced if not choice.fold}
@@ -194,6 +194,26 @@ def test_very_few_samples_are_enough_to_run(encoder, tmp_path, out, count):
     assert quantize(encoder, out, data, Policy(**LOOSE)).results["fidelity"]["cosine"] > 0.9
 
 
+def test_a_grid_follows_factors_that_are_folded_through_it(tmp_path, out):
+    w = models.Weights()
+
+    def build(x):
+        x = mb.relu(x=w.conv(x, 96, "first"), name="relu")
+        x = mb.max_pool(x=x, kernel_sizes=[2, 2], strides=[2, 2], pad_type="valid")
+        weight = w.normal(16, 96, 3, 3)
+        weight[:, :3] *= 60
+        return mb.conv(x=x, weight=weight, name="second")
+
+    source = models.save(tmp_path / "in.mlpackage", build, {"x": models.floats(1, 3, 8, 8)})
+    data = models.write_arrays(tmp_path / "x.npz", (1, 3, 8, 8))
+    found = by_reader(quantize(source, out, data, Policy(**LOOSE), verify=False))
+    assert found["second"]["folded"]
+    (entry,) = (entry for entry in found.values() if entry["tensor"] == "relu")
+    model = Model(out)
+    highest = max(model.run({"x": x}, outputs=["relu"])["relu"].max() for x in np.load(data)["x"])
+    assert highest > 1.5 * entry["max"] and highest == pytest.approx(255 * entry["scale"], rel=0.1)
+
+
 def test_a_rare_harmless_outlier_is_clipped(tmp_path, out):
     w = models.Weights()
 
@@ -275,7 +295,7 @@ def test_padded_rows_give_the_same_result_as_bare_ones(encoder, rows, tmp_path):
     assert found[0] == found[1]
 
 
-def test_a_single_score_is_judged_as_a_sigmoid():
+def test_under_kl_a_single_logit_is_its_sigmoid():
     target, metrics = Target("logits", "logits", "logits"), LogitMetrics()
     metrics.add(*(target.vectors(torch.tensor([[score]]), None) for score in (0.0, np.log(3))))
     assert metrics.kl == pytest.approx(0.5 * np.log(0.5 / 0.75) + 0.5 * np.log(0.5 / 0.25))

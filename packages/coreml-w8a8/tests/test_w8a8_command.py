@@ -127,7 +127,7 @@ def test_an_image_classifier_from_coremltools(command, tmp_path, out, target):
     assert Model(out).predict(image)["classLabel"] == Model(source).predict(image)["classLabel"]
 
 
-def test_an_op_that_ios_17_redefined_is_refused_by_name(command, tmp_path, out):
+def test_an_op_that_ios_17_redefined_is_refused_by_name(command, tmp_path):
     def build(x):
         boxes = np.array([0, 0, 0, 3, 3], np.float32).reshape(1, 1, 5, 1, 1)
         return mb.crop_resize(x=x, roi=boxes, target_height=2, target_width=2, name="crop")
@@ -135,9 +135,14 @@ def test_an_op_that_ios_17_redefined_is_refused_by_name(command, tmp_path, out):
     source = models.save(
         tmp_path / "in.mlpackage", build, {"x": mb.TensorSpec((1, 1, 4, 4))}, ct.target.iOS16
     )
-    assert command("quantize", source, "--recipe", "weights-only", "-o", out).refused(
-        "crop_resize", "iOS 16"
-    )
+    assert command("quantize", source, "--dry-run").refused("crop_resize", "iOS 16")
+
+
+@pytest.mark.parametrize("target", [ct.target.iOS15, ct.target.iOS16])
+def test_weights_alone_need_only_ios_16(tmp_path, out, pixels, target):
+    source = models.convnet(tmp_path / "in.mlpackage", target)
+    assert quantize(source, out, pixels, Policy("weights-only")).checks[0].passed
+    assert open_package(out).function().opset == 16
 
 
 def test_weights_only_needs_no_data_and_says_that_it_measured_nothing(command, encoder, rows, out):
@@ -207,6 +212,7 @@ def test_the_source_is_never_replaced(command, encoder, bundle, rows, tmp_path):
         ((), "--calib"),
         (("--calib", "ROWS", "--skip", "qeury"), "matches no op"),
         (("--calib", "ROWS", "--min-int8-share", "90"), "fraction"),
+        (("--calib", "ROWS", "--max-kl", "0.01"), "applies to no output"),
         (("--calib", "ROWS", "--max-kl", "nan"), "--max-kl"),
         (("--calib", "ROWS", "--eval", "ROWS", "--no-verify"), "--no-verify"),
         (("--calib", "-", "--eval", "-"), "only one"),

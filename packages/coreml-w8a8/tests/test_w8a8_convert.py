@@ -122,13 +122,17 @@ def test_dense_and_normalize_survive_a_norm_whose_square_overflows_float16(tmp_p
     np.testing.assert_allclose(run_row(Model(out), [5, 9]), expected / expected.norm(), atol=0.005)
 
 
-@pytest.mark.parametrize("labels", [{0: "score"}, {0: "no", 1: "yes"}])
-def test_the_check_catches_a_package_that_ignores_its_mask(tmp_path, out, monkeypatch, labels):
+@pytest.mark.parametrize(
+    ("labels", "check"), [({0: "score"}, "cosine"), ({0: "no", 1: "yes"}, "kl")]
+)
+def test_the_check_catches_a_package_that_ignores_its_mask(
+    tmp_path, out, monkeypatch, labels, check
+):
     checkpoint(tmp_path / "model", task="classify", id2label=labels)
-    convert(tmp_path / "model", out, max_kl=1e-4)
+    convert(tmp_path / "model", out, max_kl=1e-4, min_cosine=0.9995)
     monkeypatch.setattr("coreml_w8a8.encoders.program._MASKED", np.float16(0))
-    with pytest.raises(CheckFailed, match="kl"):
-        convert(tmp_path / "model", out, max_kl=1e-4, force=True)
+    with pytest.raises(CheckFailed, match=check):
+        convert(tmp_path / "model", out, max_kl=1e-4, min_cosine=0.9995, force=True)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -17,11 +17,11 @@ from manifest_common import console
 from .calibration import Part, Sample, token_sample
 from .execution import Runner
 from .fidelity import Fidelity
-from .outputs import Target
+from .outputs import Target, with_spreads
 from .planning import Plan
 from .recipes import plain_choices, searched_choices, shuffled
 from .rewriting import Edits, write_package
-from .smoothing import Choice, layer_means
+from .smoothing import Choice, follow_folds, layer_means
 from .tuning import Tuned, drop_order, tune, with_margin
 
 SCHEME_KEY = "corefit.w8a8"
@@ -50,11 +50,11 @@ class Builder:
         else:
             tuned = Tuned(plain_choices(plan, self._runner(plan.source.package), samples), [])
         self._write(tuned.choices, tuned.dropped, tuned.correct_biases)
-        return tuned
+        return replace(tuned, choices=follow_folds(tuned.choices))
 
     def judge(self, original: Package, samples: Part) -> Fidelity:
         """Compare the saved package with the one that the user gave."""
-        layout, fidelity = self.plan.source.layout, self._fidelity()
+        layout, fidelity = self.plan.source.layout, self._fidelity(self.targets)
         reference, candidate = self._runner(original), self._runner(open_package(self.path))
         for number, sample in enumerate(console.track(samples, "Verifying", len(samples))):
             ids = None
@@ -69,6 +69,8 @@ class Builder:
         plan = self.plan
         runner = self._runner(plan.source.package)
         references = self._references(runner, samples)
+        targets = with_spreads(self.targets, [outputs for _, outputs in references.values()])
+        runner.targets = targets
         choices, stand_ins = searched_choices(plan, runner, samples, samples.data.part(references))
         del runner
 
@@ -81,7 +83,7 @@ class Builder:
             )
             candidate, strains, sizes = self._runner(open_package(self.path)), [], []
             for sample, expected in console.track(references.values(), "Trying a candidate"):
-                fidelity = self._fidelity()
+                fidelity = self._fidelity(targets)
                 fidelity.add(expected, candidate.outputs(sample))
                 strains.append(fidelity.strain())
                 sizes.append(len(expected[0]))
@@ -107,15 +109,15 @@ class Builder:
     def _runner(self, package: Package) -> Runner:
         return Runner(package, self.targets, self.plan.source.flow.function.name, self.device)
 
-    def _fidelity(self) -> Fidelity:
-        return Fidelity(self.targets, self.plan.policy.max_kl, self.plan.policy.min_cosine)
+    def _fidelity(self, targets: list[Target]) -> Fidelity:
+        return Fidelity(targets, self.plan.policy.kl_limit, self.plan.policy.cosine_limit)
 
     def _write(
         self, choices: Sequence[Choice], dropped: Sequence[Choice], correct_biases: bool
     ) -> None:
         plan = self.plan
         means = layer_means(choices, dropped) if correct_biases else {}
-        edits = [Edits(plan.source.flow, plan.weights, choices, means)]
+        edits = [Edits(plan.source.flow, plan.weights, follow_folds(choices), means)]
         edits += [Edits(flow, weights) for flow, weights in plan.others]
         if self.path.exists():
             shutil.rmtree(self.path)

@@ -21,9 +21,13 @@ app = typer.Typer(
 Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON on a terminal too.")]
 NoVerify = Annotated[bool, typer.Option("--no-verify", help="Do not measure the saved result.")]
-MaxKl = Annotated[float, typer.Option(metavar="X", help="Limit on the mean KL of logits.")]
+MaxKl = Annotated[
+    float | None,
+    typer.Option(metavar="X", help="Limit on logits' mean KL. Default: 0.02; 0.001 in convert."),
+]
 MinCosine = Annotated[
-    float, typer.Option(metavar="X", help="Limit on the mean cosine of other outputs.")
+    float | None,
+    typer.Option(metavar="X", help="Limit for other outputs. Default: 0.997; 0.9995 in convert."),
 ]
 
 
@@ -50,8 +54,8 @@ def convert(
     data: Annotated[
         str | None, typer.Option(metavar="FILE", help="Rows to verify on. Default: built in.")
     ] = None,
-    max_kl: MaxKl = 0.001,
-    min_cosine: MinCosine = 0.9995,
+    max_kl: MaxKl = None,
+    min_cosine: MinCosine = None,
     no_verify: NoVerify = False,
     force: Force = False,
     as_json: Json = False,
@@ -114,8 +118,8 @@ def quantize(
         typer.Option(metavar="PATTERN", help="Leave matching ops in float16. Repeatable."),
     ] = None,
     metric: Annotated[Metric, typer.Option(help="How outputs are compared.")] = Policy.metric,
-    max_kl: MaxKl = Policy.max_kl,
-    min_cosine: MinCosine = Policy.min_cosine,
+    max_kl: MaxKl = None,
+    min_cosine: MinCosine = None,
     min_int8_share: Annotated[
         float, typer.Option(metavar="X", help="Fraction of multiply-adds that must stay int8.")
     ] = Policy.min_int8_share,

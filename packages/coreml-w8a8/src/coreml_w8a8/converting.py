@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,13 @@ from .artifacts import is_package, require_suffix
 from .encoders.planning import Task, plan_encoder
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .calibration import Sample
     from .encoders.reference import Reference
+
+DEFAULT_MAX_KL = 0.001
+DEFAULT_MIN_COSINE = 0.9995
 
 
 def convert(
@@ -29,8 +36,8 @@ def convert(
     seq_len: int | None = None,
     revision: str | None = None,
     data: StrPath | None = None,
-    max_kl: float = 0.001,
-    min_cosine: float = 0.9995,
+    max_kl: float | None = None,
+    min_cosine: float | None = None,
     verify: bool = True,
     force: bool = False,
 ) -> Manifest:
@@ -113,21 +120,39 @@ def _metadata(reference: Reference, fingerprint: str | None, hub_id: str | None)
 
 
 def _verify(
-    path: Path, reference: Reference, rows: Sequence[Row], max_kl: float, min_cosine: float
+    path: Path,
+    reference: Reference,
+    rows: Sequence[Row],
+    max_kl: float | None,
+    min_cosine: float | None,
 ) -> tuple[dict[str, Any], list[Check]]:
     from .calibration import token_sample
     from .execution import Runner
     from .fidelity import Fidelity
-    from .outputs import find_outputs
+    from .outputs import find_outputs, require_limits_apply, with_spreads
     from .source import open_source
 
     source = open_source(path)
     (target,) = find_outputs(source, "auto")
-    runner, fidelity = Runner(source.package, [target]), Fidelity([target], max_kl, min_cosine)
-    assert source.layout is not None  # We wrote its inputs.
-    for number, row in enumerate(console.track(rows, "Verifying"), 1):
-        sample = token_sample(source.layout, row, f"row {number}")
+    require_limits_apply([target], max_kl, min_cosine)
+    layout = source.layout
+    assert layout is not None  # We wrote its inputs.
+
+    def expected(sample: Sample) -> list[Tensor]:
         (step,) = sample.steps
-        expected = target.vectors(reference(step.inputs), step.real)
-        fidelity.add([expected], runner.outputs(sample))
+        return [target.vectors(reference(step.inputs), step.real)]
+
+    if target.kind == "scores":
+        # A few rows may score almost alike, and float16 cannot resolve a tiny spread.
+        first = [expected(token_sample(layout, row, "")) for row in rows[:16]]
+        target = replace(target, spread=max(with_spreads([target], first)[0].spread or 0, 1.0))
+    runner = Runner(source.package, [target])
+    fidelity = Fidelity(
+        [target],
+        DEFAULT_MAX_KL if max_kl is None else max_kl,
+        DEFAULT_MIN_COSINE if min_cosine is None else min_cosine,
+    )
+    for number, row in enumerate(console.track(rows, "Verifying"), 1):
+        sample = token_sample(layout, row, f"row {number}")
+        fidelity.add(expected(sample), runner.outputs(sample))
     return fidelity.results(), fidelity.checks()

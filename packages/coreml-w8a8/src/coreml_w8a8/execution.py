@@ -56,7 +56,9 @@ class Runner:
     def finite_outputs(self, sample: Sample) -> list[Tensor]:
         results = self.outputs(sample)
         for target, result in zip(self.targets, results, strict=True):
-            if not (result.amax().isfinite() and result.amin().isfinite()):
+            # Among logits, -infinity only rules a class out.
+            lowest = result.amax(1) if target.metric == "kl" else result
+            if not (result.amax().isfinite() and lowest.amin().isfinite()):
                 self.blame(sample, target.tensor)
         return results
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from coreml_run.metrics import CosineMetrics, LogitMetrics
@@ -14,12 +16,43 @@ from manifest_common import Check
 from .outputs import Target
 
 
+class ScoreMetrics(CosineMetrics):
+    """1 - mean squared error / (2 * variance of the reference), over all single scores.
+
+    For small errors that is the cosine of the centred scores, but it also sees offset and scale.
+    """
+
+    def __init__(self, spread: float | None) -> None:
+        super().__init__()
+        self._spread = spread
+        self._sums = np.zeros(3)  # of the reference, its square and the squared error
+
+    def add(self, reference: ArrayLike, candidate: ArrayLike) -> None:
+        a, b = np.asarray(reference, np.float64), np.asarray(candidate, np.float64)
+        self.count += a.size
+        self._sums += (a.sum(), (a * a).sum(), ((a - b) ** 2).sum())
+
+    @property
+    def mean(self) -> float:
+        centre, square, error = (float(total) / self.count for total in self._sums)
+        variance = self._spread**2 if self._spread else square - centre**2
+        if variance <= 1e-12 * square:  # One score, or all alike: their size must do.
+            variance = square or 1.0
+        return 1 - error / (2 * variance)
+
+
+def _meter(target: Target) -> LogitMetrics | CosineMetrics:
+    if target.kind == "scores":
+        return ScoreMetrics(target.spread)
+    return LogitMetrics() if target.metric == "kl" else CosineMetrics()
+
+
 class Fidelity:
     """Running totals, in constant memory."""
 
     def __init__(self, targets: Sequence[Target], max_kl: float, min_cosine: float) -> None:
         self.targets, self.max_kl, self.min_cosine = targets, max_kl, min_cosine
-        self.meters = [LogitMetrics() if t.metric == "kl" else CosineMetrics() for t in targets]
+        self.meters = [_meter(target) for target in targets]
 
     def add(
         self, expected: Sequence[Tensor], actual: Sequence[Tensor], ids: list[int] | None = None
@@ -63,6 +96,8 @@ class Fidelity:
 
 
 def _figures(meter: LogitMetrics | CosineMetrics) -> dict[str, Any]:
+    if isinstance(meter, ScoreMetrics):
+        return {"cosine": meter.mean}
     if isinstance(meter, CosineMetrics):
         return {"cosine": meter.mean, "min_cosine": meter.minimum}
     names = ("kl", "top1", "perplexity", "reference_perplexity")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from coreml_run.graph import Op
@@ -27,6 +27,8 @@ class Fold:
     before: int = 0
     after: int = 0
     """Channels on either side that a later slice drops. They keep their values."""
+    through: tuple[str, ...] = ()
+    """The tensors on the way, which are scaled as well."""
 
 
 def can_smooth(flow: Dataflow, site: Site, weights: Mapping[str, Weight]) -> bool:
@@ -40,13 +42,22 @@ def can_smooth(flow: Dataflow, site: Site, weights: Mapping[str, Weight]) -> boo
 
 
 def find_fold(
-    flow: Dataflow, site: Site, weights: Mapping[str, Weight], policy: Policy
+    flow: Dataflow, site: Site, sites: Sequence[Site], weights: Mapping[str, Weight], policy: Policy
 ) -> tuple[Fold, ...]:
     """The constants that scale the site's tensor and nothing else; empty if there are none."""
     shape = flow.shape(site.tensor)
     trailing = len(shape) - 1 - site.axis
+    others = {other.tensor: other for other in sites if other is not site}
 
     def search(tensor: str, readers: list[Op], channels: int | None) -> tuple[Fold, ...]:
+        other = others.get(tensor)
+        # Another site's grid can follow the factors only if it has the very same channels.
+        if other and (other.axis != site.axis or channels != shape[site.axis]):
+            return ()
+        found = step(tensor, readers, channels)
+        return tuple(replace(fold, through=(*fold.through, tensor)) for fold in found)
+
+    def step(tensor: str, readers: list[Op], channels: int | None) -> tuple[Fold, ...]:
         op, found = flow.producer(tensor), flow.shape(tensor)
         if op is None or policy.skips(op) or not flow.read_only_by(tensor, readers):
             return ()

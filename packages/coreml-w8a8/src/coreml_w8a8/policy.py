@@ -17,6 +17,9 @@ Activations = Literal["uint8", "int8"]
 Embeddings = Literal["per-tensor", "per-row"]
 Metric = Literal["auto", "kl", "cosine"]
 
+DEFAULT_MAX_KL = 0.02
+DEFAULT_MIN_COSINE = 0.997
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -27,8 +30,8 @@ class Policy:
     embeddings: Embeddings = "per-tensor"
     skip: tuple[str, ...] = ()
     metric: Metric = "auto"
-    max_kl: float = 0.02
-    min_cosine: float = 0.997
+    max_kl: float | None = None
+    min_cosine: float | None = None
     min_int8_share: float = 0.5
     max_bytes: int | None = None
     seed: int = 0
@@ -45,9 +48,9 @@ class Policy:
                 raise UsageError(f"--{field} must be one of {', '.join(get_args(kind))}")
         if isinstance(self.skip, str):
             raise UsageError("skip takes a sequence of patterns, not one string")
-        if not 0 <= self.max_kl < math.inf:
+        if not 0 <= self.kl_limit < math.inf:
             raise UsageError(f"--max-kl must be 0 or more, not {self.max_kl}")
-        if not -1 <= self.min_cosine <= 1:
+        if not -1 <= self.cosine_limit <= 1:
             raise UsageError(f"--min-cosine must be between -1 and 1, not {self.min_cosine}")
         if not 0 <= self.min_int8_share <= 1:
             raise UsageError(
@@ -55,6 +58,14 @@ class Policy:
             )
         if self.seed < 0:
             raise UsageError(f"--seed must be 0 or more, not {self.seed}")
+
+    @property
+    def kl_limit(self) -> float:
+        return DEFAULT_MAX_KL if self.max_kl is None else self.max_kl
+
+    @property
+    def cosine_limit(self) -> float:
+        return DEFAULT_MIN_COSINE if self.min_cosine is None else self.min_cosine
 
     def skips(self, op: Op) -> bool:
         return any(matches(pattern, op) for pattern in self.skip)

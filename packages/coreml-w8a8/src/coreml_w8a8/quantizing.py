@@ -12,7 +12,7 @@ from manifest_common import Check, CheckFailed, Manifest, Output, UsageError, co
 from manifest_common.files import StrPath
 from manifest_common.hashing import list_files
 from manifest_common.inputs import describe, is_stdin, one_stdin, resolve_path
-from manifest_common.manifest import manifest_path
+from manifest_common.manifest import find_manifest, manifest_path
 from manifest_common.rows import Rows
 
 from .artifacts import copy_bundle, is_bundle, is_package, require_suffix
@@ -99,6 +99,8 @@ def quantize(
                 inputs=[describe("model", path), *{id(item): item for item in used}.values()],
                 options={
                     **asdict(policy),
+                    "max_kl": policy.kl_limit,
+                    "min_cosine": policy.cosine_limit,
                     "function": function,
                     "device": device,
                     "verify": verify,
@@ -126,7 +128,8 @@ def _locate(spec: StrPath | None, role: str) -> Rows | Path | None:
 def _report_output(
     report: StrPath, out: Output, protected: list[Path | None], force: bool
 ) -> Output:
-    page = Output(report, "report", force=force, inputs=protected)
+    manifests = [find_manifest(path) for path in protected if path]
+    page = Output(report, "report", force=force, inputs=[*protected, *manifests])
     if page.path.is_relative_to(out.path) or page.path == manifest_path(out.path):
         raise UsageError(f"--report {report} is inside the output; put it beside it")
     return page
@@ -143,13 +146,15 @@ def _publish_report(page: Output | None, manifest: Manifest | None) -> None:
 def _plan(original: Package, policy: Policy, function: str | None, stack: ExitStack) -> Plan:
     from .planning import make_plan
     from .source import open_source
-    from .upgrading import MINIMUM_OPSET, upgrade
+    from .upgrading import upgrade
 
     source = open_source(original, function)
-    if (opset := source.flow.function.opset) < MINIMUM_OPSET:
+    # Compressed weights came with iOS 16, and `quantize` with iOS 17.
+    needed = 16 if policy.recipe == "weights-only" else 17
+    if (opset := source.flow.function.opset) < needed:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="coreml-w8a8-")))
-        source = open_source(upgrade(original, scratch), function)
-        console.note(f"{original.name} targets iOS {opset}; the result needs iOS {MINIMUM_OPSET}")
+        source = open_source(upgrade(original, needed, scratch), function)
+        console.note(f"{original.name} targets iOS {opset}; the result needs iOS {needed}")
     plan = make_plan(source, policy)
     if plan.others:
         names = ", ".join(flow.function.name for flow, _ in plan.others)
@@ -192,11 +197,14 @@ def _build(
     from coreml_run import int8_share
 
     from .building import Builder
-    from .outputs import find_outputs
+    from .outputs import find_outputs, require_limits_apply
     from .results import describe_search
 
     measured = held_out is not None or plan.policy.recipe == "smooth"
     targets = find_outputs(plan.source, plan.policy.metric) if measured else []
+    if measured:
+        limits = plan.policy.max_kl, plan.policy.min_cosine
+        require_limits_apply(targets, *limits, ", or change the measure with --metric")
     builder = Builder(plan, targets, path, calibration, device)
     tuned = builder.build()
     fidelity = None if held_out is None else builder.judge(original, held_out)
@@ -208,6 +216,7 @@ def _build(
             "package_bytes": _size(path),
             "source_package_bytes": _size(original.path),
         },
+        "unchecked_functions": [flow.function.name for flow, _ in plan.others],
         "minimum_os": f"iOS{plan.source.flow.function.opset}",
         **({"fidelity": fidelity.results()} if fidelity else {}),
         **describe_search(plan, tuned),

@@ -69,7 +69,7 @@ def searched_choices(
     final, for_trials = [], []
     for site in console.track(sites, "Searching"):
         smooth = can_smooth(source.flow, site, plan.weights)
-        fold = find_fold(source.flow, site, plan.weights, policy) if smooth else ()
+        fold = find_fold(source.flow, site, sites, plan.weights, policy) if smooth else ()
         choice, trial = search_choice(
             source.flow,
             site,

@@ -138,6 +138,8 @@ def _direction(target: Target, output: Tensor, random: torch.Generator) -> Tenso
         probabilities = output.softmax(1)
         direction = signs.mul_(probabilities.sqrt())
         return direction - probabilities * direction.sum(1, keepdim=True)
+    if target.kind == "scores":
+        return signs / (target.spread or 1.0)
     norm: Tensor = output.norm(dim=1, keepdim=True).clamp_min(1e-12)
     unit = output / norm
     return (signs - unit * (signs * unit).sum(1, keepdim=True)) / norm

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -42,6 +42,23 @@ class Choice:
     """The same for plain min/max."""
     means: tuple[Tensor, Tensor] | None = None
     """The mean of each scaled channel before and after quantization, for bias correction."""
+
+
+def follow_folds(choices: Sequence[Choice]) -> list[Choice]:
+    """Refit the grid of each site that a later site's factors pass through, as before a pool."""
+    scaled = {
+        tensor: choice.factors
+        for choice in choices
+        for fold in choice.fold
+        for tensor in fold.through
+        if tensor != choice.site.tensor
+    }
+    return [
+        replace(c, grid=_grid(c.seen, scaled[c.site.tensor], 1.0, c.grid.dtype), clip=1.0)
+        if c.site.tensor in scaled
+        else c
+        for c in choices
+    ]
 
 
 def layer_means(

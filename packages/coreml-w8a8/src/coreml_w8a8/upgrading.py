@@ -1,4 +1,4 @@
-"""Bring a program up to the iOS 17 op set, the first with `quantize` and `dequantize`.
+"""Bring a program up to an op set that has the ops of quantization.
 
 This is the one module that uses coremltools' own reader and writer of serialized programs.
 """
@@ -11,18 +11,17 @@ from coreml_run import import_coremltools
 from coreml_run.package import Package
 from manifest_common import ToolError
 
-MINIMUM_OPSET = 17
-_SPECIFICATION = 8
+_SPECIFICATIONS = {16: 7, 17: 8}
 # iOS 17 gave these other inputs, outputs or layouts, so they cannot simply be relabelled.
 _REDEFINED = ("crop_resize", "non_maximum_suppression")
 
 
-def upgrade(package: Package, folder: Path) -> Package:
-    """The same program, description and metadata for iOS 17, with its weights in `folder`."""
-    function = package.function()
+def upgrade(package: Package, opset: int, folder: Path) -> Package:
+    """The same program, description and metadata for iOS `opset`, with its weights in `folder`."""
+    function, version = package.function(), _SPECIFICATIONS[opset]
     advice = "convert its source again with minimum_deployment_target=ct.target.iOS17"
     for op in function.block.walk():
-        if op.type in _REDEFINED:
+        if opset >= 17 and op.type in _REDEFINED:
             raise ToolError(
                 f"{package.name} targets iOS {function.opset}, and its {op.type} op {op.name!r} "
                 f"means something else in iOS 17; {advice}"
@@ -33,12 +32,10 @@ def upgrade(package: Package, folder: Path) -> Package:
     from coremltools.converters.mil.frontend.milproto.load import load
 
     Builder.name_count.clear()  # Else new constants are numbered on from the last program.
-    spec = type(package.spec)(
-        specificationVersion=_SPECIFICATION, description=package.spec.description
-    )
+    spec = type(package.spec)(specificationVersion=version, description=package.spec.description)
     try:
-        program = load(package.spec, _SPECIFICATION, str(package.weights_dir or ""))
-        spec.mlProgram.CopyFrom(MILProtoExporter(program, str(folder), _SPECIFICATION).export())
+        program = load(package.spec, version, str(package.weights_dir or ""))
+        spec.mlProgram.CopyFrom(MILProtoExporter(program, str(folder), version).export())
     except (AssertionError, KeyError, NotImplementedError, TypeError, ValueError) as error:
         raise ToolError(
             f"{package.name} targets iOS {function.opset} and cannot be upgraded "
