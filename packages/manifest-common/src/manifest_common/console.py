@@ -33,6 +33,11 @@ def on_stderr(bar: Bar | None) -> Iterator[None]:
         _printing, _bar = before
 
 
+def in_command() -> bool:
+    """Whether one of our command lines is running, and so the process is ours alone."""
+    return _printing
+
+
 def note(message: str) -> None:
     _say(logging.INFO, "", message)
 

@@ -163,6 +163,8 @@ class Manifest:
 
 def plain(value: Any) -> Any:
     """Turn a value into strict JSON's types. NaN and infinity, which JSON lacks, become null."""
+    if type(value) in (str, int):  # nearly all of a manifest with a hash for each record
+        return value
     if hasattr(value, "__dataclass_fields__"):
         return plain(asdict(value))
     if isinstance(value, Mapping):
