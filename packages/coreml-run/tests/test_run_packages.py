@@ -13,6 +13,7 @@ from run_packages import WEIGHT, ct, dense, operations, run_cli
 from coreml_run import Model, PackageError, inspect_package, open_package, read_bundle
 from coreml_run.blobs import WeightFiles
 from coreml_run.dtypes import DTYPES, decode
+from coreml_run.layout import is_bundle_folder, is_package_folder
 from manifest_common import ToolError
 
 WEIGHTS = "Data/com.apple.CoreML/weights/weight.bin"
@@ -166,6 +167,17 @@ def test_what_is_not_a_bundle_is_named(tmp_path, path):
     (tmp_path / "bundle.zip").write_bytes(b"PK")
     with pytest.raises(PackageError, match="unzip"):
         read_bundle(tmp_path / "bundle.zip")
+
+
+def test_a_folder_with_anything_else_in_it_is_not_replaceable(tmp_path, path):
+    assert is_package_folder(path) and not is_bundle_folder(tmp_path)
+    (tmp_path / "metadata.json").write_text('{"bundle_name": "model"}')
+    (tmp_path / "tokenizer").mkdir()
+    (tmp_path / "tokenizer" / "tokenizer.json").touch()
+    assert is_bundle_folder(tmp_path)
+    for folder in (path, tmp_path / "tokenizer"):
+        (folder / "notes.txt").touch()
+    assert not is_package_folder(path) and not is_bundle_folder(tmp_path)
 
 
 def test_a_bundle_is_opened_through_its_metadata(tmp_path, path):

@@ -9,7 +9,7 @@ from PIL import Image
 from run_packages import classifier, dense, encoder, write_lines
 
 from coreml_run import read_samples
-from manifest_common import Row, ToolError
+from manifest_common import Row, ToolError, read_rows
 
 X = np.arange(96, dtype=np.float32).reshape(3, 32)
 
@@ -53,6 +53,7 @@ def test_windows_text_files(tmp_path, packages, encoding):
 def test_flat_ids_are_rows_and_nested_ones_are_named_inputs(tmp_path, packages, caplog):
     rows = write_lines(tmp_path / "rows.jsonl", {"input_ids": [1, 2]}, {"input_ids": [1] * 9})
     assert read_samples(rows, packages["encoder"])[0] == Row([1, 2], [1, 1])
+    assert len(read_samples(read_rows(rows), packages["encoder"])) == 2
     assert "1 of 2 rows" in caplog.text and "cut to 8 tokens" in caplog.text
     named = write_lines(
         tmp_path / "named.jsonl", {"input_ids": [[1] * 8], "attention_mask": [[0] * 8]}

@@ -29,7 +29,7 @@ def import_coremltools(*, torch_frontend: bool = False) -> Any:
     Under a command line it is also kept from loading other frameworks, unless `torch_frontend`
     asks for them. That disables its converters for good, so a library call never does it.
     """
-    commanded = console._printing  # true for the length of a command
+    commanded = console.in_command()
     with _quiet(), _hidden(_FRAMEWORKS if commanded and not torch_frontend else ()):
         return importlib.import_module("coremltools")
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from coreml_run.errors import PackageError
 from manifest_common import files
 from manifest_common.errors import ToolError
+from manifest_common.hashing import list_files
+from manifest_common.layout import CONFIG, TOKENIZER_FILES
 
 MAX_SPECIFICATION_BYTES = 2**31 - 1  # protobuf's own limit
 
@@ -45,6 +48,28 @@ def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
     tokenizer = member(folder, folder, str(metadata.get("tokenizer_dir") or "tokenizer"))
     package = member(folder, folder, names[0])
     return Bundle(folder, package, tokenizer if tokenizer.is_dir() else None, metadata)
+
+
+def is_package_folder(folder: Path) -> bool:
+    """Whether a folder is a package and nothing more, so that `--force` may replace it."""
+    names = list_files(folder)
+    return "Manifest.json" in names and all(
+        name == "Manifest.json" or name.startswith("Data/") for name in names
+    )
+
+
+def is_bundle_folder(folder: Path) -> bool:
+    """Whether a folder is a bundle and nothing more, so that `--force` may replace it."""
+    try:
+        name = _read_json(folder, "metadata.json")["bundle_name"]
+    except (PackageError, KeyError):
+        return False
+    own = {"metadata.json", "README.md", f"{name}.mlpackage", f"{name}.mlmodelc"}
+    tokenizer = [f"tokenizer/{file}" for file in (*TOKENIZER_FILES, CONFIG, "token_decoder.json")]
+    return all(
+        file.partition("/")[0] in own or any(fnmatchcase(file, known) for known in tokenizer)
+        for file in list_files(folder)
+    )
 
 
 def find_package(path: Path) -> tuple[Path, Bundle | None]:

@@ -25,7 +25,7 @@ from manifest_common import files, inputs
 from manifest_common.console import warn
 from manifest_common.errors import ToolError, UsageError
 from manifest_common.manifest import Input
-from manifest_common.rows import MAX_ROW_BYTES, Row, as_utf8, read_rows
+from manifest_common.rows import MAX_ROW_BYTES, Row, Rows, as_utf8, read_rows
 
 Sample = Row | dict[str, Any]
 """A row of tokens, or the inputs of one prediction by name."""
@@ -67,7 +67,7 @@ class Samples(Sequence[Sample]):
 
 
 def read_samples(
-    data: DataLike,
+    data: DataLike | Rows,
     package: PackageLike,
     function: str | None = None,
     role: str = "evaluation",
@@ -77,6 +77,8 @@ def read_samples(
     if resize not in images.RESIZING:
         raise UsageError(f"unknown way to resize {resize!r}; use {', '.join(images.RESIZING)}")
     package = open_package(package)
+    if isinstance(data, Rows):
+        return _token_rows(data, package, function)
     reader = _Reader(package.function(function), role, resize)
     piped = inputs.is_stdin(data)
     path = Path("stdin") if piped else inputs.resolve_path(data)
@@ -86,12 +88,12 @@ def read_samples(
         return reader.arrays(path)
     regular = not piped and path.is_file()
     if takes_tokens(package, function) and not (regular and _holds_named_inputs(path)):
-        return _token_rows(data, package, function, role)
+        return _token_rows(read_rows(data, role), package, function)
     return reader.json_lines(path, piped)
 
 
-def _token_rows(data: DataLike, package: Package, function: str | None, role: str) -> Samples:
-    rows, layout = read_rows(data, role), token_layout(package, function)
+def _token_rows(rows: Rows, package: Package, function: str | None) -> Samples:
+    layout = token_layout(package, function)
     rows.require_model(layout.vocab_size, layout.fingerprint)
     if cut := sum(sum(row.attention_mask) > layout.context for row in rows):
         warn(f"{cut:,} of {len(rows):,} rows in {rows.name} are cut to {layout.context:,} tokens")
