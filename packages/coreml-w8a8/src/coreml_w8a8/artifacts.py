@@ -1,4 +1,4 @@
-"""Packages and bundles as folders: which may be replaced, and what a bundle carries over."""
+"""Packages and bundles as folders: what they are named, and what a bundle carries over."""
 
 from __future__ import annotations
 
@@ -16,20 +16,6 @@ if TYPE_CHECKING:
     from coreml_run.layout import Bundle
 
 _WEIGHTS_LINE = re.compile(rb"^- Weights: [^\r\n]*", re.MULTILINE)
-
-
-def is_package(folder: Path) -> bool:
-    names = list_files(folder)
-    return "Manifest.json" in names and all(
-        name == "Manifest.json" or name.startswith("Data/") for name in names
-    )
-
-
-def is_bundle(folder: Path) -> bool:
-    entries = {name.partition("/")[0] for name in list_files(folder)}
-    models = {name for name in entries if name.endswith((".mlpackage", ".mlmodelc"))}
-    known = {"metadata.json", "README.md", "tokenizer"}
-    return bool(models) and "metadata.json" in entries and entries - models <= known
 
 
 def require_suffix(output: StrPath, bundle: bool) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from coreml_run.features import check_inputs
-from coreml_run.samples import Samples, read_samples
+from coreml_run.samples import read_samples
 from coreml_run.tokens import TokenLayout
 from manifest_common import Row, ToolError, console
 from manifest_common.manifest import Input
@@ -84,15 +84,12 @@ class Part:
 def open_data(given: Rows | Path, source: Source, role: str) -> Data:
     """Token rows for a model that takes tokens; else `.npz`, JSONL of named inputs, or images."""
     layout, function = source.layout, source.flow.function
-    if isinstance(given, Path):
-        samples = read_samples(given, source.package, function.name, role)
-    elif layout is None:
+    if layout is None and isinstance(given, Rows):
         raise ToolError(
             f"{source.package.name} takes {', '.join(function.inputs)}, and a pipe carries only "
             "token rows; give an .npz file with those arrays, or a folder of images"
         )
-    else:
-        samples = _piped_rows(given, layout)
+    samples = read_samples(given, source.package, function.name, role)
 
     def read(index: int) -> Sample:
         item, name = samples[index], samples.label(index)
@@ -102,22 +99,6 @@ def open_data(given: Rows | Path, source: Source, role: str) -> Data:
         return token_sample(layout, item, name)
 
     return Data(samples.name, samples.source, len(samples), read)
-
-
-def _piped_rows(rows: Rows, layout: TokenLayout) -> Samples:
-    rows.require_model(layout.vocab_size, layout.fingerprint)
-    if cut := sum(sum(row.attention_mask) > layout.context for row in rows):
-        console.warn(
-            f"{cut:,} of {len(rows):,} rows in {rows.name} are cut to {layout.context:,} tokens"
-        )
-    return Samples(
-        rows.name,
-        rows.source,
-        tokens=True,
-        length=len(rows),
-        read=rows.__getitem__,
-        label=lambda index: f"{rows.name}, row {index + 1}",
-    )
 
 
 def token_sample(layout: TokenLayout, row: Row, name: str, decode: int = 0) -> Sample:

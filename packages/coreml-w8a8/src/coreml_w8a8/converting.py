@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from coreml_run.layout import is_package_folder
 from manifest_common import Check, Manifest, Output, Row, console, open_checkpoint, read_rows
 from manifest_common.errors import UsageError, require_extra
 from manifest_common.files import StrPath
@@ -15,7 +16,7 @@ from manifest_common.fingerprint import tokenizer_fingerprint
 from manifest_common.inputs import one_stdin
 from manifest_common.models import locate_model
 
-from .artifacts import is_package, require_suffix
+from .artifacts import require_suffix
 from .encoders.planning import Task, plan_encoder
 
 if TYPE_CHECKING:
@@ -59,7 +60,9 @@ def convert(
         rows.require_model(checkpoint.require_config().get("vocab_size"), fingerprint)
 
     protected = [*checkpoint.files, rows.path if rows else None]
-    with Output(output, "mlpackage", force=force, inputs=protected, folder=is_package) as out:
+    with Output(
+        output, "mlpackage", force=force, inputs=protected, folder=is_package_folder
+    ) as out:
         from coreml_run import import_coremltools
         from coreml_run.saving import save_program
 

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from coreml_run.layout import is_bundle_folder, is_package_folder
 from manifest_common import Check, CheckFailed, Manifest, Output, UsageError, console, read_rows
 from manifest_common.files import StrPath
 from manifest_common.hashing import list_files
@@ -15,7 +16,7 @@ from manifest_common.inputs import describe, is_stdin, one_stdin, resolve_path
 from manifest_common.manifest import find_manifest, manifest_path
 from manifest_common.rows import Rows
 
-from .artifacts import copy_bundle, is_bundle, is_package, require_suffix
+from .artifacts import copy_bundle, require_suffix
 from .policy import Policy
 
 if TYPE_CHECKING:
@@ -69,7 +70,9 @@ def quantize(
     require_suffix(output, bundle is not None)
     protected = [path, *(item.path if isinstance(item, Rows) else item for item in given)]
     with ExitStack() as stack:
-        kind, replaceable = ("bundle", is_bundle) if bundle else ("mlpackage", is_package)
+        kind, replaceable = (
+            ("bundle", is_bundle_folder) if bundle else ("mlpackage", is_package_folder)
+        )
         out = Output(output, kind, force=force, inputs=protected, folder=replaceable)
         page = None if report is None else _report_output(report, out, protected, force)
         stack.enter_context(out)
