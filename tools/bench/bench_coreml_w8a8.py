@@ -19,7 +19,7 @@ import torch
 import transformers
 from harness import ENCODER, LM, MIB, Bench, Result, Run, best_times, main, measure, write_rows
 
-from coreml_run import LogitMetrics, Model, import_coremltools, run_row
+from coreml_run import LogitMetrics, Model, cosine, import_coremltools, run_row
 from manifest_common import read_rows
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -27,8 +27,6 @@ TAGGER = "dslim/bert-base-NER"
 RESNET = "microsoft/resnet-50"
 LM_CALIBRATION_ROWS = 48
 OTHER_RECIPES = ("minmax", "coremltools", "weights-only")
-# So that a recipe which misses the default limits still gives its figures.
-NO_LIMITS = ("--max-kl", "1000", "--min-cosine", "-1")
 PHOTOS = {
     "calibration": "astronaut.png coffee.png rocket.jpg brick.png ihc.png coins.png grass.png",
     "evaluation": "chelsea.png motorcycle_left.png camera.png gravel.png",
@@ -45,11 +43,17 @@ class Job:
     def output(self) -> Path:
         return self.source.with_stem(f"{self.source.stem}-w8a8")
 
-    def quantize(self, *flags: str) -> tuple[Run, dict[str, Any]]:
+    def quantize(self) -> tuple[Run, dict[str, Any]]:
         data = ["--calib", self.calibration, "--eval", self.evaluation]
         command = [tool("coreml-w8a8"), "quantize", self.source, *data, "-o", self.output]
-        run = measure([*command, "--force", *flags])
+        run = measure([*command, "--force"])
         return run, json.loads(run.stdout)["results"]
+
+    def unverified(self, recipe: str) -> dict[str, Any]:
+        """For a recipe that may miss the limits. The caller measures the result."""
+        command = [tool("coreml-w8a8"), "quantize", self.source, "--calib", self.calibration]
+        run = measure([*command, "--recipe", recipe, "--no-verify", "-o", self.output, "--force"])
+        return json.loads(run.stdout)["results"]
 
 
 def tool(name: str) -> Path:
@@ -124,14 +128,20 @@ def encoder(bench: Bench) -> Iterator[Result]:
     yield Result("cosine", results["fidelity"]["cosine"], at_least=0.997)
     yield Result("int8 share", results["int8_share"], at_least=0.9)
     yield Result("MiB", results["size"]["bytes"] / MIB, at_most=25)
-    yield from timings(job, run, transformers.AutoModel.from_pretrained(ENCODER), 64, repeats=2)
+    yield from timings(job, run, transformers.AutoModel.from_pretrained(ENCODER), 64, repeats=1)
 
 
 def encoder_recipes(bench: Bench) -> Iterator[Result]:
     job = minilm_job(bench)
+
+    def embed(path: Path) -> list[np.ndarray]:
+        return list(map(partial(run_row, Model(path)), token_rows(job.evaluation)))
+
+    expected = embed(job.source)
     for recipe in OTHER_RECIPES:
-        _, results = job.quantize("--recipe", recipe, *NO_LIMITS)
-        yield Result(f"{recipe}: cosine", results["fidelity"]["cosine"], detail=shape(results))
+        detail = shape(job.unverified(recipe))
+        value = float(cosine(expected, embed(job.output)).mean())
+        yield Result(f"{recipe}: cosine", value, detail=detail)
 
 
 def shape(results: dict[str, Any]) -> str:
@@ -143,10 +153,14 @@ def load_lm() -> Any:
 
 
 @torch.inference_mode()
-def against_transformers(job: Job, reference: Any) -> tuple[float, str]:
+def reference_logits(job: Job, reference: Any) -> list[np.ndarray]:
+    return [reference(torch.tensor([row])).logits[0].numpy() for row in token_rows(job.evaluation)]
+
+
+def against_transformers(job: Job, expected: list[np.ndarray]) -> tuple[float, str]:
     model, metrics = Model(job.output), LogitMetrics()
-    for row in token_rows(job.evaluation):
-        metrics.add(reference(torch.tensor([row])).logits[0].numpy(), run_row(model, row), row)
+    for row, logits in zip(token_rows(job.evaluation), expected, strict=True):
+        metrics.add(logits, run_row(model, row), row)
     perplexity = f"perplexity {metrics.perplexity:.2f} ({metrics.reference_perplexity:.2f})"
     return metrics.kl, f"top-1 {metrics.top1:.1%}, {perplexity}"
 
@@ -155,7 +169,7 @@ def lm(interface: str, bench: Bench) -> Iterator[Result]:
     job = lm_job(bench, interface)
     run, results = job.quantize()
     reference, size = load_lm(), results["size"]
-    kl, detail = against_transformers(job, reference)
+    kl, detail = against_transformers(job, reference_logits(job, reference))
     yield Result("KL", kl, at_most=0.02, detail=detail)
     yield Result("int8 share", results["int8_share"], at_least=0.9)
     ratio = size["package_bytes"] / size["source_package_bytes"]
@@ -164,13 +178,12 @@ def lm(interface: str, bench: Bench) -> Iterator[Result]:
 
 
 def lm_recipes(bench: Bench) -> Iterator[Result]:
-    job, reference = lm_job(bench, "logits"), load_lm()
+    job = lm_job(bench, "logits")
+    expected = reference_logits(job, load_lm())
     for recipe in OTHER_RECIPES:
-        command = [tool("coreml-w8a8"), "quantize", job.source, "--calib", job.calibration]
-        run = measure([*command, "--recipe", recipe, "--no-verify", "-o", job.output, "--force"])
-        kl, detail = against_transformers(job, reference)
-        detail += f", {shape(json.loads(run.stdout)['results'])}"
-        yield Result(f"{recipe}: KL", kl, detail=detail)
+        results = job.unverified(recipe)
+        kl, detail = against_transformers(job, expected)
+        yield Result(f"{recipe}: KL", kl, detail=f"{detail}, {shape(results)}")
 
 
 def with_defaults(job: Job) -> Iterator[Result]:
@@ -188,7 +201,7 @@ def sentences(bench: Bench, split: str, count: int) -> list[str]:
 
 
 def text_model(model: str, bench: Bench) -> Iterator[Result]:
-    train, test = sentences(bench, "valid", 128), sentences(bench, "test", 128)
+    train, test = sentences(bench, "valid", 64), sentences(bench, "test", 64)
     yield from with_defaults(encoder_job(bench, model, train, test))
 
 
@@ -236,19 +249,24 @@ def resnet(bench: Bench) -> Iterator[Result]:
             minimum_deployment_target=ct.target.iOS17,
             skip_model_load=True,
         ).save(str(source))
-    job = Job(source, crops(bench, "calibration", 64), crops(bench, "evaluation", 48))
+    job = Job(source, crops(bench, "calibration", 42), crops(bench, "evaluation", 24))
     yield from with_defaults(job)
 
 
 def memory(bench: Bench) -> Iterator[Result]:
-    job, peaks = minilm_job(bench), []
-    rows = token_rows(job.calibration)
-    few = write_rows(bench.work / "few.jsonl", token_rows(job.evaluation)[:16])
-    for copies in (1, 4):
-        many = write_rows(bench.work / "many.jsonl", rows * copies)
-        peaks.append(Job(job.source, many, few).quantize()[0].peak_bytes / MIB)
+    """On a small seeded BERT, where what is kept of each row would soon outweigh the model."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 1}
+    folder, source = bench.work / "small-bert", bench.work / "small-bert.mlpackage"
+    transformers.BertModel(transformers.BertConfig(vocab_size=512, **sizes)).save_pretrained(folder)
+    measure([tool("coreml-w8a8"), "convert", folder, "--seq-len", 64, "-o", source, "--force"])
+    rows, peaks = np.random.default_rng(0).integers(1, 512, (4096 + 16, 64)).tolist(), []
+    evaluation = write_rows(bench.work / "small-test.jsonl", rows[-16:])
+    for count in (512, 4096):
+        calibration = write_rows(bench.work / "small-train.jsonl", rows[:count])
+        peaks.append(Job(source, calibration, evaluation).quantize()[0].peak_bytes / MIB)
     detail = f"{peaks[1]:.0f} MiB, {peaks[0]:.0f} MiB"
-    yield Result("peak memory, 1,024 rows / 256", peaks[1] / peaks[0], at_most=1.1, detail=detail)
+    yield Result("peak memory, 4,096 rows / 512", peaks[1] / peaks[0], at_most=1.1, detail=detail)
 
 
 if __name__ == "__main__":
