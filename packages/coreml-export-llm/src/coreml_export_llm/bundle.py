@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import shutil
 import zipfile
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from coreml_export_llm.interfaces import OUTPUT
 from coreml_export_llm.planning import Plan
-from coreml_export_llm.tokenizer import DECODER
 from coreml_run import metadata as keys
 from manifest_common.hashing import list_files
-from manifest_common.layout import CONFIG, TOKENIZER_FILES
 
 KIND = "bundle"
 ZIP_KIND = "bundle-zip"
@@ -62,20 +58,6 @@ def package_metadata(plan: Plan, model_id: str) -> dict[str, str]:
         keys.PAD_ID: plan.special.pad,
     }
     return {key: str(value) for key, value in values.items() if value is not None}
-
-
-def is_bundle(folder: Path) -> bool:
-    """Whether a folder is a bundle and nothing more, so that ``--force`` may replace it."""
-    try:
-        name = json.loads((folder / METADATA).read_bytes())["bundle_name"]
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
-    own = {METADATA, README, f"{name}.mlpackage", f"{name}.mlmodelc"}
-    tokenizer = [f"{TOKENIZER_DIR}/{pattern}" for pattern in (*TOKENIZER_FILES, CONFIG, DECODER)]
-    return all(
-        file.partition("/")[0] in own or any(fnmatchcase(file, p) for p in tokenizer)
-        for file in list_files(folder)
-    )
 
 
 def zip_path(bundle: Path) -> Path:

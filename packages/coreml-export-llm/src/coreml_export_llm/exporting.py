@@ -17,6 +17,7 @@ from coreml_export_llm.planning import Plan, bundle_name, make_plan, read_model
 from coreml_export_llm.program import build_program
 from coreml_export_llm.tokenizer import write_tokenizer
 from coreml_export_llm.usage import bundle_readme
+from coreml_run.layout import is_bundle_folder
 from coreml_run.saving import save_spec
 from manifest_common import Check, Manifest, Output, UsageError, console, read_rows
 from manifest_common.background import in_background
@@ -57,7 +58,7 @@ def export(
     protected = [source.file, source.folder / "config.json", *(rows.path for rows in given)]
     with ExitStack() as stack:
         out = stack.enter_context(
-            Output(output, bundle.KIND, force=force, inputs=protected, folder=bundle.is_bundle)
+            Output(output, bundle.KIND, force=force, inputs=protected, folder=is_bundle_folder)
         )
         archive = None
         if options.zip:
