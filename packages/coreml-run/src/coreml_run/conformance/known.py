@@ -73,6 +73,12 @@ KNOWN = [
         r"rank 3 or rank 5 input is only supported",
         "coremltools refuses prelu of rank 3 or 5 with unequal slopes",
     ),
+    Known(
+        "broken",
+        r"TestSliceUpdate::test_builder_eval_scalar_corner_cases",
+        r"rank-0 'update' is not supported",
+        "coremltools refuses slice_update with a scalar update",
+    ),
 ]
 
 
