@@ -1,6 +1,7 @@
 """torchao-ckpt: agreement with torchao, fidelity on the LM protocol, and speed and memory."""
 
 import json
+import math
 import shutil
 import sys
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from harness import LM, MIB, Bench, Result, Run, main, measure
+
+from torchao_ckpt import Recipe, inspect_checkpoint, quantize_checkpoint
 
 TOOL = Path(sys.executable).with_name("torchao-ckpt")
 INT4 = ("--type", "int4-weight-only", "--group-size", 32)
@@ -53,8 +56,6 @@ def identical(bench: Bench) -> Iterator[Result]:
     from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
     from transformers import AutoModelForCausalLM
 
-    from torchao_ckpt import Recipe, quantize_checkpoint
-
     configs = {
         "int8-weight-only": ao.Int8WeightOnlyConfig(),
         "int8-dynamic": ao.Int8DynamicActivationInt8WeightConfig(),
@@ -80,11 +81,17 @@ def int8(bench: Bench) -> Iterator[Result]:
     yield fidelity("int8 weight-only and table", quantize(bench, "--embeddings", "int8"))
 
 
+def int4_share(checkpoint: Path) -> float:
+    """The bytes of the int4 layers, over those of the same layers in bfloat16."""
+    layers = [t for t in inspect_checkpoint(checkpoint).tensors if t.storage == "int4-weight-only"]
+    return sum(t.bytes for t in layers) / sum(2 * math.prod(t.shape) for t in layers)
+
+
 def int4(bench: Bench) -> Iterator[Result]:
-    results = quantize(bench, *INT4, "--calib", bench.lm_rows("valid", 128))
-    yield fidelity("int4, GPTQ", results, at_most=0.095)
-    share = results["quantized_bytes"] / results["quantized_source_bytes"]
-    yield Result("int4 layers' bytes / bf16", share, at_most=0.30)
+    """With the int8 table too, as it goes on to Core ML."""
+    results = quantize(bench, *INT4, "--embeddings", "int8", "--calib", bench.lm_rows("valid", 128))
+    yield fidelity("int4 with GPTQ, and int8 table", results, at_most=0.095)
+    yield Result("int4 layers' bytes / bf16", int4_share(bench.work / "quantized"), at_most=0.30)
 
 
 def other_types(bench: Bench) -> Iterator[Result]:
