@@ -33,6 +33,22 @@ def test_a_state_persists_and_can_be_read_written_and_copied(path):
     assert second.read_state("total").tolist() == [2048, 0]
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])
+def test_a_large_state_starts_at_zero_and_is_updated_in_place(path, mode):
+    def body(x, cache):
+        new = mb.coreml_update_state(state=cache, value=update(mb.read_state(input=cache), x))
+        return mb.slice_by_size(x=new, begin=[0], size=[3], name="y")
+
+    model = Model(build(path, body, half(2), state(2**19)))
+    cache = model.make_state()
+    memory = cache.buffers["cache"].tensor
+    x = torch.tensor([8.0, 9.0], requires_grad=mode is torch.enable_grad)
+    with mode():
+        result = model.run({"x": [0, 0]}, cache, observe=lambda *_: x, watch=["x"])
+    assert result["y"].tolist() == [8, 9, 0] and memory.sum() == 17
+    assert not model.make_state().read_state("cache").any()
+
+
 def test_misused_states_are_refused(tmp_path, path):
     model = Model(build(path, accumulate, half(2), state(2)))
     other = Model(build(tmp_path / "other.mlpackage", accumulate, half(3), state(3)))

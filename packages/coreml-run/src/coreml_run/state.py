@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import math
+import mmap
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +15,15 @@ from torch import Tensor
 from coreml_run.errors import InputError
 from coreml_run.graph import Array, Function
 from coreml_run.tensors import Precision, carrier, conformer, from_array, to_array
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros that cost time and memory only where they are used, as most of a cache never is."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or nbytes < 2**20:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype).view(shape).detach()
 
 
 @dataclass
@@ -41,8 +52,8 @@ class State:
         for name, feature in function.states.items():
             dtype = carrier(self._types[name].dtype)
             try:
-                self.buffers[name] = Buffer(torch.zeros(feature.shape, dtype=dtype, device=device))
-            except RuntimeError as error:
+                self.buffers[name] = Buffer(_zeros(feature.shape, dtype, device))
+            except (RuntimeError, OSError, OverflowError) as error:
                 raise InputError(
                     f"cannot allocate state {name!r} of shape {list(feature.shape)}"
                 ) from error
