@@ -187,7 +187,14 @@ def lm_recipes(bench: Bench) -> Iterator[Result]:
 
 
 def with_defaults(job: Job) -> Iterator[Result]:
-    _, results = job.quantize()
+    rejected = job.output.with_suffix(".rejected.mlpackage.manifest.json")
+    rejected.unlink(missing_ok=True)
+    try:
+        _, results = job.quantize()
+    except SystemExit:  # A missed limit is a figure to report, not the end of the benchmark.
+        if not rejected.exists():
+            raise
+        results = json.loads(rejected.read_text())["results"]
     fidelity = results["fidelity"]
     yield Result("KL", fidelity["kl"], at_most=0.02, detail=f"top-1 {fidelity['top1']:.1%}")
     yield Result("int8 share", results["int8_share"], detail=shape(results))
