@@ -90,11 +90,8 @@ def test_verify_prints_json_in_a_pipe_and_a_table_on_a_terminal(chain, capsys, m
     assert [step["depth"] for step in json.loads(capsys.readouterr().out)["lineage"]] == [0, 1, 2]
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     assert main(["verify", str(chain / "second")]) == 0
-    assert capsys.readouterr().out.splitlines()[2].split()[:3] == [
-        "model",
-        str(chain / "a/first"),
-        "ok",
-    ]
+    words = capsys.readouterr().out.splitlines()[2].split()
+    assert (words[0], words[1], words[-1]) == ("model", "ok", str(chain / "a/first"))
 
 
 def test_non_finite_values_stay_strict_json(tmp_path):

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 from manifest_common import command
 from manifest_common.console import format_check, format_table, print_report
@@ -36,19 +37,25 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _table(result: Verification) -> str:
-    rows = [
-        (
-            "  " * step.depth + step.role,
-            step.name,
-            step.status,
-            step.tool,
-            ", ".join(
-                f"{c.name} {format_check(c)}{' FAILED' * (not c.passed)}" for c in step.checks
-            ),
-        )
+    def short(name: str) -> str:
+        return name.removeprefix(f"{Path.cwd()}/")
+
+    steps = [
+        ("  " * step.depth + step.role, step.status, step.tool, short(step.name))
         for step in result.lineage
     ]
-    return format_table(rows, ("what", "where", "hash", "written by", "checks"))
+    checks = {
+        (
+            short(step.name),
+            check.name,
+            "passed" if check.passed else "FAILED",
+            format_check(check),
+        ): None
+        for step in result.lineage
+        for check in step.checks
+    }
+    table = format_table(steps, ("what", "hash", "written by", "where"))
+    return f"{table}\n\n{format_table(checks)}" if checks else table
 
 
 def _app(args: list[str], prog_name: str) -> None:
