@@ -59,8 +59,8 @@ def test_a_gpu_agrees(tmp_path, kind, device):
 @pytest.mark.parametrize(
     ("options", "code", "message"),
     [
-        (["--device", "tpu"], 1, "unknown device 'tpu'"),
-        (["--device", "cuda:99"], 1, "finds no cuda:99 device"),
+        (["--device", "tpu"], 2, "tpu is not a device"),
+        (["--device", "cuda:99"], 1, "cuda:99 is not available"),
         (["--compute-units", "cpu-only"], 2, "needs --backend coreml"),
         (["--backend", "coreml", "--device", "mps"], 2, "--device is for the torch backend"),
         pytest.param(

@@ -155,7 +155,7 @@ class Job:
     def describe_inputs(self) -> list[Input]:
         """Hash what `run` read."""
         described = [source.describe("source") for source in self.sources]
-        described += [self.tokenizer.source.describe_tokenizer(), *self._exclusions.inputs]
+        described += [self.tokenizer.describe(), *self._exclusions.inputs]
         if template := self.options.chat_template:
             described.append(inputs.describe("chat-template", inputs.resolve_path(template)))
         return described

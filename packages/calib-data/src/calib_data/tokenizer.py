@@ -16,8 +16,11 @@ from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 
 from calib_data.options import Side
 from manifest_common import ToolError
-from manifest_common.files import StrPath, member, refuse_lfs_pointer
+from manifest_common.files import StrPath, absolute, member, refuse_lfs_pointer
 from manifest_common.fingerprint import tokenizer_fingerprint
+from manifest_common.hashing import hash_file, tree_digest
+from manifest_common.layout import TOKENIZER_FILES
+from manifest_common.manifest import Input
 from manifest_common.models import ModelSource, locate_model
 
 _POSITION_NAMES = (
@@ -211,6 +214,14 @@ class ModelTokenizer:
     def decode(self, ids: list[int]) -> str:
         text: str = self.backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def describe(self) -> Input:
+        """Record only the tokenizer files, with no lineage: the weights play no part."""
+        source = self.source
+        names = source.side_files(TOKENIZER_FILES)
+        digest = tree_digest({name: hash_file(source.folder / name) for name in names})
+        path = None if source.hub_id else absolute(source.folder)
+        return Input("tokenizer", path, source.hub_id, source.revision, digest.sha256)
 
     def summary(self) -> dict[str, Any]:
         """What a manifest holds, which is also all that `stats` needs."""

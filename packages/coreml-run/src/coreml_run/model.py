@@ -18,6 +18,7 @@ from coreml_run.planner import Planner
 from coreml_run.state import Buffer, State
 from coreml_run.tensors import Precision, conformer, from_array, shares_memory, to_array
 from manifest_common.console import warn
+from manifest_common.devices import require_device
 
 _MAX_PLANS = 16
 
@@ -41,7 +42,7 @@ class Model:
             raise InputError(f"precision is declared or float32, not {precision!r}")
         self.package = open_package(package)
         self.function = self.package.function(function)
-        self.device = _device(device)
+        self.device = torch.device(require_device(device, torch))
         self.precision = precision
         check_supported(self.function, self.package.name)
         block = self.function.block
@@ -179,12 +180,3 @@ class Model:
                 )
             buffers[name] = buffer
         return buffers
-
-
-def _device(name: str) -> torch.device:
-    kind, _, index = name.partition(":")
-    if kind not in ("cpu", "cuda", "mps") or not (index.isdecimal() or name == kind):
-        raise InputError(f"unknown device {name!r}: use cpu, cuda, cuda:N or mps")
-    if kind != "cpu" and int(index or 0) >= getattr(torch, kind).device_count():
-        raise InputError(f"PyTorch {torch.__version__} finds no {name} device here: use cpu")
-    return torch.device(name)

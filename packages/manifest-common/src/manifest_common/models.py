@@ -9,10 +9,10 @@ from typing import Any
 
 from manifest_common import hub
 from manifest_common.errors import ToolError, UsageError
-from manifest_common.files import StrPath, absolute, member, read_json_object
+from manifest_common.files import StrPath, member, read_json_object
 from manifest_common.hashing import hash_file, tree_digest
 from manifest_common.inputs import describe, resolve_path
-from manifest_common.layout import CONFIG, SIDE_FILES, TOKENIZER_FILES, matching_files
+from manifest_common.layout import CONFIG, SIDE_FILES, matching_files
 from manifest_common.manifest import Input
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -50,13 +50,6 @@ class ModelSource:
         if self.hub_id:
             return Input(role, hub_id=self.hub_id, revision=self.revision, sha256=digest.sha256)
         return describe(role, self.folder, digest.sha256)
-
-    def describe_tokenizer(self) -> Input:
-        """Record only the tokenizer files, with no lineage: the weights play no part."""
-        names = self.side_files(TOKENIZER_FILES)
-        digest = tree_digest({name: hash_file(self.folder / name) for name in names})
-        path = None if self.hub_id else absolute(self.folder)
-        return Input("tokenizer", path, self.hub_id, self.revision, digest.sha256)
 
 
 def is_hub_id(spec: StrPath) -> bool:

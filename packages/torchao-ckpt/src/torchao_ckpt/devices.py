@@ -2,23 +2,15 @@
 
 import torch
 
-from manifest_common import ToolError, UsageError
+from manifest_common import UsageError
+from manifest_common.devices import require_device
 from torchao_ckpt.metadata import COMPUTE_DTYPES
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def find_device(name: str | torch.device) -> torch.device:
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise UsageError(f"--device {name} is not a device; use cpu, cuda, cuda:N or mps") from None
-    if device.type != "cpu":
-        present = torch.accelerator.current_accelerator(check_available=True)
-        count = torch.accelerator.device_count() if present and present.type == device.type else 0
-        if (device.index or 0) >= count:
-            raise ToolError(f"--device {name} is not available to PyTorch here; use --device cpu")
-    return device
+    return torch.device(require_device(name, torch))
 
 
 def find_dtype(name: str | torch.dtype) -> torch.dtype:

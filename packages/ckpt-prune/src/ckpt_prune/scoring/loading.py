@@ -11,6 +11,7 @@ import transformers
 
 from ckpt_prune.anatomy import Anatomy
 from ckpt_prune.scoring.stack import Stack
+from manifest_common.devices import require_device
 from manifest_common.errors import ToolError, UsageError
 from manifest_common.files import write_json
 from manifest_common.layout import CONFIG, WEIGHTS
@@ -23,7 +24,7 @@ _UNUSED = re.compile(r"(^|\.)pooler\.")
 
 def load_stack(anatomy: Anatomy, device: str, dtype: str) -> Stack:
     """Load the model, refusing one that transformers would fill in with random weights."""
-    target = _device(device)
+    target = torch.device(require_device(device, torch))
     if dtype not in DTYPES:
         raise UsageError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     name, kind = anatomy.checkpoint.source.name, anatomy.config.get("model_type")
@@ -81,14 +82,3 @@ def _link_validated_files(anatomy: Anatomy, folder: Path) -> None:
     write_json(
         folder / CONFIG, {k: v for k, v in anatomy.config.items() if not k.endswith(steering)}
     )
-
-
-def _device(name: str) -> torch.device:
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise UsageError(
-            f"--device {name} is not available here; use cpu, cuda, cuda:N or mps"
-        ) from error
-    return device
