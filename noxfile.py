@@ -38,7 +38,7 @@ def install_workspace(session: nox.Session, *groups: str) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Ruff on all code, strict mypy on source, and the import rules."""
-    install_workspace(session, "lint")
+    install_workspace(session, "lint", "test")  # the conformance plugin imports pytest
     session.run("ruff", "check", ".", "tools/nox")
     session.run("ruff", "format", "--check", ".", "tools/nox")
     session.run("mypy", *(f"packages/{package.name}/src" for package in PACKAGES))
