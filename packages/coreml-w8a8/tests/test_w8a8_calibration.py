@@ -211,7 +211,8 @@ def test_a_grid_follows_factors_that_are_folded_through_it(tmp_path, out):
     (entry,) = (entry for entry in found.values() if entry["tensor"] == "relu")
     model = Model(out)
     highest = max(model.run({"x": x}, outputs=["relu"])["relu"].max() for x in np.load(data)["x"])
-    assert highest > 1.5 * entry["max"] and highest == pytest.approx(255 * entry["scale"], rel=0.1)
+    assert highest > 1.5 * entry["max"] and entry["clip"] == found["second"]["clip"]
+    assert highest * entry["clip"] == pytest.approx(255 * entry["scale"], rel=0.1)
 
 
 def test_a_rare_harmless_outlier_is_clipped(tmp_path, out):

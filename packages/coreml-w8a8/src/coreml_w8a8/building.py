@@ -21,7 +21,7 @@ from .outputs import Target, with_spreads
 from .planning import Plan
 from .recipes import plain_choices, searched_choices, shuffled
 from .rewriting import Edits, write_package
-from .smoothing import Choice, follow_folds, layer_means
+from .smoothing import Choice, follow_folds, layer_means, layer_moments, still_smoothed
 from .tuning import Tuned, drop_order, tune, with_margin
 
 SCHEME_KEY = "corefit.w8a8"
@@ -50,7 +50,7 @@ class Builder:
         else:
             tuned = Tuned(plain_choices(plan, self._runner(plan.source.package), samples), [])
         self._write(tuned.choices, tuned.dropped, tuned.correct_biases)
-        return replace(tuned, choices=follow_folds(tuned.choices))
+        return replace(tuned, choices=follow_folds(tuned.choices, tuned.dropped))
 
     def judge(self, original: Package, samples: Part) -> Fidelity:
         """Compare the saved package with the one that the user gave."""
@@ -117,7 +117,9 @@ class Builder:
     ) -> None:
         plan = self.plan
         means = layer_means(choices, dropped) if correct_biases else {}
-        edits = [Edits(plan.source.flow, plan.weights, follow_folds(choices), means)]
+        refitted, smoothed = follow_folds(choices, dropped), still_smoothed(dropped)
+        moments = layer_moments([*choices, *dropped])
+        edits = [Edits(plan.source.flow, plan.weights, refitted, means, smoothed, moments)]
         edits += [Edits(flow, weights) for flow, weights in plan.others]
         if self.path.exists():
             shutil.rmtree(self.path)

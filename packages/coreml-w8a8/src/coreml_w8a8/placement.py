@@ -130,6 +130,11 @@ def _edges(flow: Dataflow, layers: list[Op], policy: Policy, in_blocks: set[str]
                 yield from after
 
 
+def is_convolutional(flow: Dataflow) -> bool:
+    """Whether the model has feature maps and no transformer."""
+    return bool(_block_tensors(flow)) and not any(_starts_transformer(flow, op) for op in flow.ops)
+
+
 def _block_tensors(flow: Dataflow) -> set[str]:
     """Feature maps: what follows a conv with a real kernel, and precedes any transformer."""
 

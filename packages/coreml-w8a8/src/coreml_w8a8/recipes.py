@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import or_
 
@@ -13,8 +14,10 @@ from manifest_common import console
 from .calibration import Part, Sample, token_sample
 from .execution import Runner
 from .folding import can_smooth, find_fold
-from .placement import Site
+from .outputs import Target
+from .placement import Site, is_convolutional
 from .planning import Plan
+from .policy import DEFAULT_MAX_KL, DEFAULT_MIN_COSINE
 from .ranges import Range, measure_ranges
 from .sensitivity import measure_sensitivity
 from .smoothing import Choice, plain_choice, search_choice
@@ -24,6 +27,7 @@ _PROBE_SAMPLES = (8, 64)
 _PROBE_TOKENS = 1024
 _TOKENS_IF_NONE = 64  # What an image or array counts as.
 _LONGEST_PROBE_ROW = 512  # The backward pass keeps a whole row's activations.
+_HEADROOM_BUDGET = 0.2  # The part of the fidelity limit that wider grids may use up.
 
 
 def plain_choices(plan: Plan, runner: Runner, samples: Part) -> list[Choice]:
@@ -66,6 +70,7 @@ def searched_choices(
         len(probed),
         policy.seed,
     )
+    slack = _slack(plan, runner.targets) if is_convolutional(source.flow) else {}
     final, for_trials = [], []
     for site in console.track(sites, "Searching"):
         smooth = can_smooth(source.flow, site, plan.weights)
@@ -79,10 +84,31 @@ def searched_choices(
             policy.activations,
             smooth and (bool(fold) or not site.in_block),
             fold,
+            slack.get(site),
         )
         final.append(choice)
         for_trials.append(trial)
     return final, for_trials
+
+
+def _slack(plan: Plan, targets: Sequence[Target]) -> dict[Site, float]:
+    """The harm that each site of a convolutional network may trade for headroom.
+
+    Its channels detect features, and one that calibration barely woke can go several times
+    higher on a new subject. No calibration sample shows that cost, so the search cannot price it.
+    The fewer positions a site has, the less its range is known and the more one clipped value
+    matters, so pooled features get the most.
+    """
+    # A loose limit is no reason to waste precision.
+    kl = min(plan.policy.kl_limit, DEFAULT_MAX_KL)
+    cosine = max(plan.policy.cosine_limit, DEFAULT_MIN_COSINE)
+    allowed = min(kl if target.metric == "kl" else 1 - cosine for target in targets)
+    claims = {}
+    for site in plan.sites:
+        sizes = enumerate(plan.source.flow.shape(site.tensor))
+        claims[site] = math.prod(size or 1 for axis, size in sizes if axis != site.axis) ** -0.5
+    unit = _HEADROOM_BUDGET * allowed / sum(claims.values())
+    return {site: unit * claim for site, claim in claims.items()}
 
 
 def _probe_samples(samples: Part, seed: int) -> Part:

@@ -48,7 +48,7 @@ def _describe(choice: Choice, plan: Plan, quantized: bool) -> dict[str, Any]:
     if quantized:
         entry |= {"scale": choice.grid.scale, "zero_point": choice.grid.zero_point}
         entry["clip"] = choice.clip
-    if quantized and choice.factors is not None:
+    if (quantized or choice.keeps_factors) and choice.factors is not None:
         entry |= {
             "exponent": choice.exponent,
             "folded": bool(choice.fold),

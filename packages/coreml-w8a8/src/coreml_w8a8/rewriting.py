@@ -28,6 +28,7 @@ from .dataflow import Dataflow, key
 from .folding import Fold
 from .grids import Packed, pack, to_tensor
 from .messages import Message
+from .rounding import Moments, is_small, pack_compensated
 from .smoothing import Choice
 from .weights import Weight
 
@@ -41,6 +42,10 @@ class Edits:
     choices: Sequence[Choice] = ()
     means: Mapping[Op, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """For each layer whose bias is corrected, its mean input before and after quantization."""
+    smoothed: Sequence[Choice] = ()
+    """Sites that stay float16, but whose factors are folded in all the same."""
+    moments: Mapping[Op, Moments] = field(default_factory=dict)
+    """The unscaled input of each layer whose weights may be rounded with compensation."""
 
 
 def write_package(
@@ -101,6 +106,7 @@ class _Rewriter:
         for choice in edits.choices:
             for op in choice.site.readers:
                 self.reads[op].append(choice)
+        for choice in (*edits.choices, *edits.smoothed):
             self.inputs |= dict.fromkeys(choice.site.layers, choice)
             for fold in choice.fold:
                 self.folds[fold.op][fold.parameter] = _spread(choice, fold)
@@ -236,8 +242,10 @@ class _Rewriter:
         op = self.flow.readers[weight.name][0]
         choice = self.inputs.get(op) if weight.private else None
         groups = int(self.flow.setting(op, "groups", 1))
+        moments = self.edits.moments.get(op) if weight.private else None
         if choice and choice.factors is not None:
             _grouped(values, groups).div_(choice.factors.view(groups, 1, -1, 1))
+            moments = moments.scaled(choice.factors) if moments else None
         if "weight" in self.folds.get(op, {}):
             values *= self.folds[op]["weight"]
 
@@ -247,7 +255,10 @@ class _Rewriter:
             if layer in self.edits.means
             and (layer.input("bias") is None or self.flow.constant(layer, "bias") is not None)
         ]
-        packed = pack(values, weight.axis)
+        if moments and is_small(values.shape, len(moments.mean)):
+            packed = pack_compensated(values, moments)
+        else:
+            packed = pack(values, weight.axis)
         for layer, exact in corrected:
             rounded = _response(
                 self.flow, layer, to_tensor(packed.data), self.edits.means[layer][1]

@@ -15,10 +15,12 @@ from .folding import Fold
 from .grids import Grid, to_tensor
 from .placement import Site
 from .ranges import Range
+from .rounding import Moments, measure_moments
 from .sensitivity import Probe
 
 EXPONENTS = (0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1.0)
 CLIPS = (1.0, 0.85, 0.7, 0.55, 0.4)
+HEADROOMS = (1.25, 1.5, 2.0, 2.5, 3.0, 4.0)
 # Bounds each factor, so that scaled float16 constants neither overflow nor vanish.
 _MAX_FACTOR = 2.0**8
 
@@ -36,29 +38,43 @@ class Choice:
     """Where the factors go; empty means a `mul` of their own."""
     exponent: float | None = None
     clip: float = 1.0
+    """The grid's bound as a multiple of the largest value seen. Above 1, it leaves headroom."""
     harm: float | None = None
     """The estimated loss at the output that quantizing this site adds."""
     plain_harm: float | None = None
     """The same for plain min/max."""
     means: tuple[Tensor, Tensor] | None = None
     """The mean of each scaled channel before and after quantization, for bias correction."""
+    keeps_factors: bool = False
+    """The factors stay even if the site is left in float16, for the sake of the weights."""
+    moments: Moments | None = None
+    """Of the unscaled input, where its readers' weights are rounded with compensation."""
 
 
-def follow_folds(choices: Sequence[Choice]) -> list[Choice]:
+def follow_folds(choices: Sequence[Choice], dropped: Sequence[Choice] = ()) -> list[Choice]:
     """Refit the grid of each site that a later site's factors pass through, as before a pool."""
     scaled = {
-        tensor: choice.factors
-        for choice in choices
+        tensor: choice
+        for choice in (*choices, *still_smoothed(dropped))
         for fold in choice.fold
         for tensor in fold.through
         if tensor != choice.site.tensor
     }
-    return [
-        replace(c, grid=_grid(c.seen, scaled[c.site.tensor], 1.0, c.grid.dtype), clip=1.0)
-        if c.site.tensor in scaled
-        else c
-        for c in choices
-    ]
+
+    def refit(choice: Choice, later: Choice) -> Choice:
+        clip = max(later.clip, 1.0)
+        grid = _grid(choice.seen, later.factors, clip, choice.grid.dtype)
+        return replace(choice, grid=grid, clip=clip)
+
+    return [refit(c, scaled[c.site.tensor]) if c.site.tensor in scaled else c for c in choices]
+
+
+def still_smoothed(dropped: Sequence[Choice]) -> list[Choice]:
+    return [choice for choice in dropped if choice.keeps_factors]
+
+
+def layer_moments(choices: Sequence[Choice]) -> dict[Op, Moments]:
+    return {op: c.moments for c in choices if c.moments for op in c.site.layers}
 
 
 def layer_means(
@@ -72,8 +88,9 @@ def layer_means(
             continue
         pair = choice.means
         if any(choice is other for other in dropped):
-            plain = pair[0] if choice.factors is None else pair[0] / choice.factors
-            pair = (plain, plain)
+            undone = None if choice.keeps_factors else choice.factors
+            exact = pair[0] if undone is None else pair[0] / undone
+            pair = (exact, exact)
         if len({op.type for op in choice.site.layers}) == 1:
             means |= dict.fromkeys(choice.site.layers, pair)
     return means
@@ -92,11 +109,13 @@ def search_choice(
     dtype: str,
     smooth: bool,
     fold: tuple[Fold, ...],
+    slack: float | None = None,
 ) -> list[Choice]:
     """The best exponent and clipping, applied to each of `ranges`.
 
     Candidates are built from the range of the `unprobed` samples, so that one which fits only
-    the samples it has seen pays for that.
+    the samples it has seen pays for that. `slack` is for a convolutional network: the harm that
+    the site may add for the sake of a wider grid.
     """
     x = probe.values.float()
     weights = _Weights(flow, site, probe, x) if smooth else None
@@ -118,6 +137,19 @@ def search_choice(
         results |= {e: harm(weights.factors(unprobed, e), CLIPS) for e in EXPONENTS}
     exponent = min(results, key=lambda candidate: results[candidate][0])
     least, clip = results[exponent]
+    gain, moments = 0.0, None
+    if slack is not None:
+        moments = measure_moments(flow, site, probe)
+        chosen = weights.factors(unprobed, exponent) if weights and exponent is not None else None
+        affordable = least + slack
+        for wider in sorted(c for c in (*CLIPS, *HEADROOMS) if c > clip):
+            if (widened := harm(chosen, (wider,)))[0] > affordable:
+                break
+            least, clip = widened
+        # Folded factors are free at run time, so weights that they help keep them with a float16
+        # input too. Set against the input's harm, that gain would hide the worst inputs.
+        if weights and fold:
+            gain = max(-weights.added_harm(chosen), 0.0)
 
     plain_harm = harm(None, (1.0,))[0]
     share = probe.position_cost / probe.position_cost.sum().clamp_min(1e-30)
@@ -134,9 +166,11 @@ def search_choice(
             fold if factors is not None else (),
             exponent,
             clip,
-            harm=max(least, 0.0),
+            harm=max(least + gain, 0.0),
             plain_harm=plain_harm,
             means=(share @ scaled, share @ grid.snap(scaled)),
+            keeps_factors=gain > 0,
+            moments=moments,
         )
 
     return [applied(seen) for seen in ranges]
@@ -145,6 +179,8 @@ def search_choice(
 def _grid(seen: Range, factors: Tensor | None, clip: float, dtype: str) -> Grid:
     low = float((seen.low if factors is None else seen.low * factors).min())
     high = float((seen.high if factors is None else seen.high * factors).max())
+    if clip > 1:
+        return Grid.covering(clip * low, clip * high, dtype)
     bound = clip * max(-low, high)
     return Grid.covering(max(low, -bound), min(high, bound), dtype)
 
