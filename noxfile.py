@@ -26,6 +26,8 @@ def install(session: nox.Session, *arguments: str) -> None:
 
 def install_workspace(session: nox.Session, *groups: str) -> None:
     """Every package, editable and with its extras, and the named dependency groups."""
+    # Without cached bytecode, every process that a test starts would compile torch again.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     editables = []
     for package in PACKAGES:
         project = nox.project.load_toml(package / "pyproject.toml")["project"]

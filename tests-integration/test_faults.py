@@ -72,7 +72,8 @@ def test_the_earlier_output_survives(writer, stocked, tmp_path):
             assert contents(out) == earlier
 
     # A limit on file size stands in for a full disk. This run also clears up after the kill.
-    (message,) = errors(attempt(f"ulimit -f 2; {command}", stocked))
+    # Under that limit, some Python versions would cache truncated bytecode.
+    (message,) = errors(attempt(f"ulimit -f 2; {command}", stocked, PYTHONDONTWRITEBYTECODE=1))
     assert "disk is full" in message
     assert contents(out) == earlier
 

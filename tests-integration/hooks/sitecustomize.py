@@ -1,6 +1,7 @@
 """Loaded into a tool's process through PYTHONPATH, to stage a fault at an exact moment."""
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -26,4 +27,6 @@ def pause_once_written(gate):
 
 
 if "FAULT_GATE" in os.environ:
+    # A test run started in the background inherits an ignored SIGINT, which the tools respect.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     pause_once_written(Path(os.environ["FAULT_GATE"]))

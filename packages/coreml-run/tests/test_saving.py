@@ -57,6 +57,7 @@ def test_coremltools_reads_a_saved_program(tmp_path):
 
 def test_a_converted_model_has_no_date_or_random_id(tmp_path):
     for name in "ab":
+        mb.name_count.clear()  # coremltools numbers new ops on from the last conversion
         model = ct.convert(
             program(), minimum_deployment_target=ct.target.iOS17, skip_model_load=True
         )

@@ -16,7 +16,8 @@ def download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path
 
     class SlowDownloadsOnly(tqdm):
         def __init__(self, *args: Any, **settings: Any) -> None:
-            super().__init__(*args, **settings | {"delay": 1, "leave": False})
+            settings |= {"delay": 1, "leave": False}
+            super().__init__(*args, **settings)  # type: ignore[no-untyped-call]
 
     with hub_errors(hub_id, revision):
         folder = snapshot_download(

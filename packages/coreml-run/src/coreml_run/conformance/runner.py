@@ -55,7 +55,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _suite() -> Path:
-    for name in "pytest", "coremltools":
+    for name in "pytest", "scipy", "coremltools":
         if (spec := importlib.util.find_spec(name)) is None or spec.origin is None:
             raise WorkerError(f"the op tests need {name}: pip install {name}")
     return Path(str(spec and spec.origin)).parent / "converters" / "mil" / "mil" / "ops" / "tests"
