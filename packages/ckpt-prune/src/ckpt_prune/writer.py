@@ -1,11 +1,9 @@
-"""Carry out a plan: copy byte ranges through a few small buffers, hashing them on the way."""
+"""Carry out a plan: copy byte ranges through one small buffer, hashing them on the way."""
 
 import hashlib
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from io import FileIO
-from itertools import cycle, groupby
+from itertools import groupby
 from pathlib import Path
 
 from ckpt_prune.planning import Copy, Plan
@@ -18,9 +16,8 @@ from manifest_common.layout import CONFIG
 from manifest_common.models import ModelSource
 from manifest_common.shards import copy_files, write_index
 
-# Together small enough to stay in the processor's cache while they are read, hashed and written.
-CHUNK_BYTES = 2**20
-BUFFERS = 4
+# Small enough to stay in the processor's cache while it is read, hashed and written.
+CHUNK_BYTES = 2**18
 
 _TEMPLATE, _PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
 
@@ -49,23 +46,18 @@ def _write_shard(
     header = encode_header(tensors, metadata)
     digest = hashlib.sha256(header)
     total = sum(-(-tensor.nbytes // CHUNK_BYTES) for tensor in tensors)
-    pending: deque[Future[int]] = deque()
-    # Hashing takes as long as reading and writing together, so another thread does the writing.
-    with path.open("wb") as file, ThreadPoolExecutor(1) as writer:
+    # One thread does it all, since the input is being hashed on another.
+    with path.open("wb") as file:
         file.write(header)
         for chunk in console.track(_chunks(tensors, replaced), f"Writing {path.name}", total):
-            pending.append(writer.submit(file.write, chunk))
             digest.update(chunk)
-            if len(pending) == BUFFERS:  # The oldest chunk's buffer is the next to be filled.
-                pending.popleft().result()
-        for write in pending:
-            write.result()
+            file.write(chunk)
         return Digest(digest.hexdigest(), file.tell())
 
 
 def _chunks(tensors: Sequence[Copy], replaced: Mapping[str, bytes]) -> Iterator[memoryview]:
-    """Yield the tensors' bytes. A chunk stays intact while the next `BUFFERS - 1` are yielded."""
-    buffers = cycle([memoryview(bytearray(CHUNK_BYTES)) for _ in range(BUFFERS)])
+    """Yield the tensors' bytes. Each chunk is overwritten by the next."""
+    buffer = memoryview(bytearray(CHUNK_BYTES))
     for path, neighbours in groupby(tensors, lambda tensor: tensor.source.file):
         with FileIO(path) as file:
             for tensor in neighbours:
@@ -75,7 +67,6 @@ def _chunks(tensors: Sequence[Copy], replaced: Mapping[str, bytes]) -> Iterator[
                 file.seek(tensor.source.offset)
                 left = tensor.nbytes
                 while left:
-                    buffer = next(buffers)
                     count = file.readinto(buffer[:left])
                     if not count:
                         raise ToolError(f"{path} was truncated while it was being read")

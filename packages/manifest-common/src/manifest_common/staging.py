@@ -61,7 +61,7 @@ class Staging:
     def commit(self, target: Path) -> None:
         """Move the artifact, then its manifest, to `target`."""
         _ordinary_modes(self.artifact, self.artifact.parent.stat().st_mode & 0o777)
-        if target.exists():
+        if target.is_file() or list_files(target):
             _sync(self.artifact)  # the new bytes must be on disk before the old ones go
         self._journal.write_bytes(b"%d " % self.artifact.stat().st_ino + os.fsencode(target.name))
         if not target.is_dir():
