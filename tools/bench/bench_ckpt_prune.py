@@ -187,9 +187,9 @@ def speed(hidden: int, mlp: int, layers: int, bench: Bench) -> Iterator[Result]:
     size = 2 * hidden * (layers * (4 * hidden + 3 * mlp) + 64_000)
     if shutil.disk_usage(bench.work).free < 2 * size:
         sys.exit(f"error: this case needs {2 * size / GB:.0f} GB free in {bench.work}")
-    # The large model is read from disk, once; the small one from the page cache, repeatedly.
+    # The large model is read from disk, and the small one from the page cache.
     large = size > 10 * GB
-    repeats = 1 if large else 5
+    repeats = 3 if large else 5
     try:
         write_llama(source, hidden, mlp, layers, cached=not large)
         kept = layers * 3 // 4

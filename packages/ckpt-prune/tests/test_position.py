@@ -18,7 +18,7 @@ from prune_files import (
     write_checkpoint,
 )
 
-from ckpt_prune import writer
+from ckpt_prune import reading
 from ckpt_prune.selection import parse_count
 from manifest_common import open_checkpoint, verify
 
@@ -129,7 +129,7 @@ def test_qwen_budget(qwen, capsys):
 
 
 def test_bytes_are_copied_under_their_new_numbers(model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(writer, "CHUNK_BYTES", 50)
+    monkeypatch.setattr(reading, "CHUNK_BYTES", 50)
     side = ["tokenizer.json", "chat_template.jinja", "generation_config.json"]
     for name in side:
         (model / name).write_text(f'{{ "é":  "{name}" }}\r\n')
@@ -171,12 +171,12 @@ def test_nothing_is_lost(model, tmp_path, capsys, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(writer, "_chunks", full_disk)
+    monkeypatch.setattr(reading.Reader, "chunks", full_disk)
     assert "full" in run(capsys, "prune", model, "--layers", 2, "-o", out, "--force").error()
     assert contents(tmp_path) == before
 
 
-def test_failure_of_the_writing_thread_is_reported(tmp_path):
+def test_a_failed_write_leaves_nothing_behind(tmp_path):
     model = write_checkpoint(
         tmp_path / "in", LLAMA | {"vocab_size": 9000}, llama_shapes(vocab=9000)
     )

@@ -7,12 +7,13 @@ from ckpt_prune.anatomy import Anatomy
 from ckpt_prune.calibration import Split, split, usable_rows
 from ckpt_prune.candidates import Drop
 from ckpt_prune.planning import Plan, make_plan, require_prunable
+from ckpt_prune.reading import Reader, crowds_memory
 from ckpt_prune.selection import Search, Selection, select
 from ckpt_prune.validation import find_problems, validate
 from ckpt_prune.writer import write_checkpoint
 from manifest_common import console
 from manifest_common.background import in_background
-from manifest_common.checkpoint import open_checkpoint
+from manifest_common.checkpoint import Checkpoint, open_checkpoint
 from manifest_common.errors import ToolError, UsageError
 from manifest_common.files import StrPath
 from manifest_common.inputs import one_stdin
@@ -45,6 +46,12 @@ class _Job:
     split: Split | None
     keep_vision: bool
     shard_bytes: int
+
+    def reader(self, checkpoint: Checkpoint) -> Reader:
+        copied = [tensor.source for shard in self.draft.shards.values() for tensor in shard]
+        traffic = self.draft.nbytes + sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+        # Scoring reads the weights as well, so they should stay cached for it.
+        return Reader(checkpoint, copied, streaming=self.split is None and crowds_memory(traffic))
 
     def decide(self, repair: bool, device: str, dtype: str) -> tuple[Plan, "Outcome | None"]:
         if self.split is None or not self.wanted:
@@ -116,10 +123,11 @@ def prune(
         out.require_space(job.draft.nbytes)
         if checkpoint.source.hub_id:
             checkpoint = open_checkpoint(checkpoint.source)
-        described = in_background(checkpoint.describe)
+        reader = job.reader(checkpoint)
+        described = in_background(reader.describe)
         chosen, outcome = job.decide(repair, device, dtype)
         replaced = outcome.replaced if outcome else {}
-        digests = write_checkpoint(chosen, checkpoint.source, out.staging, replaced)
+        digests = write_checkpoint(chosen, reader, out.staging, replaced)
 
         report = validate(
             out.staging, min_params=selection.min_params, max_params=selection.max_params

@@ -10,6 +10,7 @@ from typing import Any
 from manifest_common import hub
 from manifest_common.errors import ToolError
 from manifest_common.files import StrPath, member, read_json_object
+from manifest_common.hashing import Digest
 from manifest_common.headers import Header, TensorInfo, read_header
 from manifest_common.inputs import describe
 from manifest_common.layout import CONFIG, INDEX, WEIGHTS, matching_files
@@ -47,11 +48,11 @@ class Checkpoint:
             raise ToolError(f"{self.source.name} has no {CONFIG}; give the whole model folder")
         return self.config
 
-    def describe(self, role: str = "model") -> Input:
-        """Record the checkpoint for a manifest. Reads every byte; threads may run meanwhile."""
+    def describe(self, role: str = "model", known: Mapping[str, Digest] | None = None) -> Input:
+        """Record the checkpoint for a manifest. Reads each file whose digest is not `known`."""
         if self.source.file and self.config is None:
             return describe(role, self.source.file)
-        return self.source.describe(role, self._names())
+        return self.source.describe(role, self._names(), known)
 
 
 def open_checkpoint(spec: StrPath | ModelSource, revision: str | None = None) -> Checkpoint:

@@ -1,0 +1,67 @@
+"""The copy and the hash of the input, and what they leave in the page cache."""
+
+import os
+
+import pytest
+from prune_files import contents, write_checkpoint
+
+from ckpt_prune import Selection, prune, pruning, reading
+from manifest_common import ToolError, open_checkpoint
+
+
+@pytest.fixture
+def checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "CHUNK_BYTES", 50)
+    return open_checkpoint(write_checkpoint(tmp_path / "in", shard_bytes=2500))
+
+
+@pytest.fixture
+def released(monkeypatch):
+    calls = []
+    monkeypatch.setattr(reading, "release", lambda file, *span: calls.append((file.name, *span)))
+    return calls
+
+
+def spans(tensors):
+    return sorted((tensor.file, tensor.offset, tensor.nbytes) for tensor in tensors)
+
+
+def test_the_hash_is_that_of_the_whole_files(checkpoint, released):
+    assert reading.Reader(checkpoint, [], streaming=False).describe() == checkpoint.describe()
+    assert released == []
+
+
+def test_a_tensor_stays_cached_until_both_passes_have_read_it(checkpoint, released):
+    early, late, *dropped = checkpoint.tensors.values()
+    reader = reading.Reader(checkpoint, [early, late], streaming=True)
+    assert sum(map(len, reader.chunks(early))) == early.nbytes
+    assert released == []
+    reader.describe()
+    assert sorted(released) == spans([early, *dropped])
+    list(reader.chunks(late))
+    assert sorted(released) == spans(checkpoint.tensors.values())
+
+
+def test_streaming_writes_the_same_bytes(checkpoint, tmp_path, monkeypatch):
+    prune(tmp_path / "in", tmp_path / "out", Selection(layers=4))
+    expected = contents(tmp_path)
+    monkeypatch.setattr(pruning, "crowds_memory", lambda nbytes: True)
+    monkeypatch.setattr("ckpt_prune.writer.CHUNK_BYTES", 50)
+    prune(tmp_path / "in", tmp_path / "out", Selection(layers=4), force=True)
+    assert contents(tmp_path) == expected
+
+
+def test_only_a_large_job_streams_and_only_where_pages_can_be_dropped(monkeypatch):
+    assert not reading.crowds_memory(2**20)
+    assert reading.crowds_memory(2**60) == hasattr(os, "posix_fadvise")
+    monkeypatch.delattr(os, "posix_fadvise", raising=False)
+    assert not reading.crowds_memory(2**60)
+
+
+def test_a_file_that_shrinks_meanwhile_is_named(checkpoint):
+    *_, last = checkpoint.tensors.values()
+    os.truncate(last.file, last.offset + 1)
+    reader = reading.Reader(checkpoint, [last], streaming=False)
+    for read in (reader.describe, lambda: list(reader.chunks(last))):
+        with pytest.raises(ToolError, match=f"{last.file.name} was truncated"):
+            read()
