@@ -22,8 +22,12 @@ def released(monkeypatch):
     return calls
 
 
-def spans(tensors):
-    return sorted((tensor.file, tensor.offset, tensor.nbytes) for tensor in tensors)
+def covered(spans):
+    return {(file, at) for file, start, length in spans for at in range(start, start + length)}
+
+
+def bytes_of(tensors):
+    return covered((tensor.file, tensor.offset, tensor.nbytes) for tensor in tensors)
 
 
 def test_the_hash_is_that_of_the_whole_files(checkpoint, released):
@@ -37,9 +41,16 @@ def test_a_tensor_stays_cached_until_both_passes_have_read_it(checkpoint, releas
     assert sum(map(len, reader.chunks(early))) == early.nbytes
     assert released == []
     reader.describe()
-    assert sorted(released) == spans([early, *dropped])
+    assert covered(released) == bytes_of([early, *dropped])
     list(reader.chunks(late))
-    assert sorted(released) == spans(checkpoint.tensors.values())
+    assert covered(released) == bytes_of(checkpoint.tensors.values())
+
+
+def test_neighbours_are_released_as_one_range(checkpoint, released):
+    reading.Reader(checkpoint, [], streaming=True).describe()
+    first_file = next(iter(checkpoint.headers.values())).tensors.values()
+    assert len(first_file) > 1
+    assert covered([released[len(first_file) - 1]]) == bytes_of(first_file)
 
 
 def test_streaming_writes_the_same_bytes(checkpoint, tmp_path, monkeypatch):

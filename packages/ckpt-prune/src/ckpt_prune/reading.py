@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from io import FileIO
+from pathlib import Path
 from typing import BinaryIO
 
 from manifest_common.checkpoint import Checkpoint
@@ -42,6 +43,7 @@ class Reader:
         self.checkpoint = checkpoint
         self.streaming = streaming
         self._read_twice = {tensor.name for tensor in copied}
+        self._released: dict[tuple[Path, int], int] = {}  # where a run ends -> where it starts
         self._lock = threading.Lock()
         self._buffer = memoryview(bytearray(CHUNK_BYTES))
 
@@ -68,11 +70,18 @@ class Reader:
         return self.checkpoint.describe(known=digests)
 
     def _passed(self, file: FileIO, tensor: TensorInfo) -> None:
+        if not self.streaming:
+            return
         with self._lock:
-            awaited = tensor.name in self._read_twice
-            self._read_twice.discard(tensor.name)
-        if self.streaming and not awaited:
-            release(file, tensor.offset, tensor.nbytes)
+            if tensor.name in self._read_twice:
+                self._read_twice.remove(tensor.name)
+                return
+            # The cache keeps blocks of up to 2 MiB that a range covers only in part, so each range
+            # reaches back over the neighbours that are done.
+            start = self._released.pop((tensor.file, tensor.offset), tensor.offset)
+            end = tensor.offset + tensor.nbytes
+            self._released[tensor.file, end] = start
+        release(file, start, end - start)
 
 
 def _read(file: FileIO, left: int, buffer: memoryview) -> Iterator[memoryview]:
