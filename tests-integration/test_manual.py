@@ -61,6 +61,12 @@ def test_every_command_flag_and_public_name_is_documented(tool):
     assert all(hasattr(package, name) for name in package.__all__)
 
 
+@pytest.mark.parametrize("tool", TOOLS)
+def test_the_top_level_help_has_an_example(tool, tmp_path):
+    example = re.search(rf"Examples:\n +{tool} (\w+)", sh(f"{tool} --help", tmp_path).stdout)
+    assert example and example[1] in commands(tool)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", read(page), flags=re.DOTALL)

@@ -25,7 +25,12 @@ from manifest_common import UsageError, command, console
 if TYPE_CHECKING:
     from calib_data.calibration_set import CalibrationSet
 
-app = typer.Typer(**command.app_settings("Turn text, chats or token ids into a calibration set."))
+app = typer.Typer(
+    **command.app_settings(
+        "Turn text, chats or token ids into a calibration set.",
+        "calib-data build notes.txt --tokenizer MODEL --pack --seq-len 128 -o calib.jsonl",
+    )
+)
 
 
 def _option(flag: str, metavar: str | None, text: str) -> Any:

@@ -11,7 +11,12 @@ from ckpt_prune.layer_lists import parse_layers
 from manifest_common import command, console
 from manifest_common.errors import CheckFailed, ToolError, UsageError
 
-app = typer.Typer(**command.app_settings("Cut a safetensors checkpoint to fewer layers."))
+app = typer.Typer(
+    **command.app_settings(
+        "Cut a safetensors checkpoint to fewer layers.",
+        "ckpt-prune prune MODEL --drop 3 --calib calib.jsonl -o pruned",
+    )
+)
 
 
 class Precision(StrEnum):
@@ -91,7 +96,7 @@ def prune(
     keep_vision: Annotated[
         bool, typer.Option("--keep-vision", help="Keep a multimodal model multimodal.")
     ] = False,
-    max_shard_size: Annotated[str, _option("SIZE", "Largest weight file.")] = "5GB",
+    max_shard_size: Annotated[str, _option("SIZE", "Most tensor bytes in one file.")] = "5GB",
     device: Device = "cpu",
     dtype: Dtype = Precision.FLOAT32,
     revision: Revision = None,

@@ -20,7 +20,10 @@ from manifest_common import Manifest, UsageError, command, console
 from manifest_common.sizes import format_size
 
 app = typer.Typer(
-    **command.app_settings("Export a causal language model to a checked Core ML bundle.")
+    **command.app_settings(
+        "Export a causal language model to a checked Core ML bundle.",
+        "coreml-export-llm export MODEL -o bundle",
+    )
 )
 
 BundleArgument = Annotated[

@@ -10,7 +10,12 @@ import typer
 from manifest_common import command, console, inputs
 from manifest_common.errors import CheckFailed, UsageError
 
-app = typer.Typer(**command.app_settings("Run, compare and inspect a Core ML program on any OS."))
+app = typer.Typer(
+    **command.app_settings(
+        "Run, compare and inspect a Core ML program on any OS.",
+        "coreml-run predict model.mlpackage --data rows.jsonl",
+    )
+)
 
 _PACKAGE = "An .mlpackage, a bundle folder, or - for the previous step's output."
 _DATA = "Token rows, .npz, JSON Lines of named inputs, an image, a folder of images, or -."

@@ -14,7 +14,8 @@ from .policy import Activations, Embeddings, Metric, Policy, Recipe
 
 app = typer.Typer(
     **command.app_settings(
-        "Quantize Core ML weights and activations to 8 bits on any OS, and check the result."
+        "Quantize Core ML weights and activations to 8 bits on any OS, and check the result.",
+        "coreml-w8a8 quantize fp16.mlpackage --calib calib.jsonl -o w8a8.mlpackage",
     )
 )
 

@@ -18,9 +18,13 @@ _COMPLETIONS = {
 
 
 def parser() -> argparse.ArgumentParser:
-    settings = command.app_settings("Check an artifact against its manifest.")
+    example = "manifest-common verify bundle"
+    settings = command.app_settings("Check an artifact against its manifest.", example)
     top = argparse.ArgumentParser(
-        "manifest-common", description=settings["help"], epilog=settings["epilog"]
+        "manifest-common",
+        description=settings["help"],
+        epilog=settings["epilog"].lstrip("\b\n"),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     top.add_argument("--show-completion", choices=_COMPLETIONS, help="print a completion script")
     summary = "re-hash an artifact against its manifest, and show its lineage"
@@ -28,7 +32,7 @@ def parser() -> argparse.ArgumentParser:
         "verify",
         help=summary,
         description=summary,
-        epilog=command.examples("manifest-common verify bundle").lstrip("\b\n"),
+        epilog=command.examples(example).lstrip("\b\n"),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     check.add_argument("path", metavar="PATH", help="an artifact, its manifest, or - for a pipe")

@@ -30,11 +30,12 @@ class _Stopped(BaseException):
         self.number = number
 
 
-def app_settings(description: str) -> dict[str, Any]:
+def app_settings(description: str, *commands: str) -> dict[str, Any]:
     """Arguments for `typer.Typer`. Plain help is used because it prints three times as fast."""
+    hint = "Use --version for the version, and --debug with any command for tracebacks."
     return {
         "help": description,
-        "epilog": "Use --version for the version, and --debug with any command for tracebacks.",
+        "epilog": f"{examples(*commands)}\n\n{hint}" if commands else hint,
         "no_args_is_help": True,
         "rich_markup_mode": None,
         "pretty_exceptions_enable": False,

@@ -16,7 +16,10 @@ from torchao_ckpt.schemes import INT8, TYPES
 from torchao_ckpt.selection import Recipe, Skip, summarize_skips
 
 app = typer.Typer(
-    **command.app_settings("Quantize safetensors checkpoints with torchao, tensor by tensor.")
+    **command.app_settings(
+        "Quantize safetensors checkpoints with torchao, tensor by tensor.",
+        "torchao-ckpt quantize MODEL -o int8",
+    )
 )
 
 _MODEL_HELP = "Hub id, checkpoint folder, .safetensors file, or - for the previous step's output."
@@ -39,7 +42,7 @@ MinCosine = Annotated[
     float | None,
     typer.Option(metavar="X", max=1, help="Exit with 3 if an encoder's mean cosine is below this."),
 ]
-ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="Largest weight file to write.")]
+ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="Most tensor bytes in one file.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, even on a terminal.")]
 
