@@ -6,7 +6,7 @@ import signal
 import time
 
 import pytest
-from shell import ROOT, attempt, contents, errors, finish, start
+from shell import ENCODER, LLAMA, ROOT, attempt, contents, errors, finish, start
 
 HOOKS = ROOT / "tests-integration/hooks"
 WRITERS = {
@@ -83,6 +83,35 @@ def test_a_read_only_destination(writer, stocked):
     (stocked / "out").mkdir(mode=0o555)
     (message,) = errors(attempt(as_ordinary_user() + write_command(writer), stocked))
     assert "cannot write in" in message and "permission denied" in message
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_an_output_inside_a_checked_folder_is_refused(writer, stocked):
+    before = contents(stocked)
+    (message,) = errors(attempt(write_command(writer).replace("'out/", "'int8/"), stocked))
+    assert "is inside" in message
+    assert contents(stocked) == before
+
+
+@pytest.mark.parametrize(
+    ("writer", "model"),
+    [
+        ("ckpt-prune prune", LLAMA),
+        ("torchao-ckpt quantize", LLAMA),
+        ("torchao-ckpt dequantize", "int8"),
+        ("coreml-export-llm export", LLAMA),
+        ("coreml-w8a8 convert", ENCODER),
+    ],
+)
+def test_weights_replaced_during_a_run(writer, model, stocked, tmp_path):
+    process = paused(write_command(writer), stocked, tmp_path / "gate")
+    weights = next((stocked / model).glob("*.safetensors"))
+    (tmp_path / "new").write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    (tmp_path / "new").replace(weights)
+    (tmp_path / "gate").unlink()
+    (message,) = errors(finish(process))
+    assert f"{weights.name} changed while it was being read" in message
+    assert contents(stocked / "out") == {}
 
 
 @pytest.mark.parametrize(

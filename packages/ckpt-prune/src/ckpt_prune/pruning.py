@@ -146,9 +146,11 @@ def prune(
             options |= {"repair": repair, "verify": verify, "device": device, "dtype": dtype}
             if max_kl is not None:
                 checks.append(Check.at_most("kl", results["fidelity"]["kl"], max_kl))
+        source = described.result()
+        checkpoint.require_unchanged()
         manifest = out.publish(
             "ckpt-prune",
-            inputs=[described.result(), *([job.rows.source] if job.rows else [])],
+            inputs=[source, *([job.rows.source] if job.rows else [])],
             options=options,
             libraries=["torch", "transformers"] if outcome else [],
             results=results,

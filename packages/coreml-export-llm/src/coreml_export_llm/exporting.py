@@ -89,6 +89,7 @@ def export(
             results["fidelity"], checks = fidelity.results(), fidelity.checks(max_kl)
         elif error := results["weight_error"]:
             console.note(f"Rounding moved weights by {error:.2%}; --no-verify left KL unmeasured.")
+        plan.checkpoint.require_unchanged()
         passed = all(check.passed for check in checks)
         results["compiled"] = compiled and passed
         if results["compiled"]:

@@ -91,6 +91,7 @@ def convert(
             results["fidelity"], checks = _verify(
                 out.staging, reference, judged, max_kl, min_cosine
             )
+        checkpoint.require_unchanged()
         return out.publish(
             "coreml-w8a8",
             inputs=[described, *([rows.source] if rows else [])],

@@ -11,7 +11,7 @@ from manifest_common import hub
 from manifest_common.errors import ToolError
 from manifest_common.files import StrPath, member, read_json_object
 from manifest_common.hashing import Digest
-from manifest_common.headers import Header, TensorInfo, read_header
+from manifest_common.headers import Header, TensorInfo, file_stamp, read_header
 from manifest_common.inputs import describe
 from manifest_common.layout import CONFIG, INDEX, WEIGHTS, matching_files
 from manifest_common.manifest import Input
@@ -47,6 +47,13 @@ class Checkpoint:
         if self.config is None:
             raise ToolError(f"{self.source.name} has no {CONFIG}; give the whole model folder")
         return self.config
+
+    def require_unchanged(self) -> None:
+        """Call after the last read: weights replaced meanwhile would leave a mixed result."""
+        for name, header in self.headers.items():
+            path = self.source.folder / name
+            if header.stamp and (not path.exists() or file_stamp(path) != header.stamp):
+                raise ToolError(f"{path} changed while it was being read; run this again")
 
     def describe(self, role: str = "model", known: Mapping[str, Digest] | None = None) -> Input:
         """Record the checkpoint for a manifest. Reads each file whose digest is not `known`."""

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,14 +53,21 @@ class Header:
 
     tensors: dict[str, TensorInfo]
     metadata: dict[str, str]
+    stamp: tuple[int, int] | None = field(default=None, compare=False)  # of a local file
+
+
+def file_stamp(path: Path) -> tuple[int, int]:
+    """Size and time of change. Not the inode, which some network file systems make up anew."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def read_header(path: Path) -> Header:
-    size = path.stat().st_size
+    size, _ = stamp = file_stamp(path)
     with path.open("rb") as file:
         length = header_length(file.read(64), size, path)
         file.seek(8)
-        return parse_header(file.read(length), size, path)
+        return replace(parse_header(file.read(length), size, path), stamp=stamp)
 
 
 def header_length(start: bytes, size: int, path: Path) -> int:

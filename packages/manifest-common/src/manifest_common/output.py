@@ -13,7 +13,16 @@ from manifest_common.console import format_check
 from manifest_common.errors import CheckFailed, ToolError, UsageError
 from manifest_common.files import StrPath, write_json
 from manifest_common.hashing import Digest, hash_path, list_files
-from manifest_common.manifest import SUFFIX, Artifact, Check, Input, Manifest, Tool, manifest_path
+from manifest_common.manifest import (
+    SUFFIX,
+    Artifact,
+    Check,
+    Input,
+    Manifest,
+    Tool,
+    manifest_path,
+    read_manifest,
+)
 from manifest_common.sizes import format_size
 from manifest_common.staging import Staging
 
@@ -153,6 +162,11 @@ class Output:
                 raise ToolError(f"{path} would replace the input {source}; choose another output")
             if _holds(source, path):
                 raise ToolError(f"{path} is inside the input {source}; choose another output")
+        if outer := next(filter(_is_artifact, path.parents), None):
+            raise ToolError(
+                f"{path} is inside {outer}, which would no longer match its manifest; "
+                "choose another output"
+            )
         if not path.exists():
             return
         if _holds(path, Path.cwd()):
@@ -180,6 +194,14 @@ class Output:
             if not os.path.lexists(path) or manifest_path(path).is_file():
                 break
         return path
+
+
+def _is_artifact(folder: Path) -> bool:
+    try:
+        read_manifest(folder)
+        return folder.is_dir()
+    except (ToolError, OSError):  # no manifest, or another program's file of that name
+        return False
 
 
 def _is_empty_folder(path: Path) -> bool:

@@ -77,9 +77,11 @@ def dequantize_checkpoint(
                     raise ToolError(f"{spec.name} overflows float16; use --dtype bfloat16")
                 writer.append(spec.name, values)
         writer.finish()
+        described = source.result()
+        checkpoint.require_unchanged()
         return out.publish(
             TOOL,
-            inputs=[source.result()],
+            inputs=[described],
             options={"dtype": dtype, "max_shard_size": shard_bytes},
             libraries=["torch"],
             results={"dequantized": contents.info.to_dict(), "bytes": size, "shards": len(shards)},

@@ -157,9 +157,11 @@ def quantize_checkpoint(
             checks.append(
                 Check.at_most("bytes", sum(f.stat().st_size for f in written.files), budget)
             )
+        described = source.result()
+        checkpoint.require_unchanged()
         return out.publish(
             TOOL,
-            inputs=[source.result(), *(rows.source for rows in all_rows)],
+            inputs=[described, *(rows.source for rows in all_rows)],
             options=asdict(recipe)
             | {"dtype": dtype, "device": target.type, "max_shard_size": shard_bytes},
             libraries=LIBRARIES,
