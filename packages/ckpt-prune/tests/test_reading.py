@@ -76,3 +76,11 @@ def test_a_file_that_shrinks_meanwhile_is_named(checkpoint):
     for read in (reader.describe, lambda: list(reader.chunks(last))):
         with pytest.raises(ToolError, match=f"{last.file.name} was truncated"):
             read()
+
+
+def test_a_bare_file_is_not_hashed_twice(checkpoint, tmp_path, monkeypatch):
+    first_file = checkpoint.source.folder / next(iter(checkpoint.headers))
+    bare = open_checkpoint(first_file.rename(tmp_path / "bare.safetensors"))
+    expected = bare.describe()
+    monkeypatch.delattr("manifest_common.hashing.hash_file")
+    assert reading.Reader(bare, [], streaming=False).describe() == expected

@@ -58,7 +58,8 @@ class Checkpoint:
     def describe(self, role: str = "model", known: Mapping[str, Digest] | None = None) -> Input:
         """Record the checkpoint for a manifest. Reads each file whose digest is not `known`."""
         if self.source.file and self.config is None:
-            return describe(role, self.source.file)
+            digest = (known or {}).get(self.source.file.name)
+            return describe(role, self.source.file, digest.sha256 if digest else None)
         return self.source.describe(role, self._names(), known)
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,14 +41,21 @@ def list_files(folder: Path) -> list[str]:
     return sorted(names)
 
 
+def hash_files(
+    folder: Path, names: Iterable[str], known: Mapping[str, Digest] | None = None
+) -> Digest:
+    """The tree hash of the named files. `known` holds digests, by name, that need no reading."""
+    known = known or {}
+    return tree_digest({name: known.get(name) or hash_file(folder / name) for name in names})
+
+
 def hash_path(path: Path, known: Mapping[str, Digest] | None = None) -> Digest:
-    """Hash a file or a folder. `known` holds digests, by relative name, that need no reading."""
+    """Hash a file, or every file of a folder as `hash_files` does."""
     if not path.is_dir():
         return hash_file(path)
-    digests = {}
-    for name in list_files(path):
+    names = list_files(path)
+    for name in names:
         file = member(path, name)
         if not file.is_file():
             raise ToolError(f"{file} is not a plain file, so {path} cannot be hashed")
-        digests[name] = (known or {}).get(name) or hash_file(file)
-    return tree_digest(digests)
+    return hash_files(path, names, known)

@@ -10,7 +10,7 @@ from typing import Any
 from manifest_common import hub
 from manifest_common.errors import ToolError, UsageError
 from manifest_common.files import StrPath, member, read_json_object
-from manifest_common.hashing import Digest, hash_file, tree_digest
+from manifest_common.hashing import Digest, hash_files
 from manifest_common.inputs import describe, resolve_path
 from manifest_common.layout import CONFIG, SIDE_FILES, matching_files
 from manifest_common.manifest import Input
@@ -48,8 +48,7 @@ class ModelSource:
         self, role: str, names: Iterable[str], known: Mapping[str, Digest] | None = None
     ) -> Input:
         """Record the named files of this model for a manifest, hashing those not `known`."""
-        known = known or {}
-        digest = tree_digest({n: known.get(n) or hash_file(self.folder / n) for n in names})
+        digest = hash_files(self.folder, names, known)
         if self.hub_id:
             return Input(role, hub_id=self.hub_id, revision=self.revision, sha256=digest.sha256)
         return describe(role, self.folder, digest.sha256)
