@@ -17,7 +17,7 @@ import coreml_export_llm
 import coreml_run
 import torchao_ckpt
 from manifest_common import read_rows, verify
-from manifest_common.fingerprint import tokenizer_fingerprint
+from manifest_common.model.fingerprint import tokenizer_fingerprint
 
 VERSIONS = sorted(path for path in (Path(__file__).parent / "stored").iterdir() if path.is_dir())
 

@@ -11,7 +11,7 @@ from typing import Any
 from harness import ENCODER, LM, MIB, Bench, Result, main, measure
 from tokenizers import Tokenizer
 
-from manifest_common.models import locate_model
+from manifest_common.model.source import locate_model
 
 BUILD = (Path(sys.executable).with_name("calib-data"), "build")
 REPEATS = 2

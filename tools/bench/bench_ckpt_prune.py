@@ -12,10 +12,10 @@ from pathlib import Path
 
 from harness import LM, MIB, Bench, Result, Run, main, measure
 
-from manifest_common.headers import TensorSpec, encode_header
 from manifest_common.manifest import read_manifest
-from manifest_common.models import locate_model
-from manifest_common.shards import plan_shards, write_index
+from manifest_common.model.headers import TensorSpec, encode_header
+from manifest_common.model.shards import plan_shards, write_index
+from manifest_common.model.source import locate_model
 
 PERPLEXITY_TARGETS = {3: 49, 6: 56}
 CHATS, CHAT_TOKENS = 16, 256

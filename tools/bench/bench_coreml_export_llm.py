@@ -14,7 +14,7 @@ from harness import LM, MIB, Bench, Result, Run, main, measure
 
 import coreml_run
 from coreml_export_llm import ExportOptions, export
-from manifest_common.models import locate_model
+from manifest_common.model.source import locate_model
 
 INTERFACES = ("stateful", "swift-transformers", "logits")
 STEPS = 4

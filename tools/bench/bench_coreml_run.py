@@ -12,7 +12,7 @@ import transformers
 from harness import ENCODER, LM, Bench, Result, best_times, main, measure
 
 from coreml_run import Model, Session, cosine, import_coremltools, run_row, token_layout
-from coreml_run.saving import save_model
+from coreml_run.mlpackage.saving import save_model
 
 SAMPLES = 4
 

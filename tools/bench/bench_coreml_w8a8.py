@@ -99,12 +99,12 @@ def forward(model: Any, rows: list[list[int]], length: int) -> None:
 
 
 def timings(job: Job, run: Run, model: Any, length: int, repeats: int) -> Iterator[Result]:
-    from coreml_w8a8.calibration import open_data
-    from coreml_w8a8.execution import Runner
-    from coreml_w8a8.planning import make_plan
+    from coreml_w8a8.measuring.calibration import open_data
+    from coreml_w8a8.measuring.execution import Runner
+    from coreml_w8a8.measuring.ranges import measure_ranges
+    from coreml_w8a8.planning.run_plan import make_plan
+    from coreml_w8a8.planning.source import open_source
     from coreml_w8a8.policy import Policy
-    from coreml_w8a8.ranges import measure_ranges
-    from coreml_w8a8.source import open_source
 
     source = open_source(job.source)
     sites, data = make_plan(source, Policy()).sites, open_data(job.calibration, source, "data")

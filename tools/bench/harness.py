@@ -23,8 +23,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from manifest_common.console import format_table, format_value
-from manifest_common.models import locate_model
+from manifest_common.model.source import locate_model
+from manifest_common.terminal.console import format_table, format_value
 
 LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

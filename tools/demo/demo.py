@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from manifest_common import open_checkpoint, read_manifest
-from manifest_common.console import format_table
-from manifest_common.sizes import format_size
+from manifest_common.disk.sizes import format_size
+from manifest_common.terminal.console import format_table
 
 HERE = Path(__file__).resolve().parent
 LM = "HuggingFaceTB/SmolLM2-135M-Instruct"

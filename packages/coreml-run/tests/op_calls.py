@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from coreml_run import Model, Package, import_coremltools
-from coreml_run.binding import signature
-from coreml_run.opdef import Context
-from coreml_run.ops import OPS
+from coreml_run.engine.binding import signature
+from coreml_run.engine.opdef import Context
+from coreml_run.engine.ops import OPS
 
 
 def call(name, opset=18, **arguments):

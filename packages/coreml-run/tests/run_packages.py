@@ -6,7 +6,7 @@ import numpy as np
 
 from coreml_run import Package, import_coremltools, open_package
 from coreml_run.cli import main
-from coreml_run.saving import save_model, save_program
+from coreml_run.mlpackage.saving import save_model, save_program
 
 ct = import_coremltools(torch_frontend=True)
 

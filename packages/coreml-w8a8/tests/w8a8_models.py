@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from coreml_run import Model, import_coremltools, open_package
-from coreml_run.saving import save_model, save_program
+from coreml_run.mlpackage.saving import save_model, save_program
 
 ct = import_coremltools()
 from coremltools.converters.mil import Builder as mb  # noqa: E402

@@ -4,8 +4,8 @@ import io
 import json
 import sys
 
-from manifest_common.inputs import describe
-from manifest_common.output import Output
+from manifest_common.artifacts.inputs import describe
+from manifest_common.artifacts.output import Output
 
 
 def safetensors_bytes(header, data=b""):

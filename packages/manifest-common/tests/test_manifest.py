@@ -6,9 +6,9 @@ import pytest
 from common_samples import pipe_in, publish_file, publish_folder
 
 from manifest_common import Check, CheckFailed, ToolError, UsageError, read_manifest, verify
+from manifest_common.artifacts.inputs import describe, one_stdin, resolve_path
 from manifest_common.cli import main
-from manifest_common.hashing import hash_path
-from manifest_common.inputs import describe, one_stdin, resolve_path
+from manifest_common.disk.hashing import hash_path
 
 
 @pytest.fixture

@@ -20,10 +20,11 @@ from calib_data.options import (
     Source,
     TextUnit,
 )
-from manifest_common import UsageError, command, console
+from manifest_common import UsageError
+from manifest_common.terminal import command, console
 
 if TYPE_CHECKING:
-    from calib_data.calibration_set import CalibrationSet
+    from calib_data.rows.calibration_set import CalibrationSet
 
 app = typer.Typer(
     **command.app_settings(
@@ -192,8 +193,8 @@ def build(
     if any(source.startswith("hf:") for source in (*sources, *(exclude or ()))):
         os.environ["USE_TORCH"] = "0"  # or datasets imports torch wherever it is installed
 
-    from calib_data.building import run_build
-    from calib_data.writers import write_jsonl
+    from calib_data.commands.publishing import run_build
+    from calib_data.rows.writers import write_jsonl
 
     output = None if output == "-" else output
     rows, manifest = run_build(
@@ -226,7 +227,7 @@ def stats(
     as_json: AsJson = False,
 ) -> None:
     """Show lengths, vocabulary coverage, padding and special tokens."""
-    from calib_data import statistics
+    from calib_data.commands import statistics
 
     report = statistics.stats(file, tokenizer, revision=revision)
     console.print_report(report, report.readable, as_json)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from manifest_common import ToolError, console
+from manifest_common import ToolError
+from manifest_common.terminal import console
 
 
 class BadRow(Exception):

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ckpt_prune import reports
+from ckpt_prune.commands import reports
 from ckpt_prune.layer_lists import parse_layers
-from manifest_common import command, console
-from manifest_common.errors import CheckFailed, ToolError, UsageError
+from manifest_common.errors import ToolError, UsageError
+from manifest_common.manifest import CheckFailed
+from manifest_common.terminal import command, console
 
 app = typer.Typer(
     **command.app_settings(
@@ -46,7 +47,7 @@ _CALIB = "Rows from calib-data, or - for a pipe."
 @app.command(epilog=command.examples("ckpt-prune measure Qwen/Qwen3.5-0.8B"))
 def measure(model: Model, revision: Revision = None, as_json: Json = False) -> None:
     """Show parameters and bytes by part, by layer and at each depth."""
-    from ckpt_prune import measuring
+    from ckpt_prune.commands import measuring
 
     found = measuring.measure(model, revision=revision)
     console.print_report(found, lambda: reports.measurement(found), as_json)
@@ -62,7 +63,7 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Chart how much each layer matters."""
-    from ckpt_prune import importance
+    from ckpt_prune.commands import importance
 
     found = importance.score(model, calib, revision=revision, device=device, dtype=dtype.value)
     console.print_report(found, lambda: reports.scores(found), as_json)
@@ -105,8 +106,8 @@ def prune(
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint with fewer layers."""
-    from ckpt_prune import pruning
-    from ckpt_prune.selection import Selection
+    from ckpt_prune.commands import pruning
+    from ckpt_prune.cuts.selection import Selection
 
     named = parse_layers(",".join(drop_layers)) if drop_layers else None
     selection = Selection(layers, named, drop, _count(min_params), _count(max_params))
@@ -148,7 +149,7 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Check that the config describes the tensors, and the size."""
-    from ckpt_prune import validation
+    from ckpt_prune.commands import validation
 
     found = validation.validate(
         model, revision=revision, min_params=_count(min_params), max_params=_count(max_params)
@@ -163,7 +164,7 @@ def validate(
 
 
 def _count(text: str | None) -> int | None:
-    from ckpt_prune.selection import parse_count
+    from ckpt_prune.cuts.selection import parse_count
 
     return None if text is None else parse_count(text)
 

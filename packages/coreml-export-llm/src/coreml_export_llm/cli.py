@@ -16,8 +16,9 @@ from coreml_export_llm.options import (
     Sampling,
     Weights,
 )
-from manifest_common import Manifest, UsageError, command, console
-from manifest_common.sizes import format_size
+from manifest_common import Manifest, UsageError
+from manifest_common.disk.sizes import format_size
+from manifest_common.terminal import command, console
 
 app = typer.Typer(
     **command.app_settings(
@@ -119,7 +120,7 @@ def export(
         compute_units=compute_units,
     )
     if dry_run:
-        from coreml_export_llm.planning import estimate
+        from coreml_export_llm.program.export_plan import estimate
 
         if calib is not None:
             raise UsageError("--calib has no effect with --dry-run")
@@ -128,7 +129,7 @@ def export(
         return
     if output is None:
         raise UsageError("give the bundle's folder with -o, or pass --dry-run")
-    from coreml_export_llm import exporting
+    from coreml_export_llm.commands import exporting
 
     manifest = exporting.export(
         model, output, options, revision=revision, data=data, calib=calib, force=force
@@ -158,7 +159,7 @@ def generate(
 ) -> None:
     """Stream a bundle's answer to a prompt."""
     sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed)
-    from coreml_export_llm import generation
+    from coreml_export_llm.commands import generation
 
     pieces = generation.generate(
         bundle,
@@ -191,7 +192,7 @@ def compile_(
     as_json: JsonOption = False,
 ) -> None:
     """Add the compiled .mlmodelc to a bundle. Needs a Mac with Xcode."""
-    from coreml_export_llm.compiling import compile_bundle
+    from coreml_export_llm.bundle.compiling import compile_bundle
 
     console.print_manifest(compile_bundle(bundle, zip=zip_, force=force), as_json=as_json)
 

@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from manifest_common import command, console, inputs
-from manifest_common.errors import CheckFailed, UsageError
+from manifest_common.artifacts import inputs
+from manifest_common.errors import UsageError
+from manifest_common.manifest import CheckFailed
+from manifest_common.terminal import command, console
 
 app = typer.Typer(
     **command.app_settings(
@@ -77,7 +79,7 @@ def predict(
     if force and output is None:
         raise UsageError("--force needs --output")
     path = inputs.resolve_path(package)
-    from coreml_run import prediction, reports
+    from coreml_run.commands import prediction, reports
 
     predictions = prediction.predict(
         path,
@@ -144,14 +146,16 @@ def compare(
     inputs.one_stdin(reference, candidate, data)
     first = inputs.resolve_path(reference)
     second = None if candidate is None else inputs.resolve_path(candidate)
-    from coreml_run import backends, package, reports
-    from coreml_run.samples import read_samples
+    from coreml_run.commands import reports
+    from coreml_run.engine import backends
+    from coreml_run.feeding.samples import read_samples
+    from coreml_run.mlpackage import package
 
     # Bad options, packages and data are refused before PyTorch loads.
     backends.check_backend(backend, device, compute_units)
     packages = package.open_package(first), second and package.open_package(second)
     rows = read_samples(data, packages[0], function, resize=resize)
-    from coreml_run import comparison
+    from coreml_run.commands import comparison
 
     report = comparison.compare(
         *packages,
@@ -181,7 +185,7 @@ def compare(
 def inspect(package: Package, function: Function = None, as_json: AsJson = False) -> None:
     """Show inputs, states, ops, weights and what may not load."""
     path = inputs.resolve_path(package)
-    from coreml_run import inspection, reports
+    from coreml_run.commands import inspection, reports
 
     report = inspection.inspect_package(path, function)
     console.print_report(report, lambda: reports.format_inspection(report), as_json)

@@ -7,9 +7,5 @@ class PackageError(ToolError):
     """The package is damaged, or is not something that can be run."""
 
 
-class InputError(ToolError):
-    """The data, state or options do not fit the model."""
-
-
 class RunError(ToolError):
     """An op, or Apple's runtime, failed during a prediction."""

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from manifest_common import UsageError, command, console
-from manifest_common.sizes import format_size, parse_size
-
-from .encoders.planning import Task
-from .policy import Activations, Embeddings, Metric, Policy, Recipe
+from coreml_w8a8.encoders.conversion_plan import Task
+from coreml_w8a8.policy import Activations, Embeddings, Metric, Policy, Recipe
+from manifest_common import UsageError
+from manifest_common.disk.sizes import format_size, parse_size
+from manifest_common.terminal import command, console
 
 app = typer.Typer(
     **command.app_settings(
@@ -62,7 +62,7 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Convert a BERT-family encoder to a float16 package."""
-    from . import converting
+    from coreml_w8a8.commands import converting
 
     manifest = converting.convert(
         model,
@@ -141,7 +141,7 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a float16 package or LLM bundle to W8A8."""
-    from . import quantizing
+    from coreml_w8a8.commands import quantizing
 
     policy = Policy(
         recipe=recipe,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 from manifest_common import UsageError
 
 if TYPE_CHECKING:
-    from coreml_run.graph import Op
+    from coreml_run.mlpackage.graph import Op
 
 Recipe = Literal["smooth", "minmax", "coremltools", "weights-only"]
 Activations = Literal["uint8", "int8"]

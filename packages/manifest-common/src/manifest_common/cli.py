@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from manifest_common import command
-from manifest_common.console import format_check, format_table, print_report
-from manifest_common.errors import CheckFailed
-from manifest_common.verification import Verification, verify
+from manifest_common.artifacts.verification import Verification, verify
+from manifest_common.manifest import CheckFailed
+from manifest_common.terminal import command
+from manifest_common.terminal.console import format_check, format_table, print_report
 
 _COMPLETIONS = {
     "bash": "complete -o default -W 'verify --json --debug --help --version' manifest-common",

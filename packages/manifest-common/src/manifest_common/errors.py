@@ -1,10 +1,6 @@
 """Expected errors and their exit codes."""
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from manifest_common.manifest import Manifest
 
 
 class ToolError(Exception):
@@ -19,14 +15,8 @@ class UsageError(ToolError):
     exit_code = 2
 
 
-class CheckFailed(ToolError):
-    """A check was missed. `manifest` describes the rejected result, where one was kept."""
-
-    exit_code = 3
-
-    def __init__(self, message: str, manifest: "Manifest | None" = None) -> None:
-        super().__init__(message)
-        self.manifest = manifest
+class InputError(ToolError):
+    """The data, state or options do not fit the model."""
 
 
 def require_extra(tool: str, extra: str, purpose: str, *modules: str) -> None:
@@ -35,5 +25,5 @@ def require_extra(tool: str, extra: str, purpose: str, *modules: str) -> None:
     if missing:
         raise ToolError(
             f"{purpose} needs {' and '.join(missing)}; install the [{extra}] extra: "
-            f"pip install ./packages/manifest-common './packages/{tool}[{extra}]'"
+            f"add './packages/{tool}[{extra}]' to the command that installed the tool"
         )

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from manifest_common.disk.files import StrPath, absolute, read_json_object
 from manifest_common.errors import ToolError
-from manifest_common.files import StrPath, absolute, read_json_object
 
 SCHEMA = 1
 SUFFIX = ".manifest.json"
@@ -159,6 +159,16 @@ class Manifest:
                 for c in get(data, "checks", list, [])
             ),
         )
+
+
+class CheckFailed(ToolError):
+    """A check was missed. `manifest` describes the rejected result, where one was kept."""
+
+    exit_code = 3
+
+    def __init__(self, message: str, manifest: Manifest | None = None) -> None:
+        super().__init__(message)
+        self.manifest = manifest
 
 
 def plain(value: Any) -> Any:

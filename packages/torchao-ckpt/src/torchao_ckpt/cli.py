@@ -7,13 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from manifest_common import CheckFailed, UsageError, command, console
-from manifest_common.shards import DEFAULT_MAX_SHARD_SIZE
-from manifest_common.sizes import format_size
-from torchao_ckpt import reports
-from torchao_ckpt.errors import UnsupportedTypeError
-from torchao_ckpt.schemes import INT8, TYPES
-from torchao_ckpt.selection import Recipe, Skip, summarize_skips
+from ckpt_run.format.errors import UnsupportedTypeError
+from ckpt_run.format.schemes import INT8, TYPES
+from manifest_common import CheckFailed, UsageError
+from manifest_common.disk.sizes import format_size
+from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
+from manifest_common.terminal import command, console
+from torchao_ckpt.commands import reports
+from torchao_ckpt.selection.recipe import Recipe, Skip, summarize_skips
 
 app = typer.Typer(
     **command.app_settings(
@@ -118,7 +119,11 @@ def quantize(
         )
     except UnsupportedTypeError as error:
         raise UsageError(str(error)) from error
-    from torchao_ckpt.quantizing import plan_quantization, quantize_checkpoint, require_consistent
+    from torchao_ckpt.commands.quantizing import (
+        plan_quantization,
+        quantize_checkpoint,
+        require_consistent,
+    )
 
     if dry_run:
         require_consistent(recipe, calib, eval_data, (max_kl, min_cosine), max_error, not no_verify)
@@ -169,7 +174,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Describe a checkpoint from its headers."""
-    from torchao_ckpt.inspection import inspect_checkpoint
+    from torchao_ckpt.commands.inspection import inspect_checkpoint
 
     found = inspect_checkpoint(model, revision=revision)
     data = found.to_dict(tensors)
@@ -190,7 +195,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Measure KL, top-1 agreement and perplexity against the source."""
-    from torchao_ckpt.comparison import compare_checkpoints
+    from torchao_ckpt.commands.comparison import compare_checkpoints
 
     fidelity = compare_checkpoints(model, quantized, data, device=device, revision=revision)
     checks, figures = fidelity.checks(max_kl, min_cosine), fidelity.to_dict()
@@ -211,7 +216,7 @@ def dequantize(
     as_json: Json = False,
 ) -> None:
     """Write a quantized checkpoint's values as a plain checkpoint."""
-    from torchao_ckpt.dequantizing import dequantize_checkpoint
+    from torchao_ckpt.commands.dequantizing import dequantize_checkpoint
 
     manifest = dequantize_checkpoint(
         quantized,

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from manifest_common import ToolError
-from manifest_common.headers import TensorInfo, TensorSpec, encode_header
-from manifest_common.shards import write_index
+from manifest_common.model.headers import TensorInfo, TensorSpec, encode_header
+from manifest_common.model.shards import write_index
 
 _SLAB_BYTES = 4 * 2**20
 DTYPES = {

@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import normalize
 
 from ckpt_prune.scoring.stack import Batch, Stack
-from manifest_common import console
+from manifest_common.terminal import console
 
 
 def boundary_distances(stack: Stack, batches: Sequence[Batch]) -> list[list[float]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ckpt_prune.quality import Quality
+from ckpt_prune.scoring.quality import Quality
 from ckpt_prune.scoring.stack import Batch, Stack
 
 # Logits are computed this many positions at a time: a row of them can be a megabyte.

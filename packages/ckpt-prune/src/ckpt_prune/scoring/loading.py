@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 import transformers
 
-from ckpt_prune.anatomy import Anatomy
 from ckpt_prune.scoring.stack import Stack
-from manifest_common.devices import require_device
+from ckpt_prune.structure.anatomy import Anatomy
+from manifest_common.disk.files import write_json
 from manifest_common.errors import ToolError, UsageError
-from manifest_common.files import write_json
-from manifest_common.layout import CONFIG, WEIGHTS
-from manifest_common.shards import write_index
+from manifest_common.model.layout import CONFIG, WEIGHTS
+from manifest_common.model.shards import write_index
+from manifest_common.terminal.devices import require_device
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 # AutoModel builds a pooler that checkpoints with another head never had. Scoring does not use it.

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from ckpt_prune.anatomy import Anatomy
-from ckpt_prune.calibration import Split, Tokens, count_tokens
-from ckpt_prune.candidates import Drop, propose
-from ckpt_prune.quality import Quality
+from ckpt_prune.cuts.candidates import Drop, propose
+from ckpt_prune.cuts.selection import Search
+from ckpt_prune.scoring.calibration import Split, Tokens, count_tokens
 from ckpt_prune.scoring.influence import boundary_distances
 from ckpt_prune.scoring.judge import Judge, compare
 from ckpt_prune.scoring.loading import load_stack
+from ckpt_prune.scoring.quality import Quality
 from ckpt_prune.scoring.repair import Stored, Weights, fit_repair, substituted
 from ckpt_prune.scoring.stack import Stack
-from ckpt_prune.selection import Search
-from manifest_common import console
+from ckpt_prune.structure.anatomy import Anatomy
+from manifest_common.terminal import console
 
 # The best cut before repair is not always the best after it.
 FINALISTS = 2

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt_prune.calibration import Tokens
+from ckpt_prune.scoring.calibration import Tokens
 from manifest_common.errors import ToolError
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from coreml_export_llm.network.attention import attend
-from coreml_export_llm.network.delta import gated_delta
 from coreml_export_llm.network.graph import Graph, Value
+from coreml_export_llm.network.mixers.attention import attend
+from coreml_export_llm.network.mixers.delta import gated_delta
 from coreml_export_llm.network.sequence import Sequence
 from coreml_export_llm.source.architecture import Attention
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manifest_common import ToolError
-from manifest_common.headers import TensorInfo
+from manifest_common.model.headers import TensorInfo
 
 Floats = NDArray[np.float32]
 Stored = Literal["float", "float8", "int8", "int4"]

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from coreml_export_llm.source.matrices import FLOAT_TYPES, Matrix, Stored
-from manifest_common import Checkpoint, ToolError, console
-from manifest_common.files import parse_json_object
-from manifest_common.headers import TensorInfo
+from manifest_common import Checkpoint, ToolError
+from manifest_common.disk.files import parse_json_object
+from manifest_common.model.headers import TensorInfo
+from manifest_common.terminal import console
 
 DATA = "._weight_qdata"
 _FORMAT_VERSION = 1

@@ -12,7 +12,7 @@ from coreml_export_llm.source import quantized
 from coreml_export_llm.source.architecture import Architecture
 from coreml_export_llm.source.matrices import FLOAT_TYPES, Floats, Matrix, read_floats, read_raw
 from manifest_common import Checkpoint, ToolError
-from manifest_common.headers import TensorInfo
+from manifest_common.model.headers import TensorInfo
 
 _PREFIXES = (
     "model.",

@@ -17,12 +17,12 @@ import numpy as np
 import pytest
 import torch
 
-from coreml_run.apple import import_coremltools
+from coreml_run.engine.model import Model
+from coreml_run.engine.ops import OPS
+from coreml_run.engine.ops.control_flow import TensorList
+from coreml_run.engine.ops.indexing import IndexOutOfBounds
 from coreml_run.errors import RunError
-from coreml_run.model import Model
-from coreml_run.ops import OPS
-from coreml_run.ops.control_flow import TensorList
-from coreml_run.ops.indexing import IndexOutOfBounds
+from coreml_run.mlpackage.apple import import_coremltools
 
 _MACOS = (26, 0)
 # Passes that are slow to set up, each with an op without which it has nothing to rewrite.

@@ -16,7 +16,7 @@ import torch
 
 from coreml_run.conformance.bridge import Bridge, Trace
 from coreml_run.conformance.results import Journal, Outcome, Result
-from coreml_run.ops import OPS
+from coreml_run.engine.ops import OPS
 
 # How many passing cases a worker reruns with an op made wrong before it gives up on that op.
 _ATTEMPTS = 40

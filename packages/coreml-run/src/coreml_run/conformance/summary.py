@@ -54,7 +54,7 @@ class Summary:
         return problems + self._shortfalls() if self.whole else problems
 
     def unproven_ops(self) -> list[str]:
-        from coreml_run.ops import OPS
+        from coreml_run.engine.ops import OPS
 
         return sorted(set(OPS) - self.ops_caught() - NOT_RUN - NOT_NOTICED)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from manifest_common import ToolError
-from manifest_common.files import member, parse_json_object
-from manifest_common.models import ModelSource
+from manifest_common.disk.files import member, parse_json_object
+from manifest_common.model.source import ModelSource
 
 # The config's switch -> our name, in the order in which sentence-transformers concatenates them.
 _SWITCHES = {

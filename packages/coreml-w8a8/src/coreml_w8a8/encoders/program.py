@@ -14,12 +14,11 @@ import torch
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Function, Program, types
 
+from coreml_w8a8.encoders.families import ACTIVATIONS
 from manifest_common import ToolError
 
-from .families import ACTIVATIONS
-
 if TYPE_CHECKING:
-    from .planning import EncoderPlan
+    from coreml_w8a8.encoders.conversion_plan import EncoderPlan
 
 Var = Any  # A MIL variable; coremltools ships no types.
 

@@ -13,11 +13,10 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
+from coreml_w8a8.encoders.conversion_plan import EncoderPlan
+from coreml_w8a8.encoders.pooling import Dense
 from manifest_common import Checkpoint, Row, ToolError
-from manifest_common.layout import CONFIG, TOKENIZER_FILES, WEIGHTS
-
-from .planning import EncoderPlan
-from .pooling import Dense
+from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, WEIGHTS
 
 _CLASSES = {
     "classify": "AutoModelForSequenceClassification",

@@ -1,0 +1,1 @@
+"""`build`, `stats` and their library functions."""

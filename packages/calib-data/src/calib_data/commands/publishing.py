@@ -1,0 +1,94 @@
+"""Write a calibration set, its holdout and their manifests."""
+
+import os
+from contextlib import ExitStack
+from typing import Any
+
+from calib_data.commands.preparing import Job
+from calib_data.options import Options
+from calib_data.rows import writers
+from calib_data.rows.calibration_set import CalibrationSet
+from calib_data.sources.resolving import Data
+from manifest_common import Manifest, Output, UsageError
+from manifest_common.artifacts.rows import KIND
+from manifest_common.disk.files import StrPath
+from manifest_common.model.layout import CONFIG, TOKENIZER_FILES
+from manifest_common.terminal import console
+
+
+def build(
+    data: Data,
+    tokenizer: StrPath,
+    output: StrPath,
+    *,
+    revision: str | None = None,
+    holdout_output: StrPath | None = None,
+    force: bool = False,
+    **options: Any,
+) -> Manifest:
+    """Write a calibration set to a `.jsonl`, `.npz` or `.txt` file. See `prepare` for the rest."""
+    _, manifest = run_build(
+        data, tokenizer, revision, Options(**options), output, holdout_output, force
+    )
+    assert manifest is not None
+    return manifest
+
+
+def run_build(
+    data: Data,
+    tokenizer: StrPath,
+    revision: str | None,
+    options: Options,
+    output: StrPath | None,
+    holdout_output: StrPath | None,
+    force: bool,
+) -> tuple[CalibrationSet, Manifest | None]:
+    """Write the files that are named. Without `output`, the caller streams the rows."""
+    if bool(options.holdout) != (holdout_output is not None):
+        raise UsageError("--holdout N and --holdout-output FILE go together")
+    paths = {"holdout": holdout_output, "calibration": output}
+    targets = {
+        part: (path, writers.writer_for(path)) for part, path in paths.items() if path is not None
+    }
+    if len({os.path.realpath(path).casefold() for path, _ in targets.values()}) < len(targets):
+        raise UsageError("--holdout-output and --output name the same file")
+
+    job = Job(data, tokenizer, revision, options)
+    model = job.tokenizer.source
+    protected = [
+        *(source.path for source in job.sources),
+        *options.exclude,
+        options.chat_template,
+        *(model.folder / name for name in model.side_files((CONFIG, *TOKENIZER_FILES))),
+    ]
+    with ExitStack() as stack:
+        outputs = {
+            part: stack.enter_context(Output(path, KIND, force=force, inputs=protected))
+            for part, (path, _) in targets.items()
+        }
+        rows = job.run()
+        sets = {"calibration": rows, "holdout": rows.holdout or rows}
+        # Both are written before either is published, so a failure cannot leave an unmatched pair.
+        for part, out in outputs.items():
+            with out.staging.open("wb") as file:
+                targets[part][1](sets[part], file)
+        described = job.describe_inputs() if outputs else []
+        manifests = {
+            part: out.publish(
+                "calib-data",
+                inputs=described,
+                options=options.for_manifest(),
+                libraries=job.libraries,
+                results={"part": part, **_results(sets[part], targets[part][1])},
+            )
+            for part, out in outputs.items()
+        }
+    if rows.holdout:
+        console.note(f"held out {len(rows.holdout):,} rows in {holdout_output}")
+    return rows, manifests.get("calibration")
+
+
+def _results(rows: CalibrationSet, writer: writers.Writer) -> dict[str, Any]:
+    if writer is not writers.write_npz:
+        return rows.results
+    return rows.results | {"tokens": rows.results["tokens"] | {"padded": len(rows) * rows.seq_len}}

@@ -1,0 +1,1 @@
+"""The chosen records as rows, and their file formats."""

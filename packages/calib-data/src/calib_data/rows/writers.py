@@ -1,0 +1,56 @@
+"""The output formats: JSON Lines, `.npz` and text."""
+
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import orjson
+
+from calib_data.rows.calibration_set import CalibrationSet
+from manifest_common import UsageError
+from manifest_common.disk.files import StrPath
+
+Writer = Callable[[CalibrationSet, BinaryIO], None]
+
+
+def write_jsonl(rows: CalibrationSet, file: BinaryIO) -> None:
+    flags = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+    for row in rows.rows:
+        file.write(orjson.dumps(rows.row_arrays(row), option=flags))
+
+
+def write_npz(rows: CalibrationSet, file: BinaryIO) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in rows.arrays().items():
+            # A bare ZipInfo has a fixed date, so the same rows give the same bytes.
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def write_text(rows: CalibrationSet, file: BinaryIO) -> None:
+    """llama.cpp tokenizes the file again and adds the BOS itself, so the frame is left out."""
+    opening, closing = rows.tokenizer.single.specials
+    bodies = []
+    for row in rows.rows:
+        ids = row.ids.tolist()
+        start = len(opening) if ids[: len(opening)] == opening else 0
+        stop = len(ids) - len(closing) if ids[len(ids) - len(closing) :] == closing else len(ids)
+        bodies.append(ids[start:stop])
+    if rows.packed:  # a row's end may fall inside a character
+        bodies = [[token for body in bodies for token in body]]
+    for body in bodies:
+        text = rows.tokenizer.decode(body).replace("\ufffd", "")
+        file.write(text.removesuffix("\n").encode() + b"\n")
+
+
+_WRITERS: dict[str, Writer] = {".jsonl": write_jsonl, ".npz": write_npz, ".txt": write_text}
+
+
+def writer_for(path: StrPath) -> Writer:
+    if writer := _WRITERS.get(Path(path).suffix.lower()):
+        return writer
+    raise UsageError(
+        f"{path}: the output's name must end in .jsonl, .npz or .txt; without -o, rows go to stdout"
+    )

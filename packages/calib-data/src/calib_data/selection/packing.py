@@ -1,0 +1,106 @@
+"""Join documents into rows of exactly `seq_len` tokens."""
+
+import hashlib
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from calib_data.options import Options
+from calib_data.records.token_ids import IdArray
+from calib_data.selection.scanning import Entry
+from calib_data.tokens.tokenizer import ModelTokenizer
+from manifest_common import ToolError
+
+# A sample takes this many rows' worth of a document before it turns to the next document.
+_ROWS_PER_SPAN = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Tokens `start` to `stop` of a record, which take up `size` places when packed."""
+
+    entry: Entry
+    start: int
+    stop: int
+    size: int
+
+
+class Packer:
+    def __init__(self, tokenizer: ModelTokenizer, options: Options, seq_len: int) -> None:
+        opening, closing = tokenizer.single.specials
+        per_row, per_document = options.bos == "row", options.bos == "document"
+        separator = _separator(tokenizer, options.separator)
+        self._row_frame = _arrays(opening, closing) if per_row else _arrays([], [])
+        self._before, self._after = (
+            _arrays(opening, closing + separator * (closing != separator))
+            if per_document
+            else _arrays([], separator)
+        )
+        self._overhead = len(self._before) + len(self._after)
+        self.capacity = seq_len - sum(map(len, self._row_frame))
+        self.span = _ROWS_PER_SPAN * self.capacity
+
+    def worth(self, entry: Entry) -> int:
+        return len(entry.tokens.ids) + self._overhead
+
+    def whole(self, entry: Entry) -> Piece:
+        return Piece(entry, 0, len(entry.tokens.ids), self.worth(entry))
+
+    def pieces(self, entries: list[Entry], amount: int) -> list[Piece]:
+        """Exactly `amount` tokens: short records whole, and a seeded stretch of long ones."""
+        worths = np.array([self.worth(entry) for entry in entries], np.int64)
+        sizes = np.zeros_like(worths)
+        for turn in itertools.count(1):
+            wanted = np.minimum(worths, turn * self.span) - sizes
+            left = amount - sizes.sum()
+            if not left or not wanted.any():
+                break
+            sizes += np.clip(left - (wanted.cumsum() - wanted), 0, wanted)
+        return [self._piece(e, int(size)) for e, size in zip(entries, sizes, strict=True) if size]
+
+    def _piece(self, entry: Entry, size: int) -> Piece:
+        total = len(entry.tokens.ids)
+        length = min(total, size - self._overhead if size > self._overhead else size)
+        start = 0
+        if total > self.span:
+            chance = int.from_bytes(hashlib.sha256(entry.key).digest()[:8])
+            start = chance % (total - length + 1)
+        return Piece(entry, start, start + length, size)
+
+    def pack(self, pieces: list[Piece], *, keep_tail: bool) -> tuple[list[IdArray], int]:
+        """The rows, and the number of tokens left over after the last."""
+        parts: list[IdArray] = []
+        for piece in pieces:
+            body = piece.entry.tokens.ids[piece.start : piece.stop]
+            if piece.size == len(body):
+                parts.append(body)
+            else:
+                parts.append(np.concatenate([self._before, body, self._after])[: piece.size])
+        stream = np.concatenate(parts) if parts else np.zeros(0, np.int32)
+        count, tail = divmod(len(stream), self.capacity)
+        opening, closing = self._row_frame
+        bodies = stream[: count * self.capacity].reshape(count, self.capacity)
+        rows = list(np.hstack([np.tile(opening, (count, 1)), bodies, np.tile(closing, (count, 1))]))
+        if tail and keep_tail:
+            return [*rows, np.concatenate([opening, stream[-tail:], closing])], 0
+        return rows, tail
+
+
+def _arrays(first: list[int], second: list[int]) -> tuple[IdArray, IdArray]:
+    return np.array(first, np.int32), np.array(second, np.int32)
+
+
+def _separator(tokenizer: ModelTokenizer, text: str | None) -> list[int]:
+    if not text:
+        return []
+    if text == "eos":
+        end = tokenizer.token_id("eos")
+        found = tokenizer.single.specials[-1][:1] if end is None else [end]
+    else:
+        found = tokenizer.backend.encode(text, add_special_tokens=False).ids
+    if not found:
+        raise ToolError(
+            f"this tokenizer has no token for --separator {text!r}; choose another or leave it out"
+        )
+    return found

@@ -1,0 +1,88 @@
+"""One pass over the sources, giving each record with where it came from."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from calib_data.options import Options
+from calib_data.records import columns, recognition
+from calib_data.records.recognition import Parser, Record
+from calib_data.sources.resolving import OpenSource, Part
+from calib_data.tally import BadRow, Tally, counted
+from calib_data.tokens.encoding import Encoded
+from manifest_common import ToolError
+
+# Rows looked at before a file's text column is chosen.
+_HEAD_ROWS = 32
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """A record on its way through selection."""
+
+    record: Record
+    source: int
+    part: Part
+    line: int
+    stratum: str
+    position: int  # among all records of all sources
+    key: bytes = b""  # its place in the seeded order
+    encoded: Encoded | BadRow | None = None
+
+    @property
+    def tokens(self) -> Encoded:
+        assert isinstance(self.encoded, Encoded), "only admitted records have tokens"
+        return self.encoded
+
+    @property
+    def where(self) -> str:
+        return self.part.where(self.line)
+
+
+def read_entries(
+    sources: Sequence[OpenSource],
+    options: Options,
+    tally: Tally,
+    *,
+    can_chat: bool,
+    vocab_size: int,
+) -> Iterator[Entry]:
+    position, stratify = itertools.count(), tuple(options.stratify)
+    for index, source in enumerate(sources):
+        if source.passed_over:
+            files = counted(len(source.passed_over), "file")
+            tally.warn(
+                f"{source.name}: passed over {files} of other kinds, "
+                f"such as {source.passed_over[0]}"
+            )
+        left = options.max_records
+        for part in source.parts():
+            rows = itertools.islice(part.rows, left)
+            head = list(itertools.islice(rows, _HEAD_ROWS))
+            parser = Parser(
+                options, can_chat=can_chat, vocab_size=vocab_size, head=[row for _, row in head]
+            )
+            for remark in parser.remarks():
+                tally.note(f"{source.name}: {remark}")
+            for line, row in itertools.chain(head, rows):
+                if left is not None:
+                    left -= 1
+                try:
+                    found = parser.parse(row)
+                    stratum = columns.stratum_of(row, stratify) if stratify and found else ""
+                    recognition.utf8(stratum)
+                except BadRow as problem:
+                    tally.read[index] += 1
+                    tally.invalid(part.where(line), problem)
+                    continue
+                except RecursionError:
+                    raise ToolError(f"{part.where(line)} is nested too deeply") from None
+                tally.read[index] += len(found) or 1
+                if not found:
+                    tally.dropped["empty"] += 1
+                for record in found:
+                    yield Entry(record, index, part, line, stratum, next(position))
+            if left == 0:
+                break
+        if not tally.read[index]:
+            raise ToolError(f"{source.path or source.name} holds no records")

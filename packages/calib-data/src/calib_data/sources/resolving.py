@@ -1,0 +1,268 @@
+"""Resolve what the user named into files and streams, and read records from them."""
+
+import hashlib
+import itertools
+import lzma
+import os
+import re
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from calib_data.options import Format, Options, Source
+from calib_data.records import columns
+from calib_data.records.recognition import KNOWN_COLUMNS
+from calib_data.sources import arrow, jsonfiles, npz, tables
+from calib_data.sources.textfiles import NumberedRows, TextFile, read_text
+from manifest_common import ToolError, UsageError
+from manifest_common.artifacts import inputs
+from manifest_common.disk.files import absolute
+from manifest_common.disk.hashing import hash_file, list_files, tree_digest
+from manifest_common.manifest import SUFFIX, Input
+
+Data = Source | os.PathLike[str] | Iterable[Any]
+
+_HUB = re.compile(r"hf:(?://datasets/)?([^:@]+)(?:@([^:]+))?(?::([^:]*))?(?::([^:]+))?")
+_COMPRESSED = (".gz", ".bz2", ".xz")
+_FORMATS: dict[str, Format] = {
+    ".txt": "text",
+    ".text": "text",
+    ".raw": "text",
+    ".md": "text",
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".npz": "npz",
+}
+_NOT_DATA = ("readme.md", "license.txt", "license.md", "dataset_info.json", "dataset_infos.json")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file or stream of a source."""
+
+    name: str
+    unit: str  # what its rows' numbers count
+    rows: NumberedRows
+
+    def where(self, number: int) -> str:
+        return f"{self.name} {self.unit} {number}"
+
+
+class OpenSource(ABC):
+    """A source that was found to exist. `name` holds no folder, so it can go in a manifest."""
+
+    name: str
+    path: Path | None = None
+    passed_over: tuple[str, ...] = ()
+
+    @abstractmethod
+    def parts(self) -> Iterator[Part]: ...
+
+    def describe(self, role: str) -> Input:
+        return Input(role)
+
+
+def as_sources(data: Data) -> list[Source]:
+    """Strings are records and `Path`s are files, so neither is ever taken for the other."""
+    if isinstance(data, str | bytes):
+        raise UsageError(
+            "a bare string is ambiguous; pass [text] for one record, "
+            "Path(name) for a file or Source('hf:NAME') for a Hub data set"
+        )
+    items = data if isinstance(data, list | tuple) else [data]
+    named = [item for item in items if isinstance(item, Source | os.PathLike)]
+    if not named:
+        return [Source(cast(Iterable[Any], data))]
+    if len(named) < len(items):
+        raise UsageError("the list mixes sources with records; wrap the records as Source([...])")
+    return [item if isinstance(item, Source) else Source(item) for item in named]
+
+
+def open_source(source: Source, options: Options) -> OpenSource:
+    if not isinstance(source.data, str | os.PathLike):
+        return _Objects(source.data)
+    spec = os.fspath(source.data)
+    path = Path(spec)
+    if spec == "-":
+        return _Pipe(None, options)
+    if spec and os.path.lexists(spec):
+        return _Files(path, options) if path.is_file() or path.is_dir() else _Pipe(path, options)
+    if match := _HUB.fullmatch(spec):
+        name, revision, config, split = match.groups()
+        return _Hub(name, revision, config or options.config, split or options.split)
+    could_be_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", spec) and not _format_of(path)
+    hint = f"; for the Hub data set of that name, write hf:{spec}" if could_be_hub else ""
+    raise ToolError(f"{spec or repr(spec)} does not exist{hint}")
+
+
+class _Objects(OpenSource):
+    name = "python"
+
+    def __init__(self, data: Iterable[Any]) -> None:
+        if isinstance(data, Mapping):
+            if "input_ids" not in data:
+                raise UsageError(
+                    f"expected records, and got a mapping of {columns.listing(data)}; "
+                    "pass one split of it, or a list of rows"
+                )
+            data = [data]  # what a tokenizer returns for a batch
+        elif hasattr(data, "itertuples"):  # iterating a DataFrame would give its column names
+            frame: Any = data
+            data = frame.astype(object).where(frame.notna(), None).to_dict("records")
+        try:
+            self._items = iter(data)
+        except TypeError:
+            raise UsageError(f"cannot read records from a {type(data).__name__}") from None
+
+    def parts(self) -> Iterator[Part]:
+        yield Part("the data's", "item", enumerate(self._items))
+
+
+class _Hub(OpenSource):
+    def __init__(self, name: str, revision: str | None, config: str | None, split: str) -> None:
+        self.name = f"hf:{name}:{config or ''}:{split}"
+        self._id, self._revision, self._config, self._split = name, revision, config, split
+
+    def parts(self) -> Iterator[Part]:
+        yield Part(
+            self.name, "row", arrow.read_hub(self._id, self._config, self._split, self._revision)
+        )
+
+    def describe(self, role: str) -> Input:
+        return Input(role, hub_id=self._id, revision=self._revision)
+
+
+class _Pipe(OpenSource):
+    """Stdin or a named pipe. It can be read only once, so it is hashed on the way."""
+
+    def __init__(self, fifo: Path | None, options: Options) -> None:
+        self.name = fifo.name if fifo else "stdin"
+        self._options, self._hash, self._complete = options, hashlib.sha256(), False
+        self._stream = fifo.open("rb") if fifo else inputs.stdin_bytes()
+        self._owned = fifo is not None
+        self._first = self._stream.read(1)
+        if not self._first:
+            raise ToolError(f"{fifo} is empty" if fifo else inputs.NOTHING_UPSTREAM)
+
+    def read(self, size: int) -> bytes:
+        data, self._first = self._first + self._stream.read(size - len(self._first)), b""
+        self._hash.update(data)
+        self._complete = not data
+        return data
+
+    def parts(self) -> Iterator[Part]:
+        try:
+            yield Part(
+                self.name, "line", _read_stream(cast(BinaryIO, self), self.name, self._options)
+            )
+        finally:
+            if self._owned:
+                self._stream.close()
+
+    def describe(self, role: str) -> Input:
+        return Input(role, sha256=self._hash.hexdigest() if self._complete else None)
+
+
+class _Files(OpenSource):
+    path: Path
+
+    def __init__(self, path: Path, options: Options) -> None:
+        self.path, self.name, self._options = path, absolute(path).name, options
+        self._files = [path]
+        if path.is_dir():
+            saved = arrow.saved_dataset_files(path, options.split)
+            self._files = self._data_files() if saved is None else saved
+
+    def _data_files(self) -> list[Path]:
+        names = [
+            name
+            for name in list_files(self.path)
+            if not re.search(r"(^|/)\.", name) and not name.endswith(SUFFIX)
+        ]
+        wanted = {name: self._is_data(self.path / name) for name in names}
+        self.passed_over = tuple(name for name in names if not wanted[name])
+        if not any(wanted.values()):
+            raise ToolError(
+                f"{self.path} holds no {', '.join(_FORMATS)} files; "
+                "--format text reads files with other endings"
+            )
+        return [self.path / name for name in names if wanted[name]]
+
+    def _is_data(self, file: Path) -> bool:
+        known, forced = _format_of(file), self._options.format
+        readable = known in (None, forced) if forced else known is not None
+        return readable and file.is_file() and file.name.lower() not in _NOT_DATA
+
+    def parts(self) -> Iterator[Part]:
+        for file in self._files:
+            kind = self._options.format or _format_of(file)
+            if kind == "npz":
+                yield Part(str(file), "row", enumerate(npz.read_npz(file), 1))
+            elif kind in ("parquet", "arrow"):
+                yield Part(
+                    str(file), "row", arrow.read_arrow(file, str(file), parquet=kind == "parquet")
+                )
+            else:
+                with file.open("rb") as stream:
+                    yield Part(str(file), "line", _read_stream(stream, str(file), self._options))
+
+    def describe(self, role: str) -> Input:
+        if self.path.is_file():
+            return inputs.describe(role, self.path)
+        digests = {f.relative_to(self.path).as_posix(): hash_file(f) for f in self._files}
+        return Input(role, absolute(self.path), sha256=tree_digest(digests).sha256)
+
+
+def _suffix(path: Path) -> str:
+    name = Path(path.name.lower())
+    return (Path(name.stem) if name.suffix in _COMPRESSED else name).suffix
+
+
+def _format_of(path: Path) -> Format | None:
+    return _FORMATS.get(_suffix(path))
+
+
+def _read_stream(stream: BinaryIO, name: str, options: Options) -> NumberedRows:
+    try:
+        file = TextFile(stream, name, options.encoding)
+        known = _column_names(options)
+        kind = options.format or _format_by_content(file, _format_of(Path(name)), known)
+        if kind == "text":
+            yield from read_text(file, options.text_unit)
+        elif kind == "json":
+            yield from jsonfiles.read_json(file, lines_expected=_suffix(Path(name)) != ".json")
+        elif kind in ("csv", "tsv"):
+            yield from tables.read_table(file, "," if kind == "csv" else "\t", known)
+        else:
+            raise ToolError(f"{kind} cannot be read from a pipe; give its file")
+    except UnicodeError as error:
+        raise ToolError(f"{name} is cut short or has another --encoding: {error}") from error
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        if getattr(error, "errno", None):  # the disk's fault, not the archive's
+            raise
+        raise ToolError(f"{name} is a damaged or incomplete archive: {error}") from error
+
+
+def _format_by_content(file: TextFile, named: Format | None, known: frozenset[str]) -> Format:
+    if named not in (None, "text"):
+        return named
+    if jsonfiles.looks_like_json(file, sure=named == "text"):
+        return "json"
+    # Excel's "Unicode Text" export is a table in a .txt file.
+    return "csv" if tables.looks_like_table(file, known) else "text"
+
+
+def _column_names(options: Options) -> frozenset[str]:
+    """Names that mark a row of a table as its header."""
+    template = columns.Template(options.template).columns if options.template else ()
+    asked = itertools.chain(options.text_column, options.stratify, template)
+    return KNOWN_COLUMNS | set(map(columns.fold, asked))

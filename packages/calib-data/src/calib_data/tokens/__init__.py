@@ -1,0 +1,1 @@
+"""Records as token ids."""

@@ -1,0 +1,1 @@
+"""`measure`, `validate`, `score` and `prune`."""

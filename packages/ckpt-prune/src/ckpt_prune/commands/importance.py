@@ -1,0 +1,68 @@
+"""`score`: how much each layer changes the hidden state."""
+
+from dataclasses import dataclass
+
+from ckpt_prune.commands.pruning import open_prunable
+from ckpt_prune.scoring.calibration import count_tokens, usable_rows
+from manifest_common.artifacts.inputs import one_stdin
+from manifest_common.artifacts.rows import read_rows
+from manifest_common.disk.files import StrPath
+from manifest_common.model.checkpoint import open_checkpoint
+
+
+@dataclass(frozen=True)
+class LayerScore:
+    """`influence` is the mean cosine distance from input to output. Rank 1 has the least."""
+
+    index: int
+    type: str
+    influence: float
+    rank: int
+
+
+@dataclass(frozen=True)
+class SpanScore:
+    """Of all runs of `length` layers, the one with the least influence as a whole."""
+
+    length: int
+    first: int
+    influence: float
+
+
+@dataclass(frozen=True)
+class Scores:
+    tokens: int
+    layers: list[LayerScore]
+    spans: list[SpanScore]
+
+
+def score(
+    model: StrPath,
+    calib: StrPath,
+    *,
+    revision: str | None = None,
+    device: str = "cpu",
+    dtype: str = "float32",
+) -> Scores:
+    """Run the model on calibration rows and score its layers. Needs the `[score]` extra."""
+    one_stdin(model, calib)
+    anatomy = open_prunable(model, revision)
+    rows = usable_rows(anatomy, read_rows(calib))
+    if anatomy.checkpoint.source.hub_id:
+        open_checkpoint(anatomy.checkpoint.source)
+
+    from ckpt_prune.scoring.influence import boundary_distances
+    from ckpt_prune.scoring.loading import load_stack
+
+    stack = load_stack(anatomy, device, dtype)
+    distances, depth = boundary_distances(stack, stack.batches(rows)), anatomy.depth
+    ranked = sorted(range(depth), key=lambda i: distances[i][i + 1])
+    spans = []
+    for length in range(2, depth // 2 + 1):
+        influence, first = min((distances[i][i + length], i) for i in range(depth - length + 1))
+        spans.append(SpanScore(length, first, round(influence, 6)))
+    layers = [
+        LayerScore(i, anatomy.types[i], round(distances[i][i + 1], 6), ranked.index(i) + 1)
+        for i in range(depth)
+    ]
+    return Scores(count_tokens(rows), layers, spans)

@@ -1,0 +1,212 @@
+"""`prune`: decide, write, validate, measure, publish."""
+
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from ckpt_prune.commands.validation import find_problems, validate
+from ckpt_prune.copying.passes import Reader, crowds_memory
+from ckpt_prune.copying.writer import write_checkpoint
+from ckpt_prune.cuts.candidates import Drop
+from ckpt_prune.cuts.cut_plan import Plan, make_plan, require_prunable
+from ckpt_prune.cuts.selection import Search, Selection, select
+from ckpt_prune.scoring.calibration import Split, split, usable_rows
+from ckpt_prune.structure.anatomy import Anatomy
+from manifest_common.artifacts.inputs import one_stdin
+from manifest_common.artifacts.output import Output
+from manifest_common.artifacts.rows import Rows, read_rows
+from manifest_common.disk.background import in_background
+from manifest_common.disk.files import StrPath
+from manifest_common.disk.sizes import parse_size
+from manifest_common.errors import ToolError, UsageError
+from manifest_common.manifest import Check, Manifest
+from manifest_common.model.checkpoint import Checkpoint, open_checkpoint
+from manifest_common.model.layout import is_checkpoint_folder
+from manifest_common.model.remote import open_headers
+from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
+from manifest_common.terminal import console
+
+if TYPE_CHECKING:
+    from ckpt_prune.scoring.search import Outcome
+
+
+_REPAIR_NOTES = {
+    "discarded": "the repair did not improve the held-out rows, so it was left out",
+    "impossible": "the cut was not repaired: no projection before it can take the fit",
+}
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A request that has passed every check that needs no weights."""
+
+    anatomy: Anatomy
+    wanted: Drop | Search
+    draft: Plan  # the plan itself, unless a search is still to choose the layers
+    rows: Rows | None
+    split: Split | None
+    keep_vision: bool
+    shard_bytes: int
+
+    def reader(self, checkpoint: Checkpoint) -> Reader:
+        copied = [tensor.source for shard in self.draft.shards.values() for tensor in shard]
+        traffic = self.draft.nbytes + sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+        # Scoring reads the weights as well, so they should stay cached for it.
+        return Reader(checkpoint, copied, streaming=self.split is None and crowds_memory(traffic))
+
+    def decide(self, repair: bool, device: str, dtype: str) -> tuple[Plan, "Outcome | None"]:
+        if self.split is None or not self.wanted:
+            return self.draft, None
+        from ckpt_prune.scoring.search import find_cut
+
+        outcome = find_cut(self.anatomy, self.wanted, self.split, repair, device, dtype)
+        return make_plan(self.anatomy, outcome.dropped, self.keep_vision, self.shard_bytes), outcome
+
+
+def open_prunable(model: StrPath, revision: str | None) -> Anatomy:
+    """Open a checkpoint by its headers, refusing one that is unsupported or already broken."""
+    anatomy = Anatomy(open_headers(model, revision))
+    require_prunable(anatomy)
+    if problems := find_problems(anatomy):
+        raise ToolError(f"{anatomy.checkpoint.source.name} is not valid: {problems[0]}")
+    return anatomy
+
+
+def plan(
+    model: StrPath,
+    selection: Selection,
+    *,
+    calib: StrPath | None = None,
+    repair: bool = True,
+    keep_vision: bool = False,
+    max_shard_size: int | str = DEFAULT_MAX_SHARD_SIZE,
+    revision: str | None = None,
+    device: str = "cpu",
+    dtype: str = "float32",
+) -> Plan:
+    """Return what `prune` would write. The model is run only if scores must choose the layers."""
+    job = _prepare(model, selection, calib, keep_vision, max_shard_size, revision)
+    if not isinstance(job.wanted, Search):
+        return job.draft
+    open_checkpoint(job.anatomy.checkpoint.source)
+    return job.decide(repair, device, dtype)[0]
+
+
+def prune(
+    model: StrPath,
+    output: StrPath,
+    selection: Selection,
+    *,
+    calib: StrPath | None = None,
+    repair: bool = True,
+    keep_vision: bool = False,
+    max_shard_size: int | str = DEFAULT_MAX_SHARD_SIZE,
+    max_kl: float | None = None,
+    verify: bool = True,
+    revision: str | None = None,
+    device: str = "cpu",
+    dtype: str = "float32",
+    force: bool = False,
+) -> Manifest:
+    """Write `model` with fewer layers to the folder `output`, and return its manifest."""
+    if max_kl is not None and calib is None:
+        raise UsageError("--max-kl needs --calib: without rows, quality is not measured")
+    job = _prepare(model, selection, calib, keep_vision, max_shard_size, revision)
+    if max_kl is not None and not job.anatomy.is_generative:
+        raise UsageError(
+            "--max-kl is for models that predict the next token, and this one does not"
+        )
+    checkpoint = job.anatomy.checkpoint
+    inputs = [*checkpoint.files, job.rows.path if job.rows else None]
+    with Output(
+        output, "checkpoint", force=force, inputs=inputs, folder=is_checkpoint_folder
+    ) as out:
+        out.require_space(job.draft.nbytes)
+        if checkpoint.source.hub_id:
+            checkpoint = open_checkpoint(checkpoint.source)
+        reader = job.reader(checkpoint)
+        described = in_background(reader.describe)
+        chosen, outcome = job.decide(repair, device, dtype)
+        replaced = outcome.replaced if outcome else {}
+        digests = write_checkpoint(chosen, reader, out.staging, replaced)
+
+        report = validate(
+            out.staging, min_params=selection.min_params, max_params=selection.max_params
+        )
+        for problem in report.problems:
+            console.warn(problem)
+        checks = [Check.at_most("validation_problems", len(report.problems), 0), *report.checks]
+        options = {k: v for k, v in asdict(selection).items() if v is not None}
+        options |= {"keep_vision": keep_vision, "max_shard_size": job.shard_bytes}
+        if selection.drop_layers is not None:
+            options["drop_layers"] = chosen.dropped
+        results: dict[str, Any] = chosen.to_json() | {"quality_measured": outcome is not None}
+        if outcome:
+            written = out.staging if verify and not report.problems else None
+            results |= _measured(outcome, written, device, dtype)
+            options |= {"repair": repair, "verify": verify, "device": device, "dtype": dtype}
+            if max_kl is not None:
+                checks.append(Check.at_most("kl", results["fidelity"]["kl"], max_kl))
+        source = described.result()
+        checkpoint.require_unchanged()
+        manifest = out.publish(
+            "ckpt-prune",
+            inputs=[source, *([job.rows.source] if job.rows else [])],
+            options=options,
+            libraries=["torch", "transformers"] if outcome else [],
+            results=results,
+            checks=checks,
+            digests=digests,
+        )
+    _advise(chosen, outcome)
+    return manifest
+
+
+def _prepare(
+    model: StrPath,
+    selection: Selection,
+    calib: StrPath | None,
+    keep_vision: bool,
+    max_shard_size: int | str,
+    revision: str | None,
+) -> _Job:
+    one_stdin(model, calib)
+    if selection.drop is not None and calib is None:
+        raise UsageError(
+            "--drop needs --calib to score the layers; or name them with --drop-layers"
+        )
+    shard_bytes = parse_size(str(max_shard_size))
+    rows = None if calib is None else read_rows(calib)
+    anatomy = open_prunable(model, revision)
+    wanted = select(anatomy, selection, rows is not None, keep_vision)
+    example = wanted.example if isinstance(wanted, Search) else wanted
+    draft = make_plan(anatomy, example, keep_vision, shard_bytes)
+    parts = None if rows is None else split(usable_rows(anatomy, rows), rows.name)
+    return _Job(anatomy, wanted, draft, rows, parts, keep_vision, shard_bytes)
+
+
+def _measured(
+    outcome: "Outcome", written: StrPath | None, device: str, dtype: str
+) -> dict[str, Any]:
+    from ckpt_prune.scoring.search import measure_written
+
+    quality = outcome.quality
+    if written is not None:
+        quality = measure_written(Anatomy(open_checkpoint(written)), outcome, device, dtype)
+    fidelity = quality.to_dict()
+    if outcome.reference.perplexity is not None:
+        fidelity["reference_perplexity"] = outcome.reference.perplexity
+    return {"fidelity": fidelity, "scoring": outcome.report}
+
+
+def _advise(chosen: Plan, outcome: "Outcome | None") -> None:
+    if not chosen.dropped:
+        console.note("every layer was kept")
+    elif outcome is None:
+        advice = "layers were cut by position, so quality was not measured (--calib measures it)"
+        if chosen.dropped[-1] > chosen.kept[-1]:
+            advice += "; a model that loses its last layers needs fine-tuning afterwards"
+        console.warn(advice)
+    elif note := _REPAIR_NOTES.get(outcome.report["repair"]):
+        console.note(note)
+    if "auto_map" in chosen.config:
+        console.note("config.json has an auto_map; the code files that it names are not copied")

@@ -1,0 +1,1 @@
+"""Writing a planned cut at disk speed."""

@@ -1,0 +1,67 @@
+"""Carry out a plan: copy byte ranges through one small buffer, hashing them on the way."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ckpt_prune.copying.passes import CHUNK_BYTES, Reader, release
+from ckpt_prune.cuts.cut_plan import Copy, Plan
+from manifest_common.disk.files import write_json
+from manifest_common.disk.hashing import Digest
+from manifest_common.model.headers import encode_header
+from manifest_common.model.layout import CONFIG
+from manifest_common.model.shards import copy_files, write_index
+from manifest_common.model.source import ModelSource
+from manifest_common.terminal import console
+
+_TEMPLATE, _PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
+
+
+def write_checkpoint(
+    plan: Plan, reader: Reader, folder: Path, replaced: Mapping[str, bytes]
+) -> dict[str, Digest]:
+    """Write the planned files and return the shards' digests.
+
+    `replaced` holds new bytes for some tensors, under their names in the source.
+    """
+    source = reader.checkpoint.source
+    write_json(folder / CONFIG, plan.config)
+    copy_files(source, plan.side_files, folder)
+    if "vision" in plan.removed:
+        _adopt_chat_template(source, folder)
+    write_index(folder, plan.shards)
+    return {
+        name: _write_shard(folder / name, tensors, plan.metadata, reader, replaced)
+        for name, tensors in plan.shards.items()
+    }
+
+
+def _write_shard(
+    path: Path,
+    tensors: Sequence[Copy],
+    metadata: Mapping[str, str],
+    reader: Reader,
+    replaced: Mapping[str, bytes],
+) -> Digest:
+    header = encode_header(tensors, metadata)
+    digest = hashlib.sha256(header)
+    # One thread does it all, since the input is being hashed on another.
+    with path.open("wb") as file:
+        file.write(header)
+        for tensor in console.track(tensors, f"Writing {path.name}", len(tensors)):
+            new = replaced.get(tensor.source.name)
+            for chunk in reader.chunks(tensor.source) if new is None else [memoryview(new)]:
+                digest.update(chunk)
+                file.write(chunk)
+            if reader.streaming and tensor.nbytes > CHUNK_BYTES:
+                release(file, 0, file.tell())
+        return Digest(digest.hexdigest(), file.tell())
+
+
+def _adopt_chat_template(source: ModelSource, folder: Path) -> None:
+    """A multimodal model may keep its only template where just its processor looks for it."""
+    template = (source.read_json(_PROCESSOR_TEMPLATE) or {}).get("chat_template")
+    if isinstance(template, str) and not (folder / _TEMPLATE).exists():
+        tokenizer = source.read_json("tokenizer_config.json") or {}
+        if not tokenizer.get("chat_template"):
+            (folder / _TEMPLATE).write_bytes(template.encode())

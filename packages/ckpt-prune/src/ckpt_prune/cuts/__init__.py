@@ -1,0 +1,1 @@
+"""Which layers go, and the checkpoint that this leaves."""

@@ -1,0 +1,1 @@
+"""What a checkpoint's config and tensor names say about its layers."""

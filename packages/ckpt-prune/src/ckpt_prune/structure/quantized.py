@@ -1,0 +1,157 @@
+"""Quantized checkpoints: the parameters behind their tensors, and the names in their metadata."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from manifest_common.disk.files import parse_json_object
+from manifest_common.errors import ToolError
+from manifest_common.model.checkpoint import Checkpoint
+from manifest_common.model.headers import TensorInfo
+
+# A module's or tensor's new name, or None if it is cut.
+Rename = Callable[[str], str | None]
+
+SUPPORTED = ("torchao", "fp8")
+_NAME_LIST = "tensor_names"
+_SUMMARY = "torchao_ckpt_json"
+_SUMMARY_VERSION = 1
+_LINKS = ("alias_of", "tied_to")
+
+_TORCHAO_PART = re.compile(
+    r"(.+)\._(\w+?)_(qdata|scale_and_zero|per_tensor_scale|act_pre_scale|zero_point|scale)"
+)
+_FP8_SCALE = re.compile(r"(?:_scale_inv|\.(?:weight|input|activation)_scale)$")
+_DOTTED_NAME = re.compile(r"[\w.]+")
+# A numbered module in a pattern: "layers.3", "layers\.[0-5]", "h\.(1|2)", or a leading "3.mlp".
+_NAMES_A_NUMBER = re.compile(r"(?:^|\.)[(\[?:]*[0-9]")
+
+
+def method(checkpoint: Checkpoint) -> str | None:
+    """Name the checkpoint's quantization, if it has one."""
+    config = checkpoint.config or {}
+    for scope in (config, config.get("text_config") or {}):
+        if "quantization" in scope:
+            return "mlx"
+        if settings := scope.get("quantization_config"):
+            return str(settings.get("quant_method", "an unnamed method"))
+    return "torchao" if _NAME_LIST in checkpoint.metadata else None
+
+
+def parameter_of(
+    tensor: TensorInfo, metadata: Mapping[str, str]
+) -> tuple[str, tuple[int, ...] | None]:
+    """Return the parameter that a tensor stores, and its unpacked shape; a scale has none."""
+    part = _TORCHAO_PART.fullmatch(tensor.name)
+    if part is None:
+        return tensor.name, None if _FP8_SCALE.search(tensor.name) else tensor.shape
+    name = f"{part[1]}.{part[2]}"
+    if part[3] != "qdata":
+        return name, None
+    record = _record(metadata, name)
+    details = record.get("_data")
+    shape = details.get("shape") if isinstance(details, dict) else None
+    if isinstance(shape, list) and all(type(n) is int for n in shape):
+        return name, tuple(shape)
+    if tensor.shape and (tensor.dtype == "U8" or record.get("_type") == "Int4Tensor"):
+        return name, (*tensor.shape[:-1], 2 * tensor.shape[-1])  # two values a byte
+    return name, tensor.shape
+
+
+def listed_names(checkpoint: Checkpoint) -> list[str] | None:
+    """Return torchao's list of parameters, from all shards, if there is one."""
+    texts = dict.fromkeys(h.metadata.get(_NAME_LIST) for h in checkpoint.headers.values())
+    names: list[str] = []
+    for text in filter(None, texts):
+        try:
+            listed = json.loads(text)
+        except (ValueError, RecursionError):
+            listed = None
+        if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
+            raise ToolError(f"{checkpoint.source.name}: {_NAME_LIST} is not a JSON list of names")
+        names += listed
+    return list(dict.fromkeys(names)) if names else None
+
+
+def remap_metadata(checkpoint: Checkpoint, rename: Rename) -> dict[str, str]:
+    """Return the header metadata for the output. Every shard gets all of it."""
+    metadata = {"format": "pt"} | _renamed_keys(checkpoint.metadata, rename)
+    if (names := listed_names(checkpoint)) is not None:
+        records = _remap_records(checkpoint, names, rename)
+        stale = set(map(rename, names))
+        metadata = {key: value for key, value in metadata.items() if key not in stale} | records
+        metadata[_NAME_LIST] = json.dumps(list(records))
+    if _SUMMARY in metadata:
+        summary = parse_json_object(metadata[_SUMMARY], f"{checkpoint.source.name}: {_SUMMARY}")
+        if summary.get("format_version") != _SUMMARY_VERSION:
+            raise ToolError(
+                f"{checkpoint.source.name} has torchao-ckpt format {summary.get('format_version')}"
+                f", and this release reads {_SUMMARY_VERSION}; upgrade ckpt-prune"
+            )
+        if isinstance(summary.get("quantized_modules"), int):
+            cut = [name for name in checkpoint.tensors if rename(name) is None]
+            summary["quantized_modules"] -= sum(name.endswith("_qdata") for name in cut)
+        metadata[_SUMMARY] = json.dumps(summary)
+    return metadata
+
+
+def _remap_records(checkpoint: Checkpoint, names: list[str], rename: Rename) -> dict[str, str]:
+    """Rename each parameter's record, and the name in it if it points at another's."""
+    metadata, records = checkpoint.metadata, {}
+    for name in names:
+        if (new := rename(name)) is None or name not in metadata:
+            continue
+        record = _record(metadata, name)
+        links = {key: rename(str(record[key])) for key in _LINKS if key in record}
+        if "tied_to" in links and links["tied_to"] is None:
+            raise ToolError(f"{name} shares the tensor {record['tied_to']}, which would be cut")
+        # An alias goes with its target, and is redundant once both have the same name.
+        if not {None, new} & set(links.values()):
+            records[new] = json.dumps(record | links) if links else metadata[name]
+    return records
+
+
+def is_link(metadata: Mapping[str, str], name: str) -> bool:
+    """Say whether a listed name stands for another parameter, and so has no tensor."""
+    return any(key in _record(metadata, name) for key in _LINKS)
+
+
+def _record(metadata: Mapping[str, str], name: str) -> dict[str, Any]:
+    return parse_json_object(metadata.get(name, "{}"), f"the metadata of {name}")
+
+
+def remap_settings(settings: Any, rename: Rename) -> Any:
+    """Rewrite the module names in a `quantization_config`: list items and keys, at any depth."""
+    if isinstance(settings, dict):
+        renamed = _renamed_keys(settings, lambda key: _rename_pattern(key, rename))
+        return {key: remap_settings(value, rename) for key, value in renamed.items()}
+    if not isinstance(settings, list):
+        return settings
+    if all(isinstance(item, str) for item in settings):
+        renamed_items = (_rename_pattern(item, rename) for item in settings)
+        return list(dict.fromkeys(item for item in renamed_items if item is not None))
+    return [remap_settings(item, rename) for item in settings]
+
+
+def _renamed_keys(mapping: Mapping[str, Any], rename: Rename) -> dict[str, Any]:
+    return {new: value for key, value in mapping.items() if (new := rename(key)) is not None}
+
+
+def _rename_pattern(pattern: str, rename: Rename) -> str | None:
+    """Loaders read these names as regular expressions; only a literal one can be rewritten."""
+    body = pattern.removeprefix("re:").removeprefix("^").removesuffix("$")
+    name = body.replace("\\.", ".")
+    if _DOTTED_NAME.fullmatch(name) and not name[0].isdigit():
+        new = rename(name)
+        return new and pattern.replace(body, new if name == body else new.replace(".", "\\."))
+    # A wildcard is safe while the names that it spells out stay as they are.
+    stem = re.split(r"[^\w.]", name)[0]
+    if stem and rename(stem) is None:
+        return None
+    if _NAMES_A_NUMBER.search(name) or (stem and rename(stem) != stem):
+        raise ToolError(
+            f"quantization_config names modules with the pattern {pattern!r}, which cannot be "
+            "rewritten for the new names; prune the unquantized model, then quantize it"
+        )
+    return pattern

@@ -1,0 +1,1 @@
+"""Run a Hugging Face checkpoint a block at a time, and measure it against another."""

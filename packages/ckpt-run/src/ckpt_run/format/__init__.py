@@ -1,0 +1,1 @@
+"""The torchao-ckpt format, from headers alone: its types, metadata, records and errors."""

@@ -1,0 +1,1 @@
+"""The folder around a package."""

@@ -1,0 +1,81 @@
+"""The files around the package: ``metadata.json``, and the archive of a whole bundle."""
+
+from __future__ import annotations
+
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from coreml_export_llm.program.export_plan import Plan
+from coreml_export_llm.program.interfaces import OUTPUT
+from coreml_run.mlpackage import metadata as keys
+from manifest_common.disk.hashing import list_files
+
+KIND = "bundle"
+ZIP_KIND = "bundle-zip"
+METADATA = "metadata.json"
+TOKENIZER_DIR = "tokenizer"
+README = "README.md"
+
+
+def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[str, Any]:
+    signature = plan.signature
+    return {
+        "runtime": runtime,
+        "model_id": model_id,
+        "bundle_name": name,
+        "architecture": plan.arch.model_type,
+        "interface": signature.interface,
+        "weights": plan.policy.weights,
+        "minimum_os": f"iOS{plan.program.opset}",
+        "requires_compiled_model": True,
+        "sequence_length": signature.context,
+        "max_query_length": signature.max_query,
+        "rope_switch_length": plan.arch.rope_switch(signature.context),
+        "input_names": list(signature.inputs),
+        "state_names": list(signature.states),
+        "output_name": OUTPUT,
+        "logits_width": plan.arch.vocab,
+        "vocab_size": max(plan.tokenizer.get_vocab().values()) + 1,
+        "tokenizer_dir": TOKENIZER_DIR,
+        "bos_token_id": plan.special.bos,
+        "eos_token_ids": list(plan.special.eos),
+        "pad_token_id": plan.special.pad,
+    }
+
+
+def package_metadata(plan: Plan, model_id: str) -> dict[str, str]:
+    """What a package says about itself once it is taken out of its bundle."""
+    values = {
+        "co.huggingface.exporters.name": model_id,  # where swift-transformers finds the tokenizer
+        "corefit.weights": plan.policy.weights,
+        keys.INTERFACE: plan.signature.interface,
+        keys.CONTEXT: plan.signature.context,
+        keys.MAX_QUERY: plan.signature.max_query,
+        keys.TOKENIZER: plan.fingerprint,
+        keys.VOCAB_SIZE: plan.arch.vocab,
+        keys.PAD_ID: plan.special.pad,
+    }
+    return {key: str(value) for key, value in values.items() if value is not None}
+
+
+def zip_path(bundle: Path) -> Path:
+    return bundle.with_name(f"{bundle.name}.zip")
+
+
+def write_zip(folder: Path, path: Path) -> None:
+    """Archive a bundle with its files at the root. A compiled model replaces its package."""
+    replaced = tuple(f"{model.stem}.mlpackage/" for model in folder.glob("*.mlmodelc"))
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in list_files(folder):
+            if name.startswith(replaced):
+                continue
+            entry = zipfile.ZipInfo(name)  # dated 1980, so the bytes do not depend on the clock
+            entry.create_system, entry.external_attr = 3, 0o100644 << 16
+            entry.file_size = (folder / name).stat().st_size  # decides on ZIP64
+            # Weights barely compress, and deflating them would take longer than the export.
+            stored = name.endswith("weight.bin")
+            entry.compress_type = zipfile.ZIP_STORED if stored else zipfile.ZIP_DEFLATED
+            with (folder / name).open("rb") as source, archive.open(entry, "w") as target:
+                shutil.copyfileobj(source, target, 2**20)

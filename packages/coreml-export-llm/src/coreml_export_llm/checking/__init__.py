@@ -1,0 +1,1 @@
+"""The saved package against its checkpoint."""

@@ -1,0 +1,208 @@
+"""Export: plan, measure, write, check, publish."""
+
+from __future__ import annotations
+
+import shlex
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import coreml_run
+from coreml_export_llm.bundle import compiling, contents
+from coreml_export_llm.bundle.usage import bundle_readme
+from coreml_export_llm.network.measuring import choose_scales, measure_peaks, unscaled
+from coreml_export_llm.options import ExportOptions
+from coreml_export_llm.program import memory
+from coreml_export_llm.program.assembly import build_program
+from coreml_export_llm.program.compression import weight_error
+from coreml_export_llm.program.export_plan import Plan, bundle_name, make_plan, read_model
+from coreml_export_llm.source import samples
+from coreml_export_llm.source.tokenizer import write_tokenizer
+from coreml_run.mlpackage.layout import is_bundle_folder
+from coreml_run.mlpackage.saving import save_spec
+from manifest_common import Check, Manifest, Output, UsageError, read_rows
+from manifest_common.artifacts.inputs import one_stdin
+from manifest_common.artifacts.rows import Rows
+from manifest_common.disk.background import in_background
+from manifest_common.disk.files import StrPath, write_json
+from manifest_common.manifest import Input
+from manifest_common.model.source import ModelSource, locate_model
+from manifest_common.terminal import console
+
+
+def export(
+    model: StrPath,
+    output: StrPath,
+    options: ExportOptions | None = None,
+    *,
+    revision: str | None = None,
+    data: StrPath | None = None,
+    calib: StrPath | None = None,
+    force: bool = False,
+) -> Manifest:
+    """Write ``model`` as a Core ML bundle in the folder ``output``, and check it.
+
+    ``data`` holds rows to check on, and ``calib`` rows to measure activations on. Raises
+    ``CheckFailed`` if the package is too far from transformers, and ``ToolError`` for bad input.
+    """
+    options = options or ExportOptions()
+    one_stdin(model, data, calib)
+    coreml_run.check_backend(options.backend, compute_units=options.compute_units)
+    if data is not None and not options.verify:
+        raise UsageError("--data has no effect with --no-verify")
+    if Path(output).suffix in (".zip", ".mlpackage", ".mlmodelc"):
+        raise UsageError(f"-o names the bundle's folder; drop the {Path(output).suffix}")
+    source = locate_model(model, revision)
+    read_model(source, options)
+    evaluation = None if data is None else read_rows(data, "evaluation")
+    calibration = None if calib is None else read_rows(calib)
+    given = [rows for rows in (calibration, evaluation) if rows is not None]
+    protected = [source.file, source.folder / "config.json", *(rows.path for rows in given)]
+    with ExitStack() as stack:
+        out = stack.enter_context(
+            Output(output, contents.KIND, force=force, inputs=protected, folder=is_bundle_folder)
+        )
+        archive = None
+        if options.zip:
+            claim = Output(
+                contents.zip_path(out.path), contents.ZIP_KIND, force=force, inputs=protected
+            )
+            archive = stack.enter_context(claim)
+        plan = make_plan(source, options)
+        compiled = options.compile and compiling.has_compiler()
+        out.require_space(plan.program.size * (1 + options.zip + compiled))
+        if calibration is not None:
+            calibration.require_model(plan.arch.vocab, plan.fingerprint)
+        check_rows = _rows_to_check(plan, options, evaluation)
+
+        describing = in_background(plan.checkpoint.describe)
+        plan, activations = _rescale(plan, calibration)
+        described = describing.result()
+        model_id = options.model_id or _model_id(described, source)
+        name = options.name or bundle_name(model_id)
+        package = _write(plan, out.staging, name, model_id, options.runtime)
+        results = {**_results(plan), "activations": activations}
+        checks: list[Check] = []
+        max_kl = plan.default_max_kl if options.max_kl is None else options.max_kl
+        if check_rows:
+            from coreml_export_llm.checking.verification import verify_package
+
+            fidelity = verify_package(package, plan, check_rows, options)
+            results["fidelity"], checks = fidelity.results(), fidelity.checks(max_kl)
+        elif error := results["weight_error"]:
+            console.note(f"Rounding moved weights by {error:.2%}; --no-verify left KL unmeasured.")
+        plan.checkpoint.require_unchanged()
+        passed = all(check.passed for check in checks)
+        results["compiled"] = compiled and passed
+        if results["compiled"]:
+            compiling.compile_package(package)
+        if archive and passed:
+            contents.write_zip(out.staging, archive.staging)
+        settled = replace(
+            options,
+            context=plan.signature.context,
+            weights=plan.policy.weights,
+            embedding_weights=plan.policy.format(plan.tensors.table).kind,
+            name=name,
+            model_id=model_id,
+            max_kl=max_kl if check_rows else None,
+        )
+        manifest = out.publish(
+            compiling.TOOL,
+            inputs=[described, *(rows.source for rows in given)],
+            options=vars(settled),
+            libraries=["coremltools", "numpy", *(["torch", "transformers"] if check_rows else [])],
+            results=results,
+            checks=checks,
+        )
+        if archive:
+            compiling.publish_zip(archive, manifest)
+        elif contents.zip_path(out.path).exists():
+            console.warn(f"{contents.zip_path(out.path)} is not from this export; --zip rewrites it")
+    if options.compile and not compiled:
+        where = Path(output) if not str(output).startswith("-") else out.path
+        console.note(f"To finish, on a Mac: {compiling.TOOL} compile {shlex.quote(str(where))}")
+    return manifest
+
+
+def _rows_to_check(plan: Plan, options: ExportOptions, data: Rows | None) -> list[list[int]]:
+    """The rows for verification, once it is known that it can run here."""
+    if not options.verify:
+        return []
+    rows = plan.rows_to_check(options.verify_tokens, data)
+    memory.require(plan.verification_memory(rows))
+    from coreml_export_llm.checking.reference import reference_config
+
+    reference_config(plan)
+    if data is not None and len(rows) < len(data):
+        console.note(f"Checking on {len(rows)} evenly spaced rows of the {len(data):,}.")
+    longest = max(map(len, rows))
+    if missed := [n for n in samples.thresholds(plan.arch, plan.signature.context) if n >= longest]:
+        console.note(
+            f"The check stops at {longest} tokens, and attention changes past {missed[-1]}; "
+            "--verify-tokens or longer --data rows would reach that."
+        )
+    return rows
+
+
+def _rescale(plan: Plan, calib: Rows | None) -> tuple[Plan, dict[str, Any]]:
+    arch = plan.arch
+    rows = samples.probe_rows(plan.tokenizer, arch.vocab, plan.signature.context, calib)
+    peaks = measure_peaks(arch, plan.tensors, console.track(rows, "Measuring activations"))
+    scales = choose_scales(arch, peaks)
+    if scales != unscaled(arch):
+        program = build_program(arch, plan.tensors, plan.signature, plan.policy, scales)
+        plan = replace(plan, program=program)
+    wide = [branch // 2 for branch, scale in enumerate(scales) if scale.wide_scores]
+    if wide:
+        console.note(f"Attention scores take float32, for their size, in layers {wide}.")
+
+    def peak(*sites: str) -> float:
+        largest = max((v for (_, site), v in peaks.items() if site in sites), default=0)
+        return float(f"{largest:.3g}")  # further digits depend on how threads split the sums
+
+    return plan, {
+        "peak": peak("inner", "stream"),
+        "residual_scale": scales[-1].stream,
+        "score_peak": peak("scores"),
+        "float32_score_layers": wide,
+    }
+
+
+def _model_id(described: Input, source: ModelSource) -> str:
+    """The Hub id that the lineage began with, or else that first folder's name."""
+    origin = described.origin()
+    if origin.hub_id:
+        return origin.hub_id
+    path = origin.path or source.folder.resolve()
+    return (path.parent if path.suffix == ".safetensors" else path).name
+
+
+def _write(plan: Plan, folder: Path, name: str, model_id: str, runtime: str) -> Path:
+    package, program = folder / f"{name}.mlpackage", plan.program
+    program.spec.description.metadata.userDefined.update(contents.package_metadata(plan, model_id))
+    save_spec(program.spec, package, program.weights)
+    if rounded := sum(conversion.rounded_scales for conversion in program.conversions):
+        console.note(f"The scales of {rounded} matrices do not fit float16, and are rounded to it.")
+    write_tokenizer(plan.checkpoint.source, plan.tokenizer, folder / contents.TOKENIZER_DIR)
+    metadata = contents.bundle_metadata(plan, name, model_id, runtime)
+    write_json(folder / contents.METADATA, metadata)
+    (folder / contents.README).write_bytes(bundle_readme(metadata).encode())
+    return package
+
+
+def _results(plan: Plan) -> dict[str, Any]:
+    conversions = plan.program.conversions
+    return {
+        "architecture": plan.arch.model_type,
+        "parameters": plan.parameters,
+        "minimum_os": f"iOS{plan.program.opset}",
+        "package_bytes": plan.program.size,
+        "state_bytes": plan.signature.state_bytes(*plan.signature.states),
+        "matrices": plan.matrix_formats,
+        "weight_error": weight_error(conversions),
+        "matrices_carried_over": sum(c.target.exact for c in conversions),
+        "matrices_with_rounded_scales": sum(c.rounded_scales for c in conversions),
+        "tokenizer": {"fingerprint": plan.fingerprint},
+    }

@@ -1,0 +1,1 @@
+"""The layers through which tokens see each other."""

@@ -1,0 +1,1 @@
+"""The decoder as an ML Program: its interface, weight formats and plan."""

@@ -1,0 +1,175 @@
+"""Decide everything about an export from headers and options, before any slow work."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from coreml_export_llm.network.measuring import unscaled
+from coreml_export_llm.options import DEFAULT_MAX_KL, ExportOptions
+from coreml_export_llm.program import memory
+from coreml_export_llm.program.assembly import Program, build_program
+from coreml_export_llm.program.compression import Policy
+from coreml_export_llm.program.interfaces import Signature, choose_signature
+from coreml_export_llm.source import samples
+from coreml_export_llm.source.architecture import Architecture, read_architecture
+from coreml_export_llm.source.tensors import Tensors
+from coreml_export_llm.source.tokenizer import SpecialIds, load_tokenizer, special_ids
+from manifest_common import Checkpoint, ToolError, open_checkpoint, read_rows
+from manifest_common.artifacts.inputs import one_stdin
+from manifest_common.artifacts.rows import Rows
+from manifest_common.disk.files import StrPath
+from manifest_common.model.fingerprint import fingerprint_vocabulary
+from manifest_common.model.layout import CONFIG
+from manifest_common.model.source import ModelSource, locate_model
+from manifest_common.terminal import console
+
+
+@dataclass(frozen=True)
+class Plan:
+    """``program`` has no rescaling yet: that takes the weights, which planning does not read."""
+
+    checkpoint: Checkpoint
+    arch: Architecture
+    tensors: Tensors
+    signature: Signature
+    policy: Policy
+    tokenizer: Tokenizer
+    fingerprint: str
+    special: SpecialIds
+    program: Program
+
+    @property
+    def parameters(self) -> int:
+        matrices = sum(m.shape[0] * m.shape[1] for m in self.tensors.matrices.values())
+        return matrices + sum(info.numel for info in self.tensors.arrays.values())
+
+    @property
+    def matrix_formats(self) -> dict[str, int]:
+        return dict(sorted(Counter(c.target.kind for c in self.program.conversions).items()))
+
+    @property
+    def default_max_kl(self) -> float:
+        """Integers carried over from the checkpoint are in the reference too, so lose nothing."""
+        rounded = (c.target.kind for c in self.program.conversions if not c.target.exact)
+        return max(DEFAULT_MAX_KL[kind] for kind in ("fp16", *rounded))
+
+    def rows_to_check(self, tokens: int | None, data: Rows | None) -> list[list[int]]:
+        if data is not None:
+            data.require_model(self.arch.vocab, self.fingerprint)
+        return samples.verification_rows(
+            self.tokenizer, self.arch, self.signature.context, tokens, data
+        )
+
+    def verification_memory(self, rows: list[list[int]]) -> int:
+        longest, total = max(map(len, rows)), sum(map(len, rows))
+        return memory.to_verify(self.arch, self.signature, self.parameters, longest, total)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What ``--dry-run`` prints. Sizes are bytes."""
+
+    architecture: str
+    interface: str
+    context: int
+    max_query_length: int
+    minimum_os: str
+    parameters: int
+    matrices: dict[str, int]
+    package_bytes: int
+    kv_cache_bytes: int
+    recurrent_state_bytes: int
+    export_memory_bytes: int
+    verification_memory_bytes: int
+
+
+def read_model(source: ModelSource, options: ExportOptions) -> tuple[Architecture, Signature]:
+    """All that the config alone can refuse, so that it comes before a download of the weights."""
+    config = source.read_json(CONFIG)
+    if config is None:
+        raise ToolError(f"{source.name} has no {CONFIG}; give the whole model folder")
+    try:
+        arch = read_architecture(config)
+    except ToolError as error:
+        raise ToolError(f"{source.name}: {CONFIG}: {error}") from None
+    return arch, choose_signature(arch, options)
+
+
+def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
+    arch, signature = read_model(source, options)
+    tokenizer = load_tokenizer(source.folder)
+    checkpoint = open_checkpoint(source)
+    tensors = Tensors(checkpoint, arch)
+    policy = Policy.choose(options, tensors)
+    program = build_program(arch, tensors, signature, policy, unscaled(arch))
+    formats = {conversion.matrix: conversion.target for conversion in program.conversions}
+    policy.require_group_fits(formats)
+    for notice in policy.notices(formats):
+        console.note(notice)
+    if signature.interface == "logits" and program.opset > 17:
+        console.note(
+            "int4 needs iOS 18 or macOS 15, so the package's target is raised from iOS 17."
+        )
+    if signature.interface == "swift-transformers" and (
+        switch := arch.rope_switch(signature.context)
+    ):
+        console.warn(
+            f"LongRoPE needs the text fed again once it passes {switch} tokens, which "
+            f"swift-transformers does not do; --context {switch} avoids that"
+        )
+    if unused := tensors.unused():
+        console.warn(
+            f"{len(unused)} stored tensors, such as {unused[0]}, are not in the model that "
+            f"{CONFIG} describes; like transformers, export leaves them out"
+        )
+    return Plan(
+        checkpoint,
+        arch,
+        tensors,
+        signature,
+        policy,
+        tokenizer,
+        fingerprint_vocabulary(tokenizer.get_vocab()),
+        special_ids(source, tokenizer, arch.text_config, arch.vocab),
+        program,
+    )
+
+
+def estimate(
+    model: StrPath,
+    options: ExportOptions | None = None,
+    *,
+    revision: str | None = None,
+    data: StrPath | None = None,
+) -> Estimate:
+    """The sizes and memory of an export, without writing anything."""
+    options = options or ExportOptions()
+    one_stdin(model, data)
+    rows = None if data is None else read_rows(data, "evaluation")
+    plan = make_plan(locate_model(model, revision), options)
+    signature = plan.signature
+    return Estimate(
+        architecture=plan.arch.model_type,
+        interface=signature.interface,
+        context=signature.context,
+        max_query_length=signature.max_query,
+        minimum_os=f"iOS{plan.program.opset}",
+        parameters=plan.parameters,
+        matrices=plan.matrix_formats,
+        package_bytes=plan.program.size,
+        kv_cache_bytes=signature.state_bytes("keyCache", "valueCache"),
+        recurrent_state_bytes=signature.state_bytes("convState", "recurrentState"),
+        export_memory_bytes=memory.to_export(plan.arch, signature),
+        verification_memory_bytes=plan.verification_memory(
+            plan.rows_to_check(options.verify_tokens, rows)
+        ),
+    )
+
+
+def bundle_name(model_id: str) -> str:
+    """The last part of an id, as a file name that is safe on every system."""
+    return re.sub(r"[^\w.-]+", "-", model_id.rpartition("/")[2]).strip(".-")[:100] or "model"

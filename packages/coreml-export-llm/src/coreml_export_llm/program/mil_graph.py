@@ -1,0 +1,112 @@
+"""The graph as MIL. Matrices enter as shapes alone, and are read when the package is written."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.mil import types
+
+from coreml_export_llm.network.graph import Graph, Value
+from coreml_export_llm.program.compression import Conversion, Policy
+from coreml_export_llm.source.architecture import Architecture
+from coreml_export_llm.source.matrices import FP16_MAX, Matrix
+from coreml_export_llm.source.tensors import Tensors
+from coreml_run.mlpackage.saving import Chunks, WeightFile
+from manifest_common import ToolError
+
+_PLACEHOLDERS = {"fp16": np.float16, "int8": np.int8, "uint4": types.np_uint4_dtype}
+# A layer's own parameters are never shared, so that a later tool can change one layer's.
+_PARAMETERS = ("gamma", "beta", "bias", "weight")
+
+
+class MilGraph(Graph):
+    """Use inside an open MIL function. ``placed`` maps constants to offsets in ``weights``."""
+
+    def __init__(self, arch: Architecture, tensors: Tensors, policy: Policy, opset: int) -> None:
+        super().__init__(arch, tensors)
+        self.weights = WeightFile()
+        self.placed: dict[str, int] = {}
+        self.conversions: list[Conversion] = []
+        self._policy, self._opset = policy, opset
+        self._shared: dict[Hashable, Value] = {}
+        self._counts: Counter[str] = Counter()
+
+    def watch(self, site: str, value: Value) -> None:
+        """Nothing is computed here, so there is nothing to measure."""
+
+    def op(self, kind: str, /, name: str | None = None, **inputs: Any) -> Value:
+        name = self._name(name or kind, numbered=name is None)
+        bound = {
+            key: self._bind(value, f"{name}_{key}", key in _PARAMETERS)
+            for key, value in inputs.items()
+            if value is not None
+        }
+        if kind == "linear" and "bias" not in bound:  # or each would get zeros of its own
+            bound["bias"] = self._bind(np.zeros(bound["weight"].shape[0]), f"{name}_bias", False)
+        return getattr(mb, kind)(name=name, **bound)
+
+    def _name(self, stem: str, numbered: bool) -> str:
+        name = (self.prefix + stem).replace(".", "_")
+        self._counts[name] += 1
+        return f"{name}_{self._counts[name]}" if numbered else name
+
+    def _bind(self, value: Any, name: str, private: bool) -> Value:
+        if hasattr(value, "sym_type"):
+            return value
+        if isinstance(value, tuple):
+            return [self._bind(item, f"{name}_{i}", private) for i, item in enumerate(value)]
+        key: Hashable = value
+        if not isinstance(value, Matrix | str):
+            value = self._narrow(np.asarray(value), name)
+            key = name if private else (value.dtype.char, value.shape, value.tobytes())
+        if key not in self._shared:
+            is_matrix = isinstance(value, Matrix)
+            self._shared[key] = self._matrix(value) if is_matrix else mb.const(val=value, name=name)
+        return self._shared[key]
+
+    @staticmethod
+    def _narrow(array: Any, name: str) -> Any:
+        if array.dtype.kind == "f":
+            if not np.abs(array).max() <= FP16_MAX:
+                raise ToolError(f"the constant {name} does not fit float16")
+            array = array.astype(np.float16)
+        elif array.dtype.kind == "i":
+            array = array.astype(np.int32)
+        return array if array.ndim else array[()]
+
+    def _matrix(self, matrix: Matrix) -> Value:
+        target = self._policy.format(matrix)
+        source = Conversion(matrix, target)
+        self.conversions.append(source)
+        name = matrix.name.removeprefix(self.tensors.prefix).replace(".", "_") + "_weight"
+        if target.kind == "fp16":
+            return self._deferred(name, "fp16", matrix.shape, source.data)
+        rows, columns = matrix.shape
+        dtype = "int8" if target.kind == "int8" else "uint4"
+        blockwise = self._opset >= 18  # the op that coremltools itself picks for each target
+        groups = (rows, columns // target.group) if blockwise else (rows,)
+        data = self._deferred(f"{name}_data", dtype, matrix.shape, source.data)
+        scale = self._deferred(f"{name}_scale", "fp16", groups, source.scales)
+        zero = None
+        if source.has_zeros:
+            zero = self._deferred(f"{name}_zero", dtype, groups, source.zeros)
+        if blockwise:
+            return mb.constexpr_blockwise_shift_scale(
+                data=data, scale=scale, offset=zero, name=name
+            )
+        return mb.constexpr_affine_dequantize(
+            quantized_data=data,
+            scale=scale,
+            zero_point=np.int8(0) if zero is None else zero,
+            axis=0,
+            name=name,
+        )
+
+    def _deferred(self, name: str, dtype: str, shape: tuple[int, ...], chunks: Chunks) -> Value:
+        stand_in = np.broadcast_to(np.zeros((), _PLACEHOLDERS[dtype]), shape)  # takes no memory
+        self.placed[name] = self.weights.defer(dtype, stand_in.size, chunks)
+        return mb.const(val=stand_in, name=name)

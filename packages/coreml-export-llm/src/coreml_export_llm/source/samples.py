@@ -1,0 +1,64 @@
+"""The token rows that export measures activations on, and checks the package on."""
+
+from __future__ import annotations
+
+from importlib.resources import files
+from itertools import cycle, islice
+
+from tokenizers import Tokenizer
+
+from coreml_export_llm.options import MIN_CONTEXT
+from coreml_export_llm.source.architecture import Architecture
+from manifest_common import ToolError
+from manifest_common.artifacts.rows import Rows
+
+MAX_VERIFY_ROWS = 64
+_VERIFY_TOKENS = 256
+_PAST_THRESHOLD = 32
+_MAX_THRESHOLD = 1024  # the logits of a longer row take gigabytes
+_PROBE_TOKENS = 48
+_MAX_CALIBRATION_ROWS, _MAX_CALIBRATION_TOKENS = 16, 256
+
+
+def built_in_row(tokenizer: Tokenizer, width: int, length: int) -> list[int]:
+    """``sample.txt`` (model-written) with the tokenizer's BOS, repeated if it is too short."""
+    encoding = tokenizer.encode(files(__package__).joinpath("sample.txt").read_text("utf-8"))
+    if not encoding.ids or max(encoding.ids) >= width:
+        raise ToolError(
+            f"the tokenizer does not belong to this model: it gives no ids, or ids past the "
+            f"model's vocab_size of {width:,}"
+        )
+    return list(islice(cycle(encoding.ids), length))
+
+
+def probe_rows(
+    tokenizer: Tokenizer, width: int, context: int, calib: Rows | None
+) -> list[list[int]]:
+    """The largest activations sit on the first token and on delimiters, so a few tokens do."""
+    rows = [built_in_row(tokenizer, width, min(_PROBE_TOKENS, context))]
+    if calib is not None:
+        rows += _spread(calib, _MAX_CALIBRATION_ROWS, min(_MAX_CALIBRATION_TOKENS, context))
+    return rows
+
+
+def thresholds(arch: Architecture, context: int) -> list[int]:
+    """The lengths within the context past which a sliding window or LongRoPE takes effect."""
+    lengths = {arch.rope_switch(context), *(layer.window for layer in arch.attention_layers)}
+    return sorted(length for length in lengths if length and length < context)
+
+
+def verification_rows(
+    tokenizer: Tokenizer, arch: Architecture, context: int, tokens: int | None, data: Rows | None
+) -> list[list[int]]:
+    rows = [] if data is None else _spread(data, MAX_VERIFY_ROWS, min(tokens or context, context))
+    if all(len(row) < MIN_CONTEXT for row in rows):  # too short to check decoding on
+        past = (n + _PAST_THRESHOLD for n in thresholds(arch, context) if n <= _MAX_THRESHOLD)
+        length = tokens or max([_VERIFY_TOKENS, *past])
+        rows.append(built_in_row(tokenizer, arch.vocab, min(length, context)))
+    return rows
+
+
+def _spread(rows: Rows, count: int, length: int) -> list[list[int]]:
+    """Evenly spaced, since files are often sorted."""
+    count = min(count, len(rows))
+    return [rows[i * len(rows) // count].unpadded().input_ids[:length] for i in range(count)]

@@ -1,0 +1,248 @@
+"""What export leaves on disk, and what compile does to it."""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import export_calls as calls
+import export_models as models
+import pytest
+
+import coreml_run
+from coreml_export_llm import ExportOptions, compile_bundle, export
+from coreml_export_llm.bundle import compiling
+from manifest_common import Output, read_manifest, verify
+from manifest_common.disk.hashing import hash_path
+from manifest_common.model.fingerprint import tokenizer_fingerprint
+
+QUICK = ("--context", 48, "--no-verify")
+XCRUN = """#!{python}
+import pathlib, sys
+if sys.argv[1:3] == ["coremlc", "compile"]:
+    package, folder = map(pathlib.Path, sys.argv[3:])
+    compiled = folder / (package.stem + ".mlmodelc")
+    compiled.mkdir()
+    (compiled / "coremldata.bin").write_bytes((package / "Manifest.json").read_bytes())
+    sys.exit({failure!r})
+"""
+
+
+def install_xcrun(tmp_path, failure=None):
+    """A stand-in with coremlc's command line."""
+    (tmp_path / "bin").mkdir(exist_ok=True)
+    (tmp_path / "bin/xcrun").write_text(XCRUN.format(python=sys.executable, failure=failure))
+    (tmp_path / "bin/xcrun").chmod(0o755)
+
+
+def roots(archive):
+    with zipfile.ZipFile(archive) as file:
+        assert file.testzip() is None
+        return {name.partition("/")[0] for name in file.namelist()}
+
+
+def test_metadata_comes_from_the_model(run, editable):
+    (editable / "generation_config.json").write_text('{"eos_token_id": [7, 2]}')
+    run("export", editable, "-o", "b", *QUICK, "--runtime", "mine", "--model-id", "org/a b")
+    assert json.loads(Path("b/metadata.json").read_text()) == {
+        "runtime": "mine",
+        "model_id": "org/a b",
+        "bundle_name": "a-b",
+        "architecture": "llama",
+        "interface": "stateful",
+        "weights": "fp16",
+        "minimum_os": "iOS18",
+        "requires_compiled_model": True,
+        "sequence_length": 48,
+        "max_query_length": 48,
+        "rope_switch_length": None,
+        "input_names": ["inputIds", "causalMask"],
+        "state_names": ["keyCache", "valueCache"],
+        "output_name": "logits",
+        "logits_width": 384,
+        "vocab_size": 380,
+        "tokenizer_dir": "tokenizer",
+        "bos_token_id": 1,
+        "eos_token_ids": [7, 2],
+        "pad_token_id": 0,
+    }
+    assert coreml_run.open_package("b").metadata["co.huggingface.exporters.name"] == "org/a b"
+
+
+def test_tokenizer_files_are_unchanged(llama, llama_bundle):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        assert (llama_bundle / "tokenizer" / name).read_bytes() == (llama / name).read_bytes()
+    recorded = coreml_run.open_package(llama_bundle).metadata["corefit.tokenizer_fingerprint"]
+    assert recorded == tokenizer_fingerprint(llama)
+    decoder = json.loads((llama_bundle / "tokenizer/token_decoder.json").read_bytes())
+    assert decoder == {str(i): token for token, i in models.tokenizer().get_vocab().items()}
+
+
+@pytest.mark.parametrize(
+    ("interface", "inputs"),
+    [
+        ("stateful", {"inputIds": [(1, 48)], "causalMask": [(1, 1), (1, 48), (1, 48)]}),
+        ("swift-transformers", {"inputIds": [(1, 48)], "causalMask": [(1, 1), (1, 1), (2, 49)]}),
+        ("logits", {"input_ids": [], "attention_mask": []}),
+    ],
+)
+def test_declared_shapes_and_the_readme_that_calls_them(run, llama, interface, inputs):
+    run("export", llama, "-o", "b", *QUICK, "--interface", interface, "--name", "my model")
+    described = coreml_run.open_package("b").spec.description
+    ranges = {i.name: i.type.multiArrayType.shapeRange.sizeRanges[1:] for i in described.input}
+    assert {k: [(r.lowerBound, r.upperBound) for r in v] for k, v in ranges.items()} == inputs
+    assert [output.name for output in described.output] == ["logits"]
+    states = [list(state.type.stateType.arrayType.shape) for state in described.state]
+    assert states == ([] if interface == "logits" else [[2, 1, 2, 48, 32]] * 2)  # 16, padded
+    readme = Path("b/README.md").read_text()
+    assert (
+        '"my model.mlmodelc"' in readme and "'my model.mlpackage'" in readme and "$" not in readme
+    )
+    assert interface == "swift-transformers" or all(f'"{name}"' in readme for name in inputs)
+
+
+def test_the_delta_rules_bound_and_states_are_stated(run, tmp_path):
+    folder = models.save(models.make_model("qwen3.5"), tmp_path / "m")
+    run("export", folder, "-o", "b", "--no-verify")
+    metadata = json.loads(Path("b/metadata.json").read_text())
+    assert (metadata["max_query_length"], metadata["sequence_length"]) == (64, 256)
+    assert metadata["state_names"] == ["keyCache", "valueCache", "convState", "recurrentState"]
+    run("export", folder, "-o", "c", "--interface", "swift-transformers").refused("Qwen3.5", "64")
+
+
+@pytest.mark.filterwarnings("ignore:Some dimensions in the input shape are unknown")
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_decoding_survives_coremltools_own_passes(name, tmp_path):
+    """They re-check every op's types, and merge state reads if there is more than one."""
+    ct = coreml_run.import_coremltools()
+    from coremltools.converters.mil.frontend.milproto.load import load
+
+    model = models.make_model(name)
+    package = calls.exported(models.save(model, tmp_path / "m"), tmp_path / "b").package
+    saved = ct.models.MLModel(str(package.path), skip_model_load=True)
+    program = load(saved.get_spec(), 9, saved.weights_dir)
+    again = ct.convert(
+        program,
+        minimum_deployment_target=ct.target.iOS18,
+        skip_model_load=True,
+    )
+    spec = again.get_spec()
+    spec.description.CopyFrom(saved.get_spec().description)
+    rebuilt = coreml_run.load(coreml_run.Package.from_spec(spec, Path(again.weights_dir)))
+    ids = models.tokens(12)
+    got = calls.stateful(rebuilt, ids, [6, 4, 1, 1])
+    assert models.kl(models.expected(model, ids), got).mean() < 2e-4
+
+
+def test_two_runs_give_the_same_bytes_and_load_no_framework(run, llama, tmp_path):
+    flags = ["--context", "48", "--no-verify", "--zip", "--weights", "int4", "--no-compile"]
+    run("export", llama, "-o", "warm-up", "--no-verify", "--interface", "logits")
+    run("export", llama, "-o", "é one/b", *flags)
+    script = (
+        "import sys; from coreml_export_llm.cli import main; code = main(sys.argv[1:])\n"
+        "sys.exit(code or 'torch' in sys.modules or 'transformers' in sys.modules)"
+    )
+    command = [sys.executable, "-c", script, "export", llama, "-o", "two/b", *flags]
+    subprocess.run(command, check=True, capture_output=True)
+    assert hash_path(tmp_path / "é one") == hash_path(tmp_path / "two")
+
+
+def test_zip_holds_the_bundle_at_its_root(run, llama):
+    run("export", llama, "-o", "b", *QUICK, "--zip")
+    assert [step.status for step in verify("b.zip").lineage] == ["ok", "ok", "recorded"]
+    with zipfile.ZipFile("b.zip") as archive:
+        archive.extractall("unpacked")
+    assert hash_path(Path("unpacked")) == hash_path(Path("b"))
+    assert "not from this export" in run("export", llama, "-o", "b", *QUICK, "--force").err
+
+
+def test_dry_run_predicts_the_sizes_and_writes_nothing(run, llama, tmp_path):
+    report = run("export", llama, "--dry-run", "--context", 48, "--weights", "int8").json
+    assert not list(tmp_path.iterdir())
+    run("export", llama, "-o", "b", *QUICK, "--weights", "int8")
+    assert report["package_bytes"] == pytest.approx(
+        hash_path(Path("b/tiny.mlpackage")).bytes, abs=2000
+    )
+    assert report["kv_cache_bytes"] == 2 * (2 * 2 * 48 * 32) * 2
+    assert report["verification_memory_bytes"] > report["export_memory_bytes"] > 0
+    Path("rows").write_text((json.dumps({"input_ids": models.tokens(48)}) + "\n") * 3)
+    more = run("export", llama, "--dry-run", "--context", 48, "--data", "rows").json
+    assert more["verification_memory_bytes"] - report["verification_memory_bytes"] == 96 * 384 * 4
+
+
+def test_an_existing_output_is_safe(run, editable, monkeypatch):
+    run("export", editable, "-o", "b", *QUICK)
+    run("export", editable, "-o", "b", *QUICK).refused("--force")
+    run("export", editable, "-o", editable, *QUICK, "--force").refused("input")
+
+    def full(*args):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("coreml_export_llm.commands.exporting.write_tokenizer", full)
+        run("export", editable, "-o", "b", *QUICK, "--force").refused("disk is full")
+    verify("b")
+    for mine in (Path("b/notes.txt"), Path("b/tokenizer/notes.txt")):
+        mine.write_text("mine")
+        run("export", editable, "-o", "b", *QUICK, "--force").refused("not a bundle")
+        mine.unlink()
+
+
+def test_a_piped_model_keeps_its_lineage_and_hub_id(run, llama, monkeypatch):
+    from manifest_common.manifest import Input
+
+    with Output("pruned", "checkpoint", folder=lambda _: True) as out:
+        shutil.copytree(llama, out.staging, dirs_exist_ok=True)
+        upstream = out.publish("manifest-common", inputs=[Input("model", hub_id="org/Base-1B")])
+    piped = json.dumps(upstream.to_json()).encode()
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
+    manifest = run("export", "-", "-o", "b", *QUICK).json
+    assert manifest["options"]["model_id"] == "org/Base-1B" and Path("b/Base-1B.mlpackage").is_dir()
+    assert [step.status for step in verify("b").lineage] == ["ok", "ok", "recorded"]
+
+
+def test_export_compiles_where_it_can(run, llama, tmp_path):
+    install_xcrun(tmp_path)
+    done = run("export", llama, "-o", "b", *QUICK, "--zip")
+    assert done.json["results"]["compiled"] and done.err == ""
+    assert roots("b.zip") == {"tiny.mlmodelc", "tokenizer", "metadata.json", "README.md"}
+    assert Path("b/tiny.mlpackage").is_dir() and verify("b")
+
+
+def test_compile_leaves_the_manifest_and_the_zip_true(run, llama, tmp_path):
+    before = run("export", llama, "-o", "b", "--context", 16, "--zip").json
+    run("compile", "b").refused("xcrun coremlc", "Mac")
+    install_xcrun(tmp_path, failure="bad op")
+    run("compile", "b").refused("bad op")
+    assert verify("b").manifest.output.sha256 == before["output"]["sha256"]
+    install_xcrun(tmp_path)
+    for _ in range(2):  # the second replaces the first
+        after = run("compile", "b").json
+        assert verify("b").manifest.output.sha256 == after["output"]["sha256"]
+    assert all(after[key] == before[key] for key in ("inputs", "options", "checks", "libraries"))
+    assert after["results"]["fidelity"] == before["results"]["fidelity"]
+    assert [step.status for step in verify("b.zip").lineage] == ["ok", "ok", "recorded"]
+    assert "tiny.mlmodelc" in roots("b.zip") and "tiny.mlpackage" not in roots("b.zip")
+
+
+def test_compile_keeps_another_tools_manifest_and_a_strangers_zip(run, llama_bundle, tmp_path):
+    with Output("b", "bundle", folder=lambda _: True) as out:
+        shutil.copytree(llama_bundle, out.staging, dirs_exist_ok=True)
+        out.publish("manifest-common")
+    Path("b.zip").write_text("mine")
+    install_xcrun(tmp_path)
+    run("compile", "b", "--zip").refused("b.zip", "--force")
+    run("compile", "b")
+    assert read_manifest("b").inputs[0].manifest.tool.name == "manifest-common" and verify("b")
+    assert Path("b.zip").read_text() == "mine"
+
+
+@pytest.mark.skipif(not compiling.has_compiler(), reason="needs Xcode's coremlc")
+@pytest.mark.parametrize("interface", ["stateful", "swift-transformers", "logits"])
+def test_with_the_real_compiler(llama, interface, tmp_path):
+    export(llama, tmp_path / "b", ExportOptions(interface, 48, verify=False, compile=False))
+    compile_bundle(tmp_path / "b")
+    assert (tmp_path / "b/tiny.mlmodelc/coremldata.bin").is_file() and verify(tmp_path / "b")

@@ -1,0 +1,167 @@
+"""Checkpoints as they come: what is accepted, and what is refused by name."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import export_models as models
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from coreml_export_llm.source import families
+from manifest_common.disk.hashing import hash_path
+
+QUICK = ("--context", 16, "--no-verify")
+
+
+def edit_tensors(folder, change):
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    save_file(change(tensors) or tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"model_type": "mixtral"}, ["'mixtral'", "llama"]),
+        ({"model_type": "qwen3_5_moe", "text_config": {}}, ["qwen3_5_moe"]),
+        ({"architectures": ["LlamaForSequenceClassification"]}, ["LlamaForSequenceClassification"]),
+        ({"hidden_act": "xielu"}, ["xielu"]),
+        ({"rope_interleaved": True}, ["rope_interleaved"]),
+        ({"sliding_window": 8}, ["sliding_window", "Llama"]),
+        ({"use_bidirectional_attention": True}, ["use_bidirectional_attention"]),
+        ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, ["partial_rotary_factor"]),
+        ({"rope_scaling": {"type": "proportional"}}, ["proportional"]),
+        ({"rope_scaling": {"type": "linear"}}, ["factor"]),
+        ({"rope_scaling": {"type": "linear", "factor": 0}}, ["not valid"]),
+        ({"rope_scaling": {"type": "yarn", "llama_4_scaling_beta": 0.1}}, ["llama_4_scaling_beta"]),
+        ({"rope_scaling": "linear"}, ["rope_scaling"]),
+        ({"layer_types": ["mamba", "full_attention"]}, ["layer_types"]),
+        ({"layer_types": 3}, ["layer_types"]),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, ["layer_types", "2 layers"]),
+        ({"model_type": "qwen2", "max_window_layers": None}, ["max_window_layers"]),
+        ({"model_type": "qwen3_5_text"}, ["no attention layer"]),
+        ({"num_hidden_layers": 10**9}, ["num_hidden_layers"]),
+        ({"hidden_size": "64"}, ["hidden_size"]),
+        ({"num_key_value_heads": 3}, ["num_key_value_heads"]),
+        ({"num_hidden_layers": 3}, ["lacks", "model.layers.2."]),
+        ({"intermediate_size": 128}, ["gate_proj", "[96, 64]", "[128, 64]"]),
+        ({"tie_word_embeddings": False}, ["lacks", "lm_head.weight"]),
+        ({"attention_bias": True}, ["lacks", "_proj.bias"]),
+    ],
+)
+def test_a_config_that_cannot_be_honoured(run, editable, fields, words):
+    models.edit_config(editable, **fields)
+    run("export", editable, "-o", "b").refused(*words)
+    assert not Path("b").exists()
+
+
+# Fields of transformers' config classes that play no part in inference on text.
+INERT = {
+    *("initializer_range", "use_cache", "attention_dropout", "pretraining_tp", "resid_pdrop"),
+    *("embd_pdrop", "attn_pdrop", "reorder_and_upcast_attn", "summary_type", "summary_use_proj"),
+    *("summary_activation", "summary_proj_to_labels", "summary_first_dropout"),
+}
+
+
+@pytest.mark.parametrize("model_type", families.FAMILIES)
+def test_the_table_knows_each_of_transformers_fields_and_defaults(model_type):
+    family = families.FAMILIES[model_type]
+    ours = {
+        family.aliases.get(k, k): v for k, v in (families.COMMON_FIELDS | family.fields).items()
+    }
+    inherited = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
+    for field in dataclasses.fields(transformers.CONFIG_MAPPING[model_type]):
+        if field.name in ours and not field.name.endswith("_token_id"):
+            assert ours[field.name] == field.default, field.name
+        else:
+            assert field.name in {*ours, *families.NEUTRAL_VALUES, *INERT, *inherited}
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "word"),
+    [
+        (["--context", 257], 1, "max_position_embeddings"),
+        (["--context", 1], 2, "--context"),
+        (["--group-size", 32], 2, "int4"),
+        (["--name", "../x"], 2, "--name"),
+        (["--max-kl", "nan"], 2, "--max-kl"),
+        (["--no-verify", "--max-kl", 1], 2, "--no-verify"),
+        (["--no-verify", "--data", "rows"], 2, "--no-verify"),
+        (["--compute-units", "cpu-only"], 2, "--backend"),
+        (["-o", "b.zip"], 2, "folder"),
+    ],
+)
+def test_options_that_make_no_sense(run, llama, flags, code, word):
+    run("export", llama, "-o", "b", *flags).refused(word, code=code)
+
+
+@pytest.mark.parametrize("value", [torch.nan, 1e5])
+def test_weights_that_float16_cannot_hold(run, editable, value):
+    name = "model.layers.1.mlp.up_proj.weight"
+    edit_tensors(editable, lambda tensors: tensors[name].__setitem__((3, 3), value))
+    run("export", editable, "-o", "b").refused(name, "float16")
+
+
+def test_missing_or_damaged_side_files(run, editable):
+    (editable / "tokenizer.json").write_text("{}")
+    run("export", editable, "-o", "b").refused("tokenizer.json", "not a valid tokenizer")
+    (editable / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    run("export", editable, "-o", "b").refused("git lfs pull")
+    (editable / "tokenizer.json").unlink()
+    run("export", editable, "-o", "b").refused("no tokenizer.json")
+    (editable / "config.json").unlink()
+    run("export", editable, "-o", "b").refused("no config.json")
+
+
+def test_files_saved_on_windows_give_the_same_package(run, editable):
+    run("export", editable, "-o", "a", *QUICK)
+    for name, encoding in [("config.json", "utf-16"), ("tokenizer.json", "utf-8-sig")]:
+        text = (editable / name).read_text("utf-8")
+        (editable / name).write_text(text, encoding, newline="\r\n")
+    run("export", editable / "model.safetensors", "-o", "b", "--context", 16)
+    assert hash_path(Path("a/tiny.mlpackage")) == hash_path(Path("b/tiny.mlpackage"))
+
+
+@pytest.mark.parametrize(("factor", "matrices"), [(1, 15), (0.5, 16)])
+def test_a_stored_copy_of_a_tied_head_is_dropped_only_if_equal(run, editable, factor, matrices):
+    edit_tensors(
+        editable, lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"] * factor}
+    )
+    results = run("export", editable, "-o", "b", "--context", 16).json["results"]
+    assert results["matrices"] == {"fp16": matrices}
+
+
+def test_tensors_that_the_config_leaves_out_get_a_warning(run, editable):
+    models.edit_config(editable, num_hidden_layers=1)
+    assert "warning: 9 stored tensors" in run("export", editable, "-o", "b", *QUICK).err
+
+
+def test_gpt2_as_published_has_no_prefix_and_no_tokenizer_json(run, tmp_path):
+    folder = models.save(models.make_model("gpt2"), tmp_path / "m")
+    buffer = {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}
+    edit_tensors(
+        folder, lambda t: {k.removeprefix("transformer."): v for k, v in t.items()} | buffer
+    )
+    (folder / "tokenizer.json").unlink()
+    models.tokenizer().model.save(str(folder))
+    models.edit_config(folder, tokenizer_class="GPT2Tokenizer")
+    settings = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "</s>")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    done = run("export", folder, "-o", "b", "--context", 16)
+    assert done.json["results"]["fidelity"]["kl"] < 2e-4 and "warning" not in done.err
+    assert run("generate", "b", "Hi", "--max-new-tokens", 2).code == 0
+
+
+def test_gemma3_config_as_transformers_4_saved_it(run, tmp_path):
+    folder = models.save(models.make_model("gemma3"), tmp_path / "m")
+    config = json.loads((folder / "config.json").read_text())
+    del config["layer_types"], config["rope_parameters"]
+    config |= {"sliding_window_pattern": 2, "rope_theta": 300.0, "rope_local_base_freq": 20.0}
+    config["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert (
+        run("export", folder, "-o", "b", "--context", 32).json["results"]["fidelity"]["kl"] < 2e-4
+    )

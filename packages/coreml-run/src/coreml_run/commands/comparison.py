@@ -1,0 +1,215 @@
+"""Comparing two packages, or one package in float32 and as declared."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from coreml_run.analysis.differences import OutputDifference
+from coreml_run.analysis.tracing import Divergence, Overflow, OverflowLog, first_divergence
+from coreml_run.engine.backends import Runner, check_backend, load
+from coreml_run.engine.model import Model
+from coreml_run.feeding.samples import DataLike, Sample, Samples, read_samples
+from coreml_run.feeding.session import run_calls
+from coreml_run.feeding.tokens import TokenLayout, token_layout
+from coreml_run.mlpackage.package import Package, PackageLike, open_package
+from manifest_common.artifacts.rows import Row
+from manifest_common.errors import InputError, UsageError
+from manifest_common.manifest import Check
+from manifest_common.terminal.console import track
+
+# A stale state read spoils decoding alone, so each row ends with single-token calls.
+_DECODE_STEPS = 4
+_FLAGS = {"kl": "--max-kl", "cosine": "--min-cosine", "relative_error": "--max-error"}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reference: str
+    candidate: str
+    samples: int
+    outputs: dict[str, dict[str, float]]
+    """For each output, the measures that suit it."""
+    worst_sample: str
+    """The sample with the largest relative error, which is the one traced op by op."""
+    matched_values: int
+    """How many intermediate values the trace could pair up; 0 if there was no trace."""
+    divergence: Divergence | None
+    overflows: dict[str, list[Overflow]]
+    """Under `reference` and `candidate`."""
+    checks: tuple[Check, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+
+def compare(
+    reference: PackageLike,
+    candidate: PackageLike | None = None,
+    *,
+    data: DataLike | Samples,
+    function: str | None = None,
+    backend: str = "torch",
+    device: str = "cpu",
+    compute_units: str = "all",
+    samples: int | None = None,
+    resize: str = "crop",
+    tolerance: float = 0.05,
+    max_kl: float | None = None,
+    min_cosine: float | None = None,
+    max_error: float | None = None,
+) -> Comparison:
+    """Measure a candidate against a reference, and find the op where they part ways.
+
+    Given one package, the torch backend compares float32 with the declared types, and the
+    coreml backend compares the PyTorch simulation with Apple's runtime.
+    """
+    check_backend(backend, device, compute_units)
+    if not tolerance >= 0 or (samples is not None and samples < 1):
+        raise UsageError("--tolerance cannot be negative, and --samples must be at least 1")
+    first = open_package(reference)
+    second = first if candidate is None else open_package(candidate)
+    if not isinstance(data, Samples):
+        data = read_samples(data, first, function, resize=resize)
+    pairs = _paired_outputs(first, second, function)
+
+    options: dict[str, Any] = {"backend": backend, "device": device, "compute_units": compute_units}
+    if candidate is not None:
+        names = first.name, second.name
+        model = load(first, function, **options)
+    elif backend == "coreml":
+        names = f"{first.name} simulated", f"{first.name} on Core ML"
+        model = Model(first, function)
+    else:
+        names = f"{first.name} in float32", f"{first.name} as declared"
+        model = Model(first, function, device=device, precision="float32")
+    sides = _Side(model, data.tokens), _Side(load(second, function, **options), data.tokens)
+    _require_same_tokenizer(*sides)
+
+    differences = {name: OutputDifference(name) for name in pairs}
+    count = min(len(data), samples or len(data))
+    limits = {"kl": max_kl, "cosine": min_cosine, "relative_error": max_error}
+    worst = (-1.0, 0)
+    for index in track(range(count), "Comparing", count):
+        sample = _fitted(data[index], sides)
+        expected, actual = (side.evaluate(sample) for side in sides)
+        for name, other in pairs.items():
+            error = differences[name].add(expected[name], actual[other], sides[0].ids(sample, name))
+            worst = max(worst, (error, index), key=lambda pair: pair[0])
+        checks = _checks(differences, limits)
+
+    divergence, matched = _trace(sides, _fitted(data[worst[1]], sides), tolerance)
+    return Comparison(
+        *names,
+        samples=count,
+        outputs={name: difference.as_dict() for name, difference in differences.items()},
+        worst_sample=data.label(worst[1]),
+        matched_values=matched,
+        divergence=divergence,
+        overflows={"reference": sides[0].log.overflows, "candidate": sides[1].log.overflows},
+        checks=checks,
+    )
+
+
+class _Side:
+    """A model that notes each overflow as it predicts."""
+
+    def __init__(self, model: Runner, tokens: bool) -> None:
+        self.model = model
+        self.package, self.function = model.package, model.function
+        self.layout = token_layout(self.package, self.function.name) if tokens else None
+        self.log = OverflowLog()
+
+    def make_state(self) -> Any:
+        return self.model.make_state()
+
+    def predict(self, data: Mapping[str, Any], state: Any = None) -> dict[str, Any]:
+        if not isinstance(self.model, Model):
+            return self.model.predict(data, state)
+        hooks: dict[str, Any] = {"observe": self.log.check_input, "audit": self.log.audit}
+        return self.model.predict_with(data, state, watch=self.function.inputs, **hooks)
+
+    def calls(self, sample: Sample) -> list[dict[str, Any]]:
+        if isinstance(sample, Row):
+            return [call.inputs for call in self._tokens().calls(sample, _DECODE_STEPS)]
+        return [sample]
+
+    def evaluate(self, sample: Sample) -> dict[str, Any]:
+        if isinstance(sample, Row):
+            return run_calls(self, self._tokens().calls(sample, _DECODE_STEPS), self.make_state())
+        return self.predict(sample, self.make_state())
+
+    def ids(self, sample: Sample, output: str) -> list[int] | None:
+        """The tokens behind a language model's logits."""
+        layout = self.layout
+        scored = layout and layout.is_language_model and layout.output == output
+        return sample.input_ids if scored and isinstance(sample, Row) else None
+
+    def _tokens(self) -> TokenLayout:
+        assert self.layout is not None
+        return self.layout
+
+
+def _paired_outputs(first: Package, second: Package, function: str | None) -> dict[str, str]:
+    ours, theirs = (list(package.function(function).outputs) for package in (first, second))
+    pairs = {name: name for name in ours if name in theirs}
+    left, right = ([name for name in names if name not in pairs] for names in (ours, theirs))
+    # The converter's automatic names change from one conversion to the next, but not their order.
+    if len(left) == len(right):
+        pairs |= dict(zip(left, right, strict=True))
+    elif left:
+        raise InputError(
+            f"{second.name} has no match for the output {left[0]!r} of {first.name}; "
+            f"it gives {', '.join(theirs)}"
+        )
+    return {name: pairs[name] for name in ours}
+
+
+def _require_same_tokenizer(first: _Side, second: _Side) -> None:
+    if len({side.layout and side.layout.fingerprint for side in (first, second)} - {None}) > 1:
+        raise InputError(
+            f"{first.package.name} and {second.package.name} use different tokenizers, "
+            "so the same rows cannot serve both"
+        )
+
+
+def _fitted(sample: Sample, sides: tuple[_Side, _Side]) -> Sample:
+    """A row cut to what both sides can take."""
+    for side in sides:
+        if side.layout and isinstance(sample, Row):
+            sample = side.layout.fit(sample)
+    return sample
+
+
+def _trace(
+    sides: tuple[_Side, _Side], sample: Sample, tolerance: float
+) -> tuple[Divergence | None, int]:
+    first, second = (side.model for side in sides)
+    calls = [side.calls(sample) for side in sides]
+    shapes = [[{n: np.shape(v) for n, v in call.items()} for call in own] for own in calls]
+    if isinstance(first, Model) and isinstance(second, Model) and shapes[0] == shapes[1]:
+        return first_divergence(first, second, calls[0], tolerance)
+    return None, 0
+
+
+def _checks(
+    differences: Mapping[str, OutputDifference], limits: Mapping[str, float | None]
+) -> tuple[Check, ...]:
+    measures = [difference.as_dict() for difference in differences.values()]
+    checks = []
+    for key, limit in limits.items():
+        if limit is None:
+            continue
+        values = [measured[key] for measured in measures if key in measured]
+        if not values:
+            raise UsageError(
+                f"{_FLAGS[key]} applies to none of the outputs: {', '.join(differences)}"
+            )
+        at_most = key != "cosine"
+        check = Check.at_most if at_most else Check.at_least
+        checks.append(check(key, max(values) if at_most else min(values), limit))
+    return tuple(checks)

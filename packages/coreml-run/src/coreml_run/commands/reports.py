@@ -1,0 +1,112 @@
+"""The readable form of each report, for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from manifest_common.disk.sizes import format_size
+from manifest_common.terminal.console import format_check, format_table, format_value, printable
+
+if TYPE_CHECKING:
+    from coreml_run.commands.comparison import Comparison
+    from coreml_run.commands.inspection import Inspection
+    from coreml_run.commands.prediction import Prediction
+
+_SHOWN = 8
+
+
+def format_inspection(report: Inspection) -> str:
+    summary: list[tuple[str, object]] = [("package", report.package)]
+    if len(report.functions) > 1:
+        summary.append(("function", f"{report.function} (of {', '.join(report.functions)})"))
+    summary.append(("minimum OS", report.minimum_os))
+    if report.interface:
+        summary.append(("interface", report.interface))
+    summary.append(("weights", format_size(sum(report.weight_bytes.values()))))
+    if report.states:
+        summary.append(("states", format_size(report.state_bytes)))
+    summary.append(("int8 share", f"{report.int8_share:.1%}"))
+    groups = {"input": report.inputs, "state": report.states, "output": report.outputs}
+    ports = [
+        (f"{role} (optional)" if port.optional else role, port.name, port.type, port.shape)
+        for role, group in groups.items()
+        for port in group
+    ]
+    weights = [(name, format_size(size)) for name, size in report.weight_bytes.items()]
+    sections = [
+        format_table(summary),
+        format_table(ports, ("role", "name", "type", "shape")),
+        format_table(weights, ("weight format", "size")) if weights else "",
+        format_table(report.ops.items(), ("op", "count")),
+        *(
+            f"warning: {printable(_some(hazard.subjects))}: {hazard.message}\n  {hazard.source}"
+            for hazard in report.warnings
+        ),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def format_comparison(report: Comparison) -> str:
+    summary = [
+        ("reference", report.reference),
+        ("candidate", report.candidate),
+        ("samples", report.samples),
+    ]
+    for check in report.checks:
+        verdict = "passed" if check.passed else "failed"
+        summary.append((f"check {check.name}", f"{verdict}: {format_check(check)}"))
+    measures = dict.fromkeys(key for output in report.outputs.values() for key in output)
+    rows = [(key, *(output.get(key) for output in report.outputs.values())) for key in measures]
+    findings = [_divergence(report)]
+    for side, overflows in report.overflows.items():
+        findings += [f"In the {side}, {overflow.describe()}." for overflow in overflows[:_SHOWN]]
+        if len(overflows) > _SHOWN:
+            findings.append(f"The {side} has {len(overflows) - _SHOWN} more; --json lists them.")
+    tables = format_table(summary), format_table(rows, ("measure", *map(printable, report.outputs)))
+    return "\n\n".join([*tables, "\n".join(map(printable, findings))])
+
+
+def format_prediction(prediction: Prediction) -> str:
+    rows = [(f"  {name}", _summary(value)) for name, value in prediction.outputs.items()]
+    return f"{printable(prediction.sample)}\n{format_table(rows)}"
+
+
+def _divergence(report: Comparison) -> str:
+    if not report.matched_values:
+        return "No op-by-op trace: it needs the torch backend, like inputs and shared value names."
+    traced = f"On the worst sample ({report.worst_sample})"
+    if (first := report.divergence) is None:
+        return f"{traced}, all {report.matched_values:,} matched values are within the tolerance."
+    return (
+        f"{traced}, they first part ways at {first.type} {first.op!r}"
+        f"{f' in call {first.call + 1}' if first.call else ''}, "
+        f"with a relative error of {first.error:.3g}."
+    )
+
+
+def _summary(value: Any) -> str:
+    if isinstance(value, Image.Image):
+        return f"{value.mode} image, {value.width} x {value.height}"
+    if isinstance(value, list):  # the top scores at each position
+        return ("last: " if len(value) > 1 else "") + _summary(value[-1]) if value else ""
+    if isinstance(value, dict):
+        best = sorted(value.items(), key=lambda item: -item[1])
+        return _some([f"{label}: {format_value(score)}" for label, score in best])
+    if not isinstance(value, np.ndarray):
+        return str(value)
+    shown = [format_value(number) for number in value.ravel()[:_SHOWN].tolist()]
+    text = f"{list(value.shape)} {' '.join(shown)}"
+    if value.size > _SHOWN:
+        text += (
+            f" ... from {format_value(value.min().item())} to {format_value(value.max().item())}"
+        )
+    return text
+
+
+def _some(items: Sequence[str]) -> str:
+    rest = f" and {len(items) - _SHOWN:,} more" if len(items) > _SHOWN else ""
+    return ", ".join(items[:_SHOWN]) + rest

@@ -1,0 +1,1 @@
+"""Running a package's program, with PyTorch or Apple's runtime."""

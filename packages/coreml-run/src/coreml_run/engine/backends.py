@@ -1,0 +1,128 @@
+"""Choosing between the PyTorch simulation and Apple's runtime, behind one interface."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Mapping
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from coreml_run.engine.features import check_inputs
+from coreml_run.errors import PackageError, RunError
+from coreml_run.mlpackage.apple import import_coremltools
+from coreml_run.mlpackage.graph import Function
+from coreml_run.mlpackage.package import Package, PackageLike, open_package
+from manifest_common.errors import InputError, UsageError
+
+if TYPE_CHECKING:
+    from coreml_run.engine.tensors import Precision
+
+_ON_MACOS = sys.platform == "darwin"
+
+BACKENDS = ("torch", "coreml")
+COMPUTE_UNITS = {
+    "all": "ALL",
+    "cpu-only": "CPU_ONLY",
+    "cpu-and-gpu": "CPU_AND_GPU",
+    "cpu-and-ne": "CPU_AND_NE",
+}
+
+
+class Runner(Protocol):
+    """What both backends offer."""
+
+    package: Package
+    function: Function
+
+    def make_state(self) -> Any: ...
+    def predict(self, data: Mapping[str, Any], state: Any = None) -> dict[str, Any]: ...
+
+
+def check_backend(backend: str, device: str = "cpu", compute_units: str = "all") -> None:
+    """Refuse a choice that cannot work here. It loads nothing, so call it before slow work."""
+    if backend not in BACKENDS:
+        raise UsageError(f"unknown backend {backend!r}; use {' or '.join(BACKENDS)}")
+    if compute_units not in COMPUTE_UNITS:
+        raise UsageError(f"unknown compute units {compute_units!r}; use {', '.join(COMPUTE_UNITS)}")
+    if backend == "torch" and compute_units != "all":
+        raise UsageError("--compute-units needs --backend coreml")
+    if backend == "coreml" and device != "cpu":
+        raise UsageError("--device is for the torch backend; with coreml use --compute-units")
+    if backend == "coreml" and not _ON_MACOS:
+        raise InputError("--backend coreml needs macOS; the torch backend runs anywhere")
+
+
+def load(
+    package: PackageLike,
+    function: str | None = None,
+    *,
+    backend: str = "torch",
+    device: str = "cpu",
+    compute_units: str = "all",
+    precision: Precision = "declared",
+) -> Runner:
+    """Open a package on a backend."""
+    if backend == "coreml" and precision != "declared":
+        raise UsageError("only the torch backend can run a float16 package in float32")
+    check_backend(backend, device, compute_units)
+    package = open_package(package)
+    if backend == "coreml":
+        return AppleModel(package, function, compute_units)
+    from coreml_run.engine.model import Model
+
+    return Model(package, function, device=device, precision=precision)
+
+
+class AppleModel:
+    """A package on Apple's runtime, with the same checks and errors as the PyTorch backend."""
+
+    def __init__(self, package: Package, function: str | None, compute_units: str) -> None:
+        self.package = package
+        self.function = package.function(function)
+        ct = import_coremltools()
+        # coremltools reports a model that will not compile as a warning, and fails only later.
+        with warnings.catch_warnings(record=True) as caught, TemporaryDirectory() as empty:
+            warnings.simplefilter("always")
+            try:
+                self._model = ct.models.MLModel(
+                    str(package.path) if package.path else package.spec,
+                    weights_dir=None if package.path else str(package.weights_dir or empty),
+                    compute_units=ct.ComputeUnit[COMPUTE_UNITS[compute_units]],
+                    function_name=self.function.name if len(package.functions) > 1 else None,
+                )
+            except Exception as error:  # coremltools raises the bare class too
+                raise PackageError(f"Core ML cannot load {package.name}: {error}") from error
+        if self._model.__proxy__ is None:
+            reason = "; ".join(str(warning.message) for warning in caught)
+            reason = reason or f"it needs the macOS that goes with iOS {self.function.opset}"
+            raise PackageError(f"Core ML cannot load {package.name}: {reason}")
+
+    def make_state(self) -> Any:
+        """A fresh `MLState`, or None for a model without states."""
+        return self._model.make_state() if self.function.states else None
+
+    def predict(self, data: Mapping[str, Any], state: Any = None) -> dict[str, Any]:
+        if self.function.states and state is None:
+            raise InputError(f"{self.package.name} is stateful: pass state=model.make_state()")
+        arrays = check_inputs(self.function, data)
+        for name, feature in self.function.inputs.items():
+            if feature.kind == "image" and name not in data:
+                raise InputError(
+                    f"coremltools needs the image {name!r}, even though it is optional"
+                )
+        inputs = {}
+        for name, value in data.items():
+            feature = self.function.inputs[name]
+            if feature.kind == "array":
+                # The bridge takes float16 inputs as float32.
+                dtype = feature.dtype if feature.dtype in ("int8", "int32") else "float32"
+                value = np.ascontiguousarray(arrays[name], dtype)
+            inputs[name] = value
+        try:
+            outputs = self._model.predict(inputs, state=state)
+        except RuntimeError as error:
+            raise RunError(f"Core ML failed on {self.package.name}: {error}") from error
+        return {name: outputs[name] for name in self.function.outputs}

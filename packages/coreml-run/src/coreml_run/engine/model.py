@@ -1,0 +1,182 @@
+"""The PyTorch backend: one function of a package, ready to predict."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from coreml_run.engine.binding import check_supported
+from coreml_run.engine.executor import Auditor, Observer, Plan, Values, execute
+from coreml_run.engine.features import check_inputs, present_output
+from coreml_run.engine.planner import Planner
+from coreml_run.engine.state import Buffer, State
+from coreml_run.engine.tensors import Precision, conformer, from_array, shares_memory, to_array
+from coreml_run.mlpackage.graph import Op
+from coreml_run.mlpackage.package import PackageLike, open_package
+from manifest_common.errors import InputError
+from manifest_common.terminal.console import warn
+from manifest_common.terminal.devices import require_device
+
+_MAX_PLANS = 16
+
+
+class Model:
+    """Evaluates an ML Program with PyTorch, behind the calls of coremltools' `MLModel`.
+
+    Each op computes in float32 and its result is rounded to the declared type.
+    `precision="float32"` leaves out the rounding to float16.
+    """
+
+    def __init__(
+        self,
+        package: PackageLike,
+        function: str | None = None,
+        *,
+        device: str = "cpu",
+        precision: Precision = "declared",
+    ) -> None:
+        if precision not in ("declared", "float32"):
+            raise InputError(f"precision is declared or float32, not {precision!r}")
+        self.package = open_package(package)
+        self.function = self.package.function(function)
+        self.device = torch.device(require_device(device, torch))
+        self.precision = precision
+        check_supported(self.function, self.package.name)
+        block = self.function.block
+        self._names = {v.name for op in block.ops for v in op.outputs} | {*self.function.inputs}
+        self._planner = Planner(self.function, block, self.device, precision)
+        self._shapes_unchecked = True
+        self._plans: dict[tuple[frozenset[str] | None, frozenset[str]], Plan] = {}
+
+    def make_state(self) -> State:
+        """A fresh state, all zeros."""
+        return State(self.function, self.device, self.precision)
+
+    @overload
+    def predict(self, data: Mapping[str, Any], state: State | None = None) -> dict[str, Any]: ...
+    @overload
+    def predict(self, data: list[Mapping[str, Any]]) -> list[dict[str, Any]]: ...
+    def predict(self, data: Any, state: State | None = None) -> Any:
+        """Outputs by name: arrays, images or a classifier's results. A list is a batch."""
+        if isinstance(data, list):
+            if state is not None:
+                raise InputError("a state serves one prediction at a time, not a batch")
+            return [self.predict(item) for item in data]
+        return self.predict_with(data, state)
+
+    def predict_with(
+        self, data: Mapping[str, Any], state: State | None = None, **hooks: Any
+    ) -> dict[str, Any]:
+        """`predict`, with the `observe`, `watch` and `audit` arguments of `run`."""
+        with torch.inference_mode():
+            results = self.run(data, state, **hooks)
+        return {
+            name: present_output(
+                self.function.outputs[name], to_array(value) if isinstance(value, Tensor) else value
+            )
+            for name, value in results.items()
+        }
+
+    def run(
+        self,
+        data: Mapping[str, Any],
+        state: State | None = None,
+        *,
+        outputs: Collection[str] | None = None,
+        observe: Observer | None = None,
+        watch: Collection[str] | None = None,
+        audit: Auditor | None = None,
+    ) -> dict[str, Any]:
+        """Like `predict`, but gives tensors and leaves autograd as the caller set it.
+
+        `outputs` names any values to return, and only the ops behind them run.
+        `observe(op, name, value)` sees each input and computed tensor, or those named in `watch`
+        (constants too), and may return a replacement. It must not change `value`, and has to
+        clone one that it keeps, since a view of a state is overwritten later.
+        `audit` sees each result before and after its rounding.
+        """
+        if self._shapes_unchecked and observe is None and outputs is None:
+            observe, watch = self._check_shape, None
+        watched = None if watch is None else frozenset(watch)
+        plan = self._plan(outputs, watched if observe and watched else frozenset())
+        buffers = self._buffers(state)
+        values: Values = self._inputs(data, observe, watched) | buffers
+        execute(plan, values, observe, watched, audit)
+        if observe == self._check_shape:
+            self._shapes_unchecked = False
+
+        results = {name: values[name] for name in outputs or self.function.outputs}
+        for name, value in results.items():
+            # A caller may write to a result, so it shares no memory with a state or a weight.
+            if self._planner.holds(value) or any(
+                shares_memory(value, buffer.tensor) for buffer in buffers.values()
+            ):
+                results[name] = value.clone()
+        return results
+
+    def constant(self, name: str) -> Any:
+        """The decompressed value of a `const` or `constexpr` op. Do not write to it."""
+        if name not in self._planner.constants:
+            raise InputError(f"{self.package.name} has no constant {name!r}")
+        return self._planner.constant(name)
+
+    def _check_shape(self, op: Op | None, name: str, value: Tensor) -> None:
+        """Warn of the first result that contradicts the package, as a faulty edit leaves it."""
+        declared = [self.function.types[name].shape]
+        feature = self.function.outputs.get(name)
+        if feature and feature.kind == "array" and not (feature.ranges or feature.shapes):
+            declared.append(feature.shape)
+        for shape in filter(None, declared):
+            actual = tuple(value.shape) or (1,)
+            fits = len(shape) == len(actual) and all(
+                n in (None, size) for n, size in zip(shape, actual, strict=True)
+            )
+            if self._shapes_unchecked and not fits:
+                self._shapes_unchecked = False
+                warn(
+                    f"{self.package.name} declares {name!r} as {list(shape)}, but it is "
+                    f"{list(actual)}; Core ML may refuse the package"
+                )
+
+    def _inputs(
+        self, data: Mapping[str, Any], observe: Observer | None, watched: frozenset[str] | None
+    ) -> Values:
+        values = {}
+        for name, array in check_inputs(self.function, data).items():
+            declared = self.function.types[name]
+            tensor = from_array(array, declared.dtype, self.device)
+            if conform := conformer(declared, self.precision):
+                tensor = conform(tensor)
+            if observe and (watched is None or name in watched):
+                replacement = observe(None, name, tensor)
+                tensor = tensor if replacement is None else replacement
+            values[name] = tensor
+        return values
+
+    def _plan(self, outputs: Collection[str] | None, watched: frozenset[str]) -> Plan:
+        wanted = frozenset(outputs) if outputs else None
+        if unknown := sorted((watched | (wanted or frozenset())) - self._names):
+            raise InputError(f"{self.package.name} has no value named {unknown[0]!r}")
+        key = (wanted, frozenset(name for name in watched if name in self._planner.constants))
+        if key not in self._plans:
+            if len(self._plans) == _MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = self._planner.plan(*key)
+        return self._plans[key]
+
+    def _buffers(self, state: State | None) -> dict[str, Buffer]:
+        buffers = {}
+        for name, feature in self.function.states.items():
+            if state is None:
+                raise InputError(f"{self.package.name} is stateful: pass state=model.make_state()")
+            buffer = state.buffers.get(name)
+            if buffer is None or buffer.tensor.shape != feature.shape:
+                raise InputError(
+                    f"the state was made for another model: it lacks {name!r} "
+                    f"of shape {list(feature.shape)}"
+                )
+            buffers[name] = buffer
+        return buffers

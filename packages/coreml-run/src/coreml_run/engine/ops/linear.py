@@ -1,0 +1,61 @@
+"""Matrix products and attention."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from coreml_run.engine.opdef import OpDef
+
+
+def _product(x: Tensor, y: Tensor) -> Tensor:
+    if x.is_floating_point() or y.is_floating_point():
+        # From iOS 17 a constant operand may have a type of its own.
+        return torch.matmul(x, y) if x.dtype == y.dtype else torch.matmul(x.float(), y.float())
+    # Only the CPU multiplies integer matrices.
+    return torch.matmul(x.cpu(), y.cpu()).to(x.device)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.dtype == weight.dtype == torch.float32:
+        return F.linear(x, weight, bias)
+    product = _product(x, weight.T)
+    return product if bias is None else product + bias
+
+
+def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
+    if transpose_x and x.dim() > 1:
+        x = x.mT
+    if transpose_y and y.dim() > 1:
+        y = y.mT
+    return _product(x, y)
+
+
+def einsum(values: tuple[Tensor, ...], equation: str) -> Tensor:
+    return torch.einsum(equation, *values)
+
+
+def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None
+) -> Tensor:
+    if attn_mask is None:
+        return F.scaled_dot_product_attention(query, key, value)
+    if attn_mask.dim() < 2:
+        attn_mask = attn_mask.reshape(1, -1)
+    result = F.scaled_dot_product_attention(query, key, value, attn_mask)
+    # By MIL's formula a query that may see no key gives NaN. PyTorch gives zeros, which would
+    # hide a padding fault that shows on a device.
+    best = attn_mask.amax(-1, keepdim=True)
+    blind = ~best if best.dtype == torch.bool else best.isneginf()
+    return result.masked_fill(blind, math.nan) if blind.any() else result
+
+
+TABLE = {
+    "einsum": OpDef(einsum),
+    "linear": OpDef(linear),
+    "matmul": OpDef(matmul),
+    "scaled_dot_product_attention": OpDef(scaled_dot_product_attention),
+}

@@ -1,0 +1,85 @@
+"""Decisions about a block that need only its graph: what to run, fold, free and overwrite."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from coreml_run.engine.ops import OPS
+from coreml_run.mlpackage.graph import Block, Op
+
+# Constants are evaluated recursively, so a longer chain of them is left to the loop.
+_MAX_FOLDED_DEPTH = 32
+
+
+def needed_ops(block: Block, outputs: Collection[str]) -> list[Op]:
+    """The ops behind `outputs`, with every state write that comes before the last of them."""
+    wanted = set(outputs)
+    kept: list[Op] = []
+    for op in reversed(block.ops):
+        writes = op.type == "write_state" or any(
+            inner.type == "write_state" for nested in op.blocks for inner in nested.walk()
+        )
+        if (kept and writes) or any(value.name in wanted for value in op.outputs):
+            kept.append(op)
+            wanted.update(op.reads())
+    return kept[::-1]
+
+
+def constant_ops(ops: Sequence[Op], varying: Collection[str] = ()) -> dict[str, Op]:
+    """The values that are the same in every run, each with the op that makes it."""
+    depths: dict[str, int] = {}
+    constants = {}
+    for op in ops:
+        row = OPS.get(op.type)
+        if op.blocks or not (op.type == "const" or (row and row.pure)):
+            continue
+        reads = op.reads()
+        if any(name not in depths or name in varying for name in reads):
+            continue
+        depth = 1 + max((depths[name] for name in reads), default=0)
+        if depth <= _MAX_FOLDED_DEPTH:
+            for value in op.outputs:
+                depths[value.name], constants[value.name] = depth, op
+    return constants
+
+
+def last_uses(ops: Sequence[Op], keep: Collection[str]) -> list[list[str]]:
+    """For each op, the values that nothing needs after it."""
+    seen = set(keep)
+    frees = []
+    for op in reversed(ops):
+        names = dict.fromkeys([*op.reads(), *(value.name for value in op.outputs)])
+        frees.append([name for name in names if name not in seen])
+        seen.update(names)
+    return frees[::-1]
+
+
+def in_place_updates(ops: Sequence[Op]) -> dict[Op, str]:
+    """The ops that may overwrite a state's memory, each with that state's name.
+
+    Such an op updates the state's contents, and the state is written before it is next read.
+    """
+    next_is_write: dict[str, bool] = {}
+    overwritten: dict[Op, set[str]] = {}
+    for op in reversed(ops):
+        row = OPS.get(op.type)
+        if row and row.in_place:
+            overwritten[op] = {state for state, write in next_is_write.items() if write}
+        elif op.type in ("read_state", "write_state"):
+            next_is_write[str(op.input("input"))] = op.type == "write_state"
+        elif op.blocks:
+            next_is_write.update(dict.fromkeys(op.reads(), False))
+
+    contents: dict[str, str] = {}
+    updates = {}
+    for op in ops:
+        target = op.input("x")
+        if op.type == "read_state":
+            contents[op.outputs[0].name] = str(op.input("input"))
+        elif (
+            isinstance(target, str)
+            and contents.get(target) in overwritten.get(op, ())
+            and op.reads().count(target) == 1
+        ):
+            updates[op] = contents[op.outputs[0].name] = contents[target]
+    return updates

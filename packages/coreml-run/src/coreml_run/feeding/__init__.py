@@ -1,0 +1,1 @@
+"""Data files and token rows as a package's inputs."""

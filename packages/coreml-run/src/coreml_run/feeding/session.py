@@ -1,0 +1,83 @@
+"""Running token rows through a package, whatever its interface and backend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from coreml_run.engine.backends import Runner
+from coreml_run.feeding.tokens import Call, RowLike, TokenLayout, token_layout
+from coreml_run.mlpackage.graph import Array
+from manifest_common.errors import InputError
+
+_layouts: WeakKeyDictionary[Runner, TokenLayout] = WeakKeyDictionary()
+
+
+class Session:
+    """One sequence through a language model: a prefill, further chunks, single tokens."""
+
+    def __init__(self, model: Runner) -> None:
+        self.model = model
+        self.layout = _layout_of(model)
+        if not self.layout.is_language_model:
+            raise InputError(f"{model.package.name} is an encoder, not a language model")
+        self.context = self.layout.context
+        self.reset()
+
+    @property
+    def position(self) -> int:
+        """How many tokens have been fed."""
+        return len(self._ids)
+
+    def reset(self) -> None:
+        self._ids: list[int] = []
+        self._state = self.model.make_state()
+
+    def feed(self, ids: Sequence[int] | Array) -> Array:
+        """Append tokens, and return their logits as [tokens, vocabulary]."""
+        new = [int(token) for token in ids]
+        if not new:
+            raise InputError("there are no tokens to feed")
+        if self.position + len(new) > self.context:
+            raise InputError(
+                f"{self.position + len(new):,} tokens do not fit the context of {self.context:,}"
+            )
+        if self.layout.is_stateful:
+            calls = self.layout.chunks(new, self.position)
+        else:
+            calls = [self.layout.call(self._ids + new)]
+        logits = run_calls(self.model, calls, self._state)[self.layout.output]
+        self._ids += new
+        return np.asarray(logits[-len(new) :])
+
+
+def run_row(model: Runner, row: RowLike) -> Array:
+    """A row's main output on a fresh state: [tokens, width] if it has one per token, or [width]."""
+    layout = _layout_of(model)
+    return np.asarray(run_calls(model, layout.calls(row), model.make_state())[layout.output])
+
+
+def run_calls(model: Runner, calls: Iterable[Call], state: Any) -> dict[str, Any]:
+    """Every output over a row's calls, without the batch axis and the padded positions."""
+    results: dict[str, Any] = {}
+    per_token: dict[str, list[Array]] = {}
+    layout = _layout_of(model)
+    for call in calls:
+        for name, value in model.predict(call.inputs, state).items():
+            results[name] = value
+            if isinstance(value, np.ndarray):
+                results[name], over_tokens = layout.trim(name, value, call)
+                if over_tokens:
+                    per_token.setdefault(name, []).append(results[name])
+    for name, parts in per_token.items():
+        results[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return {name: results[name] for name in model.function.outputs}
+
+
+def _layout_of(model: Runner) -> TokenLayout:
+    if model not in _layouts:
+        _layouts[model] = token_layout(model.package, model.function.name)
+    return _layouts[model]

@@ -1,0 +1,1 @@
+"""The package format: opening, validating and saving, with no PyTorch."""

@@ -1,0 +1,286 @@
+"""Write an ``.mlpackage`` whose bytes depend only on its content.
+
+coremltools gives each package random identifiers, today's date and protobuf's arbitrary map
+order, and its weight writer does not notice a full disk. This module writes the three files
+itself. It does not import torch.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+import struct
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manifest_common.terminal import console
+
+WEIGHT_REFERENCE = "@model_path/weights/weight.bin"
+
+_AUTHOR = "com.apple.CoreML"
+_ALIGNMENT = 64
+_SENTINEL = 0xDEADBEEF
+_FILE_HEADER = struct.Struct("<II56x")  # blob count, format version
+_BLOB_HEADER = struct.Struct("<IIQQQ32x")  # sentinel, type, bytes, data offset, unused bits
+
+# MIL type name: the weight file's type code, bits per element, and the numpy type that holds one.
+_BLOB_TYPES: dict[str, tuple[int, int, str]] = {
+    "fp16": (1, 16, "float16"),
+    "fp32": (2, 32, "float32"),
+    "uint8": (3, 8, "uint8"),
+    "int8": (4, 8, "int8"),
+    "int16": (6, 16, "int16"),
+    "uint16": (7, 16, "uint16"),
+    "int4": (8, 4, "int8"),
+    "uint1": (9, 1, "uint8"),
+    "uint2": (10, 2, "uint8"),
+    "uint4": (11, 4, "uint8"),
+    "uint3": (12, 3, "uint8"),
+    "uint6": (13, 6, "uint8"),
+    "int32": (14, 32, "int32"),
+    "uint32": (15, 32, "uint32"),
+}
+
+Chunks = Callable[[], Iterable[NDArray[Any]]]
+
+
+@dataclass(frozen=True)
+class _Blob:
+    offset: int
+    dtype: str
+    count: int
+    chunks: Chunks
+
+    @property
+    def bits(self) -> int:
+        return self.count * _BLOB_TYPES[self.dtype][1]
+
+    @property
+    def nbytes(self) -> int:
+        return (self.bits + 7) // 8
+
+
+class WeightFile:
+    """The plan of a ``weight.bin``: offsets are known at once, data is read only when writing."""
+
+    def __init__(self) -> None:
+        self._blobs: list[_Blob] = []
+        self.size = _FILE_HEADER.size
+
+    def add(self, array: NDArray[Any], dtype: str | None = None) -> int:
+        """Plan one array and return its offset. Sub-byte types must be named by ``dtype``."""
+        name = dtype or array.dtype.name.replace("float", "fp")
+        return self.defer(name, array.size, lambda: [array])
+
+    def defer(self, dtype: str, count: int, chunks: Chunks) -> int:
+        """Plan ``count`` elements that ``chunks()`` will yield in order; return their offset."""
+        if dtype not in _BLOB_TYPES:
+            raise ValueError(f"a weight file cannot hold {dtype}")
+        blob = _Blob(self.size + -self.size % _ALIGNMENT, dtype, count, chunks)
+        self._blobs.append(blob)
+        self.size = blob.offset + _BLOB_HEADER.size + blob.nbytes
+        return blob.offset
+
+    def write(self, path: Path) -> None:
+        """Write every blob in the order planned."""
+        with path.open("wb") as file:
+            file.write(_FILE_HEADER.pack(len(self._blobs), 2))
+            for blob in console.track(self._blobs, "Writing weights"):
+                start = blob.offset + _BLOB_HEADER.size
+                code = _BLOB_TYPES[blob.dtype][0]
+                file.write(bytes(blob.offset - file.tell()))
+                file.write(_BLOB_HEADER.pack(_SENTINEL, code, blob.nbytes, start, -blob.bits % 8))
+                for piece in _encode(blob):
+                    file.write(piece.data)
+
+
+def _encode(blob: _Blob) -> Iterator[NDArray[Any]]:
+    _, bits, holder = _BLOB_TYPES[blob.dtype]
+    seen = 0
+    spare = np.empty(0, holder)  # sub-byte elements that do not yet fill whole bytes
+    for chunk in blob.chunks():
+        if chunk.dtype.name != holder:
+            raise ValueError(f"a {blob.dtype} blob takes {holder} arrays, not {chunk.dtype}")
+        seen += chunk.size
+        flat = np.ascontiguousarray(chunk).reshape(-1)
+        if bits >= 8:
+            yield flat
+            continue
+        if spare.size:
+            flat = np.concatenate([spare, flat])
+        whole = flat.size - flat.size % 8
+        spare = flat[whole:]
+        yield _pack(flat[:whole], bits)
+    if seen != blob.count:
+        raise ValueError(f"a blob planned with {blob.count} elements was given {seen}")
+    if spare.size:
+        yield _pack(spare, bits)
+
+
+def _pack(values: NDArray[Any], bits: int) -> NDArray[Any]:
+    """Pack elements into bytes, the first one in the lowest bits."""
+    raw = values.view(np.uint8)
+    if bits == 4 and raw.size % 2 == 0:  # the common case, several times faster
+        return np.asarray((raw[0::2] & 15) | (raw[1::2] << 4))
+    spread = np.unpackbits(raw[:, None], axis=1, count=bits, bitorder="little")
+    return np.packbits(spread, bitorder="little")
+
+
+def program_to_spec(
+    program: Any, weights: WeightFile, placed: Mapping[str, int] | None = None
+) -> Any:
+    """Serialize a pymil program as it stands, running no pass, and plan its weights.
+
+    Names must already be unique identifiers, and flexible inputs declared with the function's
+    ``set_input_types``. ``placed`` gives the offsets of constants that are already in
+    ``weights``; only the type and shape of such a constant's value are looked at.
+    """
+    from coremltools.converters.mil.backend.mil import helper, load
+    from coremltools.converters.mil.mil import types
+
+    offsets: dict[Any, int] = dict(placed or {})  # by name, or else by identity
+    version = max(int(function.opset_version) for function in program.functions.values())
+
+    class Exporter(load.MILProtoExporter):  # type: ignore[misc]
+        def get_milproto_value(self, var: Any) -> Any:
+            key = var.name if var.name in offsets else id(var)
+            if key not in offsets:
+                if not load.should_use_weight_file(var.val, version):
+                    return helper.create_immediate_value(var)
+                offsets[key] = weights.add(var.val, types.builtin_to_string(var.dtype))
+            data_type = helper.types_to_proto_primitive(var.dtype)
+            return helper.create_file_value_tensor(
+                WEIGHT_REFERENCE, offsets[key], var.shape, data_type
+            )
+
+    program._check_early_error_out_for_invalid_program()
+    spec = load.CoreMLProtoExporter(
+        program,
+        Exporter(program, "", version).export(),
+        predicted_feature_name=None,
+        predicted_probabilities_name=None,
+        classifier_config=None,
+        convert_to="mlprogram",
+        convert_from="milinternal",
+        specification_version=version,
+    ).export(version)
+    _stamp(spec)
+    return spec
+
+
+def _stamp(spec: Any) -> None:
+    """Record the coremltools version in the two places where its converter does."""
+    from coremltools import __version__
+    from coremltools.converters.mil.backend.mil.helper import create_scalar_value
+
+    spec.description.metadata.userDefined["com.github.apple.coremltools.version"] = __version__
+    key, value = create_scalar_value("coremltools-version"), create_scalar_value(__version__)
+    info = spec.mlProgram.attributes["buildInfo"]
+    info.type.dictionaryType.keyType.CopyFrom(key.type)
+    info.type.dictionaryType.valueType.CopyFrom(value.type)
+    info.immediateValue.dictionary.values.add(key=key, value=value)
+
+
+def save_program(program: Any, path: Path, metadata: Mapping[str, str] | None = None) -> None:
+    """Save a pymil program (see ``program_to_spec``) with ``metadata`` as its user metadata."""
+    weights = WeightFile()
+    spec = program_to_spec(program, weights)
+    spec.description.metadata.userDefined.update(metadata or {})
+    save_spec(spec, path, weights)
+
+
+def save_model(model: Any, path: Path) -> None:
+    """Save a coremltools ``MLModel``, in place of its own ``save``."""
+    save_spec(model.get_spec(), path, Path(model.weights_dir) if model.weights_dir else None)
+
+
+def save_spec(spec: Any, path: Path, weights: WeightFile | Path | None) -> None:
+    """Create the package ``path`` from a Model message and a planned file or a weights folder.
+
+    Raises ``OSError`` if a blob that the model refers to is missing or cut short.
+    """
+    data = path / "Data" / _AUTHOR
+    folder = data / "weights"
+    folder.mkdir(parents=True)
+    if isinstance(weights, WeightFile):
+        weights.write(folder / "weight.bin")
+    elif weights is not None:
+        for file in sorted(weights.iterdir()):
+            shutil.copyfile(file, folder / file.name)
+    _check_blobs(spec, folder)
+    (data / "model.mlmodel").write_bytes(serialize(spec))
+    (path / "Manifest.json").write_bytes(package_manifest())
+
+
+def serialize(spec: Any) -> bytes:
+    """The bytes of ``model.mlmodel``: maps sorted, and no conversion date."""
+    date = "com.github.apple.coremltools.conversion_date"
+    if date in spec.description.metadata.userDefined:
+        undated = type(spec)()
+        undated.CopyFrom(spec)
+        del undated.description.metadata.userDefined[date]
+        spec = undated
+    return bytes(spec.SerializeToString(deterministic=True))
+
+
+def package_manifest() -> bytes:
+    """The bytes of ``Manifest.json``. Its identifiers need only be unique inside the package."""
+    items = {"model.mlmodel": "CoreML Model Specification", "weights": "CoreML Model Weights"}
+    ids = {name: str(uuid.uuid5(uuid.NAMESPACE_OID, name)).upper() for name in items}
+    entries = {
+        ids[name]: {
+            "author": _AUTHOR,
+            "description": description,
+            "name": name,
+            "path": f"{_AUTHOR}/{name}",
+        }
+        for name, description in items.items()
+    }
+    manifest = {
+        "fileFormatVersion": "1.0.0",
+        "itemInfoEntries": entries,
+        "rootModelIdentifier": ids["model.mlmodel"],
+    }
+    return (json.dumps(manifest, indent=4, sort_keys=True) + "\n").encode()
+
+
+def _blob_values(block: Any) -> Iterator[Any]:
+    for op in block.operations:
+        values = list(op.attributes.values())
+        if op.type.startswith("constexpr_"):
+            values += [b.value for argument in op.inputs.values() for b in argument.arguments]
+        yield from (value for value in values if value.HasField("blobFileValue"))
+        for nested in op.blocks:
+            yield from _blob_values(nested)
+
+
+def _check_blobs(spec: Any, folder: Path) -> None:
+    for function in spec.mlProgram.functions.values():
+        for block in function.block_specializations.values():
+            for value in _blob_values(block):
+                file = folder / value.blobFileValue.fileName.rpartition("/")[2]
+                count = math.prod(d.constant.size for d in value.type.tensorType.dimensions)
+                if not _holds(file, value.blobFileValue.offset, count):
+                    raise OSError(
+                        f"{file.name} lacks the weights at offset {value.blobFileValue.offset}; "
+                        "the disk or the temporary folder may be full"
+                    )
+
+
+def _holds(file: Path, offset: int, count: int) -> bool:
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        header = stream.read(_BLOB_HEADER.size)
+    if len(header) < _BLOB_HEADER.size:
+        return False
+    sentinel, _, nbytes, start, _ = _BLOB_HEADER.unpack(header)
+    return bool(
+        sentinel == _SENTINEL and count <= 8 * nbytes and start + nbytes <= file.stat().st_size
+    )

@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+
+import coremltools as ct
+import numpy as np
+import pytest
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.frontend.milproto.load import load
+from coremltools.libmilstoragepython import _BlobStorageWriter
+
+from coreml_run.mlpackage import saving
+
+WEIGHT = np.arange(512, dtype=np.float32).reshape(32, 16)
+
+
+def program():
+    @mb.program(input_specs=[mb.TensorSpec((1, 16))], opset_version=ct.target.iOS17)
+    def main(x):
+        weight = mb.const(val=WEIGHT, name="weight")
+        return mb.linear(x=x, weight=weight, bias=mb.const(val=WEIGHT[:, 0], name="b"), name="y")
+
+    return main
+
+
+def files(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.mark.parametrize("count", [1, 13, 64, 1001])
+def test_weight_file_equals_apples_bit_for_bit(tmp_path, count):
+    rng = np.random.default_rng(0)
+    apple = _BlobStorageWriter(str(tmp_path / "apple.bin"))
+    ours = saving.WeightFile()
+    for dtype, (_, bits, holder) in saving._BLOB_TYPES.items():
+        low = -(2 ** (bits - 1)) if dtype.startswith("int") else 0
+        values = rng.integers(low, low + 2 ** min(bits, 10), count).astype(holder)
+        write = getattr(apple, f"write_{dtype.replace('fp32', 'float')}_data")
+        expected = write(values.view(np.uint16) if dtype == "fp16" else values)
+        assert ours.defer(dtype, count, lambda v=values: np.array_split(v, 3)) == expected
+    del apple, write
+    ours.write(tmp_path / "ours.bin")
+    written = (tmp_path / "ours.bin").read_bytes()
+    assert written == (tmp_path / "apple.bin").read_bytes()
+    assert len(written) == ours.size
+
+
+def test_coremltools_reads_a_saved_program(tmp_path):
+    saving.save_program(program(), tmp_path / "m.mlpackage", {"key": "value"})
+    model = ct.models.MLModel(str(tmp_path / "m.mlpackage"), skip_model_load=True)
+    spec = model.get_spec()
+    linear = load(spec, spec.specificationVersion, model.weights_dir).find_ops(op_type="linear")
+    np.testing.assert_array_equal(linear[0].weight.val, WEIGHT)
+    assert model.user_defined_metadata["key"] == "value"
+    assert spec.specificationVersion == ct.target.iOS17
+
+
+def test_a_converted_model_has_no_date_or_random_id(tmp_path):
+    for name in "ab":
+        mb.name_count.clear()  # coremltools numbers new ops on from the last conversion
+        model = ct.convert(
+            program(), minimum_deployment_target=ct.target.iOS17, skip_model_load=True
+        )
+        saving.save_model(model, tmp_path / f"{name}.mlpackage")
+    assert files(tmp_path / "a.mlpackage") == files(tmp_path / "b.mlpackage")
+    assert not any(b"conversion_date" in data for data in files(tmp_path / "a.mlpackage").values())
+
+
+def test_map_order_is_the_same_in_another_process(tmp_path):
+    metadata = {f"key{i}": "v" for i in range(40)}
+    saving.save_program(program(), tmp_path / "m.mlpackage", metadata)
+    model = next(tmp_path.rglob("model.mlmodel"))
+    script = (
+        "import sys; sys.modules.update(torch=None, transformers=None, torchao=None)\n"
+        "import coremltools as ct; from coreml_run.mlpackage.saving import serialize\n"
+        "sys.stdout.buffer.write(serialize(ct.utils.load_spec(sys.argv[1])))"
+    )
+    other = subprocess.run([sys.executable, "-c", script, model], capture_output=True, check=True)
+    assert other.stdout == model.read_bytes()
+
+
+@pytest.mark.parametrize("keep", [70, 1000, -1])
+def test_truncated_weights_are_noticed(tmp_path, keep):
+    model = ct.convert(program(), minimum_deployment_target=ct.target.iOS17, skip_model_load=True)
+    weights = next(tmp_path.joinpath(model.weights_dir).iterdir())
+    os.truncate(weights, keep % weights.stat().st_size)
+    with pytest.raises(OSError, match="may be full"):
+        saving.save_model(model, tmp_path / "m.mlpackage")
+
+
+def test_a_blob_of_the_wrong_length_or_type_is_refused(tmp_path):
+    for values, message in [(np.zeros(3, np.int8), "given 3"), (np.zeros(4), "not float64")]:
+        weights = saving.WeightFile()
+        weights.defer("int8", 4, lambda v=values: [v])
+        with pytest.raises(ValueError, match=message):
+            weights.write(tmp_path / "weight.bin")

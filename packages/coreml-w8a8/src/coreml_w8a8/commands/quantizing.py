@@ -1,0 +1,231 @@
+"""`quantize`: a float16 package or bundle becomes a checked W8A8 one."""
+
+from __future__ import annotations
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
+from coreml_w8a8.policy import Policy
+from coreml_w8a8.writing.artifacts import copy_bundle, require_suffix
+from manifest_common import Check, CheckFailed, Manifest, Output, UsageError, read_rows
+from manifest_common.artifacts.inputs import describe, is_stdin, one_stdin, resolve_path
+from manifest_common.artifacts.rows import Rows
+from manifest_common.disk.files import StrPath
+from manifest_common.disk.hashing import list_files
+from manifest_common.manifest import find_manifest, manifest_path
+from manifest_common.terminal import console
+
+if TYPE_CHECKING:
+    from coreml_run.mlpackage.package import Package
+    from coreml_w8a8.measuring.calibration import Part
+    from coreml_w8a8.planning.run_plan import Plan
+
+
+def preview(
+    package: StrPath, policy: Policy | None = None, *, function: str | None = None
+) -> dict[str, Any]:
+    """What `quantize` would do, from the graph alone. Reads no data and writes no output."""
+    path = resolve_path(package)
+    from coreml_run import open_package
+
+    with ExitStack() as stack:
+        return _plan(open_package(path), policy or Policy(), function, stack).describe()
+
+
+def quantize(
+    package: StrPath,
+    output: StrPath,
+    calib: StrPath | None = None,
+    policy: Policy | None = None,
+    *,
+    evaluation: StrPath | None = None,
+    report: StrPath | None = None,
+    function: str | None = None,
+    device: str = "cpu",
+    verify: bool = True,
+    force: bool = False,
+) -> Manifest:
+    """Quantize `package`, save it at `output`, and compare the saved result with its source.
+
+    Raises `ToolError` for bad input, and `CheckFailed` if the result misses a limit of `policy`.
+    """
+    policy = policy or Policy()
+    one_stdin(package, calib, evaluation)
+    if calib is None and policy.recipe != "weights-only":
+        raise UsageError("give --calib, or use --recipe weights-only, which needs no data")
+    if evaluation is not None and not verify:
+        raise UsageError("--eval gives the data to verify on, so it cannot go with --no-verify")
+    path = resolve_path(package)
+    given = _locate(calib, "calibration"), _locate(evaluation, "evaluation")
+
+    from coreml_run import open_package
+
+    original = open_package(path)
+    bundle = original.bundle
+    require_suffix(output, bundle is not None)
+    protected = [path, *(item.path if isinstance(item, Rows) else item for item in given)]
+    with ExitStack() as stack:
+        kind, replaceable = (
+            ("bundle", is_bundle_folder) if bundle else ("mlpackage", is_package_folder)
+        )
+        out = Output(output, kind, force=force, inputs=protected, folder=replaceable)
+        page = None if report is None else _report_output(report, out, protected, force)
+        stack.enter_context(out)
+        if page:
+            stack.enter_context(page)
+        plan = _plan(original, policy, function, stack)
+        out.require_space(plan.least_bytes)
+        calibration, held_out = _divide(plan, *given, verify)
+
+        target = out.staging
+        if bundle:
+            target = out.staging / bundle.package_path.name
+        results, checks = _build(plan, original, target, calibration, held_out, device)
+        if bundle:
+            activations = policy.activations if results["int8_inputs"] else None
+            copy_bundle(bundle, out.staging, activations)
+            if any(bundle.path.glob("*.mlmodelc")):
+                console.note("the compiled float16 model is left out; compile the new bundle")
+        size = results["size"]["bytes"] = _size(out.staging)
+        if policy.max_bytes is not None:
+            checks.append(Check.at_most("bytes", size, policy.max_bytes))
+
+        used = [part.data.source for part in (calibration, held_out) if part is not None]
+        try:
+            manifest = out.publish(
+                "coreml-w8a8",
+                inputs=[describe("model", path), *{id(item): item for item in used}.values()],
+                options={
+                    **asdict(policy),
+                    "max_kl": policy.kl_limit,
+                    "min_cosine": policy.cosine_limit,
+                    "function": function,
+                    "device": device,
+                    "verify": verify,
+                },
+                libraries=["coreml-run", "coremltools", "numpy", "torch"],
+                results=results,
+                checks=checks,
+            )
+        except CheckFailed as failure:
+            _publish_report(page, failure.manifest)  # A miss is when the report is wanted most.
+            raise
+        _publish_report(page, manifest)
+        return manifest
+
+
+def _locate(spec: StrPath | None, role: str) -> Rows | Path | None:
+    """A pipe is drained now, before the frameworks load; a file waits for the model."""
+    if spec is None:
+        return None
+    if is_stdin(spec) or not ((path := resolve_path(spec)).is_file() or path.is_dir()):
+        return read_rows(spec, role)
+    return path
+
+
+def _report_output(
+    report: StrPath, out: Output, protected: list[Path | None], force: bool
+) -> Output:
+    manifests = [find_manifest(path) for path in protected if path]
+    page = Output(report, "report", force=force, inputs=[*protected, *manifests])
+    if page.path.is_relative_to(out.path) or page.path == manifest_path(out.path):
+        raise UsageError(f"--report {report} is inside the output; put it beside it")
+    return page
+
+
+def _publish_report(page: Output | None, manifest: Manifest | None) -> None:
+    if page and manifest:
+        from coreml_w8a8.report.page import render_report
+
+        page.staging.write_bytes(render_report(manifest).encode())
+        page.commit()
+
+
+def _plan(original: Package, policy: Policy, function: str | None, stack: ExitStack) -> Plan:
+    from coreml_w8a8.planning.run_plan import make_plan
+    from coreml_w8a8.planning.source import open_source
+    from coreml_w8a8.writing.upgrading import upgrade
+
+    source = open_source(original, function)
+    # Compressed weights came with iOS 16, and `quantize` with iOS 17.
+    needed = 16 if policy.recipe == "weights-only" else 17
+    if (opset := source.flow.function.opset) < needed:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="coreml-w8a8-")))
+        source = open_source(upgrade(original, needed, scratch), function)
+        console.note(f"{original.name} targets iOS {opset}; the result needs iOS {needed}")
+    plan = make_plan(source, policy)
+    if plan.others:
+        names = ", ".join(flow.function.name for flow, _ in plan.others)
+        console.note(
+            f"only the function {source.flow.function.name!r} is calibrated and checked; "
+            f"the others ({names}) get int8 weights alone"
+        )
+    return plan
+
+
+def _divide(
+    plan: Plan, calib: Rows | Path | None, evaluation: Rows | Path | None, verify: bool
+) -> tuple[Part | None, Part | None]:
+    """The samples to calibrate on and those to judge on."""
+    from coreml_w8a8.measuring.calibration import open_data, split
+
+    if plan.policy.recipe == "weights-only":
+        given = evaluation or calib  # Nothing is fitted, so any data is fair to judge on.
+        if given is None or not verify:
+            if verify:
+                console.note("with no --eval or --calib, the result's fidelity is not measured")
+            return None, None
+        return None, open_data(given, plan.source, "evaluation").whole()
+    assert calib is not None
+    data = open_data(calib, plan.source, "calibration")
+    if not verify:
+        return data.whole(), None
+    other = None if evaluation is None else open_data(evaluation, plan.source, "evaluation")
+    return split(data, other, plan.policy.seed)
+
+
+def _build(
+    plan: Plan,
+    original: Package,
+    path: Path,
+    calibration: Part | None,
+    held_out: Part | None,
+    device: str,
+) -> tuple[dict[str, Any], list[Check]]:
+    from coreml_run import int8_share
+    from coreml_w8a8.commands.stages import Builder
+    from coreml_w8a8.measuring.outputs import find_outputs, require_limits_apply
+    from coreml_w8a8.report.results import describe_search
+
+    measured = held_out is not None or plan.policy.recipe == "smooth"
+    targets = find_outputs(plan.source, plan.policy.metric) if measured else []
+    if measured:
+        limits = plan.policy.max_kl, plan.policy.min_cosine
+        require_limits_apply(targets, *limits, ", or change the measure with --metric")
+    builder = Builder(plan, targets, path, calibration, device)
+    tuned = builder.build()
+    fidelity = None if held_out is None else builder.judge(original, held_out)
+    assert original.path is not None
+    results = {
+        "int8_share": int8_share(path, plan.source.flow.function.name),
+        "size": {
+            "max_bytes": plan.policy.max_bytes,
+            "package_bytes": _size(path),
+            "source_package_bytes": _size(original.path),
+        },
+        "unchecked_functions": [flow.function.name for flow, _ in plan.others],
+        "minimum_os": f"iOS{plan.source.flow.function.opset}",
+        **({"fidelity": fidelity.results()} if fidelity else {}),
+        **describe_search(plan, tuned),
+        "calibration": None if calibration is None else calibration.describe(),
+        "evaluation": None if held_out is None else held_out.describe(),
+    }
+    return results, fidelity.checks() if fidelity else []
+
+
+def _size(folder: Path) -> int:
+    return sum((folder / name).stat().st_size for name in list_files(folder))

@@ -1,0 +1,156 @@
+"""Calibrate, tune and write a planned package, then judge what was written."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import Tensor
+
+from coreml_run import open_package
+from coreml_run.mlpackage.package import Package
+from coreml_w8a8.measuring.calibration import Part, Sample, token_sample
+from coreml_w8a8.measuring.execution import Runner
+from coreml_w8a8.measuring.fidelity import Fidelity
+from coreml_w8a8.measuring.outputs import Target, with_spreads
+from coreml_w8a8.planning.run_plan import Plan
+from coreml_w8a8.search.recipes import plain_choices, searched_choices, shuffled
+from coreml_w8a8.search.smoothing import (
+    Choice,
+    follow_folds,
+    layer_means,
+    layer_moments,
+    still_smoothed,
+)
+from coreml_w8a8.search.tuning import Tuned, drop_order, tune, with_margin
+from coreml_w8a8.writing.rewriting import Edits, write_package
+from manifest_common.terminal import console
+
+SCHEME_KEY = "corefit.w8a8"
+_TRIAL_SAMPLES = 96
+_TRIAL_VECTORS = 1536
+_TRIAL_ELEMENTS = 2**27  # Reference outputs are kept, so this bounds their memory.
+# A state can be right in prefill and wrong in decoding, so the first few rows end token by token.
+_DECODED_ROWS, _DECODED_TOKENS = 4, 3
+
+
+@dataclass
+class Builder:
+    plan: Plan
+    targets: list[Target]
+    path: Path
+    calibration: Part | None
+    device: str
+
+    def build(self) -> Tuned:
+        """Leave the finished package at `path`."""
+        plan, samples = self.plan, self.calibration
+        if samples is None or not plan.sites:
+            tuned = Tuned([], [])
+        elif plan.policy.recipe == "smooth":
+            tuned = self._search(samples)
+        else:
+            tuned = Tuned(plain_choices(plan, self._runner(plan.source.package), samples), [])
+        self._write(tuned.choices, tuned.dropped, tuned.correct_biases)
+        return replace(tuned, choices=follow_folds(tuned.choices, tuned.dropped))
+
+    def judge(self, original: Package, samples: Part) -> Fidelity:
+        """Compare the saved package with the one that the user gave."""
+        layout, fidelity = self.plan.source.layout, self._fidelity(self.targets)
+        reference, candidate = self._runner(original), self._runner(open_package(self.path))
+        for number, sample in enumerate(console.track(samples, "Verifying", len(samples))):
+            ids = None
+            if layout and layout.is_language_model and sample.row:
+                ids = layout.fit(sample.row).input_ids
+                if number < _DECODED_ROWS:
+                    sample = token_sample(layout, sample.row, sample.name, _DECODED_TOKENS)
+            fidelity.add(reference.finite_outputs(sample), candidate.outputs(sample), ids)
+        return fidelity
+
+    def _search(self, samples: Part) -> Tuned:
+        plan = self.plan
+        runner = self._runner(plan.source.package)
+        references = self._references(runner, samples)
+        targets = with_spreads(self.targets, [outputs for _, outputs in references.values()])
+        runner.targets = targets
+        choices, stand_ins = searched_choices(plan, runner, samples, samples.data.part(references))
+        del runner
+
+        def measure(kept: list[Choice], correct_biases: bool) -> float:
+            sites = {choice.site for choice in kept}
+            self._write(
+                [choice for choice in stand_ins if choice.site in sites],
+                [choice for choice in stand_ins if choice.site not in sites],
+                correct_biases,
+            )
+            candidate, strains, sizes = self._runner(open_package(self.path)), [], []
+            for sample, expected in console.track(references.values(), "Trying a candidate"):
+                fidelity = self._fidelity(targets)
+                fidelity.add(expected, candidate.outputs(sample))
+                strains.append(fidelity.strain())
+                sizes.append(len(expected[0]))
+            return with_margin(strains, sizes)
+
+        return tune(choices, drop_order(choices, plan.shares, plan.policy.min_int8_share), measure)
+
+    def _references(self, runner: Runner, samples: Part) -> dict[int, tuple[Sample, list[Tensor]]]:
+        """The samples for trials by index, at most a quarter of all, with the source's outputs."""
+        count = min(max(len(samples) // 4, 1), _TRIAL_SAMPLES)
+        references = {}
+        vectors = elements = 0
+        for index in shuffled(samples, self.plan.policy.seed)[::-1][:count]:
+            sample = samples.data.read(index)
+            outputs = [output.clone() for output in runner.finite_outputs(sample)]
+            references[index] = (sample, outputs)
+            vectors += min(len(output) for output in outputs)
+            elements += sum(output.numel() for output in outputs)
+            if elements >= _TRIAL_ELEMENTS or (vectors >= _TRIAL_VECTORS and len(references) >= 8):
+                break
+        return references
+
+    def _runner(self, package: Package) -> Runner:
+        return Runner(package, self.targets, self.plan.source.flow.function.name, self.device)
+
+    def _fidelity(self, targets: list[Target]) -> Fidelity:
+        return Fidelity(targets, self.plan.policy.kl_limit, self.plan.policy.cosine_limit)
+
+    def _write(
+        self, choices: Sequence[Choice], dropped: Sequence[Choice], correct_biases: bool
+    ) -> None:
+        plan = self.plan
+        means = layer_means(choices, dropped) if correct_biases else {}
+        refitted, smoothed = follow_folds(choices, dropped), still_smoothed(dropped)
+        moments = layer_moments([*choices, *dropped])
+        edits = [Edits(plan.source.flow, plan.weights, refitted, means, smoothed, moments)]
+        edits += [Edits(flow, weights) for flow, weights in plan.others]
+        if self.path.exists():
+            shutil.rmtree(self.path)
+        write_package(plan.source.package, edits, self._metadata(choices), self.path)
+
+    def _metadata(self, choices: Sequence[Choice]) -> dict[str, str]:
+        plan, samples = self.plan, self.calibration
+        formats = {"uint8": "uint8 per-tensor asymmetric", "int8": "int8 per-tensor symmetric"}
+        per_channel = "int8 per-channel symmetric"
+        tables = {
+            formats["uint8"] if weight.axis is None else "int8 per-row symmetric"
+            for weight in plan.weights.values()
+            if weight.role in ("embedding", "tied")
+        }
+        scheme = {
+            "recipe": plan.policy.recipe,
+            "function": plan.source.flow.function.name,
+            "weights": per_channel,
+            "embeddings": ", ".join(sorted(tables)) or None,
+            "activations": formats[plan.policy.activations] if choices else None,
+            "calibration": None
+            if samples is None or not choices
+            else {
+                "sha256": samples.data.source.sha256,
+                "samples": len(samples),
+                "seed": plan.policy.seed,
+            },
+        }
+        return {SCHEME_KEY: json.dumps(scheme), "corefit.weights": "int8"}

@@ -1,0 +1,1 @@
+"""Running a package on data: ranges, sensitivities and fidelity."""

@@ -1,0 +1,1 @@
+"""What a package's graph alone decides."""

@@ -1,0 +1,114 @@
+"""Find where a per-channel factor on an activation can be absorbed by earlier constants."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from coreml_run.mlpackage.graph import Op
+from coreml_w8a8.planning.dataflow import Dataflow
+from coreml_w8a8.planning.placement import LAYERS, Site
+from coreml_w8a8.planning.weights import Weight
+from coreml_w8a8.policy import Policy
+
+# f(s * x) == s * f(x) for every s > 0, channel by channel.
+_HOMOGENEOUS = ("identity", "relu", "leaky_relu", "max_pool", "avg_pool")
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A constant parameter to multiply by the factor."""
+
+    op: Op
+    parameter: str
+    trailing: int = 0
+    """How many of the constant's axes follow the one that the factor runs along."""
+    before: int = 0
+    after: int = 0
+    """Channels on either side that a later slice drops. They keep their values."""
+    through: tuple[str, ...] = ()
+    """The tensors on the way, which are scaled as well."""
+
+
+def can_smooth(flow: Dataflow, site: Site, weights: Mapping[str, Weight]) -> bool:
+    """Whether every reader can undo the factor in a weight of its own."""
+    return (
+        site.readers == site.layers
+        and len({op.type for op in site.layers}) == 1
+        and flow.shape(site.tensor)[site.axis] is not None
+        and all(weights[str(op.input("weight"))].private for op in site.layers)
+    )
+
+
+def find_fold(
+    flow: Dataflow, site: Site, sites: Sequence[Site], weights: Mapping[str, Weight], policy: Policy
+) -> tuple[Fold, ...]:
+    """The constants that scale the site's tensor and nothing else; empty if there are none."""
+    shape = flow.shape(site.tensor)
+    trailing = len(shape) - 1 - site.axis
+    others = {other.tensor: other for other in sites if other is not site}
+
+    def search(tensor: str, readers: list[Op], channels: int | None) -> tuple[Fold, ...]:
+        other = others.get(tensor)
+        # Another site's grid can follow the factors only if it has the very same channels.
+        if other and (other.axis != site.axis or channels != shape[site.axis]):
+            return ()
+        found = step(tensor, readers, channels)
+        return tuple(replace(fold, through=(*fold.through, tensor)) for fold in found)
+
+    def step(tensor: str, readers: list[Op], channels: int | None) -> tuple[Fold, ...]:
+        op, found = flow.producer(tensor), flow.shape(tensor)
+        if op is None or policy.skips(op) or not flow.read_only_by(tensor, readers):
+            return ()
+        if channels is None or len(found) <= trailing or found[-1 - trailing] != channels:
+            return ()
+        x = str(op.input("x"))
+        if op.type in _HOMOGENEOUS or (op.type == "cast" and flow.activation(op, "x")):
+            pools_channels = op.type.endswith("pool") and trailing != len(found) - 2
+            return () if pools_channels else search(x, [op], channels)
+        if op.type == "slice_by_index" and (window := _window(flow, op, -1 - trailing)):
+            before, after = window
+            return tuple(
+                replace(fold, before=fold.before + before, after=fold.after + after)
+                for fold in search(x, [op], before + channels + after)
+            )
+        if op.type == "mul":
+            for parameter in ("y", "x"):
+                if flow.constant(op, parameter) is not None:
+                    return (Fold(op, parameter, trailing),)
+            y = str(op.input("y"))
+            return () if x == y else search(y, [op], channels) or search(x, [op], channels)
+        if op.type == "layer_norm":
+            axes = [axis % len(found) for axis in flow.setting(op, "axes", [])]
+            if axes != [len(found) - 1 - trailing] or flow.constant(op, "gamma") is None:
+                return ()
+            return _with_offset(flow, Fold(op, "gamma"), "beta")
+        if op.type in LAYERS:
+            weight = weights.get(str(op.input("weight")))
+            if weight is None or not weight.private:
+                return ()
+            rank = len(weight.constant.type.shape)
+            if trailing == rank - 2:
+                return _with_offset(flow, Fold(op, "weight", rank - 1), "bias")
+        return ()
+
+    return search(site.tensor, list(site.readers), shape[site.axis])
+
+
+def _window(flow: Dataflow, op: Op, axis: int) -> tuple[int, int] | None:
+    """How many channels a plain slice drops before and after those that it keeps."""
+    source, result = flow.shape(str(op.input("x"))), op.outputs[0].type.shape
+    if len(source) != len(result) or flow.constant(op, "begin") is None:
+        return None
+    total, kept = source[axis], result[axis]
+    if total is None or kept is None or flow.setting(op, "stride", [1] * len(source))[axis] != 1:
+        return None
+    from_start = flow.setting(op, "begin_mask", [False] * len(source))[axis]
+    begin = slice(0 if from_start else flow.setting(op, "begin", [])[axis], None).indices(total)[0]
+    return begin, total - begin - kept
+
+
+def _with_offset(flow: Dataflow, fold: Fold, offset: str) -> tuple[Fold, ...]:
+    if fold.op.input(offset) is None:
+        return (fold,)
+    return () if flow.constant(fold.op, offset) is None else (fold, Fold(fold.op, offset))

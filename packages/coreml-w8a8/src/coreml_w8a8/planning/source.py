@@ -1,0 +1,49 @@
+"""Open the package to quantize, and refuse one that cannot be."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from coreml_run import Bundle, open_package, takes_tokens, token_layout
+from coreml_run.feeding.tokens import TokenLayout
+from coreml_run.mlpackage.package import Package
+from coreml_w8a8.planning.dataflow import Dataflow
+from manifest_common import ToolError
+from manifest_common.disk.hashing import list_files
+
+
+@dataclass(frozen=True)
+class Source:
+    package: Package
+    flow: Dataflow
+    """The function that is calibrated."""
+    layout: TokenLayout | None
+    """How token rows map onto the inputs, if it takes tokens."""
+
+    @property
+    def other_flows(self) -> list[Dataflow]:
+        names = [name for name in self.package.functions if name != self.flow.function.name]
+        return [Dataflow(self.package.function(name)) for name in names]
+
+
+def open_source(path: Path | Package, function: str | None = None) -> Source:
+    package = open_package(path)
+    for name in package.functions:
+        for op in package.function(name).block.walk():
+            if op.type in ("quantize", "dequantize") or op.type.startswith("constexpr_"):
+                raise ToolError(
+                    f"{package.name} is already quantized or compressed ({op.type} {op.name!r}); "
+                    "start from the float16 package"
+                )
+    layout = token_layout(package, function) if takes_tokens(package, function) else None
+    return Source(package, Dataflow(package.function(function)), layout)
+
+
+def carried_files(bundle: Bundle) -> list[str]:
+    """All but the package and what was derived from its float16 weights."""
+    return [
+        name
+        for name in list_files(bundle.path)
+        if not name.partition("/")[0].endswith((".mlpackage", ".mlmodelc", ".manifest.json"))
+    ]

@@ -1,0 +1,157 @@
+"""Find the constants that become 8-bit, and say why the other large ones do not."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from coreml_run.mlpackage.graph import Constant, Op
+from coreml_w8a8.planning.dataflow import FLOATS, Dataflow
+from coreml_w8a8.planning.grids import to_tensor
+from coreml_w8a8.policy import Policy
+
+MIN_ELEMENTS = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    name: str
+    constant: Constant
+    role: Literal["linear", "conv", "matmul", "embedding", "tied"]
+    axis: int | None
+    """The axis with one symmetric int8 scale per index; None is per-tensor asymmetric uint8."""
+    private: bool
+    """One op reads it and nothing shares its storage, so its channels may be rescaled."""
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Something left in float16."""
+
+    name: str
+    what: Literal["weight", "input"]
+    reason: str
+
+
+def find_weights(
+    flow: Dataflow, policy: Policy, shared_blobs: Collection[tuple[str, int]] = ()
+) -> tuple[dict[str, Weight], list[Kept]]:
+    """`shared_blobs` is the storage that the package's other functions use."""
+    constants = {
+        op.outputs[0].name: constant
+        for op in flow.ops
+        if op.type == "const" and (constant := flow.constant(op, "val")) is not None
+    }
+    stored = Counter(constant.blob for constant in constants.values())
+    weights, kept = {}, []
+    for name, constant in constants.items():
+        readers = flow.readers[name]
+        if constant.type.dtype not in FLOATS or not readers:
+            continue
+        axes = {_channel_axis(flow, op, name) for op in readers}
+        reason = _reason_to_keep(flow, policy, name, axes)
+        if reason is not None:
+            is_weight = None not in axes
+            if constant.type.size >= MIN_ELEMENTS or (is_weight and len(constant.type.shape) > 1):
+                kept.append(Kept(name, "weight", reason))
+            continue
+        types = {op.type for op in readers}
+        alone = constant.blob is None or (
+            stored[constant.blob] == 1 and constant.blob not in shared_blobs
+        )
+        axis, private = axes.pop(), alone and len(readers) == 1
+        if types == {"gather"}:
+            per_row = policy.embeddings == "per-row"
+            weights[name] = Weight(name, constant, "embedding", axis if per_row else None, False)
+        elif "gather" in types:
+            weights[name] = Weight(name, constant, "tied", axis, False)
+        elif "matmul" in types:
+            weights[name] = Weight(name, constant, "matmul", axis, False)
+        else:
+            role: Literal["conv", "linear"] = "conv" if "conv" in types else "linear"
+            weights[name] = Weight(name, constant, role, axis, private)
+    return _join_tied_tables(weights), kept
+
+
+def _join_tied_tables(weights: dict[str, Weight]) -> dict[str, Weight]:
+    """A table and a head may be two constants over one blob. Both then get the head's format."""
+    heads = {w.constant.blob: w for w in weights.values() if w.role in ("linear", "matmul")}
+    for name, weight in weights.items():
+        head = heads.get(weight.constant.blob) if weight.constant.blob else None
+        if weight.role == "embedding" and head is not None:
+            weights[name] = Weight(name, weight.constant, "tied", head.axis, False)
+    return weights
+
+
+def _reason_to_keep(flow: Dataflow, policy: Policy, name: str, axes: set[int | None]) -> str | None:
+    readers = flow.readers[name]
+    if None in axes or name in flow.function.block.outputs:
+        return f"not a weight: read by {', '.join(sorted({op.type for op in readers}))}"
+    if flow.function.types[name].size < MIN_ELEMENTS:
+        return f"under {MIN_ELEMENTS:,} elements"
+    if any(policy.skips(op) for op in readers):
+        return "matches --skip"
+    if len(axes) > 1:
+        return "its readers disagree on the channel axis"
+    if all(op.type == "gather" for op in readers) and not _is_embedding(flow, name):
+        return "a mask or rotary table, not an embedding"
+    if all(op.type == "matmul" for op in readers) and _is_mask(flow, name):
+        return "a mask, not a weight"
+    return None
+
+
+def _channel_axis(flow: Dataflow, op: Op, name: str) -> int | None:
+    """The output-channel axis of constant `name` in `op`; None if it is not the op's weight."""
+    rank = len(flow.shape(name))
+    if rank < 2:
+        return None
+    if op.type in ("linear", "conv") and op.input("weight") == name:
+        return 0
+    if op.type == "gather" and op.input("x") == name:
+        return int(flow.setting(op, "axis", 0)) % rank
+    if op.type == "matmul" and op.input("y") == name:
+        return rank - (2 if flow.setting(op, "transpose_y", False) else 1)
+    if op.type == "matmul" and op.input("x") == name:
+        return rank - (1 if flow.setting(op, "transpose_x", False) else 2)
+    return None
+
+
+def _is_mask(flow: Dataflow, name: str) -> bool:
+    """Running sums and shifts are often written as a product with zeros and ones."""
+    values = flow.function.constants[name].array().reshape(-1)
+    return all(np.isin(part, (-1, 0, 1)).all() for part in (values[:MIN_ELEMENTS], values))
+
+
+# Ops that only move the rows that a look-up returned.
+_LAYOUT = {"cast", "expand_dims", "identity", "reshape", "squeeze", "tile", "transpose"}
+_LAYOUT |= {"concat", "slice_by_index", "slice_by_size", "split"}
+
+
+def _is_embedding(flow: Dataflow, name: str) -> bool:
+    """Rotary tables are looked up too, but multiply activations; masks end in a softmax."""
+    if len(flow.shape(name)) != 2:
+        return False
+    values = to_tensor(flow.function.constants[name].array())
+    if values.min() <= -1e4:
+        return False
+    pending = [value.name for op in flow.readers[name] for value in op.outputs]
+    while pending:
+        rows = pending.pop()
+        for op in flow.readers[rows]:
+            if op.type in _LAYOUT:
+                pending += [value.name for value in op.outputs]
+            elif op.type == "scaled_dot_product_attention" or _gates(flow, op, rows):
+                return False
+    return True
+
+
+def _gates(flow: Dataflow, op: Op, rows: str) -> bool:
+    """Whether `op` multiplies `rows` into another activation, rather than just scaling them."""
+    if op.type != "mul":
+        return False
+    other = flow.activation(op, "y" if op.input("x") == rows else "x")
+    return other is not None and other != rows and flow.shape(other)[-1:] not in ((), (1,))

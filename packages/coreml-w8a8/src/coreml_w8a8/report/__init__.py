@@ -1,0 +1,1 @@
+"""What a run found, for the manifest and as a page."""

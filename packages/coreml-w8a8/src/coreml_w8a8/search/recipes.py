@@ -1,0 +1,132 @@
+"""Turn calibration data into a grid for each site."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import or_
+
+import numpy as np
+
+from coreml_w8a8.measuring.calibration import Part, Sample, token_sample
+from coreml_w8a8.measuring.execution import Runner
+from coreml_w8a8.measuring.outputs import Target
+from coreml_w8a8.measuring.ranges import Range, measure_ranges
+from coreml_w8a8.measuring.sensitivity import measure_sensitivity
+from coreml_w8a8.planning.folding import can_smooth, find_fold
+from coreml_w8a8.planning.placement import Site, is_convolutional
+from coreml_w8a8.planning.run_plan import Plan
+from coreml_w8a8.policy import DEFAULT_MAX_KL, DEFAULT_MIN_COSINE
+from coreml_w8a8.search.smoothing import Choice, plain_choice, search_choice
+from manifest_common.terminal import console
+
+# The probe takes at least the first number of samples, and more until it has this many tokens.
+_PROBE_SAMPLES = (8, 64)
+_PROBE_TOKENS = 1024
+_TOKENS_IF_NONE = 64  # What an image or array counts as.
+_LONGEST_PROBE_ROW = 512  # The backward pass keeps a whole row's activations.
+_HEADROOM_BUDGET = 0.2  # The part of the fidelity limit that wider grids may use up.
+
+
+def plain_choices(plan: Plan, runner: Runner, samples: Part) -> list[Choice]:
+    tracked = console.track(samples, "Calibrating", len(samples))
+    ranges = measure_ranges(runner, plan.sites, tracked)
+    return [plain_choice(site, ranges[site], plan.policy.activations) for site in plan.sites]
+
+
+def shuffled(samples: Part, seed: int) -> list[int]:
+    """The probe takes samples from the start of this order, and the trials from its end."""
+    return [int(i) for i in np.random.default_rng(seed).permutation(sorted(samples.indices))]
+
+
+def searched_choices(
+    plan: Plan, runner: Runner, samples: Part, tried: Part
+) -> tuple[list[Choice], list[Choice]]:
+    """Choices whose ranges cover all samples, and the same with the `tried` ones left out.
+
+    A range never clips the samples that it came from, so a trial on those would flatter it.
+    """
+    source, policy, sites = plan.source, plan.policy, plan.sites
+    probed = _probe_samples(samples, policy.seed)
+    rest = samples.data.part(samples.indices - probed.indices - tried.indices)
+    parts = {
+        part: measure_ranges(runner, sites, console.track(part, "Calibrating", len(part)))
+        for part in (rest, probed, tried)
+        if part
+    }
+
+    def covering(site: Site, without: Part | None) -> Range:
+        found = [ranges[site] for part, ranges in parts.items() if part != without]
+        return reduce(or_, found) if found else covering(site, None)
+
+    function, device = source.flow.function.name, str(runner.model.device)
+    probes = measure_sensitivity(
+        Runner(source.package, runner.targets, function, device, "float32"),
+        source.flow,
+        sites,
+        console.track(_shortened(plan, probed), "Measuring sensitivity", len(probed)),
+        len(probed),
+        policy.seed,
+    )
+    slack = _slack(plan, runner.targets) if is_convolutional(source.flow) else {}
+    final, for_trials = [], []
+    for site in console.track(sites, "Searching"):
+        smooth = can_smooth(source.flow, site, plan.weights)
+        fold = find_fold(source.flow, site, sites, plan.weights, policy) if smooth else ()
+        choice, trial = search_choice(
+            source.flow,
+            site,
+            probes.pop(site),
+            covering(site, without=probed),
+            [covering(site, None), covering(site, without=tried)],
+            policy.activations,
+            smooth and (bool(fold) or not site.in_block),
+            fold,
+            slack.get(site),
+        )
+        final.append(choice)
+        for_trials.append(trial)
+    return final, for_trials
+
+
+def _slack(plan: Plan, targets: Sequence[Target]) -> dict[Site, float]:
+    """The harm that each site of a convolutional network may trade for headroom.
+
+    Its channels detect features, and one that calibration barely woke can go several times
+    higher on a new subject. No calibration sample shows that cost, so the search cannot price it.
+    The fewer positions a site has, the less its range is known and the more one clipped value
+    matters, so pooled features get the most.
+    """
+    # A loose limit is no reason to waste precision.
+    kl = min(plan.policy.kl_limit, DEFAULT_MAX_KL)
+    cosine = max(plan.policy.cosine_limit, DEFAULT_MIN_COSINE)
+    allowed = min(kl if target.metric == "kl" else 1 - cosine for target in targets)
+    claims = {}
+    for site in plan.sites:
+        sizes = enumerate(plan.source.flow.shape(site.tensor))
+        claims[site] = math.prod(size or 1 for axis, size in sizes if axis != site.axis) ** -0.5
+    unit = _HEADROOM_BUDGET * allowed / sum(claims.values())
+    return {site: unit * claim for site, claim in claims.items()}
+
+
+def _probe_samples(samples: Part, seed: int) -> Part:
+    fewest, most = _PROBE_SAMPLES
+    chosen: list[int] = []
+    tokens = 0
+    for index in shuffled(samples, seed)[: min(most, max(len(samples) // 2, 1))]:
+        if len(chosen) >= fewest and tokens >= _PROBE_TOKENS:
+            break
+        chosen.append(index)
+        tokens += samples.data.tokens[index] or _TOKENS_IF_NONE
+    return samples.data.part(chosen)
+
+
+def _shortened(plan: Plan, samples: Part) -> Iterator[Sample]:
+    layout = plan.source.layout
+    for sample in samples:
+        if layout and layout.is_language_model and sample.row:
+            ids = sample.row.input_ids[:_LONGEST_PROBE_ROW]
+            yield token_sample(layout, layout.fit(ids), sample.name)
+        else:
+            yield sample

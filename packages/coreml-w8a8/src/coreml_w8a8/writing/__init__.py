@@ -1,0 +1,1 @@
+"""Editing the saved program, and the folder around it."""

@@ -1,0 +1,42 @@
+"""Packages and bundles as folders: what they are named, and what a bundle carries over."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from coreml_w8a8.planning.source import carried_files
+from manifest_common import UsageError
+from manifest_common.disk.files import StrPath, member, write_json
+
+if TYPE_CHECKING:
+    from coreml_run.mlpackage.layout import Bundle
+
+_WEIGHTS_LINE = re.compile(rb"^- Weights: [^\r\n]*", re.MULTILINE)
+
+
+def require_suffix(output: StrPath, bundle: bool) -> None:
+    """Xcode and Core ML tell a package by its suffix."""
+    if bundle == (Path(output).suffix == ".mlpackage"):
+        raise UsageError(
+            f"the source is a bundle, so the output is a folder, not {os.fspath(output)}; "
+            "name the package inside the bundle to quantize that alone"
+            if bundle
+            else f"the output must end in .mlpackage, and {os.fspath(output)!r} does not"
+        )
+
+
+def copy_bundle(bundle: Bundle, folder: Path, activations: str | None) -> None:
+    """Copy everything around the package, and correct what it says of the weights."""
+    for name in carried_files(bundle):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(member(bundle.path, name), folder / name)
+    formats = {"weights": "int8", "activations": activations or "fp16"}
+    write_json(folder / "metadata.json", {**bundle.metadata, **formats})
+    readme = folder / "README.md"
+    if readme.is_file():
+        line = "- Weights: int8" + (f", with {activations} activations" if activations else "")
+        readme.write_bytes(_WEIGHTS_LINE.sub(line.encode(), readme.read_bytes()))

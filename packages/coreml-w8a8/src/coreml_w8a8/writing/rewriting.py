@@ -1,0 +1,284 @@
+"""Carry out a plan by editing the saved program itself.
+
+No conversion pass runs, so every op, name, shape, state and description that the plan does not
+mention stays exactly as it was.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coreml_run.mlpackage.dtypes import DTYPES
+from coreml_run.mlpackage.graph import Op
+from coreml_run.mlpackage.package import Package
+from coreml_run.mlpackage.saving import WEIGHT_REFERENCE, WeightFile, save_spec
+from coreml_w8a8.planning.dataflow import Dataflow, key
+from coreml_w8a8.planning.folding import Fold
+from coreml_w8a8.planning.grids import Packed, pack, to_tensor
+from coreml_w8a8.planning.weights import Weight
+from coreml_w8a8.search.rounding import Moments, is_small, pack_compensated
+from coreml_w8a8.search.smoothing import Choice
+from coreml_w8a8.writing import messages
+from coreml_w8a8.writing.messages import Message
+from manifest_common import ToolError
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What to change in one function."""
+
+    flow: Dataflow
+    weights: Mapping[str, Weight]
+    choices: Sequence[Choice] = ()
+    means: Mapping[Op, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """For each layer whose bias is corrected, its mean input before and after quantization."""
+    smoothed: Sequence[Choice] = ()
+    """Sites that stay float16, but whose factors are folded in all the same."""
+    moments: Mapping[Op, Moments] = field(default_factory=dict)
+    """The unscaled input of each layer whose weights may be rounded with compensation."""
+
+
+def write_package(
+    source: Package, edits: Sequence[Edits], metadata: Mapping[str, str], path: Path
+) -> None:
+    spec = type(source.spec)()
+    spec.CopyFrom(source.spec)
+    spec.description.metadata.userDefined.update(metadata)
+    storage = _Storage(source)
+    for edit in edits:
+        function = spec.mlProgram.functions[edit.flow.function.name]
+        for opset in set(function.block_specializations) - {function.opset}:
+            del function.block_specializations[opset]  # They would point into the old weights.
+        _Rewriter(edit, function, storage).run()
+    save_spec(spec, path, storage.file)
+
+
+class _Storage:
+    """The new weight file. What the source stored once is stored once."""
+
+    def __init__(self, source: Package) -> None:
+        self.file = WeightFile()
+        self.shared: dict[object, dict[str, Message]] = {}
+        self._source = source
+        self._moved: dict[tuple[str, int], int] = {}
+
+    def carry(self, op: Message) -> None:
+        """Move the stored values of one of the source's ops into the new file."""
+        values = [op.attributes[name] for name in sorted(op.attributes)]
+        values += [binding.value for binding in messages.bindings(op)]
+        for value in values:
+            if value.HasField("blobFileValue"):
+                blob = value.blobFileValue
+                old = (blob.fileName, blob.offset)
+                if old not in self._moved:
+                    dtype = messages.dtype_of(value)
+                    self._moved[old] = self.file.add(self._source.read_value(value), dtype)
+                blob.fileName, blob.offset = WEIGHT_REFERENCE, self._moved[old]
+        for block in op.blocks:
+            for nested in block.operations:
+                self.carry(nested)
+
+
+class _Rewriter:
+    def __init__(self, edits: Edits, function: Message, storage: _Storage) -> None:
+        self.edits, self.flow, self.storage = edits, edits.flow, storage
+        self.block = function.block_specializations[function.opset]
+        self.types = {value.name: value.type for value in function.inputs}
+        self.types |= {v.name: v.type for op in self.block.operations for v in op.outputs}
+        self.taken = set(self.flow.function.types)
+        self.emitted: list[Message] = []
+        self.quantized: dict[str, tuple[str, dict[str, str]]] = {}
+        self.corrections: dict[Op, Tensor] = {}
+
+        self.reads: dict[Op, list[Choice]] = defaultdict(list)
+        self.inputs: dict[Op, Choice] = {}
+        self.folds: dict[Op, dict[str, Tensor]] = defaultdict(dict)
+        for choice in edits.choices:
+            for op in choice.site.readers:
+                self.reads[op].append(choice)
+        for choice in (*edits.choices, *edits.smoothed):
+            self.inputs |= dict.fromkeys(choice.site.layers, choice)
+            for fold in choice.fold:
+                self.folds[fold.op][fold.parameter] = _spread(choice, fold)
+
+    def run(self) -> None:
+        originals = []
+        for op, message in zip(self.flow.ops, self.block.operations, strict=True):
+            if op.type == "const" and key(op) in self.edits.weights:
+                self.emitted.append(self.constexpr(self.edits.weights[key(op)]))
+                continue
+            self.rescale(op, message)
+            for choice in self.reads.get(op, ()):
+                dequantized = self.dequantize(choice)
+                for binding in messages.bindings(message):
+                    if binding.name == choice.site.tensor:
+                        binding.name = dequantized
+            self.emitted.append(message)
+            originals.append(message)
+
+        result = type(self.block)(operations=self.emitted)
+        used = {b.name for op in messages.walk(result) for b in messages.bindings(op)}
+        used |= {name for op in messages.walk(result) for b in op.blocks for name in b.outputs}
+        used |= set(self.block.outputs)
+
+        def is_live(op: Message) -> bool:
+            return op.type != "const" or op.outputs[0].name in used
+
+        for message in filter(is_live, originals):
+            self.storage.carry(message)
+        result = type(self.block)(operations=list(filter(is_live, self.emitted)))
+        del self.block.operations[:]
+        self.block.operations.extend(result.operations)
+
+    def fresh(self, name: str) -> str:
+        name = re.sub(r"\W", "_", name, flags=re.ASCII)
+        unique, number = name, 0
+        while unique in self.taken:
+            number += 1
+            unique = f"{name}_{number}"
+        self.taken.add(unique)
+        return unique
+
+    def emit(self, op_type: str, name: str, value_type: Message, **inputs: str) -> str:
+        name = self.fresh(name)
+        self.emitted.append(messages.operation(op_type, name, value_type, **inputs))
+        return name
+
+    def constant(self, name: str, data: Any) -> str:
+        name = self.fresh(name)
+        self.emitted.append(messages.constant(name, messages.literal(data, self.storage.file)))
+        return name
+
+    def float_type(self, name: str) -> str:
+        return DTYPES[self.flow.function.types[name].dtype].numpy
+
+    def quantize(self, choice: Choice) -> tuple[str, dict[str, str]]:
+        """Emit the site's one `quantize`; return its name and the constants of its grid."""
+        site, grid = choice.site, choice.grid
+        name, declared, dtype = site.tensor, self.types[site.tensor], self.float_type(site.tensor)
+        source = name
+        if choice.factors is not None and not choice.fold:
+            shape = (-1, *[1] * (len(self.flow.shape(name)) - 1 - site.axis))
+            factors = choice.factors.numpy().reshape(shape).astype(dtype)
+            y = self.constant(f"{name}_smoothing", factors)
+            source = self.emit("mul", f"{name}_smoothed", declared, x=name, y=y)
+        settings = {"scale": self.constant(f"{name}_scale", np.asarray(grid.scale, dtype))}
+        if grid.dtype == "uint8":
+            settings["zero_point"] = self.constant(f"{name}_zero_point", np.uint8(grid.zero_point))
+        quantized = self.emit(
+            "quantize",
+            f"{name}_quantized",
+            messages.retyped(declared, grid.dtype),
+            input=source,
+            output_dtype=self.constant(f"{name}_output_dtype", grid.dtype),
+            **settings,
+        )
+        return quantized, settings
+
+    def dequantize(self, choice: Choice) -> str:
+        """Each reader gets its own, which Core ML can then fuse into it."""
+        name = choice.site.tensor
+        if name not in self.quantized:
+            self.quantized[name] = self.quantize(choice)
+        quantized, settings = self.quantized[name]
+        return self.emit(
+            "dequantize", f"{name}_dequantized", self.types[name], input=quantized, **settings
+        )
+
+    def rescale(self, op: Op, message: Message) -> None:
+        """Give `op` new constants for those that smoothing or bias correction changes."""
+        changed: dict[str, Tensor] = {}
+        for parameter, factors in self.folds.get(op, {}).items():
+            if parameter != "weight" and (old := self.flow.constant(op, parameter)):
+                changed[parameter] = to_tensor(old.array()) * factors
+        if op in self.corrections:
+            old = self.flow.constant(op, "bias")
+            bias = changed.get("bias", to_tensor(old.array()) if old else 0)
+            changed["bias"] = bias + self.corrections[op]
+        for parameter, values in changed.items():
+            old = self.flow.constant(op, parameter)
+            dtype = (
+                old.type.dtype if old else self.flow.function.type_of(op.inputs["weight"][0]).dtype
+            )
+            array = (values.half() if dtype == "fp16" else values).numpy()
+            messages.bind(message, parameter, self.constant(f"{key(op)}_{parameter}", array))
+
+    def constexpr(self, weight: Weight) -> Message:
+        identity = (
+            weight.constant.blob,
+            weight.constant.type,
+            weight.axis,
+            self.flow.function.opset,
+        )
+        shareable = weight.constant.blob is not None and not weight.private
+        parts = self.storage.shared.get(identity) if shareable else None
+        if parts is None:
+            parts = messages.weight_parts(
+                self.pack(weight),
+                self.float_type(weight.name),
+                self.flow.function.opset,
+                self.storage.file,
+            )
+            if shareable:
+                self.storage.shared[identity] = parts
+        return messages.constexpr(weight.name, self.types[weight.name], parts)
+
+    def pack(self, weight: Weight) -> Packed:
+        values = to_tensor(weight.constant.array())
+        if not (values.amax().isfinite() and values.amin().isfinite()):
+            raise ToolError(
+                f"the weight {weight.name!r} holds NaN or infinity; fix it or --skip it"
+            )
+        op = self.flow.readers[weight.name][0]
+        choice = self.inputs.get(op) if weight.private else None
+        groups = int(self.flow.setting(op, "groups", 1))
+        moments = self.edits.moments.get(op) if weight.private else None
+        if choice and choice.factors is not None:
+            _grouped(values, groups).div_(choice.factors.view(groups, 1, -1, 1))
+            moments = moments.scaled(choice.factors) if moments else None
+        if "weight" in self.folds.get(op, {}):
+            values *= self.folds[op]["weight"]
+
+        corrected = [
+            (layer, _response(self.flow, layer, values, self.edits.means[layer][0]))
+            for layer in self.flow.readers[weight.name]
+            if layer in self.edits.means
+            and (layer.input("bias") is None or self.flow.constant(layer, "bias") is not None)
+        ]
+        if moments and is_small(values.shape, len(moments.mean)):
+            packed = pack_compensated(values, moments)
+        else:
+            packed = pack(values, weight.axis)
+        for layer, exact in corrected:
+            rounded = _response(
+                self.flow, layer, to_tensor(packed.data), self.edits.means[layer][1]
+            )
+            self.corrections[layer] = exact - rounded * to_tensor(packed.scale).flatten()
+        return packed
+
+
+def _spread(choice: Choice, fold: Fold) -> Tensor:
+    """The factors, shaped to broadcast over the constant that absorbs them."""
+    assert choice.factors is not None
+    padded = torch.nn.functional.pad(choice.factors, (fold.before, fold.after), value=1.0)
+    return padded.view(-1, *[1] * fold.trailing)
+
+
+def _grouped(weight: Tensor, groups: int) -> Tensor:
+    """A linear or conv weight as [groups, outputs, inputs, taps]."""
+    return weight.view(groups, len(weight) // groups, weight.shape[1], -1)
+
+
+def _response(flow: Dataflow, layer: Op, weight: Tensor, x: Tensor) -> Tensor:
+    """Each output channel's value where the input is `x` at every position."""
+    groups = int(flow.setting(layer, "groups", 1))
+    return (_grouped(weight, groups).sum(3) @ x.view(groups, -1, 1)).flatten()

@@ -1,0 +1,1 @@
+"""A step's inputs and its output: finding, recording, writing and verifying them."""

@@ -1,0 +1,216 @@
+"""Writing an artifact so that nothing is lost: build beside it, check, then rename."""
+
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from itertools import count
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from manifest_common.artifacts.staging import Staging
+from manifest_common.disk.files import StrPath, write_json
+from manifest_common.disk.hashing import Digest, hash_path, list_files
+from manifest_common.disk.sizes import format_size
+from manifest_common.errors import ToolError, UsageError
+from manifest_common.manifest import (
+    SUFFIX,
+    Artifact,
+    Check,
+    CheckFailed,
+    Input,
+    Manifest,
+    Tool,
+    manifest_path,
+    read_manifest,
+)
+from manifest_common.terminal.console import format_check
+
+_FOLDER_SUFFIXES = (".mlpackage", ".mlmodelc")
+_NEARLY_FULL = 2**16
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Output:
+    """A destination, claimed for the length of a `with` block.
+
+    Enter it before the slow work, write the artifact at `staging`, and call `publish`.
+
+    `inputs` are the files and folders being read, which are never replaced or written into.
+    `folder` is given for a folder artifact: it tells whether an existing folder is of this kind,
+    and so may be replaced under `force`. `staging` is then an empty folder.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        kind: str,
+        *,
+        force: bool = False,
+        inputs: Iterable[StrPath | None] = (),
+        folder: Callable[[Path], bool] | None = None,
+    ) -> None:
+        if os.fspath(path) in ("", "-") or os.fspath(path).endswith(SUFFIX):
+            raise UsageError(
+                f"{os.fspath(path)!r} cannot be the output; give a path for the {kind}"
+            )
+        self.path = Path(os.path.realpath(path))
+        self.kind = kind
+        self._force = force
+        self._inputs = [Path(item) for item in inputs if item and Path(item).exists()]
+        self._folder = folder
+
+    def __enter__(self) -> Self:
+        self._refuse_unsafe(self.path)
+        try:
+            self._stage = Staging(self.path)
+        except OSError as error:
+            raise ToolError(
+                f"cannot write in {self.path.parent}: {(error.strerror or '').lower()}; "
+                "choose another output"
+            ) from error
+        try:
+            self._refuse_existing()
+            self.staging = self._stage.artifact
+            if self._folder:
+                self.staging.mkdir()
+        except BaseException:
+            self._stage.close()
+            raise
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            # Native writers report a full disk in their own words, so ask the disk as well.
+            if isinstance(error, Exception) and not isinstance(error, CheckFailed):
+                no_room = isinstance(error, OSError) and error.errno in _NO_ROOM
+                if no_room or shutil.disk_usage(self.path.parent).free < _NEARLY_FULL:
+                    raise ToolError(
+                        f"cannot write {self.path}: the disk is full or a size quota is reached; "
+                        "free some space or choose another output"
+                    ) from error
+        finally:
+            self._stage.close()
+
+    def require_space(self, size: int) -> None:
+        """Refuse now if `size` more bytes will not fit."""
+        free = shutil.disk_usage(self.path.parent).free
+        if size > free:
+            raise ToolError(
+                f"cannot write {self.path}: the disk is too full, with {format_size(free)} free "
+                f"and {format_size(size)} needed; free some space or choose another output"
+            )
+
+    def publish(
+        self,
+        tool: str,
+        *,
+        inputs: Iterable[Input] = (),
+        options: Mapping[str, Any] | None = None,
+        libraries: Iterable[str] = (),
+        results: Mapping[str, Any] | None = None,
+        checks: Iterable[Check] = (),
+        digests: Mapping[str, Digest] | None = None,
+    ) -> Manifest:
+        """Move the artifact into place with its manifest.
+
+        If a check failed, the artifact goes to the rejected path and `CheckFailed` is raised.
+        `libraries` are distribution names. `digests` are those of files hashed while written.
+        """
+        from importlib.metadata import version
+
+        checks = tuple(checks)
+        failed = [check for check in checks if not check.passed]
+        target = self._rejected_path() if failed else self.path
+        digest = hash_path(self.staging, digests)
+        manifest = Manifest(
+            Tool(tool, version(tool)),
+            self.kind,
+            Artifact(target, digest.bytes, digest.sha256),
+            tuple(inputs),
+            options or {},
+            {name: version(name) for name in sorted(libraries)},
+            results or {},
+            checks,
+        )
+        write_json(self._stage.manifest, manifest.to_json(target.parent))
+        if failed:
+            self._stage.commit(target)
+            missed = ", ".join(f"{check.name} is {format_check(check)}" for check in failed)
+            raise CheckFailed(f"check failed: {missed}; the result is kept as {target}", manifest)
+        self.commit()
+        return manifest
+
+    def commit(self) -> None:
+        """Move the artifact into place as it is: for a side file that has no manifest."""
+        self._refuse_unsafe(self.path)  # again, since the work may have taken hours
+        self._refuse_existing()
+        self._stage.commit(self.path)
+
+    def _refuse_existing(self) -> None:
+        if not self._force and self.path.exists() and not _is_empty_folder(self.path):
+            raise ToolError(f"{self.path} already exists; pass --force to replace it")
+
+    def _refuse_unsafe(self, path: Path) -> None:
+        for source in self._inputs:
+            # Both where its name is and where its bytes are: the Hub cache links one to the other.
+            if _holds(path, source.resolve()) or _holds(
+                path, source.parent.resolve() / source.name
+            ):
+                raise ToolError(f"{path} would replace the input {source}; choose another output")
+            if _holds(source, path):
+                raise ToolError(f"{path} is inside the input {source}; choose another output")
+        if outer := next(filter(_is_artifact, path.parents), None):
+            raise ToolError(
+                f"{path} is inside {outer}, which would no longer match its manifest; "
+                "choose another output"
+            )
+        if not path.exists():
+            return
+        if _holds(path, Path.cwd()):
+            raise ToolError(f"{path} holds the current folder; name a new folder as the output")
+        if self._folder is None:
+            if not path.is_file():
+                raise ToolError(f"{path} is not a plain file; name a file as the output")
+        elif not path.is_dir() or (list_files(path) and not self._folder(path)):
+            raise ToolError(
+                f"{path} exists and is not a {self.kind} folder, so even --force leaves it; "
+                "choose another output"
+            )
+
+    def _rejected_path(self) -> Path:
+        """`<stem>.rejected<suffix>`. Only an earlier rejected result that is no input gives way."""
+        dotted = self._folder and self.path.suffix not in _FOLDER_SUFFIXES  # as in `qwen-0.8b`
+        suffix = "" if dotted else self.path.suffix
+        stem = self.path.name.removesuffix(suffix)
+        for number in count(1):
+            path = self.path.with_name(f"{stem}.rejected{f'-{number}' * (number > 1)}{suffix}")
+            try:
+                self._refuse_unsafe(path)
+            except ToolError:
+                continue
+            if not os.path.lexists(path) or manifest_path(path).is_file():
+                break
+        return path
+
+
+def _is_artifact(folder: Path) -> bool:
+    try:
+        read_manifest(folder)
+        return folder.is_dir()
+    except (ToolError, OSError):  # no manifest, or another program's file of that name
+        return False
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not list_files(path)
+
+
+def _holds(outer: Path, inner: Path) -> bool:
+    """Whether `outer` is `inner` or a folder above it, whatever the spelling or letter case."""
+    if outer.exists():
+        return any(p.exists() and p.samefile(outer) for p in (inner, *inner.parents))
+    return False

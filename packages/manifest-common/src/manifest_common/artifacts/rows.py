@@ -1,0 +1,194 @@
+"""Reading calibration rows: JSON Lines of `input_ids` and `attention_mask`."""
+
+import codecs
+import hashlib
+import io
+import json
+import shutil
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any, overload
+
+from manifest_common.artifacts.inputs import (
+    NOTHING_UPSTREAM,
+    describe,
+    is_stdin,
+    resolve_path,
+    stdin_bytes,
+    upstream_output,
+)
+from manifest_common.disk.files import StrPath, refuse_lfs_pointer
+from manifest_common.errors import ToolError
+from manifest_common.manifest import Input
+
+KIND = "calibration-rows"
+MAX_ROW_BYTES = 64 * 2**20
+
+_HOW_TO_MAKE = "make rows with `calib-data build`"
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    input_ids: list[int]
+    attention_mask: list[int]
+    token_type_ids: list[int] | None = None
+
+    def unpadded(self) -> "Row":
+        """The real tokens alone, for a consumer that pads to its own shape."""
+        if all(self.attention_mask):
+            return self
+        real = [index for index, keep in enumerate(self.attention_mask) if keep]
+        types = self.token_type_ids and [self.token_type_ids[index] for index in real]
+        return Row([self.input_ids[index] for index in real], [1] * len(real), types)
+
+
+class Rows(Sequence[Row]):
+    """Validated rows, read from disk on each access so that memory does not grow with them.
+
+    `source` records them for a manifest; `path` is None if they came through a pipe.
+    """
+
+    def __init__(self, file: IO[bytes], name: str, source: Input) -> None:
+        weakref.finalize(self, file.close)
+        self.name = name
+        self.source = source
+        self.path = source.path
+        self._file = file
+        self._offsets = array("q")
+        self._largest = (-1, 0)  # id, and the line that has it
+        file.seek(0)
+        if file.read(3) != codecs.BOM_UTF8:
+            file.seek(0)
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
+            if line.strip():
+                row = _parse_row(line, f"{name}, line {number}")
+                self._offsets.append(file.tell() - len(line))
+                if max(row.input_ids) > self._largest[0]:
+                    self._largest = (max(row.input_ids), number)
+        if not self._offsets:
+            raise ToolError(f"{name} holds no rows; {_HOW_TO_MAKE}")
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Row]: ...
+    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        self._file.seek(self._offsets[index])
+        return _parse_row(self._file.readline(), self.name)
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(len(self)))
+
+    @property
+    def fingerprint(self) -> str | None:
+        """From `results.tokenizer.fingerprint` of the rows' manifest, if they have one."""
+        tokenizer = self.source.manifest.results.get("tokenizer") if self.source.manifest else None
+        return tokenizer.get("fingerprint") if isinstance(tokenizer, dict) else None
+
+    def require_model(self, vocab_size: int | None, fingerprint: str | None = None) -> None:
+        """Refuse rows made for another model. What is not known (None) is not checked."""
+        advice = "rebuild them with `calib-data build --tokenizer` set to this model"
+        if fingerprint and self.fingerprint and fingerprint != self.fingerprint:
+            raise ToolError(f"the rows in {self.name} come from another tokenizer; {advice}")
+        largest, number = self._largest
+        if vocab_size is not None and largest >= vocab_size:
+            raise ToolError(
+                f"{self.name}, line {number}: token id {largest} is past the model's vocabulary "
+                f"of {vocab_size:,}; {advice}"
+            )
+
+
+def read_rows(spec: StrPath, role: str = "calibration") -> Rows:
+    """Open and validate a file of rows. `-` takes rows, or the manifest of a file of rows."""
+    if is_stdin(spec):
+        return _read_stream(stdin_bytes(), "stdin", role)
+    path = resolve_path(spec)
+    if path.is_dir():
+        raise ToolError(f"{path} is a folder, not a file of rows; {_HOW_TO_MAKE}")
+    if not path.is_file():  # a named pipe, as from the shell's <(...)
+        with path.open("rb") as stream:
+            return _read_stream(stream, str(path), role)
+    source = describe(role, path)
+    return Rows(as_utf8(path.open("rb"), str(path)), str(path), source)
+
+
+def _spool() -> IO[bytes]:
+    return tempfile.SpooledTemporaryFile(max_size=8 * 2**20)
+
+
+def _read_stream(stream: IO[bytes], name: str, role: str) -> Rows:
+    spool = _spool()
+    shutil.copyfileobj(stream, spool)
+    spool.seek(0)
+    start = spool.read(4096).lstrip()
+    spool.seek(0)
+    if not start or start.startswith(b'{"schema"'):
+        with spool:
+            if not start:
+                raise ToolError(NOTHING_UPSTREAM)
+            return read_rows(upstream_output(spool.read()), role)
+    digest = hashlib.sha256()
+    while chunk := spool.read(2**20):
+        digest.update(chunk)
+    return Rows(as_utf8(spool, name), name, Input(role, sha256=digest.hexdigest()))
+
+
+def as_utf8(file: IO[bytes], name: str) -> IO[bytes]:
+    """The file itself, or a UTF-8 copy of it if it is UTF-16, as PowerShell's `>` writes."""
+    file.seek(0)
+    start = file.read(64)
+    file.seek(0)
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        copy = _spool()
+        with io.TextIOWrapper(file, encoding="utf-16", errors="replace") as text:
+            while chunk := text.read(2**20):
+                copy.write(chunk.encode())
+        return copy
+    refuse_lfs_pointer(start, name)
+    if start.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+        file.close()
+        raise ToolError(f"{name} is an archive, and rows must be plain JSON Lines; {_HOW_TO_MAKE}")
+    return file
+
+
+def _parse_row(line: bytes, where: str) -> Row:
+    if len(line) > MAX_ROW_BYTES:
+        raise ToolError(f"{where} is longer than the {MAX_ROW_BYTES >> 20} MiB limit for a row")
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        raise ToolError(f"{where} is not one JSON object; {_HOW_TO_MAKE}") from None
+    if not isinstance(record, dict) or record.get("input_ids") is None:
+        raise ToolError(f"{where} has no `input_ids`; {_HOW_TO_MAKE}")
+    ids = _integers(record, "input_ids", 2**31 - 1, where) or []
+    mask = _integers(record, "attention_mask", 1, where)
+    types = _integers(record, "token_type_ids", 2**31 - 1, where)
+    for key, values in (("attention_mask", mask), ("token_type_ids", types)):
+        if values is not None and len(values) != len(ids):
+            raise ToolError(f"{where}: `{key}` has {len(values)} values for {len(ids)} ids")
+    row = Row(ids, mask or [1] * len(ids), types)
+    if not any(row.attention_mask):
+        raise ToolError(f"{where} has no real tokens; remove the row")
+    return row
+
+
+def _integers(record: dict[str, Any], key: str, largest: int, where: str) -> list[int] | None:
+    values = record.get(key)
+    if values is None:
+        return None
+    if (
+        not isinstance(values, list)
+        or not set(map(type, values)) <= {int}
+        or min(values, default=0) < 0
+        or max(values, default=0) > largest
+    ):
+        raise ToolError(f"{where}: `{key}` must be a flat list of integers from 0 to {largest:,}")
+    return values

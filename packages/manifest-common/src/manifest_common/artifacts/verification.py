@@ -1,0 +1,79 @@
+"""Re-hashing an artifact, and the earlier ones of its lineage, against its manifest."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from manifest_common.artifacts.inputs import resolve_path
+from manifest_common.disk.files import StrPath, absolute
+from manifest_common.disk.hashing import hash_path
+from manifest_common.errors import ToolError
+from manifest_common.manifest import SUFFIX, Check, Input, Manifest, read_manifest
+
+Status = Literal["ok", "changed", "missing", "recorded"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One entry of a lineage. `recorded` marks an original input, which is not hashed again."""
+
+    depth: int
+    role: str
+    name: str
+    sha256: str | None
+    tool: str | None
+    status: Status
+    checks: tuple[Check, ...]
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The artifact itself is the first step of `lineage`."""
+
+    manifest: Manifest
+    lineage: tuple[Step, ...]
+
+
+def verify(path: StrPath) -> Verification:
+    """Raise `ToolError` unless the artifact is the one that its manifest describes.
+
+    `path` is the artifact, its manifest, or `-`. Earlier artifacts that have changed or gone are
+    reported, but are no error: people delete intermediate results.
+    """
+    given = resolve_path(path)
+    manifest = read_manifest(given)
+    artifact = resolve_path(os.fspath(given).removesuffix(SUFFIX))
+    found, expected = hash_path(artifact), manifest.output
+    if found.sha256 != expected.sha256:
+        raise ToolError(
+            f"{artifact} has changed since {manifest.tool.name} wrote it: the manifest has "
+            f"{expected.bytes:,} bytes with sha256 {expected.sha256[:12]}, "
+            f"and it now has {found.bytes:,} with {found.sha256[:12]}"
+        )
+    itself = Input(manifest.kind, absolute(artifact), sha256=found.sha256, manifest=manifest)
+    earlier = (_step(depth, item, _status(item)) for depth, item in manifest.lineage())
+    return Verification(manifest, (_step(0, itself, "ok"), *earlier))
+
+
+def _status(item: Input) -> Status:
+    if item.manifest is None or item.path is None:
+        return "recorded"
+    if not (item.path.is_file() or item.path.is_dir()):
+        return "missing"
+    return "ok" if _has_hash(item.path, item.sha256) else "changed"
+
+
+def _has_hash(path: Path, sha256: str | None) -> bool:
+    try:
+        return hash_path(path).sha256 == sha256
+    except ToolError:  # it has gained a link that leads elsewhere
+        return False
+
+
+def _step(depth: int, item: Input, status: Status) -> Step:
+    hub = item.hub_id and "@".join(filter(None, (item.hub_id, item.revision)))
+    made = item.manifest
+    tool = f"{made.tool.name} {made.tool.version}" if made else None
+    name = hub or str(item.path or "stdin")
+    return Step(depth, item.role, name, item.sha256, tool, status, made.checks if made else ())

@@ -1,0 +1,1 @@
+"""Files as bytes: contained names, bounded JSON, hashes and sizes."""

@@ -1,0 +1,1 @@
+"""What every command line does alike: messages, signals, exit codes and shared flags."""

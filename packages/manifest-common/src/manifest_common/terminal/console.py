@@ -1,0 +1,118 @@
+"""What a tool says. Stdout is data; notices and progress go to stderr.
+
+Library code calls `note`, `warn` and `track`. Under a command line they print; in anyone else's
+program they log to the `corefit` logger and draw nothing.
+"""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from manifest_common.disk.sizes import format_size
+from manifest_common.manifest import Check, Manifest, plain
+
+T = TypeVar("T")
+Bar = Callable[[Iterable[Any], str, float | None], Iterable[Any]]
+
+_printing = False
+_bar: Bar | None = None
+
+
+@contextmanager
+def on_stderr(bar: Bar | None) -> Iterator[None]:
+    """Print notices for the length of a command, and draw progress with `bar` on a terminal."""
+    global _printing, _bar
+    before = _printing, _bar
+    _printing, _bar = True, bar if sys.stderr.isatty() else None
+    try:
+        yield
+    finally:
+        _printing, _bar = before
+
+
+def in_command() -> bool:
+    """Whether one of our command lines is running, and so the process is ours alone."""
+    return _printing
+
+
+def note(message: str) -> None:
+    _say(logging.INFO, "", message)
+
+
+def warn(message: str) -> None:
+    _say(logging.WARNING, "warning: ", message)
+
+
+def _say(level: int, prefix: str, message: str) -> None:
+    if _printing:
+        print(prefix + "\n".join(map(printable, message.splitlines())), file=sys.stderr)
+    else:
+        logging.getLogger("corefit").log(level, "%s", message)
+
+
+def track(items: Iterable[T], description: str, total: float | None = None) -> Iterable[T]:
+    """Iterate with a progress bar, when a command line is running on a terminal."""
+    return _bar(items, description, total) if _bar else items
+
+
+def printable(text: object) -> str:
+    """Escape control characters, so that a name from a file cannot steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def format_value(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1e5 else f"{value:.5g}"
+    return "-" if value is None else printable(value)
+
+
+def format_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:
+    """Aligned columns of plain text. A column whose cells all start with a digit aligns right."""
+    body = [[format_value(cell) for cell in row] for row in rows]
+    lines = [list(header), *body] if header else body
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    right = [
+        bool(header) and all(row[i].lstrip("-")[:1] in "0123456789" for row in body)
+        for i in range(len(widths))
+    ]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(width) if numeric else cell.ljust(width)
+            for cell, width, numeric in zip(line, widths, right, strict=True)
+        ).rstrip()
+        for line in lines
+    )
+
+
+def format_check(check: Check) -> str:
+    return f"{format_value(check.value)} (limit {format_value(check.limit)})"
+
+
+def print_report(data: object, readable: Callable[[], str], as_json: bool = False) -> None:
+    """Print `readable()` on a terminal, and `data` as one JSON line elsewhere or on request."""
+    if as_json or not sys.stdout.isatty():
+        print(json.dumps(plain(data), allow_nan=False))
+    else:
+        print(readable())
+
+
+def print_manifest(
+    manifest: Manifest, summary: Mapping[str, object] | None = None, as_json: bool = False
+) -> None:
+    """Report a written artifact. A terminal gets its path, size, `summary` and checks."""
+
+    def readable() -> str:
+        output = manifest.output
+        rows: list[tuple[str, object]] = [("wrote", f"{output.path} ({format_size(output.bytes)})")]
+        rows += (summary or {}).items()
+        rows += [(f"check {c.name}", f"passed: {format_check(c)}") for c in manifest.checks]
+        return format_table(rows)
+
+    print_report(manifest.to_json(), readable, as_json)

@@ -1,0 +1,180 @@
+import errno
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from common_samples import is_thing, publish_file, publish_folder
+
+from manifest_common import Check, CheckFailed, Output, ToolError, UsageError, verify
+from manifest_common.artifacts import staging
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_publishes_the_artifact_and_its_manifest_only(tmp_path):
+    manifest = publish_folder(tmp_path / "new folder" / "résultat")
+    assert names(tmp_path / "new folder") == ["résultat", "résultat.manifest.json"]
+    assert (manifest.output.path / "data").read_text() == "new"
+    assert manifest.output.bytes == 3
+
+
+@pytest.mark.parametrize("publish", [publish_file, publish_folder])
+def test_an_existing_output_needs_force(tmp_path, publish):
+    first = publish(tmp_path / "out", "old")
+    with pytest.raises(ToolError, match="--force"):
+        publish(tmp_path / "out")
+    assert verify(tmp_path / "out").manifest == first
+    assert publish(tmp_path / "out", force=True) == verify(tmp_path / "out").manifest != first
+    assert names(tmp_path) == ["out", "out.manifest.json"]
+
+
+def test_an_empty_folder_needs_no_force(tmp_path):
+    assert publish_folder(tmp_path / "." / "out").output.bytes == 3
+    (tmp_path / "empty").mkdir()
+    assert publish_folder(tmp_path / "empty").output.bytes == 3
+
+
+def test_an_output_that_appears_meanwhile_is_kept(tmp_path):
+    with Output(tmp_path / "out", "note") as out:
+        out.staging.write_text("ours")
+        (tmp_path / "out").write_text("theirs")
+        with pytest.raises(ToolError, match="already exists"):
+            out.commit()
+    assert (tmp_path / "out").read_text() == "theirs"
+
+
+@pytest.mark.parametrize(
+    ("output", "source", "message"),
+    [
+        ("a", "a", "would replace the input"),
+        ("a", "a/data", "would replace the input"),
+        ("link", "a", "would replace the input"),
+        ("a", "link", "would replace the input"),
+        ("a/inner", "a", "inside the input"),
+        ("photos", "a", "not a thing folder"),
+        ("photos/cat.jpg", "a", "not a thing folder"),
+    ],
+)
+def test_force_never_replaces(tmp_path, output, source, message):
+    publish_folder(tmp_path / "a", "old")
+    (tmp_path / "link").symlink_to("a")
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos/cat.jpg").write_text("cat")
+    with pytest.raises(ToolError, match=message):
+        publish_folder(tmp_path / output, sources=[tmp_path / source], force=True)
+    assert (tmp_path / "a/data").read_text() == "old"
+    assert (tmp_path / "photos/cat.jpg").read_text() == "cat"
+
+
+def test_a_file_never_replaces_a_folder_or_a_device(tmp_path):
+    for path in (tmp_path, os.devnull):
+        with pytest.raises(ToolError, match="not a plain file"):
+            publish_file(path, force=True)
+
+
+@pytest.mark.parametrize("path", ["", "-", "x.manifest.json"])
+def test_reserved_names(path):
+    with pytest.raises(UsageError):
+        Output(path, "note")
+
+
+@pytest.mark.parametrize(
+    ("publish", "name", "rejected"),
+    [
+        (publish_file, "rows.jsonl", "rows.rejected.jsonl"),
+        (publish_folder, "m.mlpackage", "m.rejected.mlpackage"),
+        (publish_folder, "qwen-0.8b", "qwen-0.8b.rejected"),
+    ],
+)
+def test_a_failed_check_keeps_both_results(tmp_path, publish, name, rejected):
+    first = publish(tmp_path / name, "old")
+    for text in ("bad", "worse"):
+        with pytest.raises(CheckFailed, match=r"kl is 0\.5 \(limit 0\.1\)") as caught:
+            publish(tmp_path / name, text, force=True, checks=[Check.at_most("kl", 0.5, 0.1)])
+    assert verify(tmp_path / name).manifest == first
+    assert verify(tmp_path / rejected).manifest == caught.value.manifest
+    assert caught.value.manifest.output.bytes == len("worse")
+
+
+def test_a_rejected_result_replaces_nothing_of_the_users(tmp_path):
+    (tmp_path / "a.rejected.txt").write_text("mine")
+    with pytest.raises(CheckFailed, match=r"a\.rejected-2\.txt"):
+        publish_file(tmp_path / "a.txt", checks=[Check.at_least("cosine", float("nan"), 0.9)])
+    assert (tmp_path / "a.rejected.txt").read_text() == "mine"
+
+
+def test_a_second_run_is_refused_and_harms_nothing(tmp_path):
+    with Output(tmp_path / "out", "thing", folder=is_thing) as out:
+        (out.staging / "data").write_text("first")
+        with pytest.raises(ToolError, match="another run"):
+            publish_folder(tmp_path / "out", force=True)
+        out.publish("manifest-common")
+    assert (tmp_path / "out/data").read_text() == "first"
+
+
+def test_a_full_disk_is_named_and_the_old_output_survives(tmp_path):
+    first = publish_file(tmp_path / "out")
+    with pytest.raises(ToolError, match="disk is full"), Output(tmp_path / "out", "x", force=True):
+        raise OSError(errno.ENOSPC, "No space left on device")
+    with pytest.raises(ToolError, match="too full"), Output(tmp_path / "big", "x") as out:
+        out.require_space(2**60)
+    assert verify(tmp_path / "out").manifest == first
+    assert names(tmp_path) == ["out", "out.manifest.json"]
+
+
+def test_files_get_ordinary_modes(tmp_path):
+    (tmp_path / "plain").touch()
+    with Output(tmp_path / "out", "thing", folder=is_thing) as out:
+        (out.staging / "data").touch(mode=0o600)
+        out.commit()
+    assert (tmp_path / "out/data").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+def test_folders_swap_in_one_step(tmp_path):
+    for name in "ab":
+        (tmp_path / name / f"in {name}").mkdir(parents=True)
+    if not staging._exchange(tmp_path / "a", tmp_path / "b"):
+        pytest.skip("this file system cannot swap folders")
+    assert names(tmp_path / "a") == ["in b"]
+
+
+KILLED = """
+import os, signal, sys
+from common_samples import publish_folder
+from manifest_common import staging
+
+path, swap, left = sys.argv[1], sys.argv[2] == "True", int(sys.argv[3])
+if not swap:
+    staging._exchange = lambda first, second: False
+
+def die(event, args):
+    global left
+    if event in ("os.rename", "os.remove", "os.rmdir") and (left := left - 1) == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(die)
+publish_folder(path, force=True)
+"""
+
+
+@pytest.mark.parametrize("swap", [True, False])
+def test_a_kill_at_any_step_of_a_replacement_is_repaired(tmp_path, swap):
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    out = tmp_path / "out"
+    for step in range(1, 30):
+        publish_folder(out, "old", force=True)
+        command = [sys.executable, "-c", KILLED, out, str(swap), str(step)]
+        code = subprocess.run(command, env=env).returncode
+        with pytest.raises(ToolError, match="already exists"):
+            publish_folder(out)
+        assert verify(out).manifest.output.bytes == 3
+        assert names(tmp_path) == ["out", "out.manifest.json"]
+        if code != -signal.SIGKILL:
+            break
+    assert code == 0
+    assert step > 3

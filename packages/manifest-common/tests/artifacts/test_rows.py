@@ -1,0 +1,96 @@
+import gzip
+import json
+
+import pytest
+from common_samples import pipe_in, publish_file
+
+from manifest_common import Row, ToolError, read_rows
+from manifest_common.model.fingerprint import fingerprint_vocabulary, tokenizer_fingerprint
+
+TEXT = (
+    '{"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "token_type_ids": [0, 0, 1]}\n'
+    '{"input_ids": [9]}\n'
+)
+ROWS = [Row([0, 5, 6], [0, 1, 1], [0, 0, 1]), Row([9], [1])]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode(),
+        TEXT.rstrip().encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.replace("\n", "\r\n \r\n").encode(),
+    ],
+    ids=["clean", "bom", "utf-16", "blank lines"],
+)
+def test_files_and_pipes_give_the_same_rows(tmp_path, monkeypatch, data):
+    (tmp_path / "rows").write_bytes(data)
+    pipe_in(monkeypatch, data)
+    file, pipe = read_rows(tmp_path / "rows"), read_rows("-")
+    assert list(file) == list(pipe) == pipe[:] == ROWS
+    assert file.source.sha256 == pipe.source.sha256
+    assert file[-2].unpadded() == Row([5, 6], [1, 1], [0, 1])
+
+
+def test_a_piped_manifest_leads_to_its_rows(tmp_path, monkeypatch):
+    manifest = publish_file(tmp_path / "rows", TEXT, results={"tokenizer": {"fingerprint": "a"}})
+    pipe_in(monkeypatch, json.dumps(manifest.to_json()))
+    rows = read_rows("-")
+    assert (list(rows), rows.source.manifest) == (ROWS, manifest)
+    rows.require_model(10, "a")
+    with pytest.raises(ToolError, match="another tokenizer"):
+        rows.require_model(10, "b")
+    with pytest.raises(ToolError, match="line 2: token id 9"):
+        rows.require_model(9, "a")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("some text", "not one JSON object"),
+        ('{"text": "hi"}', "no `input_ids`"),
+        ('{"input_ids": [-1]}', "integers from 0"),
+        ('{"input_ids": [1.5]}', "integers from 0"),
+        ('{"input_ids": [true]}', "integers from 0"),
+        ('{"input_ids": [[1]]}', "flat list"),
+        ('{"input_ids": []}', "no real tokens"),
+        ('{"input_ids": [1], "attention_mask": [0]}', "no real tokens"),
+        ('{"input_ids": [1], "attention_mask": [2]}', "from 0 to 1"),
+        ('{"input_ids": [1], "attention_mask": []}', "0 values for 1 ids"),
+    ],
+)
+def test_a_bad_row_is_named_by_line(tmp_path, line, message):
+    (tmp_path / "rows").write_text(TEXT + line)
+    with pytest.raises(ToolError, match=f"rows, line 3.*{message}"):
+        read_rows(tmp_path / "rows")
+
+
+def test_nothing_to_read(tmp_path, monkeypatch):
+    pipe_in(monkeypatch, "")
+    (tmp_path / "empty").touch()
+    (tmp_path / "zipped").write_bytes(gzip.compress(TEXT.encode()))
+    cases = {"-": "produced nothing", tmp_path / "empty": "no rows", tmp_path / "zipped": "archive"}
+    for spec, message in cases.items():
+        with pytest.raises(ToolError, match=message):
+            read_rows(spec)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"vocab.txt": "a\r\nb\r\n<s>\r\n"},
+        {"vocab.json": '{"b": 1, "a": 0}', "added_tokens.json": '{"<s>": 2}'},
+        {"tokenizer.json": '{"model": {"vocab": [["a", 0], ["b", -1], ["<s>", 0]]}}'},
+        {
+            "tokenizer.json": '{"model": {"vocab": {"a": 0, "b": 1}},'
+            ' "added_tokens": [{"id": 2, "content": "<s>"}]}'
+        },
+    ],
+)
+def test_the_fingerprint_follows_the_vocabulary_not_its_file(tmp_path, files):
+    assert tokenizer_fingerprint(tmp_path) is None
+    for name, text in files.items():
+        (tmp_path / name).write_bytes(text.encode())
+    assert tokenizer_fingerprint(tmp_path) == fingerprint_vocabulary({"a": 0, "b": 1, "<s>": 2})
+    assert tokenizer_fingerprint(tmp_path) != fingerprint_vocabulary({"a": 1, "b": 0, "<s>": 2})

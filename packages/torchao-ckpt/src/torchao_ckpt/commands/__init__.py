@@ -1,0 +1,1 @@
+"""`quantize`, `dequantize`, `inspect` and `compare`."""

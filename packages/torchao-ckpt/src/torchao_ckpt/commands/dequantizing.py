@@ -1,0 +1,89 @@
+"""The `dequantize` command: write a quantized checkpoint's values as a plain one."""
+
+from ckpt_run.format.metadata import COMPUTE_DTYPES
+from ckpt_run.format.records import contents_of
+from manifest_common import Manifest, Output, ToolError, open_checkpoint
+from manifest_common.disk.background import in_background
+from manifest_common.disk.files import StrPath, write_json
+from manifest_common.disk.sizes import parse_size
+from manifest_common.model.headers import TensorSpec
+from manifest_common.model.layout import CONFIG, is_checkpoint_folder
+from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE, copy_files, plan_shards
+from manifest_common.terminal import console
+from torchao_ckpt.commands.quantizing import TOOL, require_folder_name
+from torchao_ckpt.selection.layers import natural_order
+
+
+def dequantize_checkpoint(
+    model: StrPath,
+    output: StrPath,
+    *,
+    dtype: str | None = None,
+    max_shard_size: str = DEFAULT_MAX_SHARD_SIZE,
+    revision: str | None = None,
+    force: bool = False,
+) -> Manifest:
+    """Write a plain checkpoint, in the compute dtype or in `dtype`, tensor by tensor."""
+    require_folder_name(output)
+    shard_bytes = parse_size(max_shard_size)
+    checkpoint = open_checkpoint(model, revision)
+    contents = contents_of(checkpoint)
+    inputs = checkpoint.files
+    with Output(
+        output, "checkpoint", force=force, inputs=inputs, folder=is_checkpoint_folder
+    ) as out:
+        source = in_background(checkpoint.describe)
+        import torch
+
+        from torchao_ckpt.numerics.devices import find_dtype
+        from torchao_ckpt.selection.hf_config import with_dtype
+        from torchao_ckpt.storage import DTYPE_CODES, DTYPES, ShardWriter, read_tensor, slabs
+        from torchao_ckpt.streaming.restoring import restored_rows
+
+        compute = COMPUTE_DTYPES.get(contents.info.compute_dtype)
+        casts = {compute: DTYPE_CODES[find_dtype(dtype)]} if dtype else {}
+        config = checkpoint.config or {}
+        # transformers ties weights by its config. Any other model needs every name stored.
+        origins = {name: name for name in (*contents.quantized, *contents.plain)}
+        origins |= {} if "model_type" in config else contents.tied
+        specs = []
+        for name in sorted(origins, key=natural_order):
+            if weight := contents.quantized.get(origins[name]):
+                code, shape = COMPUTE_DTYPES[weight.dtype], weight.shape
+            else:
+                stored = checkpoint.tensors[origins[name]]
+                code, shape = stored.dtype, stored.shape
+            specs.append(TensorSpec(name, casts.get(code, code), shape))
+        size = sum(spec.nbytes for spec in specs)
+        out.require_space(size)
+
+        copy_files(checkpoint.source, checkpoint.source.side_files(), out.staging)
+        if "quantization_config" in config:
+            config = {key: value for key, value in config.items() if key != "quantization_config"}
+            write_json(
+                out.staging / CONFIG, with_dtype(config, find_dtype(dtype)) if dtype else config
+            )
+        shards = plan_shards(([spec] for spec in specs), shard_bytes)
+        writer = ShardWriter(out.staging, shards, {"format": "pt"} | contents.metadata)
+        for spec in console.track(specs, "Dequantizing"):
+            if weight := contents.quantized.get(origins[spec.name]):
+                rows = restored_rows(checkpoint, weight, torch.device("cpu"))
+                pieces = (values for _, chunks in rows for values in chunks)
+            else:
+                stored = checkpoint.tensors[origins[spec.name]]
+                pieces = (read_tensor(stored, slab) for slab in slabs(stored))
+            for piece in pieces:
+                values = piece.to(DTYPES[spec.dtype])
+                if values.dtype == torch.float16 and (values.isinf() & piece.isfinite()).any():
+                    raise ToolError(f"{spec.name} overflows float16; use --dtype bfloat16")
+                writer.append(spec.name, values)
+        writer.finish()
+        described = source.result()
+        checkpoint.require_unchanged()
+        return out.publish(
+            TOOL,
+            inputs=[described],
+            options={"dtype": dtype, "max_shard_size": shard_bytes},
+            libraries=["torch"],
+            results={"dequantized": contents.info.to_dict(), "bytes": size, "shards": len(shards)},
+        )

@@ -1,0 +1,52 @@
+"""Results as text for a terminal."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ckpt_run.format.schemes import find_type
+from manifest_common.disk.sizes import format_size
+from manifest_common.terminal.console import format_table
+
+if TYPE_CHECKING:
+    from torchao_ckpt.commands.inspection import Inspection
+
+
+def quantized(results: Mapping[str, Any]) -> dict[str, object]:
+    info = results["quantization"]
+    kind = find_type(info["quantization_type"]).name
+    if "group_size" in info:
+        kind += f", groups of {info['group_size']}, {info['packing_format']}, {info['algorithm']}"
+    layers = _shrink(results["quantized_source_bytes"], results["quantized_bytes"])
+    return {
+        "type": kind,
+        "quantized": f"{info['quantized_modules']} layers, {layers}",
+        "all weights": _shrink(results["source_bytes"], results["bytes"]),
+        **results.get("fidelity", {}),
+    }
+
+
+def _shrink(before: int, after: int) -> str:
+    return f"{format_size(before)} -> {format_size(after)} ({after / before:.0%})"
+
+
+def plan(summary: Mapping[str, Any]) -> str:
+    tables = [format_table([*quantized(summary).items(), ("files", summary["shards"])])]
+    if skipped := summary["skipped"]:
+        rows = [(skip["name"], format_size(skip["bytes"]), skip["reason"]) for skip in skipped]
+        tables.append(format_table(rows, ("skipped", "size", "reason")))
+    return "\n\n".join(tables)
+
+
+def inspection(found: "Inspection", every_tensor: bool) -> str:
+    info = found.quantization.to_dict() if found.quantization else {"quantization": "none"}
+    totals = {
+        "files": found.files,
+        "parameters": found.parameters,
+        "size": format_size(found.bytes),
+    }
+    sizes = [(storage, format_size(size)) for storage, size in found.bytes_by_storage.items()]
+    tables = [format_table((info | totals).items()), format_table(sizes, ("stored as", "size"))]
+    if every_tensor:
+        rows = [(t.name, t.storage, list(t.shape), format_size(t.bytes)) for t in found.tensors]
+        tables.append(format_table(rows, ("tensor", "stored as", "shape", "size")))
+    return "\n\n".join(tables)

@@ -1,0 +1,1 @@
+"""Quantizing, saving and loading a module."""

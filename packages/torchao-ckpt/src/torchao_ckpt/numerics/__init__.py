@@ -1,0 +1,1 @@
+"""Rounding one weight, and torchao's tensors for the result."""

@@ -1,0 +1,1 @@
+"""Which layers are quantized, and how a config says so."""

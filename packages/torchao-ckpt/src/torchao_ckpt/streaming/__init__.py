@@ -1,0 +1,1 @@
+"""Quantizing a checkpoint tensor by tensor, without loading its model."""

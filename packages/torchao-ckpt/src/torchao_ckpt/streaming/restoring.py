@@ -1,0 +1,28 @@
+"""Read the values of a stored quantized checkpoint."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ckpt_run.format.records import QuantizedWeight
+from manifest_common import Checkpoint
+from manifest_common.model.headers import TensorSpec
+from torchao_ckpt.numerics import backend
+from torchao_ckpt.numerics.rounding import row_chunks
+from torchao_ckpt.storage import read_parts, slabs
+
+
+def restored_rows(
+    checkpoint: Checkpoint, weight: QuantizedWeight, device: torch.device
+) -> Iterator[tuple[slice, Iterator[Tensor]]]:
+    """A weight's float32 values: for each slab of rows, the small chunks that make it up."""
+    infos = {part: checkpoint.tensors[name] for part, name in weight.parts.items()}
+    if weight.scheme.tile_packed:
+        values = backend.restore_tile_packed(read_parts(infos, slice(None)), weight, device)
+        yield slice(None), iter([values.to(device)])
+        return
+    for slab in slabs(TensorSpec(weight.name, "BF16", weight.shape)):
+        parts = {part: tensor.to(device) for part, tensor in read_parts(infos, slab).items()}
+        chunks = row_chunks(parts["qdata"])
+        yield slab, (backend.restore(parts, weight.scheme, rows) for rows in chunks)

@@ -1,0 +1,72 @@
+"""Carry out a plan: read each tensor, quantize or copy it, and write it."""
+
+from pathlib import Path
+
+import torch
+
+from ckpt_run.format.records import stored_name
+from ckpt_run.format.schemes import FLOAT8_DYNAMIC, INT4, Scheme
+from manifest_common import Checkpoint, ToolError
+from manifest_common.artifacts.rows import Rows
+from manifest_common.disk.files import write_json
+from manifest_common.model.headers import TensorInfo
+from manifest_common.model.layout import CONFIG
+from manifest_common.model.shards import copy_files
+from torchao_ckpt.numerics import backend
+from torchao_ckpt.selection.skeleton import Skeleton
+from torchao_ckpt.storage import DTYPES, ShardWriter, read_tensor, slabs
+from torchao_ckpt.streaming.calibration import Calibration
+from torchao_ckpt.streaming.file_plan import Plan
+from torchao_ckpt.streaming.workers import for_each_tensor
+
+
+def write_checkpoint(
+    checkpoint: Checkpoint,
+    plan: Plan,
+    folder: Path,
+    device: torch.device,
+    calibration: tuple[Skeleton, Rows] | None,
+) -> set[str]:
+    """Write the planned checkpoint into `folder`. Returns the weights that GPTQ quantized."""
+    copy_files(checkpoint.source, checkpoint.source.side_files(), folder)
+    if plan.config != checkpoint.config:
+        write_json(folder / CONFIG, plan.config)
+    writer = ShardWriter(folder, plan.shards, plan.metadata)
+
+    def put(name: str, parts: backend.Parts) -> None:
+        backend.require_finite_scales(name, parts)
+        for part, tensor in parts.items():
+            writer.append(stored_name(name, part), tensor)
+
+    calibrated = set()
+    if calibration:
+        skeleton, rows = calibration
+        scheme = plan.selection.scheme
+        names = [name for name, used in plan.quantized.items() if used.type is INT4]
+        run = Calibration(checkpoint, skeleton, device).run(rows, names, scheme.group_size)
+        for name, parts in run:
+            put(name, backend.tile_pack(parts) if scheme.tile_packed else parts)
+            calibrated.add(name)
+        if not calibrated:
+            raise ToolError(f"the rows in {rows.name} reach none of the selected layers")
+
+    def convert(name: str) -> None:
+        source = checkpoint.tensors[name]
+        if copy := plan.copied.get(name):
+            for slab in slabs(source):
+                writer.append(name, read_tensor(source, slab).to(DTYPES[copy.dtype]))
+            return
+        for slab in _independent_slabs(source, plan.quantized[name]):
+            weight = read_tensor(source, slab).to(device, plan.dtype)
+            put(name, backend.round_weight(weight, plan.quantized[name]))
+
+    remaining = [name for name in (*plan.copied, *plan.quantized) if name not in calibrated]
+    for_each_tensor(convert, remaining, "Quantizing", device)
+    writer.finish()
+    return calibrated
+
+
+def _independent_slabs(source: TensorInfo, scheme: Scheme) -> list[slice]:
+    """Runs of rows that can be quantized apart. One scale or tiling for all rows allows none."""
+    whole = scheme.tile_packed or scheme.type is FLOAT8_DYNAMIC
+    return [slice(None)] if whole else list(slabs(source))
