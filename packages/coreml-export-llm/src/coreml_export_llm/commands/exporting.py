@@ -119,7 +119,9 @@ def export(
         if archive:
             compiling.publish_zip(archive, manifest)
         elif contents.zip_path(out.path).exists():
-            console.warn(f"{contents.zip_path(out.path)} is not from this export; --zip rewrites it")
+            console.warn(
+                f"{contents.zip_path(out.path)} is not from this export; --zip rewrites it"
+            )
     if options.compile and not compiled:
         where = Path(output) if not str(output).startswith("-") else out.path
         console.note(f"To finish, on a Mac: {compiling.TOOL} compile {shlex.quote(str(where))}")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from coreml_w8a8.encoders.families import ACTIVATIONS, Family, family_of
-from coreml_w8a8.encoders.pooling import Pooling, read_pooling
 from manifest_common import ToolError, UsageError
+from manifest_common.model.pooling import Pooling, read_pooling
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
 

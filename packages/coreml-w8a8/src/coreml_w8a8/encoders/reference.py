@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from coreml_w8a8.encoders.conversion_plan import EncoderPlan
-from coreml_w8a8.encoders.pooling import Dense
 from manifest_common import Checkpoint, Row, ToolError
 from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, WEIGHTS
+from manifest_common.model.pooling import Dense
 
 _CLASSES = {
     "classify": "AutoModelForSequenceClassification",

@@ -1,0 +1,29 @@
+"""The arguments that every tool's command line spells alike, and its progress bar."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import typer
+
+_MODEL = "Hub id, checkpoint folder, .safetensors file, or - for the previous step's output."
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
+Revision = Annotated[
+    str | None, typer.Option(metavar="REV", help="Branch, tag or commit of a Hub id.")
+]
+Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda, cuda:N or mps.")]
+MaxKl = Annotated[
+    float | None, typer.Option(metavar="X", min=0, help="Exit with 3 if the mean KL is above this.")
+]
+MinCosine = Annotated[
+    float | None,
+    typer.Option(metavar="X", max=1, help="Exit with 3 if an encoder's mean cosine is below this."),
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, even on a terminal.")]
+
+
+def bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, description, total, console=Console(stderr=True), transient=True)

@@ -1,0 +1,49 @@
+"""What a `config.json` says about a model's text part, whatever its family calls each field."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Config = Mapping[str, Any]
+
+TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "decoder")
+DEPTH_FIELDS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_POSITION_FIELDS = (
+    "max_position_embeddings", "n_positions", "max_seq_len", "max_seq_length", "seq_length",
+    "max_sequence_length", "n_ctx", "max_target_positions", "context_length", "model_max_length",
+)  # fmt: skip
+# These number their positions on from the padding id.
+_AFTER_PADDING = (
+    "camembert", "data2vec-text", "ibert", "longformer", "luke", "mpnet", "roberta",
+    "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod",
+)  # fmt: skip
+_UNKNOWN = 10**9  # transformers writes 1e30 for a length that it does not know
+
+
+def size_of(config: Config, *names: str) -> int | None:
+    """The first of these fields that holds an integer."""
+    return next((config[name] for name in names if type(config.get(name)) is int), None)
+
+
+def text_config(config: Config) -> Config:
+    """The language model's part of a multimodal config, or the config itself."""
+    return next((config[n] for n in TEXT_CONFIGS if isinstance(config.get(n), dict)), config)
+
+
+def depth(config: Config) -> int | None:
+    return size_of(text_config(config), *DEPTH_FIELDS)
+
+
+def vocabulary(config: Config) -> int | None:
+    return size_of(text_config(config), "vocab_size") or size_of(config, "vocab_size")
+
+
+def positions(config: Config) -> int | None:
+    """The most tokens that a row may have. A tokenizer's config can be asked too."""
+    for part in (text_config(config), config):
+        for name in _POSITION_FIELDS:
+            if (limit := size_of(part, name)) and 0 < limit < _UNKNOWN:
+                if part.get("model_type") not in _AFTER_PADDING:
+                    return limit
+                pad = None if part["model_type"] == "mpnet" else size_of(part, "pad_token_id")
+                return limit - (1 if pad is None else pad) - 1
+    return None
