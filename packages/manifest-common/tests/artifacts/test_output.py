@@ -146,7 +146,7 @@ def test_folders_swap_in_one_step(tmp_path):
 KILLED = """
 import os, signal, sys
 from common_samples import publish_folder
-from manifest_common import staging
+from manifest_common.artifacts import staging
 
 path, swap, left = sys.argv[1], sys.argv[2] == "True", int(sys.argv[3])
 if not swap:

@@ -20,9 +20,10 @@ ROWS = [Row([0, 5, 6], [0, 1, 1], [0, 0, 1]), Row([9], [1])]
         TEXT.encode(),
         TEXT.rstrip().encode("utf-8-sig"),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
+        ("\ufeff" + TEXT).encode("utf-16-be"),
         TEXT.replace("\n", "\r\n \r\n").encode(),
     ],
-    ids=["clean", "bom", "utf-16", "blank lines"],
+    ids=["clean", "bom", "utf-16", "big-endian", "blank lines"],
 )
 def test_files_and_pipes_give_the_same_rows(tmp_path, monkeypatch, data):
     (tmp_path / "rows").write_bytes(data)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import os
 import shutil
@@ -21,7 +20,7 @@ from coreml_run.feeding.tokens import takes_tokens, token_layout
 from coreml_run.mlpackage.graph import Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
 from manifest_common.artifacts import inputs
-from manifest_common.artifacts.rows import MAX_ROW_BYTES, Row, Rows, as_utf8, read_rows
+from manifest_common.artifacts.rows import MAX_ROW_BYTES, Row, Rows, open_json_lines, read_rows
 from manifest_common.disk import files
 from manifest_common.errors import InputError, ToolError, UsageError
 from manifest_common.manifest import Input
@@ -110,7 +109,7 @@ def _token_rows(rows: Rows, package: Package, function: str | None) -> Samples:
 def _holds_named_inputs(path: Path) -> bool:
     """Whether the first line has whole input tensors, where a token row has flat lists."""
     with _text(path.open("rb"), path) as file:
-        line = next(filter(_has_text, iter(lambda: file.readline(MAX_ROW_BYTES), b"")), b"")
+        line = next(filter(str.strip, iter(lambda: file.readline(MAX_ROW_BYTES), "")), "")
     try:
         record = files.parse_json_object(line, path)
     except ToolError:
@@ -118,19 +117,13 @@ def _holds_named_inputs(path: Path) -> bool:
     return any(isinstance(v, list) and v and isinstance(v[0], list) for v in record.values())
 
 
-def _has_text(line: bytes) -> bool:
-    return bool(line.removeprefix(codecs.BOM_UTF8).strip())
-
-
-def _text(file: IO[bytes], path: Path) -> IO[bytes]:
-    """The stream as seekable UTF-8."""
+def _text(file: IO[bytes], path: Path) -> IO[str]:
+    """The stream as seekable text."""
     if not file.seekable():
         spool = tempfile.TemporaryFile()  # noqa: SIM115
         shutil.copyfileobj(file, spool)
         file = spool
-    file = as_utf8(file, str(path))
-    file.seek(0)
-    return file
+    return open_json_lines(file, str(path))
 
 
 @dataclass(frozen=True)
@@ -184,16 +177,17 @@ class _Reader:
     def json_lines(self, path: Path, piped: bool) -> Samples:
         file = _text(inputs.stdin_bytes() if piped else path.open("rb"), path)
         lines: list[tuple[int, int]] = []
-        digest = hashlib.sha256()
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
+        digest, start = hashlib.sha256(), 0
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), ""), 1):
             if len(line) > MAX_ROW_BYTES:
                 raise InputError(
                     f"{path}, line {number} is longer than the {MAX_ROW_BYTES >> 20} MiB limit; "
                     "use an .npz file"
                 )
-            if _has_text(line):
-                lines.append((number, file.tell() - len(line)))
-            digest.update(line)
+            if line.strip():
+                lines.append((number, start))
+            digest.update(line.encode())
+            start = file.tell()
         if piped and not lines:
             raise InputError(inputs.NOTHING_UPSTREAM)
 

@@ -1,13 +1,11 @@
 """Reading calibration rows: JSON Lines of `input_ids` and `attention_mask`."""
 
-import codecs
 import hashlib
 import io
 import json
 import shutil
 import tempfile
 import weakref
-from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, overload
@@ -52,22 +50,21 @@ class Rows(Sequence[Row]):
     """
 
     def __init__(self, file: IO[bytes], name: str, source: Input) -> None:
-        weakref.finalize(self, file.close)
+        self._file = text = open_json_lines(file, name)
+        weakref.finalize(self, text.close)
         self.name = name
         self.source = source
         self.path = source.path
-        self._file = file
-        self._offsets = array("q")
+        self._offsets: list[int] = []
         self._largest = (-1, 0)  # id, and the line that has it
-        file.seek(0)
-        if file.read(3) != codecs.BOM_UTF8:
-            file.seek(0)
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
+        start = 0
+        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES + 1), ""), 1):
             if line.strip():
                 row = _parse_row(line, f"{name}, line {number}")
-                self._offsets.append(file.tell() - len(line))
+                self._offsets.append(start)
                 if max(row.input_ids) > self._largest[0]:
                     self._largest = (max(row.input_ids), number)
+            start = text.tell()
         if not self._offsets:
             raise ToolError(f"{name} holds no rows; {_HOW_TO_MAKE}")
 
@@ -117,15 +114,11 @@ def read_rows(spec: StrPath, role: str = "calibration") -> Rows:
         with path.open("rb") as stream:
             return _read_stream(stream, str(path), role)
     source = describe(role, path)
-    return Rows(as_utf8(path.open("rb"), str(path)), str(path), source)
-
-
-def _spool() -> IO[bytes]:
-    return tempfile.SpooledTemporaryFile(max_size=8 * 2**20)
+    return Rows(path.open("rb"), str(path), source)
 
 
 def _read_stream(stream: IO[bytes], name: str, role: str) -> Rows:
-    spool = _spool()
+    spool = tempfile.SpooledTemporaryFile(max_size=8 * 2**20)  # noqa: SIM115
     shutil.copyfileobj(stream, spool)
     spool.seek(0)
     start = spool.read(4096).lstrip()
@@ -135,31 +128,23 @@ def _read_stream(stream: IO[bytes], name: str, role: str) -> Rows:
             if not start:
                 raise ToolError(NOTHING_UPSTREAM)
             return read_rows(upstream_output(spool.read()), role)
-    digest = hashlib.sha256()
-    while chunk := spool.read(2**20):
-        digest.update(chunk)
-    return Rows(as_utf8(spool, name), name, Input(role, sha256=digest.hexdigest()))
+    digest = hashlib.file_digest(spool, "sha256")
+    return Rows(spool, name, Input(role, sha256=digest.hexdigest()))
 
 
-def as_utf8(file: IO[bytes], name: str) -> IO[bytes]:
-    """The file itself, or a UTF-8 copy of it if it is UTF-16, as PowerShell's `>` writes."""
+def open_json_lines(file: IO[bytes], name: str) -> IO[str]:
+    """A seekable file as text, in any encoding that `json.loads` takes."""
     file.seek(0)
     start = file.read(64)
     file.seek(0)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        copy = _spool()
-        with io.TextIOWrapper(file, encoding="utf-16", errors="replace") as text:
-            while chunk := text.read(2**20):
-                copy.write(chunk.encode())
-        return copy
     refuse_lfs_pointer(start, name)
     if start.startswith((b"PK\x03\x04", b"\x1f\x8b")):
         file.close()
         raise ToolError(f"{name} is an archive, and rows must be plain JSON Lines; {_HOW_TO_MAKE}")
-    return file
+    return io.TextIOWrapper(file, json.detect_encoding(start), "replace", newline="\n")
 
 
-def _parse_row(line: bytes, where: str) -> Row:
+def _parse_row(line: str, where: str) -> Row:
     if len(line) > MAX_ROW_BYTES:
         raise ToolError(f"{where} is longer than the {MAX_ROW_BYTES >> 20} MiB limit for a row")
     try:
