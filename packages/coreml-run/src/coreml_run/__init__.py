@@ -20,8 +20,10 @@ if TYPE_CHECKING:
     from coreml_run.engine.backends import Runner as Runner
     from coreml_run.engine.backends import check_backend as check_backend
     from coreml_run.engine.backends import load as load
+    from coreml_run.engine.features import check_inputs as check_inputs
     from coreml_run.engine.model import Model as Model
     from coreml_run.engine.state import State as State
+    from coreml_run.engine.tensors import Precision as Precision
     from coreml_run.errors import PackageError as PackageError
     from coreml_run.errors import RunError as RunError
     from coreml_run.feeding.samples import read_samples as read_samples

@@ -2,11 +2,12 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import typer
 
+from ckpt_run import flags
 from manifest_common.artifacts import inputs
 from manifest_common.errors import UsageError
 from manifest_common.manifest import CheckFailed
@@ -29,9 +30,6 @@ Function = Annotated[
 Backend = Annotated[
     Literal["torch", "coreml"], typer.Option(help="PyTorch, or Apple's runtime (macOS only).")
 ]
-Device = Annotated[
-    str, typer.Option("--device", metavar="DEVICE", help="For torch: cpu, cuda, cuda:N or mps.")
-]
 ComputeUnits = Annotated[
     Literal["all", "cpu-only", "cpu-and-gpu", "cpu-and-ne"],
     typer.Option(help="For coreml: the hardware that it may use."),
@@ -43,7 +41,6 @@ Resize = Annotated[
     Literal["crop", "stretch", "none"],
     typer.Option(help="How to fit an image whose size the model does not take."),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON even on a terminal.")]
 
 
 @app.command(
@@ -59,7 +56,7 @@ def predict(
         str | None,
         typer.Option("--output", "-o", metavar="FILE", help="Write .npz or .jsonl, not stdout."),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
+    force: flags.Force = False,
     top_k: Annotated[
         int | None, typer.Option(metavar="K", min=1, help="Keep only each output's top K scores.")
     ] = None,
@@ -70,9 +67,9 @@ def predict(
     resize: Resize = "crop",
     function: Function = None,
     backend: Backend = "torch",
-    device: Device = "cpu",
+    device: flags.Device = "cpu",
     compute_units: ComputeUnits = "all",
-    as_json: AsJson = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Run a package on data, one JSON line per sample."""
     inputs.one_stdin(package, *data)
@@ -123,13 +120,8 @@ def compare(
     tolerance: Annotated[
         float, typer.Option(metavar="X", min=0, help="The relative error that counts as parting.")
     ] = 0.05,
-    max_kl: Annotated[
-        float | None, typer.Option(metavar="X", min=0, help="Exit with 3 above this mean KL.")
-    ] = None,
-    min_cosine: Annotated[
-        float | None,
-        typer.Option(metavar="X", min=-1, max=1, help="Exit with 3 below this mean cosine."),
-    ] = None,
+    max_kl: flags.MaxKl = None,
+    min_cosine: flags.MinCosine = None,
     max_error: Annotated[
         float | None,
         typer.Option(metavar="X", min=0, help="Exit with 3 above this relative error."),
@@ -138,9 +130,9 @@ def compare(
     resize: Resize = "crop",
     function: Function = None,
     backend: Backend = "torch",
-    device: Device = "cpu",
+    device: flags.Device = "cpu",
     compute_units: ComputeUnits = "all",
-    as_json: AsJson = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Measure two packages and find the op where they part ways."""
     inputs.one_stdin(reference, candidate, data)
@@ -182,7 +174,7 @@ def compare(
         "coreml-run inspect bundle --json | jq .weight_bytes",
     )
 )
-def inspect(package: Package, function: Function = None, as_json: AsJson = False) -> None:
+def inspect(package: Package, function: Function = None, as_json: flags.Json = False) -> None:
     """Show inputs, states, ops, weights and what may not load."""
     path = inputs.resolve_path(package)
     from coreml_run.commands import inspection, reports
@@ -191,12 +183,5 @@ def inspect(package: Package, function: Function = None, as_json: AsJson = False
     console.print_report(report, lambda: reports.format_inspection(report), as_json)
 
 
-def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(items, description, total, console=Console(stderr=True), transient=True)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(app, "coreml-run", argv, _bar)
+    return command.run(app, "coreml-run", argv, flags.bar)

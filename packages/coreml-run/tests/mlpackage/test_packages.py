@@ -30,7 +30,7 @@ def path(tmp_path):
 def test_blobs_written_by_apple_read_back(tmp_path, dtype):
     from coremltools.libmilstoragepython import _BlobStorageWriter
 
-    _, bits, holder = DTYPES[dtype]
+    _, bits, holder, _ = DTYPES[dtype]
     low = 0 if dtype.startswith("u") else -(2 ** (min(bits, 12) - 1))
     values = np.random.default_rng(0).integers(low, low + 2 ** min(bits, 12), 101).astype(holder)
     writer = _BlobStorageWriter(str(tmp_path / "weight.bin"))
@@ -205,7 +205,7 @@ def test_links_into_the_hub_cache_are_followed(tmp_path):
 def test_a_command_line_imports_coremltools_without_other_frameworks():
     script = """
 import sys, coreml_run
-from manifest_common import command
+from manifest_common.terminal import command
 command.run(lambda **_: coreml_run.import_coremltools(), "tool", [])
 print(sorted({"coremltools", "torch", "transformers"} & set(sys.modules)))
 """

@@ -10,6 +10,7 @@ from coremltools.converters.mil.frontend.milproto.load import load
 from coremltools.libmilstoragepython import _BlobStorageWriter
 
 from coreml_run.mlpackage import saving
+from coreml_run.mlpackage.dtypes import DTYPES
 
 WEIGHT = np.arange(512, dtype=np.float32).reshape(32, 16)
 
@@ -32,7 +33,9 @@ def test_weight_file_equals_apples_bit_for_bit(tmp_path, count):
     rng = np.random.default_rng(0)
     apple = _BlobStorageWriter(str(tmp_path / "apple.bin"))
     ours = saving.WeightFile()
-    for dtype, (_, bits, holder) in saving._BLOB_TYPES.items():
+    for dtype, (_, bits, holder, code) in DTYPES.items():
+        if code is None:
+            continue
         low = -(2 ** (bits - 1)) if dtype.startswith("int") else 0
         values = rng.integers(low, low + 2 ** min(bits, 10), count).astype(holder)
         write = getattr(apple, f"write_{dtype.replace('fp32', 'float')}_data")

@@ -1,7 +1,7 @@
 """Reading Core ML weight files through a memory map, with every offset checked first.
 
 A file starts with a 64-byte header (blob count, format version). A constant's offset points at a
-64-byte record (sentinel, element type, size in bytes, offset of the data).
+64-byte record (sentinel, element type, size in bytes, offset of the data, unused bits).
 """
 
 from __future__ import annotations
@@ -14,28 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coreml_run.errors import PackageError
+from coreml_run.mlpackage.dtypes import DTYPES
 from coreml_run.mlpackage.layout import member, require_content
 
-_HEADER = struct.Struct("<II56x")
-_RECORD = struct.Struct("<IIQQ40x")
-_VERSION = 2
-_SENTINEL = 0xDEADBEEF
-_TYPE_CODES = {
-    "fp16": 1,
-    "fp32": 2,
-    "uint8": 3,
-    "int8": 4,
-    "int16": 6,
-    "uint16": 7,
-    "int4": 8,
-    "uint1": 9,
-    "uint2": 10,
-    "uint4": 11,
-    "uint3": 12,
-    "uint6": 13,
-    "int32": 14,
-    "uint32": 15,
-}
+HEADER = struct.Struct("<II56x")
+RECORD = struct.Struct("<IIQQQ32x")
+VERSION = 2
+SENTINEL = 0xDEADBEEF
 _PREFIX = "@model_path/weights/"
 
 
@@ -53,16 +38,16 @@ class WeightFiles:
             self._files[file_name] = self._map(file_name)
         path, data = self._files[file_name]
         cut_short = f"the file has {len(data):,} bytes. It is truncated, or from another model"
-        if offset < _HEADER.size or offset + _RECORD.size > len(data):
+        if offset < HEADER.size or offset + RECORD.size > len(data):
             raise PackageError(f"blob offset {offset:,} is outside {path}: {cut_short}")
-        sentinel, code, size, start = _RECORD.unpack_from(data, offset)
-        if sentinel != _SENTINEL:
+        sentinel, code, size, start, _ = RECORD.unpack_from(data, offset)
+        if sentinel != SENTINEL:
             raise PackageError(
                 f"no blob starts at offset {offset:,} of {path}. "
                 "The file is damaged, or from another model"
             )
-        if (code, size) != (_TYPE_CODES.get(dtype), nbytes):
-            stored = next((name for name, c in _TYPE_CODES.items() if c == code), f"type {code}")
+        if (code, size) != (DTYPES[dtype].code, nbytes):
+            stored = next((name for name, t in DTYPES.items() if t.code == code), f"type {code}")
             raise PackageError(
                 f"the graph declares {nbytes:,} bytes of {dtype}, but {path} holds {size:,} bytes "
                 f"of {stored} at offset {offset:,}. The file is damaged, or from another model"
@@ -79,9 +64,9 @@ class WeightFiles:
         path = member(self._root, self._folder, file_name.removeprefix(_PREFIX))
         require_content(path, "weight file")
         with path.open("rb") as file:
-            header = file.read(_HEADER.size)
-            if len(header) < _HEADER.size:
+            header = file.read(HEADER.size)
+            if len(header) < HEADER.size:
                 raise PackageError(f"the weight file {path} is truncated: {len(header)} bytes")
-            if _HEADER.unpack(header)[1] != _VERSION:
-                raise PackageError(f"{path} is not a Core ML weight file of version {_VERSION}")
+            if HEADER.unpack(header)[1] != VERSION:
+                raise PackageError(f"{path} is not a Core ML weight file of version {VERSION}")
             return path, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

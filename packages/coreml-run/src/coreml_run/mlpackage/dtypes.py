@@ -14,33 +14,35 @@ class DType(NamedTuple):
     bits: int
     numpy: str
     """The NumPy type that holds one unpacked element."""
+    code: int | None = None
+    """Its number in a weight file, if one can hold it."""
 
 
 DTYPES = {
     "bool": DType("BOOL", 8, "bool"),
     "string": DType("STRING", 0, "str"),
-    "fp16": DType("FLOAT16", 16, "float16"),
-    "fp32": DType("FLOAT32", 32, "float32"),
+    "fp16": DType("FLOAT16", 16, "float16", 1),
+    "fp32": DType("FLOAT32", 32, "float32", 2),
     "fp64": DType("FLOAT64", 64, "float64"),
-    "int4": DType("INT4", 4, "int8"),
-    "int8": DType("INT8", 8, "int8"),
-    "int16": DType("INT16", 16, "int16"),
-    "int32": DType("INT32", 32, "int32"),
+    "int4": DType("INT4", 4, "int8", 8),
+    "int8": DType("INT8", 8, "int8", 4),
+    "int16": DType("INT16", 16, "int16", 6),
+    "int32": DType("INT32", 32, "int32", 14),
     "int64": DType("INT64", 64, "int64"),
-    "uint1": DType("UINT1", 1, "uint8"),
-    "uint2": DType("UINT2", 2, "uint8"),
-    "uint3": DType("UINT3", 3, "uint8"),
-    "uint4": DType("UINT4", 4, "uint8"),
-    "uint6": DType("UINT6", 6, "uint8"),
-    "uint8": DType("UINT8", 8, "uint8"),
-    "uint16": DType("UINT16", 16, "uint16"),
-    "uint32": DType("UINT32", 32, "uint32"),
+    "uint1": DType("UINT1", 1, "uint8", 9),
+    "uint2": DType("UINT2", 2, "uint8", 10),
+    "uint3": DType("UINT3", 3, "uint8", 12),
+    "uint4": DType("UINT4", 4, "uint8", 11),
+    "uint6": DType("UINT6", 6, "uint8", 13),
+    "uint8": DType("UINT8", 8, "uint8", 3),
+    "uint16": DType("UINT16", 16, "uint16", 7),
+    "uint32": DType("UINT32", 32, "uint32", 15),
 }
 
 
 def decode(data: NDArray[np.uint8], dtype: str, count: int) -> NDArray[Any]:
     """The `count` elements that `data` holds. Whole-byte types come as a view of it."""
-    _, bits, numpy = DTYPES[dtype]
+    _, bits, numpy, _ = DTYPES[dtype]
     if bits >= 8:
         return data.view(numpy)
     # Sub-byte elements form one bit stream, lowest bits first.

@@ -8,9 +8,7 @@ itself. It does not import torch.
 from __future__ import annotations
 
 import json
-import math
 import shutil
-import struct
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -20,33 +18,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coreml_run.errors import PackageError
+from coreml_run.mlpackage.blobs import HEADER, RECORD, SENTINEL, VERSION, WeightFiles
+from coreml_run.mlpackage.dtypes import DTYPES
+from coreml_run.mlpackage.parsing import parse_constant
 from manifest_common.terminal import console
 
 WEIGHT_REFERENCE = "@model_path/weights/weight.bin"
 
 _AUTHOR = "com.apple.CoreML"
 _ALIGNMENT = 64
-_SENTINEL = 0xDEADBEEF
-_FILE_HEADER = struct.Struct("<II56x")  # blob count, format version
-_BLOB_HEADER = struct.Struct("<IIQQQ32x")  # sentinel, type, bytes, data offset, unused bits
-
-# MIL type name: the weight file's type code, bits per element, and the numpy type that holds one.
-_BLOB_TYPES: dict[str, tuple[int, int, str]] = {
-    "fp16": (1, 16, "float16"),
-    "fp32": (2, 32, "float32"),
-    "uint8": (3, 8, "uint8"),
-    "int8": (4, 8, "int8"),
-    "int16": (6, 16, "int16"),
-    "uint16": (7, 16, "uint16"),
-    "int4": (8, 4, "int8"),
-    "uint1": (9, 1, "uint8"),
-    "uint2": (10, 2, "uint8"),
-    "uint4": (11, 4, "uint8"),
-    "uint3": (12, 3, "uint8"),
-    "uint6": (13, 6, "uint8"),
-    "int32": (14, 32, "int32"),
-    "uint32": (15, 32, "uint32"),
-}
 
 Chunks = Callable[[], Iterable[NDArray[Any]]]
 
@@ -60,7 +41,7 @@ class _Blob:
 
     @property
     def bits(self) -> int:
-        return self.count * _BLOB_TYPES[self.dtype][1]
+        return self.count * DTYPES[self.dtype].bits
 
     @property
     def nbytes(self) -> int:
@@ -72,7 +53,7 @@ class WeightFile:
 
     def __init__(self) -> None:
         self._blobs: list[_Blob] = []
-        self.size = _FILE_HEADER.size
+        self.size = HEADER.size
 
     def add(self, array: NDArray[Any], dtype: str | None = None) -> int:
         """Plan one array and return its offset. Sub-byte types must be named by ``dtype``."""
@@ -81,28 +62,28 @@ class WeightFile:
 
     def defer(self, dtype: str, count: int, chunks: Chunks) -> int:
         """Plan ``count`` elements that ``chunks()`` will yield in order; return their offset."""
-        if dtype not in _BLOB_TYPES:
+        if dtype not in DTYPES or DTYPES[dtype].code is None:
             raise ValueError(f"a weight file cannot hold {dtype}")
         blob = _Blob(self.size + -self.size % _ALIGNMENT, dtype, count, chunks)
         self._blobs.append(blob)
-        self.size = blob.offset + _BLOB_HEADER.size + blob.nbytes
+        self.size = blob.offset + RECORD.size + blob.nbytes
         return blob.offset
 
     def write(self, path: Path) -> None:
         """Write every blob in the order planned."""
         with path.open("wb") as file:
-            file.write(_FILE_HEADER.pack(len(self._blobs), 2))
+            file.write(HEADER.pack(len(self._blobs), VERSION))
             for blob in console.track(self._blobs, "Writing weights"):
-                start = blob.offset + _BLOB_HEADER.size
-                code = _BLOB_TYPES[blob.dtype][0]
+                start = blob.offset + RECORD.size
+                code = DTYPES[blob.dtype].code
                 file.write(bytes(blob.offset - file.tell()))
-                file.write(_BLOB_HEADER.pack(_SENTINEL, code, blob.nbytes, start, -blob.bits % 8))
+                file.write(RECORD.pack(SENTINEL, code, blob.nbytes, start, -blob.bits % 8))
                 for piece in _encode(blob):
                     file.write(piece.data)
 
 
 def _encode(blob: _Blob) -> Iterator[NDArray[Any]]:
-    _, bits, holder = _BLOB_TYPES[blob.dtype]
+    _, bits, holder, _ = DTYPES[blob.dtype]
     seen = 0
     spare = np.empty(0, holder)  # sub-byte elements that do not yet fill whole bytes
     for chunk in blob.chunks():
@@ -262,25 +243,11 @@ def _blob_values(block: Any) -> Iterator[Any]:
 
 
 def _check_blobs(spec: Any, folder: Path) -> None:
-    for function in spec.mlProgram.functions.values():
-        for block in function.block_specializations.values():
-            for value in _blob_values(block):
-                file = folder / value.blobFileValue.fileName.rpartition("/")[2]
-                count = math.prod(d.constant.size for d in value.type.tensorType.dimensions)
-                if not _holds(file, value.blobFileValue.offset, count):
-                    raise OSError(
-                        f"{file.name} lacks the weights at offset {value.blobFileValue.offset}; "
-                        "the disk or the temporary folder may be full"
-                    )
-
-
-def _holds(file: Path, offset: int, count: int) -> bool:
-    with file.open("rb") as stream:
-        stream.seek(offset)
-        header = stream.read(_BLOB_HEADER.size)
-    if len(header) < _BLOB_HEADER.size:
-        return False
-    sentinel, _, nbytes, start, _ = _BLOB_HEADER.unpack(header)
-    return bool(
-        sentinel == _SENTINEL and count <= 8 * nbytes and start + nbytes <= file.stat().st_size
-    )
+    weights = WeightFiles(folder)
+    try:
+        for function in spec.mlProgram.functions.values():
+            for block in function.block_specializations.values():
+                for value in _blob_values(block):
+                    parse_constant(value, weights)
+    except PackageError as error:
+        raise OSError(f"the disk or the temporary folder may be full: {error}") from error

@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from coreml_run.engine.features import check_inputs
-from coreml_run.feeding.samples import read_samples
-from coreml_run.feeding.tokens import TokenLayout
+from coreml_run import TokenLayout, check_inputs, read_samples
 from coreml_w8a8.planning.dataflow import Array
 from coreml_w8a8.planning.source import Source
 from manifest_common import Row, ToolError

@@ -8,8 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from coreml_run import Model
-from coreml_run.engine.tensors import Precision
+from coreml_run import Model, Precision
 from coreml_run.mlpackage.graph import Op
 from coreml_run.mlpackage.package import Package
 from coreml_w8a8.measuring.calibration import Sample, Step

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from coreml_run import Bundle, open_package, takes_tokens, token_layout
-from coreml_run.feeding.tokens import TokenLayout
+from coreml_run import Bundle, TokenLayout, open_package, takes_tokens, token_layout
 from coreml_run.mlpackage.package import Package
 from coreml_w8a8.planning.dataflow import Dataflow
 from manifest_common import ToolError
