@@ -4,7 +4,7 @@ import gc
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -20,6 +20,7 @@ from calib_data.options import (
     Source,
     TextUnit,
 )
+from ckpt_run import flags
 from manifest_common import UsageError
 from manifest_common.terminal import command, console
 
@@ -38,12 +39,6 @@ def _option(flag: str, metavar: str | None, text: str) -> Any:
     return typer.Option(*flag.split(), metavar=metavar, help=text)
 
 
-Revision = Annotated[
-    str | None, _option("--revision", "REV", "Branch, tag or commit of a Hub tokenizer.")
-]
-AsJson = Annotated[bool, _option("--json", None, "Print JSON on a terminal too.")]
-
-
 @app.command(
     epilog=command.examples(
         "calib-data build notes.txt --tokenizer MODEL --pack --seq-len 128 -o calib.jsonl",
@@ -58,7 +53,7 @@ def build(
         typer.Argument(metavar="SOURCE...", help="Files, folders, - or hf:NAME[:CONFIG[:SPLIT]]."),
     ],
     tokenizer: Annotated[str, _option("--tokenizer", "MODEL", "Hub id or folder of the model.")],
-    revision: Revision = None,
+    revision: flags.Revision = None,
     output: Annotated[
         str | None,
         _option("-o --output", "FILE", "A .jsonl, .npz or .txt file. Default: rows on stdout."),
@@ -155,8 +150,8 @@ def build(
     preview: Annotated[
         int, _option("--preview", "N", "Show the first N rows, decoded, on stderr.")
     ] = 0,
-    force: Annotated[bool, _option("--force", None, "Replace existing outputs.")] = False,
-    as_json: AsJson = False,
+    force: flags.Force = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Sample, tokenize and shape records into calibration rows."""
     options = Options(
@@ -223,8 +218,8 @@ def stats(
     tokenizer: Annotated[
         str | None, _option("--tokenizer", "MODEL", "For rows that have no manifest.")
     ] = None,
-    revision: Revision = None,
-    as_json: AsJson = False,
+    revision: flags.Revision = None,
+    as_json: flags.Json = False,
 ) -> None:
     """Show lengths, vocabulary coverage, padding and special tokens."""
     from calib_data.commands import statistics
@@ -277,20 +272,11 @@ def _summary(rows: "CalibrationSet") -> dict[str, object]:
     return summary
 
 
-def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
-    from rich import progress
-    from rich.console import Console
-
-    columns = progress.TextColumn(description), progress.BarColumn(), progress.MofNCompleteColumn()
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        yield from bar.track(items, total)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     # Records hold no cycles, and at the default pace the collector spends seconds proving it.
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000)
     try:
-        return command.run(app, "calib-data", argv, _bar)
+        return command.run(app, "calib-data", argv, flags.bar)
     finally:
         gc.set_threshold(*thresholds)

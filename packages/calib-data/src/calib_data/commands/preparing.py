@@ -17,13 +17,14 @@ from calib_data.selection.scanning import Entry, read_entries
 from calib_data.selection.screening import ChatScreen, TokenScreen
 from calib_data.sources.resolving import Data, as_sources, open_source
 from calib_data.tally import Tally, counted
-from calib_data.tokens.chat_template import ChatRenderer, load_templates
+from calib_data.tokens.chat_template import ChatRenderer
 from calib_data.tokens.encoding import Encoder
-from calib_data.tokens.tokenizer import ModelTokenizer
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import ToolError, UsageError
 from manifest_common.artifacts import inputs
 from manifest_common.disk.files import StrPath
 from manifest_common.manifest import Input
+from manifest_common.model.source import locate_model
 from manifest_common.terminal import console
 
 MAX_SEQ_LEN = 1 << 24
@@ -83,14 +84,13 @@ class Job:
         self.options, self._tally = options, Tally(options.skip_invalid)
         self._weights = _weights(given, options)
         self.sources = [open_source(source, options) for source in given]
-        self.tokenizer = ModelTokenizer(model, revision)
-        self._templates = load_templates(self.tokenizer, options.chat_template)
-        if options.as_chat and not self._templates:
+        self.tokenizer = ModelTokenizer(locate_model(model, revision))
+        self._renderer = ChatRenderer(self.tokenizer, options.chat_template)
+        if options.as_chat and not self._renderer.available:
             raise ToolError(
                 f"--as-chat needs a chat template, and {self.tokenizer.source.name} has none; "
                 "use the model's instruct tokenizer or --chat-template"
             )
-        self._renderer = ChatRenderer(self._templates, self.tokenizer)
         self.seq_len = self._seq_len()
         self._packer = Packer(self.tokenizer, options, self.seq_len) if options.pack else None
 
@@ -106,7 +106,7 @@ class Job:
     def run(self) -> CalibrationSet:
         options, tally, tokenizer = self.options, self._tally, self.tokenizer
         self._exclusions = Exclusions(
-            options, can_chat=bool(self._templates), vocab_size=tokenizer.vocab_size
+            options, can_chat=self._renderer.available, vocab_size=tokenizer.vocab_size
         )
         encoder = Encoder(tokenizer, self._renderer, None if options.pack else self.seq_len)
         screen = TokenScreen(encoder, self._packer, self._exclusions, options, tally)
@@ -118,7 +118,7 @@ class Job:
             self.sources,
             options,
             tally,
-            can_chat=bool(self._templates),
+            can_chat=self._renderer.available,
             vocab_size=tokenizer.vocab_size,
         )
         sampler.fill(console.track(entries, "Reading"))

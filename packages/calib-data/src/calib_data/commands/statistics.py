@@ -87,9 +87,10 @@ def stats(file: StrPath, tokenizer: StrPath | None = None, *, revision: str | No
         source = opened.source
     known: dict[str, Any] = source.manifest.results.get("tokenizer", {}) if source.manifest else {}
     if tokenizer is not None:
-        from calib_data.tokens.tokenizer import ModelTokenizer
+        from ckpt_run.tokenizer.loading import ModelTokenizer
+        from manifest_common.model.source import locate_model
 
-        given = ModelTokenizer(tokenizer, revision).summary()
+        given = ModelTokenizer(locate_model(tokenizer, revision)).summary()
         if known.get("fingerprint", given["fingerprint"]) != given["fingerprint"]:
             raise ToolError(f"the rows in {file} come from another tokenizer than {tokenizer}")
         known = given

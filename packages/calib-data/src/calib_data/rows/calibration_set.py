@@ -8,7 +8,7 @@ import numpy as np
 
 from calib_data.options import Side
 from calib_data.records.token_ids import IdArray
-from calib_data.tokens.tokenizer import ModelTokenizer
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import UsageError
 
 

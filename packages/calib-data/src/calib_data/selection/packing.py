@@ -9,7 +9,7 @@ import numpy as np
 from calib_data.options import Options
 from calib_data.records.token_ids import IdArray
 from calib_data.selection.scanning import Entry
-from calib_data.tokens.tokenizer import ModelTokenizer
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import ToolError
 
 # A sample takes this many rows' worth of a document before it turns to the next document.

@@ -1,81 +1,45 @@
-"""Render chats with the model's own template.
+"""Fit a chat to what the model's template can show, and render it."""
 
-This is the one module that touches transformers. It calls the sandboxed renderer behind
-`apply_chat_template`, because the tokenizer classes import torch wherever it is installed.
-"""
-
-import datetime
 import functools
 import json
-from pathlib import Path
 from typing import Any
 
 from calib_data.records.chats import Chat, Message, text_of
 from calib_data.tally import BadRow
-from calib_data.tokens.tokenizer import ModelTokenizer
+from ckpt_run.tokenizer.chat import PROBE, ChatTemplate, RejectedChat, load_template
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import ToolError
-from manifest_common.artifacts import inputs
-from manifest_common.disk.files import StrPath, member
+from manifest_common.disk.files import StrPath
 
-_DATE = datetime.datetime(2025, 1, 1)
-# Some templates print today's date. This macro shadows the function that tells them.
-_FIXED_DATE = (
-    "{%- macro strftime_now(format) -%}{{ format"
-    + "".join(f"|replace('%{c}', '{_DATE.strftime('%' + c)}')" for c in "YymdBbAaHIMSpjFT")
-    + "|replace('%-d', '1')|replace('%-m', '1')|replace('%e', ' 1') }}{%- endmacro %}"
-)
-_MARK = "calibration_probe"
 _NEWER_ROLES = {"developer": "system", "ipython": "tool"}
-
-
-def load_templates(tokenizer: ModelTokenizer, override: StrPath | None) -> dict[str, str]:
-    """The templates by name. A file of its own wins over the config, as in transformers."""
-    if override is not None:
-        return {"default": _read(inputs.resolve_path(override))}
-    source = tokenizer.source
-    files = {
-        "default": "chat_template.jinja",
-        "tool_use": "additional_chat_templates/tool_use.jinja",
-    }
-    paths = {name: member(source.folder, file) for name, file in files.items()}
-    found = {name: _read(path) for name, path in paths.items() if path.is_file()}
-    stored = tokenizer.config.get("chat_template") or (
-        source.read_json("chat_template.json") or {}
-    ).get("chat_template")
-    if isinstance(stored, list):
-        stored = {entry["name"]: entry["template"] for entry in stored}
-    templates = ({"default": stored} if isinstance(stored, str) else stored or {}) | found
-    return templates if "default" in templates else {}
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeError:
-        raise ToolError(f"the chat template {path} is not UTF-8; save it as that") from None
+_QUESTION = {"role": "user", "content": "?"}
+_CALL_ID = "call00001"  # Mistral's template insists on nine characters
 
 
 class ChatRenderer:
-    def __init__(self, templates: dict[str, str], tokenizer: ModelTokenizer) -> None:
-        self._by_name = {name: _Template(text, tokenizer) for name, text in templates.items()}
-        self.used = False
+    def __init__(self, tokenizer: ModelTokenizer, override: StrPath | None) -> None:
+        plain = load_template(tokenizer, override)
+        with_tools = plain and (load_template(tokenizer, override, name="tool_use") or plain)
+        self._fitters = [_Fitter(template) for template in (plain, with_tools) if template]
+        self.available, self.used = plain is not None, False
 
     def render(self, chat: Chat) -> tuple[str, list[str]]:
         """The text, and the names of the changes made to fit the chat to the template."""
         self.used = True
-        name = "tool_use" if chat.tools and "tool_use" in self._by_name else "default"
-        return self._by_name[name].render(chat)
+        try:
+            return self._fitters[bool(chat.tools)].render(chat)
+        except RejectedChat as error:
+            raise BadRow(str(error)) from error
+        except ToolError as error:
+            raise ToolError(f"{error}; --chat-template replaces it") from error
 
 
-class _Template:
-    """Templates silently skip what they do not know, so each ability is tried before it is used."""
-
-    def __init__(self, text: str, tokenizer: ModelTokenizer) -> None:
-        self._text = _FIXED_DATE + text if "strftime_now" in text else text
-        self._tokenizer = tokenizer
+class _Fitter:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
 
     def _knows(self, role: str) -> bool:
-        return f"'{role}'" in self._text or f'"{role}"' in self._text
+        return f"'{role}'" in self._template.source or f'"{role}"' in self._template.source
 
     def render(self, chat: Chat) -> tuple[str, list[str]]:
         notes = []
@@ -96,7 +60,7 @@ class _Template:
             messages = fitted
         if chat.tools and not self._shows_tools:
             notes.append("tools_omitted")
-        return self._apply(messages, chat.tools, as_parts=self._needs_parts), notes
+        return self._template.text(messages, tools=chat.tools), notes
 
     def _fit_tool_turn(self, message: Message) -> Message:
         if "tool_calls" in message and not self._shows_calls:
@@ -112,56 +76,18 @@ class _Template:
             return {"role": "user", "content": message["content"]}
         return message
 
-    def _apply(self, messages: list[Message], tools: Any, *, as_parts: bool) -> str:
-        import jinja2
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        if as_parts:
-            messages = [
-                {**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages
-            ]
-        try:
-            rendered, _ = render_jinja_template(
-                [messages], tools, chat_template=self._text, **self._tokenizer.named_tokens
-            )
-        except (jinja2.TemplateSyntaxError, jinja2.exceptions.SecurityError) as error:
-            raise ToolError(
-                f"the chat template cannot be used: {error}; --chat-template replaces it"
-            ) from error
-        except (ImportError, MemoryError):
-            raise
-        except Exception as error:  # a template can raise anything
-            raise BadRow(f"the chat template rejects this conversation: {error}") from error
-        return str(rendered[0])
-
-    def _shows(self, *turns: Message, tools: Any = None, as_parts: bool | None = None) -> bool:
-        as_parts = self._needs_parts if as_parts is None else as_parts
-        try:
-            return _MARK in self._apply(list(turns), tools, as_parts=as_parts)
-        except BadRow:
-            return False
-
-    @functools.cached_property
-    def _needs_parts(self) -> bool:
-        turn = {"role": "user", "content": _MARK}
-        return not self._shows(turn, as_parts=False) and self._shows(turn, as_parts=True)
-
     @functools.cached_property
     def _shows_tools(self) -> bool:
-        return self._shows(_QUESTION, tools=[_tool(_MARK)])
+        return self._template.shows(_QUESTION, tools=[_tool(PROBE)])
 
     @functools.cached_property
     def _shows_calls(self) -> bool:
-        return self._shows(_QUESTION, _call(_MARK), tools=[_tool("f")])
+        return self._template.shows(_QUESTION, _call(PROBE), tools=[_tool("f")])
 
     @functools.cached_property
     def _shows_results(self) -> bool:
-        result = {"role": "tool", "content": _MARK, "name": "f", "tool_call_id": _CALL_ID}
-        return self._shows(_QUESTION, _call("f"), result, tools=[_tool("f")])
-
-
-_QUESTION = {"role": "user", "content": "?"}
-_CALL_ID = "call00001"  # Mistral's template insists on nine characters
+        result = {"role": "tool", "content": PROBE, "name": "f", "tool_call_id": _CALL_ID}
+        return self._template.shows(_QUESTION, _call("f"), result, tools=[_tool("f")])
 
 
 def _tool(name: str) -> dict[str, Any]:

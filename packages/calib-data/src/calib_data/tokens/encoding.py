@@ -12,7 +12,7 @@ from calib_data.records.token_ids import IdArray, ReadyIds
 from calib_data.tally import BadRow
 from calib_data.tokens.batching import BatchTokenizer
 from calib_data.tokens.chat_template import ChatRenderer
-from calib_data.tokens.tokenizer import Frame, ModelTokenizer
+from ckpt_run.tokenizer.loading import Frame, ModelTokenizer
 from manifest_common import UsageError
 
 

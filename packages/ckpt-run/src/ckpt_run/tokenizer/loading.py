@@ -5,8 +5,9 @@ on, so `tokenizer.json` is loaded directly.
 """
 
 import functools
+import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,26 +15,29 @@ from tokenizers import AddedToken, Tokenizer, processors
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 
-from calib_data.options import Side
 from manifest_common import ToolError
-from manifest_common.disk.files import StrPath, absolute, member, refuse_lfs_pointer
+from manifest_common.disk.files import absolute, member, refuse_lfs_pointer
 from manifest_common.disk.hashing import hash_file, tree_digest
 from manifest_common.manifest import Input
+from manifest_common.model import facts
 from manifest_common.model.fingerprint import tokenizer_fingerprint
 from manifest_common.model.layout import TOKENIZER_FILES
-from manifest_common.model.source import ModelSource, locate_model
+from manifest_common.model.source import ModelSource
 
-_POSITION_NAMES = (
-    "max_position_embeddings", "n_positions", "max_seq_len", "max_seq_length", "seq_length",
-    "max_sequence_length", "n_ctx", "max_target_positions", "context_length", "model_max_length",
-)  # fmt: skip
-_TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "decoder")
-# These number their positions from the padding id plus one, which leaves two unusable.
-_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer")
-_NO_LIMIT = 10**9  # transformers writes 1e30 for "unknown"
-
+_VOCABULARIES = ("vocab.txt", "vocab.json", *(n for n in TOKENIZER_FILES if n.endswith(".model")))
 _WORDPIECE = ("bert", "distilbert", "electra", "mobilebert", "squeezebert", "convbert")
 _BYTE_LEVEL = ("gpt2", "roberta", "bart", "longformer")
+
+
+class NoTokenizer(ToolError):
+    """The folder holds no vocabulary of any kind."""
+
+
+@dataclass(frozen=True)
+class SpecialIds:
+    bos: int | None
+    eos: tuple[int, ...]
+    pad: int | None
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,10 @@ class Frame:
 
 
 class ModelTokenizer:
-    def __init__(self, model: StrPath, revision: str | None = None) -> None:
-        self.source = locate_model(model, revision)
-        self.model_config = self.source.read_json("config.json") or {}
+    def __init__(self, source: ModelSource) -> None:
+        self.source = source
+        self.model_config = source.read_json("config.json") or {}
+        self._text_config = facts.text_config(self.model_config)
         self.config = {
             **(self.source.read_json("special_tokens_map.json") or {}),
             **{
@@ -87,7 +92,7 @@ class ModelTokenizer:
                 return self._from_vocabulary()
             data = path.read_bytes()
             refuse_lfs_pointer(data, path)
-            loaded: Tokenizer = Tokenizer.from_str(data.decode("utf-8-sig"))
+            loaded: Tokenizer = Tokenizer.from_str(data.decode(json.detect_encoding(data)))
             return loaded
         except (ToolError, OSError):
             raise
@@ -122,10 +127,16 @@ class ModelTokenizer:
                 built.post_processor = processors.TemplateProcessing(
                     [bos, "$A"], [bos, "$A", bos, "$B"], [(bos, built.token_to_id(bos))]
                 )
+        elif any(member(self.source.folder, name).is_file() for name in _VOCABULARIES):
+            from transformers import AutoTokenizer
+
+            built = AutoTokenizer.from_pretrained(
+                self.source.folder, trust_remote_code=False, local_files_only=True
+            ).backend_tokenizer
         else:
-            raise ToolError(
-                f"{self.source.name} has no tokenizer.json; if it has another kind of tokenizer, "
-                "convert that: AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
+            raise NoTokenizer(
+                f"{self.source.name} has no tokenizer.json; "
+                "copy the model's tokenizer files into its folder"
             )
         backend: Tokenizer = Tokenizer.from_str(built.to_str())
         _add_extra_tokens(backend, self.source, self.config)
@@ -155,10 +166,20 @@ class ModelTokenizer:
         value = value[0] if isinstance(value, list) and value else value
         return value if isinstance(value, int) and 0 <= value < self.vocab_size else None
 
-    @functools.cached_property
-    def _text_config(self) -> dict[str, Any]:
-        nested = (self.model_config.get(name) for name in _TEXT_CONFIGS)
-        return next((c for c in nested if isinstance(c, dict)), self.model_config)
+    def special_ids(self, width: int) -> SpecialIds:
+        """Those below `width`. A stop token is often named in one file only, so all count."""
+        generation = self.source.read_json("generation_config.json") or {}
+        configs = (generation, self.model_config, self._text_config)
+
+        def ids(role: str) -> list[int]:
+            given = [config.get(f"{role}_token_id") for config in configs]
+            if token := self.named_tokens.get(f"{role}_token"):
+                given.append(self.backend.token_to_id(token))
+            flat = (i for item in given for i in (item if isinstance(item, list) else [item]))
+            return list(dict.fromkeys(i for i in flat if type(i) is int and 0 <= i < width))
+
+        bos, pad = (next(iter(ids(role)), None) for role in ("bos", "pad"))
+        return SpecialIds(bos, tuple(ids("eos")), pad)
 
     @functools.cached_property
     def pad_id(self) -> int:
@@ -167,7 +188,7 @@ class ModelTokenizer:
         return next((choice for choice in choices if choice is not None), 0)
 
     @property
-    def padding_side(self) -> Side:
+    def padding_side(self) -> Literal["left", "right"]:
         side = self.config.get("padding_side") or self._stored_padding.get("direction")
         return "left" if side == "left" else "right"
 
@@ -182,12 +203,7 @@ class ModelTokenizer:
 
     @property
     def position_limit(self) -> int | None:
-        for config in (self._text_config, self.model_config, self.config):
-            for name in _POSITION_NAMES:
-                limit = config.get(name)
-                if isinstance(limit, int) and 0 < limit < _NO_LIMIT:
-                    return limit - 2 if config.get("model_type") in _OFFSET_POSITIONS else limit
-        return None
+        return facts.positions(self.model_config) or facts.positions(self.config)
 
     @functools.cached_property
     def unknown_id(self) -> int | None:
