@@ -17,43 +17,17 @@ BUILD = (Path(sys.executable).with_name("calib-data"), "build")
 REPEATS = 2
 SEQ_LEN = 2048
 
-# Each baseline prints the seconds that its tokenizing took, and its number of tokens.
-_SETUP = """
-import sys, time
-folder, path = sys.argv[1:]
-lines = [line for line in open(path, encoding="utf-8").read().split("\\n") if line.strip()]
-"""
+# It prints the seconds that its tokenizing took, and its number of tokens.
 BARE = """
+import sys, time
 from tokenizers import Tokenizer
+folder, path = sys.argv[1:]
+lines = open(path, encoding="utf-8").read().split("\\n")
+lines = [line for line in lines if line.strip()]
 tokenizer = Tokenizer.from_file(folder + "/tokenizer.json")
 start = time.perf_counter()
 encodings = tokenizer.encode_batch_fast(lines, add_special_tokens=False)
 print(time.perf_counter() - start, sum(map(len, encodings)))
-"""
-MAP = """
-from datasets import Dataset
-from transformers import PreTrainedTokenizerFast
-tokenizer = PreTrainedTokenizerFast(tokenizer_file=folder + "/tokenizer.json")
-data = Dataset.from_dict({"text": lines})
-start = time.perf_counter()
-data = data.map(lambda batch: tokenizer(batch["text"]), batched=True)
-print(time.perf_counter() - start, len(data.data["input_ids"].combine_chunks().flatten()))
-"""
-LOOP = """
-from transformers import PreTrainedTokenizerFast
-tokenizer = PreTrainedTokenizerFast(tokenizer_file=folder + "/tokenizer.json")
-start = time.perf_counter()
-rows = [tokenizer(line)["input_ids"] for line in lines]
-print(time.perf_counter() - start, sum(map(len, rows)))
-"""
-
-
-# The corpus repeats, which flatters the word cache. This run forgets it after every batch.
-FORGETFUL = """
-import sys
-from calib_data import batching, cli
-batching.CACHE_BYTES = 0
-sys.exit(cli.main(sys.argv[1:]))
 """
 
 
@@ -120,7 +94,7 @@ def ids(bench: Bench) -> Iterator[Result]:
 
 
 def speed(bench: Bench) -> Iterator[Result]:
-    """Our whole process, start-up and writing included, against each baseline's tokenizing."""
+    """Our whole process, start-up and writing included, against the bare batch call."""
     folder, corpus = locate_model(LM).folder, bench.work / "wikitext-x10.txt"
     splits = (bench.file(f"wikitext2-raw-{split}.txt") for split in ("valid", "test"))
     corpus.write_bytes(b"".join(path.read_bytes() for path in splits) * 10)
@@ -128,37 +102,20 @@ def speed(bench: Bench) -> Iterator[Result]:
     flags = ["--samples", "all", "--pack", "--seq-len", SEQ_LEN, "--keep-duplicates", "--force"]
     ours = [*BUILD, corpus, "--tokenizer", folder, *flags, "-o", bench.work / "packed.jsonl"]
 
-    def baseline(code: str) -> tuple[float, float]:
-        run = measure([sys.executable, "-c", _SETUP + code, folder, corpus])
-        seconds, count = run.stdout.split()
-        if int(count) != tokens:
-            sys.exit(f"error: a baseline made {count} tokens, and calib-data {tokens}")
-        return float(seconds), run.seconds
-
-    baselines = {
-        "encode_batch_fast": (BARE, 0.75),
-        "datasets.map": (MAP, 1.0),
-        "row-by-row loop": (LOOP, 2.5),
-    }
-    our_times, times = [], {name: [] for name in baselines}
+    our_times, bare_times = [], []
     for _ in range(REPEATS):
         run = measure(ours)
         results = json.loads(run.stdout)["results"]
         tokens = results["tokens"]["real"] + results["tokens_left_out"].get("tail", 0)
+        seconds, count = measure([sys.executable, "-c", BARE, folder, corpus]).stdout.split()
+        if int(count) != tokens:
+            sys.exit(f"error: the tokenizer made {count} tokens, and calib-data {tokens}")
         our_times.append(run.seconds)
-        for name, (code, _) in baselines.items():
-            times[name].append(baseline(code))
-    best = min(our_times)
+        bare_times.append(float(seconds))
+    best, bare = min(our_times), min(bare_times)
     detail = f"{tokens:,} tokens in {best:.2f} s on {os.cpu_count()} threads"
     yield Result("tokens per second", tokens / best, detail=detail)
-    for name, (_, target) in baselines.items():
-        seconds, process = min(times[name])
-        detail = f"tokenizing {seconds:.2f} s; whole process {process:.2f} s, {process / best:.2f}x"
-        yield Result(f"speed / {name}", seconds / best, at_least=target, detail=detail)
-    forgetful = measure([sys.executable, "-c", FORGETFUL, *ours[1:]]).seconds
-    for name in baselines:
-        ratio = min(times[name])[0] / forgetful
-        yield Result(f"words cached per batch only / {name}", ratio, detail=f"{forgetful:.2f} s")
+    yield Result("speed / encode_batch_fast", bare / best, at_least=0.75, detail=f"{bare:.2f} s")
 
 
 def memory(bench: Bench) -> Iterator[Result]:

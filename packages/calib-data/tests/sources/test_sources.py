@@ -147,6 +147,7 @@ def test_json_in_any_layout(llama, tmp_path, monkeypatch, content, chunk):
         ("a.csv", "text,label\n", "holds no records"),
         ("a.txt", "", "holds no records"),
         ("a.txt", bytes(range(8)) * 99 + bytes(99), "is binary"),
+        ("a.txt", "中 文 中 文".encode("utf-16-le"), "name its --encoding"),
         ("a.csv", b"PK\x03\x04rest", "save it as CSV"),
         ("a.txt.gz", gzip.compress(b"some text\n" * 99)[:-9], "damaged or incomplete archive"),
         ("a.parquet", b"nonsense", "not a readable Parquet file"),

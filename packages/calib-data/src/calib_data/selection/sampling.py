@@ -10,6 +10,7 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -125,9 +126,14 @@ class Sampler:
             batches.append(_batch(left, at, _BATCH_RECORDS))
             at += len(batches[-1])
         usable: list[Entry] = []
-        for batch in progress(batches):
-            self._screen.prepare([entry for entry in batch if entry not in self._admitted])
-            usable += filter(self._admit, batch)
+        # The tokenizer frees the interpreter, so one batch's Python work hides behind another's.
+        workers = ThreadPoolExecutor(2)
+        try:
+            prepared = workers.map(self._screen.prepare, batches)
+            for batch, _ in zip(progress(batches), prepared, strict=True):
+                usable += filter(self._admit, batch)
+        finally:
+            workers.shutdown(cancel_futures=True)
         return usable
 
     def _key(self, data: bytes) -> bytes:

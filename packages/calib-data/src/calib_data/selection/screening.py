@@ -1,5 +1,6 @@
 """The filters that a record must pass to enter the sample."""
 
+import threading
 from collections.abc import Sequence
 
 from calib_data.options import Options
@@ -28,12 +29,14 @@ class TokenScreen:
         self._encoder, self._packer, self._exclusions = encoder, packer, exclusions
         self._options, self._tally = options, tally
         self._rows: set[bytes] = set()
+        self._counting = threading.Lock()  # two batches may be prepared at once
         self.least_share = _LEAST_TOKENS if packer else 1
         self.largest_step = packer.span if packer else 1
 
     def prepare(self, entries: Sequence[Entry]) -> None:
         new = [entry for entry in entries if entry.encoded is None]
-        self._tally.tokenized += len(new)
+        with self._counting:
+            self._tally.tokenized += len(new)
         for entry, encoded in zip(new, self._encoder.encode([e.record for e in new]), strict=True):
             entry.encoded = encoded
 

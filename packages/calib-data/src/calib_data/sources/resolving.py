@@ -1,6 +1,7 @@
 """Resolve what the user named into files and streams, and read records from them."""
 
 import hashlib
+import io
 import itertools
 import lzma
 import os
@@ -10,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, cast
 
 from calib_data.options import Format, Options, Source
 from calib_data.records import columns
@@ -141,7 +142,7 @@ class _Hub(OpenSource):
         return Input(role, hub_id=self._id, revision=self._revision)
 
 
-class _Pipe(OpenSource):
+class _Pipe(OpenSource, io.RawIOBase):
     """Stdin or a named pipe. It can be read only once, so it is hashed on the way."""
 
     def __init__(self, fifo: Path | None, options: Options) -> None:
@@ -153,17 +154,19 @@ class _Pipe(OpenSource):
         if not self._first:
             raise ToolError(f"{fifo} is empty" if fifo else inputs.NOTHING_UPSTREAM)
 
-    def read(self, size: int) -> bytes:
-        data, self._first = self._first + self._stream.read(size - len(self._first)), b""
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data, self._first = self._first + self._stream.read(len(buffer) - len(self._first)), b""
         self._hash.update(data)
-        self._complete = not data
-        return data
+        self._complete, buffer[: len(data)] = not data, data
+        return len(data)
 
     def parts(self) -> Iterator[Part]:
         try:
-            yield Part(
-                self.name, "line", _read_stream(cast(BinaryIO, self), self.name, self._options)
-            )
+            stream: io.BufferedReader = io.BufferedReader(self)
+            yield Part(self.name, "line", _read_stream(stream, self.name, self._options))
         finally:
             if self._owned:
                 self._stream.close()
@@ -231,7 +234,7 @@ def _format_of(path: Path) -> Format | None:
     return _FORMATS.get(_suffix(path))
 
 
-def _read_stream(stream: BinaryIO, name: str, options: Options) -> NumberedRows:
+def _read_stream(stream: io.BufferedReader, name: str, options: Options) -> NumberedRows:
     try:
         file = TextFile(stream, name, options.encoding)
         known = _column_names(options)
@@ -245,7 +248,9 @@ def _read_stream(stream: BinaryIO, name: str, options: Options) -> NumberedRows:
         else:
             raise ToolError(f"{kind} cannot be read from a pipe; give its file")
     except UnicodeError as error:
-        raise ToolError(f"{name} is cut short or has another --encoding: {error}") from error
+        raise ToolError(
+            f"{name} is binary, is cut short or has another --encoding: {error}"
+        ) from error
     except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
         if getattr(error, "errno", None):  # the disk's fault, not the archive's
             raise

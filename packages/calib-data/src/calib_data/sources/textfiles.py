@@ -1,13 +1,13 @@
 """Turn bytes into lines, whatever their compression, encoding and line ends."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 from collections.abc import Iterator
-from typing import Any, BinaryIO, cast
+from typing import Any
 
 from calib_data.options import TextUnit
 from manifest_common import ToolError
@@ -18,13 +18,6 @@ HEAD_CHARS = 1 << 20
 # Each row comes with its line number. One that cannot be parsed comes as a BadRow.
 NumberedRows = Iterator[tuple[int, Any]]
 
-_BOMS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document; save it as text or CSV",
@@ -35,64 +28,30 @@ _NOT_TEXT = {
 }
 
 
-class _Replay(io.RawIOBase):
-    """Give back bytes that were read to identify a stream, since a pipe cannot seek."""
-
-    def __init__(self, head: bytes, rest: BinaryIO) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
-def _peek(stream: BinaryIO) -> tuple[bytes, BinaryIO]:
-    head = stream.read(4096)
-    return head, cast(BinaryIO, io.BufferedReader(_Replay(head, stream), 1 << 18))
-
-
-def _decompressed(stream: BinaryIO) -> BinaryIO:
-    head, stream = _peek(stream)
-    if head.startswith(b"\x1f\x8b"):
-        return cast(BinaryIO, gzip.open(stream))
-    if re.match(rb"BZh\d1AY&SY", head):
-        return cast(BinaryIO, bz2.open(stream))
-    if head.startswith(b"\xfd7zXZ"):
-        return cast(BinaryIO, lzma.open(stream))
+def _decompressed(stream: io.BufferedReader) -> io.BufferedReader:
+    for magic, module in ((rb"\x1f\x8b", gzip), (rb"BZh\d1AY&SY", bz2), (rb"\xfd7zXZ", lzma)):
+        if re.match(magic, stream.peek()):
+            return io.BufferedReader(module.open(stream))
     return stream
-
-
-def _encoding(head: bytes, name: str, declared: str | None) -> str:
-    for magic, what in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise ToolError(f"{name} is {what}")
-    for mark, encoding in _BOMS:
-        if head.startswith(mark):
-            return encoding
-    if declared:
-        return declared
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if even + odd <= max(2, len(head) // 32):
-        return "utf-8"
-    # UTF-16 without a mark: spaces and Latin letters put a zero in every other byte.
-    if min(even, odd) * 8 < max(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    raise ToolError(f"{name} is binary, not text; if it is text, name its --encoding")
 
 
 class TextFile:
     """A text stream whose first lines can be looked at before it is read."""
 
-    def __init__(self, stream: BinaryIO, name: str, encoding: str | None) -> None:
-        self.name = name
-        head, stream = _peek(_decompressed(stream))
+    def __init__(self, stream: io.BufferedReader, name: str, encoding: str | None) -> None:
+        self.name, stream = name, _decompressed(stream)
+        for magic, what in _NOT_TEXT.items():
+            if stream.peek().startswith(magic):
+                raise ToolError(f"{name} is {what}")
+        found = json.detect_encoding(stream.peek())
+        marked = found in ("utf-8-sig", "utf-16", "utf-32")
         # Undecodable bytes stay as surrogates, so the row that holds them can be named.
-        self._text = io.TextIOWrapper(stream, _encoding(head, name, encoding), "surrogateescape")
+        self._text = io.TextIOWrapper(
+            stream, found if marked else encoding or found, "surrogateescape"
+        )
         self.head = self._text.read(HEAD_CHARS)
+        if not (marked or encoding) and self.head.count("\0") > max(2, len(self.head) // 32):
+            raise ToolError(f"{name} is binary, not text; if it is text, name its --encoding")
 
     def chunks(self) -> Iterator[str]:
         yield self.head

@@ -10,7 +10,6 @@ from calib_data.records.chats import Chat
 from calib_data.records.recognition import Record
 from calib_data.records.token_ids import IdArray, ReadyIds
 from calib_data.tally import BadRow
-from calib_data.tokens.batching import BatchTokenizer
 from calib_data.tokens.chat_template import ChatRenderer
 from ckpt_run.tokenizer.loading import Frame, ModelTokenizer
 from manifest_common import UsageError
@@ -35,13 +34,13 @@ class Encoder:
     ) -> None:
         self._tokenizer, self._renderer, self._seq_len = tokenizer, renderer, seq_len
         self._opening, self._closing = tokenizer.single.specials
-        self._batches = BatchTokenizer(tokenizer.backend)
         self._with_types = tokenizer.makes_type_ids and seq_len is not None
 
     def encode(self, records: Sequence[Record]) -> list[Encoded | BadRow]:
         texts = [self._texts(record) for record in records]
         flat = [text for found in texts if not isinstance(found, BadRow) for text in found[0]]
-        tokens = iter(self._batches.encode(flat))
+        encodings = self._tokenizer.backend.encode_batch_fast(flat, add_special_tokens=False)
+        tokens = (np.fromiter(e.ids, np.int32, len(e)) for e in encodings)
         return [
             found
             if isinstance(found, BadRow)
