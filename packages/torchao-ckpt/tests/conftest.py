@@ -1,5 +1,5 @@
 import pytest
-from torchao_models import save_tiny, token_ids, write_rows
+from ckpt_models import save_tiny, token_ids, write_rows
 
 
 @pytest.fixture(scope="session")

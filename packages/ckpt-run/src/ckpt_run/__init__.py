@@ -1,1 +1,12 @@
 """Run a Hugging Face checkpoint a block at a time, and measure it against another."""
+
+from typing import TYPE_CHECKING
+
+from manifest_common.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from ckpt_run.measuring.comparison import compare_checkpoints as compare_checkpoints
+    from ckpt_run.measuring.fidelity import Fidelity as Fidelity
+    from ckpt_run.measuring.reference import Reference as Reference
+
+__all__, __getattr__ = lazy_exports(__name__)

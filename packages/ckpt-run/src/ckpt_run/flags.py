@@ -1,9 +1,12 @@
-"""The arguments that every tool's command line spells alike, and its progress bar."""
+"""What the tools' command lines have in common: arguments, the progress bar and a verdict."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 import typer
+
+from manifest_common import Check, CheckFailed
+from manifest_common.terminal import console
 
 _MODEL = "Hub id, checkpoint folder, .safetensors file, or - for the previous step's output."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
@@ -27,3 +30,9 @@ def bar(items: Iterable[Any], description: str, total: float | None) -> Iterable
     from rich.progress import track
 
     return track(items, description, total, console=Console(stderr=True), transient=True)
+
+
+def print_measured(figures: Mapping[str, Any], checks: Iterable[Check], as_json: bool) -> None:
+    console.print_report(figures, lambda: console.format_table(figures.items()), as_json)
+    if failed := [f"{c.name} is {console.format_check(c)}" for c in checks if not c.passed]:
+        raise CheckFailed(f"check failed: {', '.join(failed)}")

@@ -31,9 +31,14 @@ def cosine(reference: ArrayLike, candidate: ArrayLike) -> Array:
 
 
 class LogitMetrics:
-    """Mean KL divergence, top-1 agreement and perplexity of a candidate against a reference."""
+    """Mean KL divergence, top-1 agreement and perplexity of a candidate against a reference.
 
-    def __init__(self) -> None:
+    `independent` logits, as of a multi-label head, are each the odds of yes against no, and their
+    divergences add up. So is a single logit, of which a softmax would always be 1.
+    """
+
+    def __init__(self, *, independent: bool = False) -> None:
+        self._independent = independent
         self.count = 0
         self._kl = 0.0
         self._agreed = 0
@@ -48,16 +53,20 @@ class LogitMetrics:
         ids: ArrayLike | None = None,
         *,
         targets: ArrayLike | None = None,
-    ) -> None:
-        """Add [positions, classes] logits.
+    ) -> Array:
+        """Add [positions, classes] logits, and return the KL at each position.
 
         For perplexity, give the input `ids` of these positions, or the `targets` that follow them.
         """
         a, b = _pair(reference, candidate)
-        kl, normalisers = _scores(a, b)
+        if self._independent or a.shape[1] == 1:
+            kl, normalisers = _scores(*(np.pad(x.reshape(-1, 1), ((0, 0), (1, 0))) for x in (a, b)))
+            kl, agreed = kl.reshape(a.shape).sum(-1), ((a > 0) == (b > 0)).all(-1)
+        else:
+            (kl, normalisers), agreed = _scores(a, b), a.argmax(-1) == b.argmax(-1)
         self.count += len(a)
         self._kl += float(kl.sum())
-        self._agreed += int(((a.argmax(-1) == b.argmax(-1)) & np.isfinite(kl)).sum())
+        self._agreed += int((agreed & np.isfinite(kl)).sum())
         if targets is None and ids is not None:
             targets = np.ravel(ids)[1:]
         if targets is not None:
@@ -67,6 +76,7 @@ class LogitMetrics:
                 self._reference_loss += float((normalisers[0, rows] - a[rows, following]).sum())
                 self._loss += float((normalisers[1, rows] - b[rows, following]).sum())
             self._predicted += len(following)
+        return kl
 
     @property
     def kl(self) -> float:
@@ -103,11 +113,12 @@ class CosineMetrics:
         self._sum = 0.0
         self._least = 1.0
 
-    def add(self, reference: ArrayLike, candidate: ArrayLike) -> None:
+    def add(self, reference: ArrayLike, candidate: ArrayLike) -> Array:
         values = cosine(reference, candidate)
         self.count += values.size
         self._sum += float(values.sum())
         self._least = float(values.min(initial=self._least))
+        return values
 
     @property
     def mean(self) -> float:

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from ckpt_run.format.errors import UnsupportedVersionError as UnsupportedVersionError
     from ckpt_run.format.metadata import QuantizationInfo as QuantizationInfo
     from ckpt_run.format.metadata import read_info as read_info
-    from torchao_ckpt.commands.comparison import Fidelity as Fidelity
-    from torchao_ckpt.commands.comparison import compare_checkpoints as compare_checkpoints
+    from ckpt_run.measuring.comparison import compare_checkpoints as compare_checkpoints
+    from ckpt_run.measuring.fidelity import Fidelity as Fidelity
     from torchao_ckpt.commands.dequantizing import dequantize_checkpoint as dequantize_checkpoint
     from torchao_ckpt.commands.inspection import Inspection as Inspection
     from torchao_ckpt.commands.inspection import inspect_checkpoint as inspect_checkpoint

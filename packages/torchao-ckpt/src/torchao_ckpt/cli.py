@@ -2,14 +2,25 @@
 
 import atexit
 import gc
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from ckpt_run.flags import (
+    Device,
+    Force,
+    Json,
+    MaxKl,
+    MinCosine,
+    Model,
+    Revision,
+    bar,
+    print_measured,
+)
 from ckpt_run.format.errors import UnsupportedTypeError
 from ckpt_run.format.schemes import INT8, TYPES
-from manifest_common import CheckFailed, UsageError
+from manifest_common import UsageError
 from manifest_common.disk.sizes import format_size
 from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
 from manifest_common.terminal import command, console
@@ -23,29 +34,14 @@ app = typer.Typer(
     )
 )
 
-_MODEL_HELP = "Hub id, checkpoint folder, .safetensors file, or - for the previous step's output."
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 Quantized = Annotated[
     str, typer.Argument(metavar="QUANTIZED", help="A quantized checkpoint, given as MODEL is.")
 ]
-Revision = Annotated[
-    str | None, typer.Option(metavar="REV", help="Branch, tag or commit of a Hub id.")
-]
-Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda, cuda:N or mps.")]
 Dtype = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Convert to bfloat16, float16 or float32."),
 ]
-MaxKl = Annotated[
-    float | None, typer.Option(metavar="X", min=0, help="Exit with 3 if the mean KL is above this.")
-]
-MinCosine = Annotated[
-    float | None,
-    typer.Option(metavar="X", max=1, help="Exit with 3 if an encoder's mean cosine is below this."),
-]
 ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="Most tensor bytes in one file.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, even on a terminal.")]
 
 
 @app.command(
@@ -195,14 +191,10 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Measure KL, top-1 agreement and perplexity against the source."""
-    from torchao_ckpt.commands.comparison import compare_checkpoints
+    from ckpt_run.measuring.comparison import compare_checkpoints
 
     fidelity = compare_checkpoints(model, quantized, data, device=device, revision=revision)
-    checks, figures = fidelity.checks(max_kl, min_cosine), fidelity.to_dict()
-    console.print_report(figures, lambda: console.format_table(figures.items()), as_json)
-    for check in checks:
-        if not check.passed:
-            raise CheckFailed(f"check failed: {check.name} is {console.format_check(check)}")
+    print_measured(fidelity.to_dict(), fidelity.checks(max_kl, min_cosine), as_json)
 
 
 @app.command(epilog=command.examples("torchao-ckpt dequantize int4 -o plain --dtype float32"))
@@ -229,14 +221,7 @@ def dequantize(
     console.print_manifest(manifest, {"weights": format_size(manifest.results["bytes"])}, as_json)
 
 
-def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(items, description, total, console=Console(stderr=True), transient=True)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     # Collecting the frameworks' objects would add most of a second to every exit.
     atexit.register(gc.freeze)
-    return command.run(app, "torchao-ckpt", argv, _bar)
+    return command.run(app, "torchao-ckpt", argv, bar)

@@ -1,7 +1,6 @@
 """Read and write safetensors a slab at a time.
 
-Reads are plain reads: the pages of a mapped file would stay resident, and memory would grow with
-the checkpoint. The safetensors library writes only whole files, from tensors all held at once.
+The safetensors library writes only whole files, from tensors all held at once.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ckpt_run.weights import read_raw
 from manifest_common import ToolError
 from manifest_common.model.headers import TensorInfo, TensorSpec, encode_header
 from manifest_common.model.shards import write_index
@@ -50,16 +50,7 @@ def read_tensor(info: TensorInfo, rows: slice = slice(None)) -> Tensor:
     """A stored tensor, or a run of its rows."""
     if info.dtype not in DTYPES:
         raise ToolError(f"{info.file}: {info.name} has the type {info.dtype}, which cannot be read")
-    total = info.shape[0] if info.shape else 1
-    start, stop, _ = rows.indices(total)
-    shape = (stop - start, *info.shape[1:]) if info.shape else ()
-    tensor = torch.empty(shape, dtype=DTYPES[info.dtype])
-    if tensor.numel():
-        with info.file.open("rb") as file:
-            file.seek(info.offset + start * (info.nbytes // total))
-            if file.readinto(_bytes_of(tensor)) != tensor.nbytes:
-                raise ToolError(f"{info.file} was cut short while {info.name} was being read")
-    return tensor
+    return torch.from_numpy(read_raw(info, rows)).view(DTYPES[info.dtype])
 
 
 def read_parts(infos: Mapping[str, TensorInfo], rows: slice) -> dict[str, Tensor]:

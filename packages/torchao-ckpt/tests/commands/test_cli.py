@@ -11,19 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 import typer
+from ckpt_models import save_tiny, tiny, token_ids, write_rows
 from safetensors.torch import save_file
 from torch.nn import functional
-from torchao_models import (
-    from_pretrained,
-    outputs,
-    read_file,
-    relative_error,
-    run,
-    save_tiny,
-    tiny,
-    token_ids,
-    write_rows,
-)
+from torchao_models import from_pretrained, outputs, read_file, relative_error, run
 
 import manifest_common
 from torchao_ckpt import cli, quantize_checkpoint, storage
@@ -121,6 +112,7 @@ def test_compare_agrees_with_transformers(llama, tmp_path, capsys):
         "reference_perplexity": p.loss.exp().item(),
     }
     code, report, _ = run(capsys, "compare", llama, tmp_path / "q", "--data", rows)
+    assert 0 < report.pop("stderr") < report["kl"]
     assert (code, report) == (0, pytest.approx(expected, rel=1e-3))
     assert run(capsys, "compare", llama, tmp_path / "q", "--data", rows, "--max-kl", 1e-6)[0] == 3
 

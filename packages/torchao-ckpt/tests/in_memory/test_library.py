@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from ckpt_models import tiny
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torchao import quantization as ao
@@ -18,7 +19,6 @@ from torchao_models import (
     read_file,
     relative_error,
     speech,
-    tiny,
 )
 
 import torchao_ckpt

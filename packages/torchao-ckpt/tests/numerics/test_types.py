@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from ckpt_models import save_tiny, tiny, token_ids
 from safetensors.torch import save_file
 from torchao import quantization as ao
 from torchao.prototype.safetensors.safetensors_support import (
@@ -13,21 +14,13 @@ from torchao.prototype.safetensors.safetensors_support import (
     unflatten_tensor_state_dict,
 )
 from torchao.quantization import quant_api
-from torchao_models import (
-    ALL_TYPES,
-    EIGHT_BIT,
-    from_pretrained,
-    outputs,
-    read_file,
-    relative_error,
-    save_tiny,
-    tiny,
-    token_ids,
-)
+from torchao_models import ALL_TYPES, EIGHT_BIT, from_pretrained, outputs, read_file, relative_error
 
 import torchao_ckpt
+from ckpt_run.rounding import int4
+from manifest_common import ToolError
 from torchao_ckpt import Recipe, quantize_checkpoint, storage
-from torchao_ckpt.numerics import backend, int4, rounding
+from torchao_ckpt.numerics import backend
 
 CONFIGS = {
     "int8-weight-only": ao.Int8WeightOnlyConfig,
@@ -48,7 +41,7 @@ needs_cuda = pytest.mark.skipif(
 def tiny_slabs(monkeypatch):
     """Have even tiny tensors cross slab and chunk boundaries, with a single row left over."""
     monkeypatch.setattr(storage, "_SLAB_BYTES", 31 * 128)
-    monkeypatch.setattr(rounding, "_CPU_CHUNK_ELEMENTS", 5 * 64)
+    monkeypatch.setattr("ckpt_run.rounding.int4._CPU_CHUNK_ELEMENTS", 5 * 64)
 
 
 @pytest.mark.usefixtures("tiny_slabs")
@@ -197,7 +190,7 @@ def test_a_tied_head_that_is_stored_twice_is_quantized_once(tmp_path):
     shutil.rmtree(tmp_path / "out")
     tensors["lm_head.weight"][-1, -1] += 1
     save_file(tensors, source / "model.safetensors", metadata)
-    with pytest.raises(torchao_ckpt.errors.ToolError, match="tie_word_embeddings"):
+    with pytest.raises(ToolError, match="tie_word_embeddings"):
         quantize_checkpoint(source, tmp_path / "out", Recipe(embeddings="int8"))
 
 

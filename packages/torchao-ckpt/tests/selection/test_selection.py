@@ -5,19 +5,17 @@ import json
 import pytest
 import torch
 import transformers
+from ckpt_models import FAMILIES, save_tiny, tiny
 from safetensors.torch import save_file
 from torch import nn
 from torchao_models import (
-    FAMILIES,
     SPEECH_CORE,
     Speech,
     from_pretrained,
     outputs,
     read_file,
     relative_error,
-    save_tiny,
     speech,
-    tiny,
 )
 
 import torchao_ckpt

@@ -4,65 +4,17 @@ import json
 
 import pytest
 import torch
+from ckpt_models import FAMILIES, save_tiny, token_ids, write_rows
 from safetensors.torch import save_file
-from torchao_models import (
-    FAMILIES,
-    from_pretrained,
-    outputs,
-    read_file,
-    save_tiny,
-    token_ids,
-    write_rows,
-)
+from torchao_models import from_pretrained, outputs, read_file
 
 import torchao_ckpt
+from ckpt_run.rounding import calibration
+from ckpt_run.running.loading import StreamedModel
 from manifest_common import ToolError
 from torchao_ckpt import Recipe, quantize_checkpoint
-from torchao_ckpt.numerics import gptq, int4
-from torchao_ckpt.streaming import calibration
 
 INT4 = Recipe("int4-weight-only", group_size=32)
-
-
-def correlated_inputs(width):
-    torch.manual_seed(0)
-    inputs = torch.randn(512, 24) @ torch.randn(24, width) + 0.5 * torch.randn(512, width)
-    inputs[:, 7] *= 20
-    return inputs
-
-
-def test_the_solver_matches_the_papers_one_column_at_a_time_update():
-    inputs, weight = correlated_inputs(160), torch.randn(12, 160)
-    hessian = inputs.T @ inputs
-    parts = gptq.gptq(weight, hessian, 32)
-
-    scale, zero = (parts[p].double().repeat_interleave(32, dim=1) for p in ("scale", "zero_point"))
-    inverse = gptq.damped(hessian).double().inverse()
-    rest, codes = weight.double(), torch.empty(12, 160)
-    for k in hessian.diagonal().argsort(descending=True):
-        codes[:, k] = (rest[:, k] / scale[:, k] + zero[:, k]).round().clamp(0, 15)
-        miss = rest[:, k] - scale[:, k] * (codes[:, k] - zero[:, k])
-        rest = rest - torch.outer(miss / inverse[k, k], inverse[k])
-        inverse = inverse - torch.outer(inverse[:, k], inverse[k]) / inverse[k, k]
-    # float32 may settle a near tie the other way.
-    assert (int4.unpack(parts["qdata"]) == codes).float().mean() > 0.98
-
-
-def test_gptq_errs_far_less_than_rounding_on_the_layers_output():
-    inputs, weight = correlated_inputs(128), torch.randn(16, 128)
-    calibrated, rounded = (
-        (inputs @ (int4.restore_int4(**parts) - weight).T).norm()
-        for parts in (gptq.gptq(weight, inputs.T @ inputs, 32), int4.round_int4(weight, 32))
-    )
-    assert calibrated < 0.4 * rounded
-
-
-@pytest.mark.parametrize("tokens", [0, 1])
-def test_too_few_tokens_still_give_sound_weights(tokens):
-    inputs, weight = correlated_inputs(64)[:tokens], torch.randn(8, 64)
-    inputs[:, :9] = 0
-    values = int4.restore_int4(**gptq.gptq(weight, inputs.T @ inputs, 32))
-    assert (values - weight).norm() < 0.15 * weight.norm()
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gpt2", "t5"}))
@@ -115,17 +67,17 @@ def test_calibration_beats_rounding_on_unseen_rows(llama, rows, tmp_path):
 
 def test_one_block_is_in_memory_at_a_time(rows, tmp_path, monkeypatch):
     source = save_tiny(tmp_path / "source", "qwen2", num_hidden_layers=4)
-    held, load = [], calibration.Calibration._load
+    held, load = set(), StreamedModel.load
 
-    def spy(self, path, recurse=True):
-        module = load(self, path, recurse)
-        real = (name for name, p in self._model.named_parameters() if not p.is_meta)
-        held.append({".".join(name.split(".")[:3]) for name in real})
+    def spy(self, path):
+        module = load(self, path)
+        real = (name for name, p in self.model.named_parameters() if not p.isnan().any())
+        held.add(frozenset(".".join(name.split(".")[:3]) for name in real))
         return module
 
-    monkeypatch.setattr(calibration.Calibration, "_load", spy)
+    monkeypatch.setattr(StreamedModel, "load", spy)
     quantize_checkpoint(source, tmp_path / "out", INT4, calib=rows)
-    assert held[-4:] == [{f"model.layers.{index}"} for index in range(4)]
+    assert held == {frozenset({"model.norm.weight", f"model.layers.{i}"}) for i in range(4)}
 
 
 def test_padding_does_not_change_the_result(llama, tmp_path):

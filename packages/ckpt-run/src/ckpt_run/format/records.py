@@ -29,7 +29,8 @@ from ckpt_run.format.schemes import (
     Scheme,
     Shape,
 )
-from manifest_common import Checkpoint
+from manifest_common import Checkpoint, ToolError
+from manifest_common.model.facts import text_config
 
 Record = dict[str, Any]
 PLAIN: Record = {"_type": "Tensor"}
@@ -204,3 +205,22 @@ def contents_of(checkpoint: Checkpoint) -> Contents:
         return read_contents(specs, checkpoint.metadata)
     except MetadataError as error:
         raise type(error)(f"{checkpoint.source.name}: {error}") from error
+
+
+def quantized_weights(checkpoint: Checkpoint) -> dict[str, QuantizedWeight]:
+    """Those of a checkpoint from torchao-ckpt or from torchao itself. Others are refused."""
+    name, config = checkpoint.source.name, checkpoint.config or {}
+    for part in (config, text_config(config)):
+        for settings in filter(None, map(part.get, ("quantization_config", "quantization"))):
+            method = settings.get("quant_method") if isinstance(settings, dict) else None
+            if method != header.BACKEND:
+                raise ToolError(
+                    f"{name} is quantized with {method or 'an unnamed method'}, which cannot be "
+                    "read; use the original model, or quantize that with torchao-ckpt"
+                )
+    if header.has_info(checkpoint.metadata):
+        return contents_of(checkpoint).quantized
+    specs = {key: (tensor.dtype, tensor.shape) for key, tensor in checkpoint.tensors.items()}
+    end = stored_name(".weight", "qdata")
+    names = [key.removesuffix(end) + ".weight" for key in specs if key.endswith(end)]
+    return {n: _read_weight(n, json_value(checkpoint.metadata, n, dict), specs) for n in names}

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ckpt_run.metrics import CosineMetrics, LogitMetrics
+from ckpt_run.metrics import Array, CosineMetrics, LogitMetrics
 from coreml_w8a8.measuring.outputs import Target
 from manifest_common import Check
 
@@ -26,10 +26,11 @@ class ScoreMetrics(CosineMetrics):
         self._spread = spread
         self._sums = np.zeros(3)  # of the reference, its square and the squared error
 
-    def add(self, reference: ArrayLike, candidate: ArrayLike) -> None:
+    def add(self, reference: ArrayLike, candidate: ArrayLike) -> Array:
         a, b = np.asarray(reference, np.float64), np.asarray(candidate, np.float64)
         self.count += a.size
         self._sums += (a.sum(), (a * a).sum(), ((a - b) ** 2).sum())
+        return np.square(a - b)
 
     @property
     def mean(self) -> float:

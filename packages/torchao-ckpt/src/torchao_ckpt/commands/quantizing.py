@@ -32,7 +32,7 @@ from torchao_ckpt.selection.recipe import Recipe
 if TYPE_CHECKING:
     import torch
 
-    from torchao_ckpt.selection.skeleton import Skeleton
+    from ckpt_run.running.skeleton import Skeleton
     from torchao_ckpt.streaming.file_plan import Plan
 
 TOOL = "torchao-ckpt"
@@ -75,8 +75,9 @@ def _plan(
     shard_bytes: int,
 ) -> tuple["Plan", "Skeleton | None", "torch.device"]:
     """Make the plan, and refuse a device or calibration and evaluation `rows` that do not suit."""
+    from ckpt_run.running import batches
     from torchao_ckpt.numerics import backend, devices
-    from torchao_ckpt.streaming import batches, file_plan
+    from torchao_ckpt.streaming import file_plan
 
     target = devices.find_device(device)
     skeleton = file_plan.find_skeleton(checkpoint)
@@ -131,17 +132,17 @@ def quantize_checkpoint(
     ) as out:
         # Hashing the source takes about as long as the imports below.
         source = in_background(checkpoint.describe)
-        from torchao_ckpt.commands import comparison
+        from ckpt_run.measuring import comparison, fidelity, reference
         from torchao_ckpt.streaming import writing
 
         both = (calib_rows, eval_rows)
         plan, skeleton, target = _plan(checkpoint, recipe, both, dtype, device, shard_bytes)
         if skeleton:
-            comparison.require_limits_apply(skeleton.model, max_kl, min_cosine)
+            task = reference.task_of(skeleton.model)
+            fidelity.require_limits_apply(task != "embed", task != "causal", max_kl, min_cosine)
         out.require_space(plan.bytes)
 
-        calibration = (skeleton, calib_rows) if skeleton and calib_rows else None
-        calibrated = writing.write_checkpoint(checkpoint, plan, out.staging, target, calibration)
+        calibrated = writing.write_checkpoint(checkpoint, plan, out.staging, target, calib_rows)
         digests = in_background(lambda: _hash_shards(out.staging, plan))
 
         results = plan.summary()
@@ -152,9 +153,9 @@ def quantize_checkpoint(
         if verify:
             results["errors"], checks = _verify(checkpoint, written, plan, target, max_error)
         if eval_rows:
-            fidelity = comparison.measure(checkpoint, written, eval_rows, target)
-            results["fidelity"] = fidelity.to_dict()
-            checks += fidelity.checks(max_kl, min_cosine)
+            measured = comparison.measure(checkpoint, written, eval_rows, target)
+            results["fidelity"] = measured.to_dict()
+            checks += measured.checks(max_kl, min_cosine)
         if budget is not None:
             checks.append(
                 Check.at_most("bytes", sum(f.stat().st_size for f in written.files), budget)

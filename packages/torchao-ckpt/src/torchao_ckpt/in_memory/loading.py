@@ -1,13 +1,12 @@
 """Load a quantized checkpoint into a model."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ckpt_run.format.metadata import has_info
 from ckpt_run.format.records import contents_of, some
+from ckpt_run.running.modules import compute_buffers, parameter_names
 from manifest_common import Checkpoint, ToolError, open_checkpoint
 from manifest_common.disk.files import StrPath
 from torchao_ckpt.in_memory.modules import set_parameter
@@ -60,21 +59,11 @@ def _fill_unstored_buffers(model: nn.Module, device: torch.device) -> None:
             f"no checkpoint stores the buffer {some(empty)}, and it is on the meta device; "
             "create it on a real device"
         )
-    from torchao_ckpt.selection.skeleton import compute_buffers
-
     compute_buffers(model, device)
 
 
-def _names_by_parameter(model: nn.Module) -> dict[str, list[str]]:
-    """Each parameter name → all the names of that parameter."""
-    groups: dict[int, list[str]] = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        groups[id(parameter)].append(name)
-    return {name: names for names in groups.values() for name in names}
-
-
 def _assign(model: nn.Module, state: dict[str, Tensor], source: str) -> None:
-    ties = _names_by_parameter(model)
+    ties = parameter_names(model)
     for name in ties.keys() & state.keys():
         for other in ties[name]:
             state.setdefault(other, state[name])
@@ -99,8 +88,8 @@ def _assign(model: nn.Module, state: dict[str, Tensor], source: str) -> None:
 
 
 def build_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
-    """The transformers model of a checkpoint, quantized or plain."""
-    from torchao_ckpt.selection.skeleton import Skeleton, UnknownModelError, no_progress_bars
+    """The whole transformers model, with torchao's tensors in it."""
+    from ckpt_run.running.skeleton import Skeleton, UnknownModelError, no_progress_bars
 
     name = checkpoint.source.name
     try:
@@ -110,24 +99,21 @@ def build_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
             f"{error}, so the model cannot be built; in Python, pass your own to torchao_ckpt.load"
         ) from error
     plain, quantized = _split_state(checkpoint, device, dtype)
+    skeleton.require_complete({key: tuple(t.shape) for key, t in (plain | quantized).items()}, name)
     # transformers renames and ties the weights. It gets stand-ins that take no memory.
     blanks = {key: torch.zeros((), dtype=dtype).expand(t.shape) for key, t in quantized.items()}
     with no_progress_bars():
-        model, report = type(skeleton.model).from_pretrained(
+        model = type(skeleton.model).from_pretrained(
             None,
             config=skeleton.model.config,
             state_dict=plain | blanks,
             dtype=dtype,
-            output_loading_info=True,
         )
-    # Sentence encoders are often saved without the pooler, which they do not use.
-    if missing := sorted(key for key in report["missing_keys"] if "pooler." not in key):
-        raise ToolError(f"{name} lacks tensors of {type(model).__name__}: {some(missing)}")
     settings = checkpoint.source.read_json("generation_config.json")
     if settings and model.can_generate():
         model.generation_config = type(model.generation_config).from_dict(settings)
 
-    ties = _names_by_parameter(model)
+    ties = parameter_names(model)
     parameters: dict[str, nn.Parameter] = {}
     for key, tensor in quantized.items():
         names = ties.get(skeleton.target(key) or "", [])
@@ -145,10 +131,6 @@ def _split_state(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The plain tensors as stored, and the quantized ones ready to run."""
-    if not has_info(checkpoint.metadata):
-        if (checkpoint.config or {}).get("quantization_config"):
-            raise ToolError(f"{checkpoint.source.name} was quantized by another tool")
-        return {name: read_tensor(info) for name, info in checkpoint.tensors.items()}, {}
     contents = contents_of(checkpoint)
     quantized = {}
     for name, weight in contents.quantized.items():

@@ -26,9 +26,11 @@ from ckpt_run.format.schemes import (
     Shape,
     round_up,
 )
+from ckpt_run.rounding import int4
+from ckpt_run.running import stored
+from ckpt_run.running.quiet import quiet_libraries
 from manifest_common import ToolError
-from torchao_ckpt.numerics import int4, rounding
-from torchao_ckpt.quiet import quiet_libraries
+from torchao_ckpt.numerics import rounding
 
 with quiet_libraries():
     import torchao
@@ -64,18 +66,10 @@ def encode_config(scheme: Scheme) -> dict[str, Any]:
     return dict(config_to_dict(torchao_config(scheme)))
 
 
-def runs_tile_packed(device: torch.device) -> bool:
-    return (
-        device.type == "cuda"
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(device)[0] >= 8
-    )
-
-
 def require_device(scheme: Scheme, device: torch.device, dtype: torch.dtype) -> None:
     """Refuse a scheme that cannot be produced on this device, in this dtype."""
     _refuse_float8_on_mps(scheme, device)
-    if scheme.tile_packed and not runs_tile_packed(device):
+    if scheme.tile_packed and not stored.runs_tile_packed(device):
         raise ToolError(
             "--int4-layout tile-packed needs --device cuda, with compute capability 8.0 or later; "
             "--int4-layout portable is written anywhere, and loads as tile-packed on such a GPU"
@@ -113,13 +107,10 @@ def restore(parts: Parts, scheme: Scheme, rows: slice) -> Tensor:
 
 
 def restore_tile_packed(parts: Parts, weight: QuantizedWeight, device: torch.device) -> Tensor:
-    """Only the CUDA kernel knows the tile order, so have it multiply the identity."""
     if device.type != "cuda" and torch.cuda.is_available():
         device = torch.device("cuda")
     require_runnable(weight.scheme, device)
-    tensor = join(weight.record, {name: part.to(device) for name, part in parts.items()})
-    identity = torch.eye(weight.shape[1], dtype=torch.bfloat16, device=device)
-    return functional.linear(identity, tensor).T.float().contiguous()
+    return stored.restore_tile_packed(weight, **{name: t.to(device) for name, t in parts.items()})
 
 
 def _refuse_float8_on_mps(scheme: Scheme, device: torch.device) -> None:
@@ -130,7 +121,7 @@ def _refuse_float8_on_mps(scheme: Scheme, device: torch.device) -> None:
 def require_runnable(scheme: Scheme, device: torch.device) -> None:
     """Refuse to put a stored weight on a device that cannot compute with it."""
     _refuse_float8_on_mps(scheme, device)
-    if scheme.tile_packed and not runs_tile_packed(device):
+    if scheme.tile_packed and not stored.runs_tile_packed(device):
         raise ToolError(
             "tile-packed int4 runs only on a CUDA GPU of compute capability 8.0 or later; "
             "elsewhere, quantize the source with --int4-layout portable"
@@ -210,7 +201,7 @@ def _from_portable(
 ) -> Tensor:
     qdata = parts["qdata"]
     tensor: Tensor
-    if dtype == torch.bfloat16 and runs_tile_packed(qdata.device):
+    if dtype == torch.bfloat16 and stored.runs_tile_packed(qdata.device):
         shape = torch.Size((len(qdata), 2 * qdata.shape[1]))
         tensor = ao.Int4TilePackedTo4dTensor(**tile_pack(parts), block_size=block_size, shape=shape)
     else:

@@ -7,19 +7,10 @@ off a GPU. These work through a few rows at a time; the tests hold them to torch
 import torch
 from torch import Tensor
 
-# Small enough that a float32 copy stays in a CPU's cache.
-_CPU_CHUNK_ELEMENTS = 1 << 18
-_GPU_CHUNK_ELEMENTS = 1 << 25
+from ckpt_run.rounding.int4 import row_chunks
+
 _FLOAT8 = torch.float8_e4m3fn
 _FLOAT8_MAX = torch.finfo(_FLOAT8).max
-
-
-def row_chunks(tensor: Tensor) -> list[slice]:
-    """Slices that cover the rows of a matrix, sized for its device."""
-    rows, columns = tensor.shape
-    budget = _CPU_CHUNK_ELEMENTS if tensor.device.type == "cpu" else _GPU_CHUNK_ELEMENTS
-    step = max(1, budget // columns)
-    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 def _row_peaks(weight: Tensor) -> Tensor:

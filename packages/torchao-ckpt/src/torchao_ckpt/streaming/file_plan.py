@@ -10,6 +10,7 @@ import torch
 from ckpt_run.format import metadata, records
 from ckpt_run.format.metadata import COMPUTE_DTYPES, QuantizationInfo
 from ckpt_run.format.schemes import Scheme
+from ckpt_run.running.skeleton import Skeleton, UnknownModelError
 from manifest_common import Checkpoint, ToolError
 from manifest_common.model.headers import TensorInfo, TensorSpec
 from manifest_common.model.shards import plan_shards
@@ -19,7 +20,7 @@ from torchao_ckpt.numerics.devices import dtype_name, find_dtype
 from torchao_ckpt.selection.hf_config import quantization_config, with_dtype
 from torchao_ckpt.selection.layers import Layer, Role, layers_of_names, natural_order
 from torchao_ckpt.selection.recipe import Recipe, Selection, select
-from torchao_ckpt.selection.skeleton import Skeleton, UnknownModelError
+from torchao_ckpt.selection.stored_layers import loaded_names, stored_layers
 from torchao_ckpt.storage import DTYPE_CODES, DTYPES, read_tensor, slabs
 
 
@@ -65,6 +66,8 @@ def find_skeleton(checkpoint: Checkpoint) -> Skeleton | None:
         if "model_type" in (checkpoint.config or {}):
             console.note(f"{error}, so layers are recognised by their names and shapes")
         return None
+    shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+    skeleton.require_complete(shapes, checkpoint.source.name)
     return skeleton
 
 
@@ -97,7 +100,7 @@ def make_plan(
             groups.append([copied[name]])
             entries[name] = records.PLAIN
     # transformers looks a record up by the loading class's name for the weight, not the stored one.
-    for name, others in (skeleton.loaded_names(list(quantized)) if skeleton else {}).items():
+    for name, others in (loaded_names(skeleton, list(quantized)) if skeleton else {}).items():
         for alias in sorted(others - entries.keys()):
             entries[alias] = entries[name] | {"alias_of": name}
 
@@ -134,7 +137,7 @@ def make_plan(
 def _layers(checkpoint: Checkpoint, skeleton: Skeleton | None) -> list[Layer]:
     tensors = checkpoint.tensors
     if skeleton:
-        layers = skeleton.layers(checkpoint)
+        layers = stored_layers(skeleton, checkpoint)
     else:
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         layers = layers_of_names(shapes, {name: tensor.nbytes for name, tensor in tensors.items()})

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ckpt_run.format.records import QuantizedWeight
+from ckpt_run.rounding.int4 import row_chunks
 from manifest_common import Checkpoint
 from manifest_common.model.headers import TensorSpec
 from torchao_ckpt.numerics import backend
-from torchao_ckpt.numerics.rounding import row_chunks
 from torchao_ckpt.storage import read_parts, slabs
 
 

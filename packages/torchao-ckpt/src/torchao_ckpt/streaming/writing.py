@@ -6,6 +6,7 @@ import torch
 
 from ckpt_run.format.records import stored_name
 from ckpt_run.format.schemes import FLOAT8_DYNAMIC, INT4, Scheme
+from ckpt_run.rounding.calibration import calibrate_int4
 from manifest_common import Checkpoint, ToolError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import write_json
@@ -13,9 +14,7 @@ from manifest_common.model.headers import TensorInfo
 from manifest_common.model.layout import CONFIG
 from manifest_common.model.shards import copy_files
 from torchao_ckpt.numerics import backend
-from torchao_ckpt.selection.skeleton import Skeleton
 from torchao_ckpt.storage import DTYPES, ShardWriter, read_tensor, slabs
-from torchao_ckpt.streaming.calibration import Calibration
 from torchao_ckpt.streaming.file_plan import Plan
 from torchao_ckpt.streaming.workers import for_each_tensor
 
@@ -25,7 +24,7 @@ def write_checkpoint(
     plan: Plan,
     folder: Path,
     device: torch.device,
-    calibration: tuple[Skeleton, Rows] | None,
+    rows: Rows | None,
 ) -> set[str]:
     """Write the planned checkpoint into `folder`. Returns the weights that GPTQ quantized."""
     copy_files(checkpoint.source, checkpoint.source.side_files(), folder)
@@ -39,12 +38,10 @@ def write_checkpoint(
             writer.append(stored_name(name, part), tensor)
 
     calibrated = set()
-    if calibration:
-        skeleton, rows = calibration
+    if rows:
         scheme = plan.selection.scheme
         names = [name for name, used in plan.quantized.items() if used.type is INT4]
-        run = Calibration(checkpoint, skeleton, device).run(rows, names, scheme.group_size)
-        for name, parts in run:
+        for name, parts in calibrate_int4(checkpoint, rows, names, scheme.group_size, device):
             put(name, backend.tile_pack(parts) if scheme.tile_packed else parts)
             calibrated.add(name)
         if not calibrated:

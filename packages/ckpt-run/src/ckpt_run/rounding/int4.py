@@ -5,12 +5,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchao_ckpt.numerics.rounding import row_chunks
+from ckpt_run.rounding.feedback import Feedback
 
 LEVELS = 15
+# Small enough that a float32 copy stays in a CPU's cache.
+_CPU_CHUNK_ELEMENTS = 1 << 18
+_GPU_CHUNK_ELEMENTS = 1 << 25
 _FLOAT16_SMALLEST = 2.0**-24
 # Fractions of a group's range to try. Clipping its extremes buys finer steps for the rest.
 _SHRINKS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.75, 0.7)
+
+
+def row_chunks(tensor: Tensor) -> list[slice]:
+    """Slices that cover the rows of a matrix, sized for its device."""
+    rows, columns = tensor.shape
+    budget = _CPU_CHUNK_ELEMENTS if tensor.device.type == "cpu" else _GPU_CHUNK_ELEMENTS
+    step = max(1, budget // columns)
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,25 @@ def round_int4(weight: Tensor, group_size: int) -> dict[str, Tensor]:
         grid = fit_grid(values, group_size)
         pieces.append(pack(grid.nearest(values.view(len(values), -1, group_size)).flatten(1), grid))
     return {part: torch.cat([piece[part] for piece in pieces]) for part in pieces[0]}
+
+
+def gptq(weight: Tensor, hessian: Tensor, group_size: int) -> dict[str, Tensor]:
+    """Round a float32 weight with error feedback, given XᵀX of its inputs X.
+
+    Each group's grid is fixed beforehand, so groups stay contiguous and need no permutation.
+    """
+    feedback = Feedback(hessian)
+    grid = fit_grid(weight, group_size, feedback.importance)
+    scales, zeros = grid.scale.T.contiguous().unbind(), grid.zero_point.T.contiguous()
+    lowest, highest = (-zeros).unbind(), (LEVELS - zeros).unbind()
+
+    def nearest(index: int, column: Tensor) -> Tensor:
+        group = index // group_size
+        steps = (column / scales[group]).round_().clamp_(lowest[group], highest[group])
+        return steps.mul_(scales[group])
+
+    values = feedback.round(weight, nearest)
+    return pack(grid.nearest(values.view(len(values), -1, group_size)).flatten(1), grid)
 
 
 def restore_int4(qdata: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:

@@ -1,0 +1,123 @@
+"""Two streams of outputs, compared in memory that does not grow with them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+import numpy as np
+
+from ckpt_run.metrics import Array, CosineMetrics, LogitMetrics
+from manifest_common import Check, Row, ToolError, UsageError
+
+# The first two give logits for each token; then logits or a vector for a row; then token vectors.
+Task = Literal["causal", "classify-tokens", "classify", "embed", "hidden"]
+# A model's outputs for unpadded rows: [positions, width] arrays of any length, in the rows' order.
+Candidate = Callable[[Sequence[Row]], Iterable[Array]]
+
+SLAB_POSITIONS = 256
+_RUNS = 8  # that a lone row is split into, for its standard error
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """A causal LM gets no `cosine`. An encoder does, and `kl` and `top1` if it has a head.
+
+    `stderr` is the standard error of `kl`, or else of `cosine`.
+    """
+
+    rows: int
+    tokens: int
+    kl: float | None = None
+    top1: float | None = None
+    perplexity: float | None = None
+    reference_perplexity: float | None = None
+    cosine: float | None = None
+    stderr: float | None = None
+
+    def to_dict(self) -> dict[str, float]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+    @property
+    def loss(self) -> float:
+        return self.kl if self.kl is not None else 1 - (self.cosine or 0)
+
+    def checks(self, max_kl: float | None, min_cosine: float | None = None) -> list[Check]:
+        require_limits_apply(self.kl is not None, self.cosine is not None, max_kl, min_cosine)
+        checks = []
+        if max_kl is not None and self.kl is not None:
+            checks.append(Check.at_most("kl", self.kl, max_kl))
+        if min_cosine is not None and self.cosine is not None:
+            checks.append(Check.at_least("cosine", self.cosine, min_cosine))
+        return checks
+
+
+def require_limits_apply(kl: bool, cosine: bool, max_kl: object, min_cosine: object) -> None:
+    """Refuse a limit on a figure that this model does not give."""
+    if max_kl is not None and not kl:
+        raise UsageError("--max-kl needs a model that gives logits; use --min-cosine")
+    if min_cosine is not None and not cosine:
+        raise UsageError("--min-cosine is for encoders; use --max-kl")
+
+
+class Stream:
+    """Arrays of any lengths, read on as one."""
+
+    def __init__(self, arrays: Iterable[Array]) -> None:
+        self._arrays, self._rest = iter(arrays), np.empty((0, 0))
+
+    def take(self, count: int) -> Array:
+        pieces = []
+        while count:
+            if not len(self._rest):
+                self._rest = np.empty((0, 0))  # lets go of the last array before the next is made
+                self._rest = next(self._arrays)
+            pieces.append(self._rest[:count])
+            self._rest, count = self._rest[count:], count - len(pieces[-1])
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def positions(row: Row, task: Task) -> int:
+    return 1 if task in ("classify", "embed") else sum(row.attention_mask)
+
+
+def compare_outputs(
+    rows: Sequence[Row],
+    task: Task,
+    reference: Iterable[Array],
+    candidate: Iterable[Array],
+    independent: bool = False,
+) -> Fidelity:
+    """KL is the mean over all positions, and perplexity over those that a token follows."""
+    theirs, ours = Stream(reference), Stream(candidate)
+    logits, vectors = LogitMetrics(independent=independent), CosineMetrics()
+    each_row, tokens = [], 0
+    for row in map(Row.unpadded, rows):
+        count, values = positions(row, task), []
+        for start in range(0, count, SLAB_POSITIONS // 4):
+            size = min(SLAB_POSITIONS // 4, count - start)
+            a, b = theirs.take(size), ours.take(size)
+            targets = row.input_ids[start + 1 : start + size + 1] if task == "causal" else None
+            vector = task in ("embed", "hidden")
+            values.append(vectors.add(a, b) if vector else logits.add(a, b, targets=targets))
+            if (vector or np.isinf(values[-1]).any()) and not (a < np.inf).all():
+                raise ToolError("the reference computes NaN or infinity; its weights are damaged")
+        each_row.append(np.concatenate(values))
+        tokens += len(row.input_ids)
+    figures = logits.as_dict() if logits.count else {"cosine": vectors.mean}
+    # Five significant digits: the rest changes with the order of summation.
+    rounded = {name: float(f"{value:.5g}") for name, value in figures.items()}
+    if vectors.count:
+        rounded["cosine"] = round(vectors.mean, 7)
+    return Fidelity(len(rows), tokens, **rounded, stderr=_standard_error(each_row))
+
+
+def _standard_error(groups: list[Array]) -> float | None:
+    """Of the mean over positions. Those of one row go together, so rows are the samples."""
+    if len(groups) == 1:
+        groups = np.array_split(groups[0], min(_RUNS, len(groups[0])))
+    sums, counts = np.array([(group.sum(), len(group)) for group in groups]).T
+    if len(groups) < 2 or not np.isfinite(sums).all():
+        return None
+    misses = sums - counts * sums.sum() / counts.sum()
+    return float(f"{math.sqrt(misses @ misses * len(sums) / (len(sums) - 1)) / counts.sum():.2g}")

@@ -1,0 +1,1 @@
+"""Rounding weights so that their errors cancel on real inputs."""
