@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ckpt_run.metrics import CosineMetrics, LogitMetrics, cosine, kl_divergence
+from ckpt_run.metrics import CosineMetrics, LogitMetrics, ScoreMetrics, cosine, kl_divergence
 from manifest_common.errors import InputError
 
 
@@ -55,3 +55,11 @@ def test_nothing_measured_is_not_a_pass_and_shapes_must_agree():
     assert math.isnan(LogitMetrics().kl) and math.isnan(CosineMetrics().mean)
     with pytest.raises(InputError, match="shapes"):
         kl_divergence(np.ones((2, 3)), np.ones((1, 3)))
+
+
+def test_scores_are_judged_by_their_error_against_their_spread():
+    metrics = ScoreMetrics()
+    metrics.add([[1.0], [3.0]], [[1.5], [3.5]])
+    assert metrics.as_dict() == {"cosine": 1 - 0.25 / 2}
+    metrics.add([[1.0]], [[math.nan]])
+    assert metrics.mean == -1

@@ -132,6 +132,35 @@ class CosineMetrics:
         return {"cosine": self.mean, "min_cosine": self.minimum}
 
 
+class ScoreMetrics(CosineMetrics):
+    """1 - mean squared error / (2 * variance of the reference), over all single scores.
+
+    For small errors that is the cosine of the centred scores, but it also sees offset and scale.
+    """
+
+    def __init__(self, spread: float | None = None) -> None:
+        super().__init__()
+        self._spread = spread
+        self._sums = np.zeros(3)  # of the reference, its square and the squared error
+
+    def add(self, reference: ArrayLike, candidate: ArrayLike) -> Array:
+        a, b = np.asarray(reference, np.float64), np.asarray(candidate, np.float64)
+        self.count += a.size
+        self._sums += (a.sum(), (a * a).sum(), ((a - b) ** 2).sum())
+        return np.square(a - b)
+
+    @property
+    def mean(self) -> float:
+        centre, square, error = (float(total) / self.count for total in self._sums)
+        variance = self._spread**2 if self._spread else square - centre**2
+        if variance <= 1e-12 * square:  # One score, or all alike: their size must do.
+            variance = square or 1.0
+        return 1 - error / (2 * variance) if math.isfinite(error) else -1.0
+
+    def as_dict(self) -> dict[str, float]:
+        return {"cosine": self.mean}
+
+
 def _pair(reference: ArrayLike, candidate: ArrayLike) -> tuple[Array, Array]:
     a, b = np.asarray(reference), np.asarray(candidate)
     if a.shape != b.shape or not a.ndim or not a.shape[-1]:

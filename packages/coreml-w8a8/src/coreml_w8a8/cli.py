@@ -1,11 +1,12 @@
 """The command line."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ckpt_run.flags import Device, Force, Json, Model, Revision, bar
 from coreml_w8a8.encoders.conversion_plan import Task
 from coreml_w8a8.policy import Activations, Embeddings, Metric, Policy, Recipe
 from manifest_common import UsageError
@@ -19,8 +20,6 @@ app = typer.Typer(
     )
 )
 
-Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON on a terminal too.")]
 NoVerify = Annotated[bool, typer.Option("--no-verify", help="Do not measure the saved result.")]
 MaxKl = Annotated[
     float | None,
@@ -39,9 +38,7 @@ MinCosine = Annotated[
     )
 )
 def convert(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="Hub id, checkpoint folder, or - for a pipe.")
-    ],
+    model: Model,
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="X.mlpackage", help="The package to write.")
     ],
@@ -49,9 +46,7 @@ def convert(
     seq_len: Annotated[
         int | None, typer.Option(metavar="N", help="Fixed input length. Default: 128.")
     ] = None,
-    revision: Annotated[
-        str | None, typer.Option(metavar="REV", help="Hub branch, tag or commit.")
-    ] = None,
+    revision: Revision = None,
     data: Annotated[
         str | None, typer.Option(metavar="FILE", help="Rows to verify on. Default: built in.")
     ] = None,
@@ -134,7 +129,7 @@ def quantize(
         str | None, typer.Option(metavar="NAME", help="The function of a multifunction package.")
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Picks the held-out samples.")] = 0,
-    device: Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or mps.")] = "cpu",
+    device: Device = "cpu",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and stop.")] = False,
     no_verify: NoVerify = False,
     force: Force = False,
@@ -195,12 +190,5 @@ def _readable_plan(plan: dict[str, Any]) -> str:
     return console.format_table(rows)
 
 
-def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(items, description, total, console=Console(stderr=True), transient=True)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(app, "coreml-w8a8", argv, _bar)
+    return command.run(app, "coreml-w8a8", argv, bar)

@@ -142,8 +142,8 @@ def test_the_check_catches_a_package_that_ignores_its_mask(
         ({"hidden_act": "mish"}, {}, "hidden_act='mish'"),
         ({"position_embedding_type": "relative_key"}, {}, "relative_key"),
         ({"architectures": ["BertForMaskedLM"]}, {}, "--task embed"),
-        ({}, {"task": "classify"}, "no tensor classifier.bias"),
-        ({"intermediate_size": 32}, {}, "intermediate.dense.bias does not fit"),
+        ({}, {"task": "classify"}, "classifier.weight.* missing"),
+        ({"intermediate_size": 32}, {}, "dense.bias has the shape .64., but config.json"),
         ({}, {"seq_len": 21}, "between 2 and 20"),
     ],
 )

@@ -106,6 +106,11 @@ class StreamedModel:
             self._loaded.add(path)
         return self.blocks[path]
 
+    def read(self, parameter: Tensor) -> Tensor:
+        """The stored values of one of the model's parameters, loaded or not."""
+        name = next(name for name, own in self.model.named_parameters() if own is parameter)
+        return self._stored.read(self._keys[name])
+
     def release(self) -> None:
         """Free the loaded block, unless the model is small."""
         while self._loaded and not self._keep:

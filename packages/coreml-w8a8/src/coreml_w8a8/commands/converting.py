@@ -8,22 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from coreml_run.mlpackage import metadata as keys
 from coreml_run.mlpackage.layout import is_package_folder
-from coreml_w8a8.encoders.conversion_plan import Task, plan_encoder
+from coreml_w8a8.encoders.conversion_plan import EncoderPlan, Task, plan_encoder
 from coreml_w8a8.writing.artifacts import require_suffix
 from manifest_common import Check, Manifest, Output, Row, open_checkpoint, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import UsageError, require_extra
+from manifest_common.model import facts
 from manifest_common.model.fingerprint import tokenizer_fingerprint
 from manifest_common.model.source import locate_model
 from manifest_common.terminal import console
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-    from coreml_w8a8.encoders.reference import Reference
-    from coreml_w8a8.measuring.calibration import Sample
+    from ckpt_run.measuring.reference import Reference
 
 DEFAULT_MAX_KL = 0.001
 DEFAULT_MIN_COSINE = 0.9995
@@ -57,7 +56,7 @@ def convert(
     checkpoint = open_checkpoint(source)
     fingerprint = tokenizer_fingerprint(source.folder)
     if rows is not None:
-        rows.require_model(checkpoint.require_config().get("vocab_size"), fingerprint)
+        rows.require_model(facts.vocabulary(checkpoint.require_config()), fingerprint)
 
     protected = [*checkpoint.files, rows.path if rows else None]
     with Output(
@@ -67,27 +66,29 @@ def convert(
         from coreml_run.mlpackage.saving import save_program
 
         import_coremltools()
+        from ckpt_run.measuring.reference import Reference
+        from coreml_w8a8.encoders.probe_rows import probe_rows
         from coreml_w8a8.encoders.program import build_program
-        from coreml_w8a8.encoders.reference import Reference
 
-        reference = Reference(checkpoint, plan)
+        reference = Reference(checkpoint, task=plan.task, pooling=plan.pooling)
+        config = reference.model.config
         out.require_space(2 * sum(p.numel() for p in reference.model.parameters()))
         described = checkpoint.describe()
-        metadata = _metadata(reference, fingerprint, described.origin().hub_id)
-        save_program(build_program(plan, reference.model, reference.dense), out.staging, metadata)
+        metadata = _metadata(config, plan, fingerprint, described.origin().hub_id)
+        save_program(build_program(plan, reference.streamed), out.staging, metadata)
 
         results: dict[str, Any] = {
-            "model_type": reference.model.config.model_type,
+            "model_type": config.model_type,
             "inputs": plan.input_names,
             "output": plan.output_name,
         }
         if plan.task == "embed":
             results |= {"pooling": plan.pooling.modes, "normalize": plan.pooling.normalize}
         else:
-            results["labels"] = _labels(reference)
+            results["labels"] = _labels(config)
         checks: list[Check] = []
         if verify:
-            judged = rows or reference.built_in_rows()
+            judged = rows or probe_rows(source, plan, config.vocab_size, config.pad_token_id)
             results["fidelity"], checks = _verify(
                 out.staging, reference, judged, max_kl, min_cosine
             )
@@ -102,22 +103,20 @@ def convert(
         )
 
 
-def _labels(reference: Reference) -> list[str]:
-    names = reference.model.config.id2label
-    return [names[index] for index in sorted(names)]
+def _labels(config: Any) -> list[str]:
+    return [name for _, name in sorted(config.id2label.items())]
 
 
-def _metadata(reference: Reference, fingerprint: str | None, hub_id: str | None) -> dict[str, str]:
-    from coreml_run.mlpackage import metadata as keys
-
-    config, plan = reference.model.config, reference.plan
+def _metadata(
+    config: Any, plan: EncoderPlan, fingerprint: str | None, hub_id: str | None
+) -> dict[str, str]:
     entries = {
         keys.INTERFACE: "encoder",
         keys.TASK: plan.task,
         keys.TOKENIZER: fingerprint,
         keys.VOCAB_SIZE: config.vocab_size,
         keys.PAD_ID: config.pad_token_id,
-        keys.LABELS: None if plan.task == "embed" else json.dumps(_labels(reference)),
+        keys.LABELS: None if plan.task == "embed" else json.dumps(_labels(config)),
         "co.huggingface.exporters.name": hub_id,
     }
     return {name: str(value) for name, value in entries.items() if value is not None}
@@ -130,6 +129,9 @@ def _verify(
     max_kl: float | None,
     min_cosine: float | None,
 ) -> tuple[dict[str, Any], list[Check]]:
+    import torch
+
+    from ckpt_run.measuring.fidelity import Stream, positions
     from coreml_w8a8.measuring.calibration import token_sample
     from coreml_w8a8.measuring.execution import Runner
     from coreml_w8a8.measuring.fidelity import Fidelity
@@ -142,21 +144,18 @@ def _verify(
     layout = source.layout
     assert layout is not None  # We wrote its inputs.
 
-    def expected(sample: Sample) -> list[Tensor]:
-        (step,) = sample.steps
-        return [target.vectors(reference(step.inputs), step.real)]
-
+    rows = [layout.fit(row) for row in rows]
+    outputs = Stream(reference.outputs(rows))
+    expected = [[torch.from_numpy(outputs.take(positions(row, reference.task)))] for row in rows]
     if target.kind == "scores":
         # A few rows may score almost alike, and float16 cannot resolve a tiny spread.
-        first = [expected(token_sample(layout, row, "")) for row in rows[:16]]
-        target = replace(target, spread=max(with_spreads([target], first)[0].spread or 0, 1.0))
+        target = replace(target, spread=max(with_spreads([target], expected)[0].spread or 0, 1.0))
     runner = Runner(source.package, [target])
     fidelity = Fidelity(
         [target],
         DEFAULT_MAX_KL if max_kl is None else max_kl,
         DEFAULT_MIN_COSINE if min_cosine is None else min_cosine,
     )
-    for number, row in enumerate(console.track(rows, "Verifying"), 1):
-        sample = token_sample(layout, row, f"row {number}")
-        fidelity.add(expected(sample), runner.outputs(sample))
+    for index, row in enumerate(console.track(rows, "Verifying")):
+        fidelity.add(expected[index], runner.outputs(token_sample(layout, row, f"row {index + 1}")))
     return fidelity.results(), fidelity.checks()

@@ -81,9 +81,7 @@ def quantize(
         out.require_space(plan.least_bytes)
         calibration, held_out = _divide(plan, *given, verify)
 
-        target = out.staging
-        if bundle:
-            target = out.staging / bundle.package_path.name
+        target = out.staging / bundle.package_path.name if bundle else out.staging
         results, checks = _build(plan, original, target, calibration, held_out, device)
         if bundle:
             activations = policy.activations if results["int8_inputs"] else None

@@ -133,7 +133,6 @@ class Builder:
     def _metadata(self, choices: Sequence[Choice]) -> dict[str, str]:
         plan, samples = self.plan, self.calibration
         formats = {"uint8": "uint8 per-tensor asymmetric", "int8": "int8 per-tensor symmetric"}
-        per_channel = "int8 per-channel symmetric"
         tables = {
             formats["uint8"] if weight.axis is None else "int8 per-row symmetric"
             for weight in plan.weights.values()
@@ -142,7 +141,7 @@ class Builder:
         scheme = {
             "recipe": plan.policy.recipe,
             "function": plan.source.flow.function.name,
-            "weights": per_channel,
+            "weights": "int8 per-channel symmetric",
             "embeddings": ", ".join(sorted(tables)) or None,
             "activations": formats[plan.policy.activations] if choices else None,
             "calibration": None

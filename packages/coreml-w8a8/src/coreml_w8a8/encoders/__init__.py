@@ -1,1 +1,1 @@
-"""Hugging Face encoders as float16 ML Programs: families, pooling, the program, its check."""
+"""Hugging Face encoders as float16 ML Programs: families, the program, rows to check on."""

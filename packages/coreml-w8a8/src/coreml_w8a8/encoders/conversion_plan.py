@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 from coreml_w8a8.encoders.families import ACTIVATIONS, Family, family_of
 from manifest_common import ToolError, UsageError
+from manifest_common.model import facts
 from manifest_common.model.pooling import Pooling, read_pooling
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
@@ -41,8 +42,7 @@ class EncoderPlan:
 def plan_encoder(source: ModelSource, task: Task | None, seq_len: int | None) -> EncoderPlan:
     if task is not None and task not in get_args(Task):
         raise UsageError(f"--task must be one of {', '.join(get_args(Task))}")
-    config = source.read_json("config.json")
-    if config is None:
+    if (config := source.read_json("config.json")) is None:
         raise ToolError(f"{source.name} has no config.json; give the whole model folder")
     family = family_of(config.get("model_type"))
     activation = config.get(family.activation_field, "gelu")
@@ -66,7 +66,7 @@ def plan_encoder(source: ModelSource, task: Task | None, seq_len: int | None) ->
     return EncoderPlan(
         family,
         task,
-        _length(config, family, seq_len, source.name),
+        _length(config, seq_len, source.name),
         activation,
         config.get("type_vocab_size", default_types) if default_types else 0,
         pooling or Pooling(),
@@ -86,11 +86,8 @@ def _infer_task(config: dict[str, Any], name: str) -> Task:
     )
 
 
-def _length(config: dict[str, Any], family: Family, asked: int | None, name: str) -> int:
-    limit = int(config.get("max_position_embeddings", 512))
-    if family.positions_follow_padding:
-        pad = config.get("pad_token_id")
-        limit -= (1 if pad is None else pad) + 1
+def _length(config: dict[str, Any], asked: int | None, name: str) -> int:
+    limit = facts.positions({"max_position_embeddings": 512, **config}) or 0
     if asked is not None and not 2 <= asked <= limit:
         raise UsageError(f"--seq-len must be between 2 and {limit} for {name}, not {asked}")
     return asked or min(DEFAULT_SEQ_LEN, limit)

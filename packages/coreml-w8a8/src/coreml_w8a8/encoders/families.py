@@ -14,7 +14,6 @@ Head = tuple[tuple[str, str | None], ...]
 class Family:
     """Module paths. Those of a layer are relative to it; `{base}` is the base model's prefix."""
 
-    layers: str
     query: str
     key: str
     value: str
@@ -30,7 +29,6 @@ class Family:
 
 
 _BERT = Family(
-    layers="encoder.layer",
     query="attention.self.query",
     key="attention.self.key",
     value="attention.self.value",
@@ -50,7 +48,6 @@ _ROBERTA = replace(
 FAMILIES = {
     "bert": _BERT,
     "distilbert": Family(
-        layers="transformer.layer",
         query="attention.q_lin",
         key="attention.k_lin",
         value="attention.v_lin",

@@ -6,19 +6,20 @@ names that the user knows.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from types import SimpleNamespace
+from typing import Any
 
 import coremltools as ct
 import numpy as np
 import torch
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Function, Program, types
+from safetensors.torch import load_file
 
+from ckpt_run.running.loading import StreamedModel
+from coreml_w8a8.encoders.conversion_plan import EncoderPlan
 from coreml_w8a8.encoders.families import ACTIVATIONS
 from manifest_common import ToolError
-
-if TYPE_CHECKING:
-    from coreml_w8a8.encoders.conversion_plan import EncoderPlan
 
 Var = Any  # A MIL variable; coremltools ships no types.
 
@@ -27,12 +28,12 @@ _MASKED = np.float16(-1e4)
 _SMALLEST_FLOAT16 = 2.0**-24
 
 
-def build_program(plan: EncoderPlan, model: Any, dense: list[torch.nn.Linear]) -> Any:
-    """Write `model`, a loaded transformers model, as a program for iOS 17."""
+def build_program(plan: EncoderPlan, streamed: StreamedModel) -> Any:
+    """Write the model as a program for iOS 17."""
     mb.name_count.clear()  # Else unnamed ops are numbered on from the last program built.
     spec = {name: mb.TensorSpec((1, plan.seq_len), types.int32) for name in plan.input_names}
     with Function(spec, opset_version=ct.target.iOS17) as function:
-        result = _Encoder(plan, model, function.inputs).output(dense)
+        result = _Encoder(plan, streamed, function.inputs).output()
         function.set_outputs([mb.cast(x=result, dtype="fp32", name=plan.output_name)])
     program = Program()
     program.add_function("main", function)
@@ -47,7 +48,7 @@ def _half(tensor: torch.Tensor, name: str) -> Var:
 
 
 def _linear(x: Var, module: Any, name: str, activation: str | None = None) -> Var:
-    bias = torch.zeros(module.out_features) if module.bias is None else module.bias
+    bias = torch.zeros(len(module.weight)) if module.bias is None else module.bias
     weight = _half(module.weight, f"{name}_weight")
     y = mb.linear(x=x, weight=weight, bias=_half(bias, f"{name}_bias"), name=name)
     if activation is None:
@@ -68,19 +69,19 @@ def _norm(x: Var, module: Any, name: str) -> Var:
 
 
 class _Encoder:
-    def __init__(self, plan: EncoderPlan, model: Any, inputs: dict[str, Var]) -> None:
-        self.plan, self.model, self.inputs = plan, model, inputs
-        self.family, self.base = plan.family, model.base_model
+    def __init__(self, plan: EncoderPlan, streamed: StreamedModel, inputs: dict[str, Var]) -> None:
+        self.plan, self.streamed, self.inputs = plan, streamed, inputs
+        self.family, self.model, self.base = plan.family, streamed.model, streamed.body
         self.mask = mb.cast(x=inputs["attention_mask"], dtype="fp16", name="mask")  # [1, S]
 
-    def output(self, dense: list[torch.nn.Linear]) -> Var:
+    def output(self) -> Var:
         x, bias = self.embed(), self.attention_bias()
-        for index, layer in enumerate(self.base.get_submodule(self.family.layers)):
-            x = self.layer(x, bias, layer, f"layer_{index}")  # [1, S, hidden]
+        for index, path in enumerate(self.streamed.blocks):
+            x = self.layer(x, bias, self.streamed.load(path), f"layer_{index}")  # [1, S, hidden]
         if self.plan.task == "classify-tokens":
             return _linear(x, self.model.classifier, "classifier")
         if self.plan.task == "embed":
-            return self.embedding(x, dense)
+            return self.embedding(x)
         x = self.pool(x, "cls")
         for path, activation in self.family.classifier:
             module = self.model.get_submodule(path.format(base=self.model.base_model_prefix))
@@ -91,7 +92,7 @@ class _Encoder:
         tables = self.base.embeddings
 
         def look_up(name: str, indices: Var, rows: int | None = None) -> Var:
-            table = _half(getattr(tables, name).weight[:rows], f"{name}_weight")
+            table = _half(self.streamed.read(getattr(tables, name).weight)[:rows], f"{name}_weight")
             return mb.gather(x=table, indices=indices, axis=0, name=name)
 
         x = look_up("word_embeddings", self.inputs["input_ids"])
@@ -146,11 +147,13 @@ class _Encoder:
         y = _linear(y, module(family.mlp_out), f"{name}_mlp_out")
         return _norm(mb.add(x=x, y=y), module(family.mlp_norm), f"{name}_mlp_norm")
 
-    def embedding(self, x: Var, dense: list[torch.nn.Linear]) -> Var:
+    def embedding(self, x: Var) -> Var:
         pooling = self.plan.pooling
         parts = [self.pool(x, mode) for mode in pooling.modes]
         x = parts[0] if len(parts) == 1 else mb.concat(values=parts, axis=-1)
-        for index, (module, step) in enumerate(zip(dense, pooling.dense, strict=True)):
+        for index, step in enumerate(pooling.dense):
+            stored = load_file(step.weights)
+            module = SimpleNamespace(weight=stored["linear.weight"], bias=stored.get("linear.bias"))
             x = _linear(x, module, f"dense_{index}", step.activation)
         if not pooling.normalize:
             return x

@@ -69,7 +69,7 @@ def searched_choices(
         len(probed),
         policy.seed,
     )
-    slack = _slack(plan, runner.targets) if is_convolutional(source.flow) else {}
+    convolutional, slack = is_convolutional(source.flow), _slack(plan, runner.targets)
     final, for_trials = [], []
     for site in console.track(sites, "Searching"):
         smooth = can_smooth(source.flow, site, plan.weights)
@@ -83,7 +83,8 @@ def searched_choices(
             policy.activations,
             smooth and (bool(fold) or not site.in_block),
             fold,
-            slack.get(site),
+            convolutional,
+            slack[site],
         )
         final.append(choice)
         for_trials.append(trial)

@@ -13,6 +13,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from ckpt_run.rounding.feedback import Feedback
 from coreml_w8a8.measuring.sensitivity import Probe
 from coreml_w8a8.planning.dataflow import Dataflow
 from coreml_w8a8.planning.grids import Packed, pack, to_tensor
@@ -57,21 +58,10 @@ def is_small(shape: tuple[int | None, ...], channels: int) -> bool:
 def pack_compensated(values: Tensor, moments: Moments) -> Packed:
     """On the grid of `pack`, a column at a time, with later columns making up for each error."""
     packed = pack(values.clone(), 0)
-    gram = _gram(moments, values.shape[2:])
-    if not 0 < float(gram.trace()) < math.inf:
-        return packed
-    # The strongest inputs go first, while there are the most columns left to correct them.
-    order = gram.diagonal().argsort(descending=True, stable=True)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram[order][:, order]))
-    upper = torch.linalg.cholesky(inverse, upper=True)
-    feedback = (upper / upper.diagonal()[:, None]).float()
-    columns = (values / to_tensor(packed.scale)).flatten(1).T[order].contiguous()
-    for index, column in enumerate(columns):
-        rounded = column.round().clamp_(-127, 127)
-        columns[index + 1 :].addr_(feedback[index, index + 1 :], rounded - column)
-        column.copy_(rounded)
-    data = columns[order.argsort()].T.reshape(values.shape)
-    return replace(packed, data=data.to(torch.int8).contiguous().numpy())
+    feedback = Feedback(_gram(moments, values.shape[2:]), _DAMPING)
+    steps = (values / to_tensor(packed.scale)).flatten(1)
+    data = feedback.round(steps, lambda _, column: column.round().clamp_(-127, 127))
+    return replace(packed, data=data.to(torch.int8).view(values.shape).numpy())
 
 
 def _gram(moments: Moments, kernel: torch.Size) -> Tensor:
@@ -79,6 +69,4 @@ def _gram(moments: Moments, kernel: torch.Size) -> Tensor:
     offsets = [torch.arange(size, dtype=torch.float64) for size in kernel]
     taps = reduce(torch.kron, [_NEIGHBOUR_CORRELATION ** (o[:, None] - o).abs() for o in offsets])
     mean = moments.mean.repeat_interleave(len(taps))
-    gram = torch.kron(moments.covariance.contiguous(), taps) + mean.outer(mean)
-    gram.diagonal().add_(_DAMPING * gram.diagonal().mean())
-    return gram
+    return torch.kron(moments.covariance.contiguous(), taps) + mean.outer(mean)

@@ -108,13 +108,14 @@ def search_choice(
     dtype: str,
     smooth: bool,
     fold: tuple[Fold, ...],
-    slack: float | None = None,
+    convolutional: bool,
+    slack: float,
 ) -> list[Choice]:
     """The best exponent and clipping, applied to each of `ranges`.
 
     Candidates are built from the range of the `unprobed` samples, so that one which fits only
-    the samples it has seen pays for that. `slack` is for a convolutional network: the harm that
-    the site may add for the sake of a wider grid.
+    the samples it has seen pays for that. In a `convolutional` network, the site may add `slack`
+    harm for the sake of a wider grid.
     """
     x = probe.values.float()
     weights = _Weights(flow, site, probe, x) if smooth else None
@@ -137,7 +138,7 @@ def search_choice(
     exponent = min(results, key=lambda candidate: results[candidate][0])
     least, clip = results[exponent]
     gain, moments = 0.0, None
-    if slack is not None:
+    if convolutional:
         moments = measure_moments(flow, site, probe)
         chosen = weights.factors(unprobed, exponent) if weights and exponent is not None else None
         affordable = least + slack
