@@ -1,6 +1,6 @@
 """The `ckpt-prune` command: parse, call the library, print."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -8,6 +8,7 @@ import typer
 
 from ckpt_prune.commands import reports
 from ckpt_prune.layer_lists import parse_layers
+from ckpt_run.flags import Device, Force, Json, MaxKl, Model, Revision, bar
 from manifest_common.errors import ToolError, UsageError
 from manifest_common.manifest import CheckFailed
 from manifest_common.terminal import command, console
@@ -29,17 +30,8 @@ def _option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text)
 
 
-Model = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL", help="Hub id, checkpoint folder, .safetensors file, or - for a pipe."
-    ),
-]
-Revision = Annotated[str | None, _option("REV", "Branch, tag or commit of a Hub model.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, also on a terminal.")]
 MinParams = Annotated[str | None, _option("N", "Fewest text parameters, such as 330M.")]
 MaxParams = Annotated[str | None, _option("N", "Most text parameters, such as 350M.")]
-Device = Annotated[str, _option("NAME", "Where to run the model: cpu, cuda, cuda:N or mps.")]
 Dtype = Annotated[Precision, typer.Option(help="Precision to run in; bfloat16 halves the memory.")]
 _CALIB = "Rows from calib-data, or - for a pipe."
 
@@ -88,9 +80,7 @@ def prune(
     max_params: MaxParams = None,
     calib: Annotated[str | None, _option("FILE", f"{_CALIB} Measures and repairs the cut.")] = None,
     no_repair: Annotated[bool, typer.Option("--no-repair", help="Change no weight.")] = False,
-    max_kl: Annotated[
-        float | None, typer.Option(min=0, metavar="X", help="Fail if held-out KL is above X.")
-    ] = None,
+    max_kl: MaxKl = None,
     no_verify: Annotated[
         bool, typer.Option("--no-verify", help="With --calib, do not reload the output.")
     ] = False,
@@ -102,7 +92,7 @@ def prune(
     dtype: Dtype = Precision.FLOAT32,
     revision: Revision = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan only.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint with fewer layers."""
@@ -169,12 +159,5 @@ def _count(text: str | None) -> int | None:
     return None if text is None else parse_count(text)
 
 
-def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(items, description, total, console=Console(stderr=True), transient=True)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(app, "ckpt-prune", argv, _bar)
+    return command.run(app, "ckpt-prune", argv, bar)

@@ -38,7 +38,7 @@ def llama(tmp_path_factory):
 
 def reference_figures(original, pruned, rows):
     ids = torch.tensor(rows)
-    p, q = (m(input_ids=ids).logits[:, :-1].log_softmax(-1) for m in (original, pruned))
+    p, q = (m(input_ids=ids).logits.log_softmax(-1) for m in (original, pruned))
     return {
         "perplexity": math.exp(pruned(input_ids=ids, labels=ids).loss),
         "reference_perplexity": math.exp(original(input_ids=ids, labels=ids).loss),
@@ -226,7 +226,7 @@ def test_models_that_cannot_be_scored(llama, tmp_path, capsys):
     models.edit_tensors(tmp_path, lambda t: t["model.layers.1.mlp.up_proj.weight"].fill_(math.nan))
     assert "NaN" in run(capsys, "score", tmp_path, "--calib", calib).error()
     edit_config(tmp_path, model_type="granite", attention_bias=True)
-    assert "bias, which is missing" in run(capsys, "score", tmp_path, "--calib", calib).error()
+    assert "are missing" in run(capsys, "score", tmp_path, "--calib", calib).error()
     edit_config(tmp_path, model_type="homemade", auto_map={"AutoModel": "code.Model"})
     assert "never run" in run(capsys, "score", tmp_path, "--calib", calib).error()
 

@@ -46,7 +46,17 @@ def as_portable_int4(folder, version=1):
         records[name.replace("language_model.", "")] = records[name] | {"alias_of": name}
     metadata = {name: json.dumps(record) for name, record in records.items()}
     metadata["tensor_names"] = json.dumps(list(records))
-    metadata["torchao_ckpt_json"] = json.dumps({"format_version": version, "quantized_modules": 8})
+    metadata["torchao_ckpt_json"] = json.dumps(
+        {
+            "format_version": version,
+            "backend": "torchao",
+            "backend_version": "0.18.0",
+            "quantization_type": "int4_weight_only",
+            "compute_dtype": "float32",
+            "profile": "all",
+            "quantized_modules": 8,
+        }
+    )
     save_file(tensors, folder / "model.safetensors", metadata | {"note": "kept"})
     plain = ["model.visual.merger.linear_fc1", "model.language_model.layers.6.mlp.down_proj"]
     settings = {"quant_method": "torchao", "modules_to_not_convert": plain}
@@ -86,7 +96,7 @@ def test_portable_int4_with_aliases(keep_vision, tmp_path):
 def test_newer_format_and_stale_metadata(tmp_path):
     models.save(tmp_path, "qwen3_5")
     as_portable_int4(tmp_path, version=2)
-    with pytest.raises(ToolError, match="upgrade ckpt-prune"):
+    with pytest.raises(ToolError, match="format_version 2"):
         plan(tmp_path, Selection(layers=4))
     models.edit_tensors(tmp_path, lambda tensors: tensors.update({"extra.weight": torch.ones(1)}))
     assert validate(tmp_path).problems == ["the torchao metadata does not describe extra.weight"]

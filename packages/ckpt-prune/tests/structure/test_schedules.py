@@ -6,7 +6,7 @@ import transformers as tf
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ckpt_prune.cuts.remap import UnsupportedCutError, remap_config
-from ckpt_prune.structure.schedules import stated_depth
+from manifest_common.model import facts
 
 LISTS = ("layer_types", "mlp_layer_types", "no_rope_layers")
 
@@ -20,7 +20,7 @@ def test_implicit_lists_are_remapped_or_refused():
         whole = kind()
         config = json.loads(json.dumps(whole.to_dict()))
         config = {key: value for key, value in config.items() if key not in LISTS}
-        depth = stated_depth(config)
+        depth = facts.depth(config)
         if depth is None or depth < 6:
             continue
         keep = [i for i in range(depth) if i not in (0, 3, 4)]

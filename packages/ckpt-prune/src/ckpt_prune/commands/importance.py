@@ -7,7 +7,6 @@ from ckpt_prune.scoring.calibration import count_tokens, usable_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import read_rows
 from manifest_common.disk.files import StrPath
-from manifest_common.model.checkpoint import open_checkpoint
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,12 @@ def score(
     one_stdin(model, calib)
     anatomy = open_prunable(model, revision)
     rows = usable_rows(anatomy, read_rows(calib))
-    if anatomy.checkpoint.source.hub_id:
-        open_checkpoint(anatomy.checkpoint.source)
 
     from ckpt_prune.scoring.influence import boundary_distances
-    from ckpt_prune.scoring.loading import load_stack
+    from ckpt_prune.scoring.states import open_stack
 
-    stack = load_stack(anatomy, device, dtype)
-    distances, depth = boundary_distances(stack, stack.batches(rows)), anatomy.depth
+    distances = boundary_distances(open_stack(anatomy, device, dtype), rows, anatomy.is_generative)
+    depth = anatomy.depth
     ranked = sorted(range(depth), key=lambda i: distances[i][i + 1])
     spans = []
     for length in range(2, depth // 2 + 1):

@@ -87,7 +87,6 @@ def plan(
     job = _prepare(model, selection, calib, keep_vision, max_shard_size, revision)
     if not isinstance(job.wanted, Search):
         return job.draft
-    open_checkpoint(job.anatomy.checkpoint.source)
     return job.decide(repair, device, dtype)[0]
 
 
@@ -140,9 +139,9 @@ def prune(
         if selection.drop_layers is not None:
             options["drop_layers"] = chosen.dropped
         results: dict[str, Any] = chosen.to_json() | {"quality_measured": outcome is not None}
-        if outcome:
+        if outcome and job.split:
             written = out.staging if verify and not report.problems else None
-            results |= _measured(outcome, written, device, dtype)
+            results |= _measured(outcome, job.split, checkpoint, written, device)
             options |= {"repair": repair, "verify": verify, "device": device, "dtype": dtype}
             if max_kl is not None:
                 checks.append(Check.at_most("kl", results["fidelity"]["kl"], max_kl))
@@ -185,17 +184,16 @@ def _prepare(
 
 
 def _measured(
-    outcome: "Outcome", written: StrPath | None, device: str, dtype: str
+    outcome: "Outcome", rows: Split, source: Checkpoint, written: StrPath | None, device: str
 ) -> dict[str, Any]:
-    from ckpt_prune.scoring.search import measure_written
+    from ckpt_prune.scoring.search import figures
+    from ckpt_run import Reference
 
-    quality = outcome.quality
+    found = outcome.quality
     if written is not None:
-        quality = measure_written(Anatomy(open_checkpoint(written)), outcome, device, dtype)
-    fidelity = quality.to_dict()
-    if outcome.reference.perplexity is not None:
-        fidelity["reference_perplexity"] = outcome.reference.perplexity
-    return {"fidelity": fidelity, "scoring": outcome.report}
+        ours = Reference(open_checkpoint(written), device, outcome.task)
+        found = Reference(source, device, outcome.task).measure(rows.held_out, ours.outputs)
+    return {"fidelity": figures(found, "reference_perplexity"), "scoring": outcome.report}
 
 
 def _advise(chosen: Plan, outcome: "Outcome | None") -> None:

@@ -14,6 +14,7 @@ from ckpt_prune.structure.anatomy import Anatomy
 from ckpt_prune.structure.schedules import attends
 from manifest_common.disk.files import StrPath
 from manifest_common.manifest import Check
+from manifest_common.model.facts import size_of
 from manifest_common.model.remote import open_headers
 
 
@@ -109,7 +110,7 @@ def _tables(anatomy: Anatomy) -> Iterator[str]:
     if table is None and not (head and anatomy.is_tied):
         yield "the token embeddings are missing"
     config = anatomy.text_config
-    expected = shapes.size_of(config, "vocab_size"), shapes.size_of(config, "hidden_size", "n_embd")
+    expected = size_of(config, "vocab_size"), size_of(config, "hidden_size", "n_embd")
     for placed in (table, head):
         if placed and placed.shape is not None and not shapes.fits(placed.shape, expected):
             yield shapes.mismatch(placed.name, placed.shape, expected)

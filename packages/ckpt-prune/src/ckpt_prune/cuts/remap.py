@@ -6,16 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpt_prune.structure import config_fields as fields
-from ckpt_prune.structure.schedules import (
-    DEPTH_FIELDS,
-    FULL,
-    Config,
-    attends,
-    is_hybrid,
-    layer_types,
-    spelled_out,
-)
+from ckpt_prune.structure.schedules import FULL, attends, is_hybrid, layer_types, spelled_out
 from manifest_common.errors import ToolError
+from manifest_common.model.facts import DEPTH_FIELDS, Config
 
 Changes = dict[str, Any]
 _REMOVE = object()

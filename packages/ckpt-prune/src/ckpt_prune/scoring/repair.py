@@ -5,8 +5,8 @@ last projection before the gap, and is added to that projection's weight. Gaps a
 order, on the states that the earlier repairs produce, so each also corrects what those left.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ckpt_prune.layer_lists import runs
-from ckpt_prune.scoring.stack import Batch, Stack
+from ckpt_prune.scoring.states import States
+from ckpt_run.running.stack import Stack
 
 # (layer, parameter name inside it) -> a new value, or the dtype in which it is stored.
 Weights = dict[tuple[int, str], Tensor]
@@ -57,54 +58,29 @@ class _Site:
     branch_scale: float  # Granite and MiniCPM scale each branch before adding it
 
 
-def fit_repair(
-    stack: Stack,
-    batches: Sequence[Batch],
-    starts: Sequence[Tensor],
-    shared: int,
-    drop: Sequence[int],
-    stored: Stored,
-) -> Weights:
-    """Return new weights for the layer before each gap. `starts` are the inputs of `shared`."""
-    whole, cut, position = list(starts), list(starts), shared
+def fit_repair(start: States, shared: int, drop: Sequence[int], stored: Stored) -> Weights:
+    """Return new weights for the layer before each gap. `start` is the input of layer `shared`."""
+    stack, whole, cut, position = start.stack, start, start, shared
     repaired: Weights = {}
     for gap in runs(drop):
-        site = _find_site(stack, gap.start - 1, stored)
         kept = range(position, gap.start)
-        before, last = kept[:-1], kept[-1:]
-        moments = _Moments()
-        for i, batch in enumerate(batches):
-            diverged = cut[i] is not whole[i]
-            cut[i] = stack.run(batch, cut[i], before)
-            with _inputs_of(site) as features:
-                output = stack.run(batch, cut[i], last)
-            if diverged:
-                whole[i] = stack.run(batch, whole[i], range(position, gap.stop))
-            else:
-                whole[i] = stack.run(batch, output, gap)
-            if site is not None:
-                moments.add(_as_seen(site, features[0]), whole[i], output)
-        weights = {} if site is None else _fold(site, moments, stored)
-        repaired |= weights
+        before, last = cut.through(kept[:-1]), kept[-1:]
+        if whole is cut:
+            whole = before.through([*last, *gap])
+        else:
+            whole = whole.through(range(position, gap.stop))
+        if site := _find_site(stack, gap.start - 1, stored):
+            repaired |= _fold(site, _moments(site, before, whole), stored)
         if gap.stop <= max(drop):
-            with substituted(stack, weights):
-                cut = [stack.run(b, hidden, last) for b, hidden in zip(batches, cut, strict=True)]
+            with substituted(stack, repaired):
+                cut = before.through(last)
         position = gap.stop
     return repaired
 
 
-@contextmanager
-def substituted(stack: Stack, weights: Weights) -> Iterator[None]:
-    """Run the model with some of its weights replaced."""
-    parameters = {key: stack.layers[key[0]].get_parameter(key[1]) for key in weights}
-    originals = {key: parameter.data for key, parameter in parameters.items()}
-    for key, parameter in parameters.items():
-        parameter.data = weights[key].to(parameter.data)
-    try:
-        yield
-    finally:
-        for key, parameter in parameters.items():
-            parameter.data = originals[key]
+def substituted(stack: Stack, weights: Weights) -> AbstractContextManager[None]:
+    named = {f"{stack.paths[index]}.{name}": value for (index, name), value in weights.items()}
+    return stack.streamed.replacing(named)
 
 
 class _Moments:
@@ -140,7 +116,7 @@ class _Moments:
 def _find_site(stack: Stack, index: int, stored: Stored) -> _Site | None:
     if index < 0:
         return None
-    layer = stack.layers[index]
+    layer = stack.streamed.load(stack.paths[index])
     modules = dict(layer.named_modules())
     for name in PROJECTIONS:
         if name in modules and (index, f"{name}.weight") in stored:
@@ -151,14 +127,13 @@ def _find_site(stack: Stack, index: int, stored: Stored) -> _Site | None:
     return None
 
 
-@contextmanager
-def _inputs_of(site: _Site | None) -> Iterator[list[Tensor]]:
-    seen: list[Tensor] = []
-    if site is None:
-        yield seen
-        return
-    with site.projection.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
-        yield seen
+def _moments(site: _Site, inputs: States, targets: States) -> _Moments:
+    moments, seen = _Moments(), []
+    for (batch, hidden), (_, target) in zip(inputs, targets, strict=True):
+        with site.projection.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            output = inputs.stack.run(batch, hidden, [site.index])
+        moments.add(_as_seen(site, seen.pop()), target, output)
+    return moments
 
 
 def _as_seen(site: _Site, features: Tensor) -> Tensor:

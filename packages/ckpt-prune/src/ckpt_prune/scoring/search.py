@@ -1,4 +1,4 @@
-"""Choose a cut, repair it, and measure it: before it is written, and again afterwards."""
+"""Choose a cut and repair it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,14 +8,15 @@ import torch
 
 from ckpt_prune.cuts.candidates import Drop, propose
 from ckpt_prune.cuts.selection import Search
-from ckpt_prune.scoring.calibration import Split, Tokens, count_tokens
+from ckpt_prune.scoring.calibration import Split, count_tokens
 from ckpt_prune.scoring.influence import boundary_distances
-from ckpt_prune.scoring.judge import Judge, compare
-from ckpt_prune.scoring.loading import load_stack
-from ckpt_prune.scoring.quality import Quality
+from ckpt_prune.scoring.judge import Judge
 from ckpt_prune.scoring.repair import Stored, Weights, fit_repair, substituted
-from ckpt_prune.scoring.stack import Stack
+from ckpt_prune.scoring.states import States, open_stack
 from ckpt_prune.structure.anatomy import Anatomy
+from ckpt_run.measuring.fidelity import Fidelity, Task
+from ckpt_run.running.stack import Stack
+from manifest_common import Row
 from manifest_common.terminal import console
 
 # The best cut before repair is not always the best after it.
@@ -28,12 +29,12 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 class _Trial:
     drop: Drop
     method: str
-    unrepaired: Quality
-    repaired: Quality | None = None
+    unrepaired: Fidelity
+    repaired: Fidelity | None = None
     weights: Weights | None = None  # set only if they help
 
     @property
-    def quality(self) -> Quality:
+    def quality(self) -> Fidelity:
         return self.repaired if self.repaired and self.weights else self.unrepaired
 
 
@@ -43,11 +44,9 @@ class Outcome:
 
     dropped: Drop
     replaced: dict[str, bytes]
-    quality: Quality
-    reference: Quality
+    quality: Fidelity
+    task: Task
     report: dict[str, Any]
-    held_out: Sequence[Tokens]
-    reference_states: Sequence[torch.Tensor]
 
 
 @torch.no_grad()
@@ -55,22 +54,23 @@ def find_cut(
     anatomy: Anatomy, wanted: Drop | Search, rows: Split, repair: bool, device: str, dtype: str
 ) -> Outcome:
     """Settle which layers go, and what to fold into the ones before them."""
-    stack = load_stack(anatomy, device, dtype)
+    stack = open_stack(anatomy, device, dtype)
+    task: Task = "causal" if anatomy.is_generative else "hidden"
     if isinstance(wanted, Search):
-        distances = boundary_distances(stack, stack.batches(rows.ranking))
+        distances = boundary_distances(stack, rows.ranking, anatomy.is_generative)
         proposals = propose(distances, wanted.count, wanted.allowed)
     else:
         proposals = {wanted: "position"}
     shared = max(0, min(drop[0] for drop in proposals) - 1)
-    judge = Judge(stack, stack.batches(rows.held_out), shared)
+    judge = Judge(stack, rows.held_out, task, shared)
     trials = [
         _Trial(drop, method, judge.quality(drop))
         for drop, method in console.track(proposals.items(), "Judging cuts", len(proposals))
     ]
-    trials.sort(key=lambda trial: trial.unrepaired.harm)
+    trials.sort(key=lambda trial: trial.unrepaired.loss)
     if repair:
         _repair(stack, judge, trials[:FINALISTS], rows.fit, _stored_types(anatomy))
-    best = min(trials, key=lambda trial: trial.quality.harm)
+    best = min(trials, key=lambda trial: trial.quality.loss)
     replaced = {
         f"{anatomy.prefix}.{index}.{name}": value.view(torch.uint8).numpy().tobytes()
         for (index, name), value in (best.weights or {}).items()
@@ -79,39 +79,30 @@ def find_cut(
         "method": best.method,
         "fit_tokens": count_tokens(rows.fit),
         "held_out_tokens": count_tokens(rows.held_out),
-        "unrepaired": best.unrepaired.to_dict(),
+        "unrepaired": figures(best.unrepaired),
         "repair": _verdict(best, repair),
         "repaired_tensors": sorted(replaced),
         "candidates": [_describe(trial) for trial in trials],
     }
-    whole = judge.quality(())
-    return Outcome(best.drop, replaced, best.quality, whole, report, rows.held_out, judge.reference)
+    return Outcome(best.drop, replaced, best.quality, task, report)
 
 
-@torch.no_grad()
-def measure_written(written: Anatomy, outcome: Outcome, device: str, dtype: str) -> Quality:
-    """Load the output as its users will, and measure it on the held-out rows."""
-    stack = load_stack(written, device, dtype)
-    batches = stack.batches(outcome.held_out)
-    states = [stack.run(batch, batch.embedded, range(written.depth)) for batch in batches]
-    # The final norm and head are the input's own, so they serve for both sets of states.
-    return compare(stack, batches, outcome.reference_states, states)
+def figures(found: Fidelity, *more: str) -> dict[str, float]:
+    names = ("perplexity", "kl", "top1", "cosine", *more)
+    return {name: value for name, value in found.to_dict().items() if name in names}
 
 
 def _repair(
-    stack: Stack, judge: Judge, trials: Sequence[_Trial], rows: Sequence[Tokens], stored: Stored
+    stack: Stack, judge: Judge, trials: Sequence[_Trial], rows: Sequence[Row], stored: Stored
 ) -> None:
-    batches = stack.batches(rows)
     shared = max(0, min(trial.drop[0] for trial in trials) - 1)
-    starts = [
-        stack.run(batch, batch.embedded, range(shared))
-        for batch in console.track(batches, "Reading rows", len(batches))
-    ]
+    start = States.embed(stack, rows).through(console.track(range(shared), "Reading rows", shared))
     for trial in console.track(trials, "Repairing", len(trials)):
-        if weights := fit_repair(stack, batches, starts, shared, trial.drop, stored):
+        if weights := fit_repair(start, shared, trial.drop, stored):
             with substituted(stack, weights):
-                trial.repaired = judge.quality(trial.drop)
-            if trial.repaired.improves_on(trial.unrepaired):
+                trial.repaired = new = judge.quality(trial.drop)
+            old = trial.unrepaired
+            if new.loss < old.loss and (new.perplexity or 0) <= (old.perplexity or 0):
                 trial.weights = weights
 
 
@@ -135,6 +126,6 @@ def _describe(trial: _Trial) -> dict[str, Any]:
     return {
         "layers": list(trial.drop),
         "method": trial.method,
-        "unrepaired": trial.unrepaired.to_dict(),
-        "repaired": trial.repaired and trial.repaired.to_dict(),
+        "unrepaired": figures(trial.unrepaired),
+        "repaired": trial.repaired and figures(trial.repaired),
     }

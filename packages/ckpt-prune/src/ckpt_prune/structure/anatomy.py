@@ -12,8 +12,9 @@ from typing import Any
 from ckpt_prune.layer_lists import MAX_LAYERS
 from ckpt_prune.structure import quantized
 from ckpt_prune.structure.config_fields import MTP_COUNTS, require_well_formed
-from ckpt_prune.structure.schedules import layer_types, stated_depth
+from ckpt_prune.structure.schedules import layer_types
 from manifest_common.errors import ToolError
+from manifest_common.model import facts
 from manifest_common.model.checkpoint import Checkpoint
 from manifest_common.model.headers import TensorInfo
 
@@ -93,7 +94,7 @@ class Anatomy:
         self.family = self.text_config.get("model_type") or ""
         self.prefix = _find_stack(checkpoint)  # such as "model.layers"
         self.root = self.prefix[: self.prefix.rfind(".") + 1]  # such as "model."
-        self.stated_depth = stated_depth(self.text_config)
+        self.stated_depth = facts.depth(self.text_config)
         self.tensors = [self._place(tensor) for tensor in checkpoint.tensors.values()]
         self.depth = 1 + max((p.layer for p in self.tensors if p.layer is not None), default=-1)
         if not 0 < self.depth <= MAX_LAYERS:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from manifest_common.disk.files import parse_json_object
+from ckpt_run.format.metadata import KEY, json_value, read_info
+from ckpt_run.format.records import NAMES_KEY
 from manifest_common.errors import ToolError
 from manifest_common.model.checkpoint import Checkpoint
 from manifest_common.model.headers import TensorInfo
@@ -14,9 +15,6 @@ from manifest_common.model.headers import TensorInfo
 Rename = Callable[[str], str | None]
 
 SUPPORTED = ("torchao", "fp8")
-_NAME_LIST = "tensor_names"
-_SUMMARY = "torchao_ckpt_json"
-_SUMMARY_VERSION = 1
 _LINKS = ("alias_of", "tied_to")
 
 _TORCHAO_PART = re.compile(
@@ -36,7 +34,7 @@ def method(checkpoint: Checkpoint) -> str | None:
             return "mlx"
         if settings := scope.get("quantization_config"):
             return str(settings.get("quant_method", "an unnamed method"))
-    return "torchao" if _NAME_LIST in checkpoint.metadata else None
+    return "torchao" if NAMES_KEY in checkpoint.metadata else None
 
 
 def parameter_of(
@@ -61,17 +59,9 @@ def parameter_of(
 
 def listed_names(checkpoint: Checkpoint) -> list[str] | None:
     """Return torchao's list of parameters, from all shards, if there is one."""
-    texts = dict.fromkeys(h.metadata.get(_NAME_LIST) for h in checkpoint.headers.values())
-    names: list[str] = []
-    for text in filter(None, texts):
-        try:
-            listed = json.loads(text)
-        except (ValueError, RecursionError):
-            listed = None
-        if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
-            raise ToolError(f"{checkpoint.source.name}: {_NAME_LIST} is not a JSON list of names")
-        names += listed
-    return list(dict.fromkeys(names)) if names else None
+    shards = {h.metadata.get(NAMES_KEY): h.metadata for h in checkpoint.headers.values()}
+    lists = (json_value(metadata, NAMES_KEY, list) for text, metadata in shards.items() if text)
+    return list(dict.fromkeys(str(name) for names in lists for name in names)) or None
 
 
 def remap_metadata(checkpoint: Checkpoint, rename: Rename) -> dict[str, str]:
@@ -81,18 +71,11 @@ def remap_metadata(checkpoint: Checkpoint, rename: Rename) -> dict[str, str]:
         records = _remap_records(checkpoint, names, rename)
         stale = set(map(rename, names))
         metadata = {key: value for key, value in metadata.items() if key not in stale} | records
-        metadata[_NAME_LIST] = json.dumps(list(records))
-    if _SUMMARY in metadata:
-        summary = parse_json_object(metadata[_SUMMARY], f"{checkpoint.source.name}: {_SUMMARY}")
-        if summary.get("format_version") != _SUMMARY_VERSION:
-            raise ToolError(
-                f"{checkpoint.source.name} has torchao-ckpt format {summary.get('format_version')}"
-                f", and this release reads {_SUMMARY_VERSION}; upgrade ckpt-prune"
-            )
-        if isinstance(summary.get("quantized_modules"), int):
-            cut = [name for name in checkpoint.tensors if rename(name) is None]
-            summary["quantized_modules"] -= sum(name.endswith("_qdata") for name in cut)
-        metadata[_SUMMARY] = json.dumps(summary)
+        metadata[NAMES_KEY] = json.dumps(list(records))
+    if KEY in metadata:
+        cut = sum(name.endswith("_qdata") for name in checkpoint.tensors if rename(name) is None)
+        left = {"quantized_modules": read_info(metadata).quantized_modules - cut}
+        metadata[KEY] = json.dumps(json_value(metadata, KEY, dict) | left)
     return metadata
 
 
@@ -117,8 +100,8 @@ def is_link(metadata: Mapping[str, str], name: str) -> bool:
     return any(key in _record(metadata, name) for key in _LINKS)
 
 
-def _record(metadata: Mapping[str, str], name: str) -> dict[str, Any]:
-    return parse_json_object(metadata.get(name, "{}"), f"the metadata of {name}")
+def _record(metadata: Mapping[str, str], name: str) -> Any:
+    return json_value(metadata, name, dict) if name in metadata else {}
 
 
 def remap_settings(settings: Any, rename: Rename) -> Any:

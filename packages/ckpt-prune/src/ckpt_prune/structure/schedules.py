@@ -4,14 +4,14 @@ transformers derives some per-layer lists from the layer's number when a config 
 Renumbering would silently change those layers, so the lists are spelled out before a cut.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-Config = Mapping[str, Any]
+from manifest_common.model.facts import Config
+
 Rule = Callable[[Config, int], Any]
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-DEPTH_FIELDS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # Layers that carry a recurrent or convolutional state instead of keys and values.
 RECURRENT = frozenset({LINEAR, "mamba", "conv", "recurrent"})
 _PATTERN_LETTERS = {"M": LINEAR, "*": FULL, "E": "moe", "-": "mlp"}
@@ -83,14 +83,6 @@ IMPLIED_FIELDS: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"num_dense_layers": 2},
     "recurrent_gemma": {"block_types": ["recurrent", "recurrent", "attention"]},
 }
-
-
-def stated_depth(config: Config) -> int | None:
-    """Return the number of layers that the config declares, if it does."""
-    for field in DEPTH_FIELDS:
-        if type(config.get(field)) is int:
-            return int(config[field])
-    return None
 
 
 def spelled_out(config: Config, depth: int) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """The tensors that a config calls for, in the families whose layout is known."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
 
 from ckpt_prune.structure.anatomy import Anatomy, Part
-from ckpt_prune.structure.schedules import LINEAR, Config, spelled_out
+from ckpt_prune.structure.schedules import LINEAR, spelled_out
+from manifest_common.model.facts import Config, size_of
 
 Shape = tuple[int | None, ...]  # None where the config leaves a size to the family's default
 
@@ -92,10 +94,6 @@ def mismatch(name: str, shape: tuple[int, ...], expected: Shape) -> str:
     return f"{name} has shape {list(shape)}, and the config calls for [{wanted}]"
 
 
-def size_of(config: Config, *names: str) -> int | None:
-    return next((config[name] for name in names if type(config.get(name)) is int), None)
-
-
 def _odd_ones_out(prefix: str, layers: dict[int, dict[str, tuple[int, ...]]]) -> Iterator[str]:
     """Blame the layers that differ from most of those like them."""
     for name in dict.fromkeys(name for tensors in layers.values() for name in tensors):
@@ -149,12 +147,7 @@ def _has_experts(config: Config, index: int) -> bool:
 
 
 def _times(*sizes: int | None) -> int | None:
-    product = 1
-    for size in sizes:
-        if size is None:
-            return None
-        product *= size
-    return product
+    return None if None in sizes else math.prod(size or 0 for size in sizes)
 
 
 def _expected_shapes(config: Config) -> dict[str, Shape]:
