@@ -85,7 +85,7 @@ def tokenizer():
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    text = files("coreml_export_llm").joinpath("sample.txt").read_text("utf-8")
+    text = files("coreml_export_llm.source").joinpath("sample.txt").read_text("utf-8")
     made.train_from_iterator([text], trainer)
     made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return made

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,7 +75,7 @@ class Matrix:
     transposed: bool = False
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, weight: QuantizedWeight) -> Matrix:
+    def of(cls, checkpoint: Checkpoint, weight: QuantizedWeight) -> Self:
         if weight.scheme.tile_packed:
             raise ToolError(
                 f"{weight.name} is tile-packed int4, which only a CUDA GPU of compute capability "

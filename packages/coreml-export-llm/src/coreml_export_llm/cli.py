@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from ckpt_run import flags
 from coreml_export_llm.options import (
     Backend,
     ComputeUnits,
@@ -34,7 +35,6 @@ BackendOption = Annotated[
     Backend, Option(help="torch simulates Core ML anywhere; coreml is Apple's runtime, on macOS.")
 ]
 UnitsOption = Annotated[ComputeUnits, Option(help="What --backend coreml may run on.")]
-JsonOption = Annotated[bool, Option("--json", help="Print JSON even on a terminal.")]
 ZipOption = Annotated[bool, Option("--zip", help="Also write the bundle as <folder>.zip.")]
 
 
@@ -46,10 +46,7 @@ ZipOption = Annotated[bool, Option("--zip", help="Also write the bundle as <fold
     )
 )
 def export(
-    model: Annotated[
-        str,
-        Argument(metavar="MODEL", help="A Hub id, a checkpoint folder or file, or - for a pipe."),
-    ],
+    model: flags.Model,
     output: Annotated[
         str | None, Option("-o", "--output", metavar="DIR", help="The bundle folder to write.")
     ] = None,
@@ -94,12 +91,12 @@ def export(
         str | None, Option(metavar="ID", help="The Hub id to record. Default: from the lineage.")
     ] = None,
     runtime: Annotated[str, Option(help="The value of `runtime` in metadata.json.")] = "coreml",
-    revision: Annotated[str | None, Option(help="A Hub branch, tag or commit.")] = None,
+    revision: flags.Revision = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print sizes and memory; write nothing.")
     ] = False,
-    force: Annotated[bool, Option("--force", help="Replace an existing bundle.")] = False,
-    as_json: JsonOption = False,
+    force: flags.Force = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Write a model as a Core ML bundle, and check it against transformers."""
     options = ExportOptions(
@@ -189,7 +186,7 @@ def compile_(
     force: Annotated[
         bool, Option("--force", help="Replace a zip that export did not write.")
     ] = False,
-    as_json: JsonOption = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Add the compiled .mlmodelc to a bundle. Needs a Mac with Xcode."""
     from coreml_export_llm.bundle.compiling import compile_bundle
@@ -225,12 +222,5 @@ def _summary(manifest: Manifest) -> dict[str, object]:
     return summary
 
 
-def _bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(items, description, total, console=Console(stderr=True), transient=True)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(app, "coreml-export-llm", argv, _bar)
+    return command.run(app, "coreml-export-llm", argv, flags.bar)

@@ -182,7 +182,7 @@ def test_an_existing_output_is_safe(run, editable, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("coreml_export_llm.commands.exporting.write_tokenizer", full)
+        patch.setattr("coreml_export_llm.bundle.contents.write_tokenizer", full)
         run("export", editable, "-o", "b", *QUICK, "--force").refused("disk is full")
     verify("b")
     for mine in (Path("b/notes.txt"), Path("b/tokenizer/notes.txt")):

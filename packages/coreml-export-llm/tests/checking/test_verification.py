@@ -125,7 +125,7 @@ def test_configs_that_only_transformers_minds(run, editable, monkeypatch):
     assert run("export", editable, "-o", "a", "--context", 16).code == 0
     models.edit_config(editable, rms_norm_eps=1)
     monkeypatch.setattr("coreml_export_llm.commands.exporting.measure_peaks", None)
-    run("export", editable, "-o", "b").refused("config.json", "rms_norm_eps", "--no-verify")
+    run("export", editable, "-o", "b").refused("config.json", "rms_norm_eps")
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="Apple's runtime is here")

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import transformers
 
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm import ExportOptions, Sampling, export, generate
-from coreml_export_llm.commands.generation import _decode, encode_prompt, pick
+from coreml_export_llm.commands.generation import encode_prompt, pick
+from manifest_common.model.source import ModelSource
 
 
 def greedy(model, ids, count):
@@ -54,7 +56,7 @@ def test_a_prompt_past_the_query_bound_and_an_answer_past_the_rope_switch(name, 
 
 def test_the_template_gives_one_bos_and_leaves_the_prompt_as_text(llama):
     prompt = "{{ 7 * 7 }} {% raw %}"
-    ids = encode_prompt(llama, models.tokenizer(), prompt, "Be brief.", chat=True)
+    ids = encode_prompt(ModelTokenizer(ModelSource(llama)), prompt, "Be brief.", chat=True)
     assert ids == chat_ids(llama, ("system", "Be brief."), ("user", prompt))
     assert ids.count(1) == 1 and prompt in models.tokenizer().decode(ids)
 
@@ -101,10 +103,11 @@ def test_sampled_frequencies(sampling, shares):
     np.testing.assert_allclose(counts / 2000, shares, atol=0.03)
 
 
-def test_a_character_that_spans_tokens_is_streamed_whole():
+def test_a_character_that_spans_tokens_is_streamed_whole(llama_bundle, monkeypatch):
     tokenizer = models.tokenizer()
     ids = tokenizer.encode("a 🌊 b", add_special_tokens=False).ids
-    pieces = list(_decode(tokenizer, tokenizer.encode("海海").ids, ids))
+    monkeypatch.setattr("coreml_export_llm.commands.generation._continue", lambda *_: ids)
+    pieces = list(generate(llama_bundle, "海海", chat=False))
     assert "".join(pieces) == "a 🌊 b" and 1 < len(pieces) < len(ids)
 
 

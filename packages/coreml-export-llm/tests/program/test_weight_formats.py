@@ -58,7 +58,13 @@ def quantize(folder, kind, *, table=False, scale_type=torch.float16, zero_point=
         tensors[f"{module}._weight_scale"] = scale if own == "int4" else scale.float()
         if own != "float8":
             tensors[f"{module}._weight_zero_point"] = zero
-        metadata[name] = json.dumps({"_type": record})
+        metadata[name] = json.dumps(
+            {
+                "_type": record,
+                "_data": {"block_size": [1, columns // shape[1]]},
+                "_tensor_data_names": ["qdata", "scale", *["zero_point"] * (own != "float8")],
+            }
+        )
         groups = data.float().view(*shape, -1) - zero[..., None]
         dense[name] = (groups * scale.float()[..., None]).view(rows, columns)
         parts[module.removeprefix("model.").replace(".", "_") + "_weight"] = (data, scale, zero)
@@ -148,11 +154,14 @@ def test_unknown_quantized_formats_are_refused_by_name(run, editable):
     quantize(editable, "int4")
     file = editable / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    record = {"model.layers.0.self_attn.q_proj.weight": '{"_type": "Int4TilePackedTo4dTensor"}'}
-    save_file(tensors, file, record)
-    run("export", editable, "-o", "b").refused("q_proj", "Int4TilePackedTo4dTensor", "dequantize")
+    save_file(
+        tensors,
+        file,
+        {n.replace("_weight_qdata", "weight"): '{"_type": "NF4Tensor"}' for n in tensors},
+    )
+    run("export", editable, "-o", "b").refused("_proj", "NF4Tensor")
     save_file(tensors, file, {"torchao_ckpt_json": '{"format_version": 2}'})
-    run("export", editable, "-o", "b").refused("format 2", "upgrade")
+    run("export", editable, "-o", "b").refused("format_version 2", "upgrade")
     models.edit_config(editable, quantization_config={"quant_method": "awq"})
     run("export", editable, "-o", "b").refused("awq")
 

@@ -60,6 +60,7 @@ def test_a_config_that_cannot_be_honoured(run, editable, fields, words):
 
 # Fields of transformers' config classes that play no part in inference on text.
 INERT = {
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
     *("initializer_range", "use_cache", "attention_dropout", "pretraining_tp", "resid_pdrop"),
     *("embd_pdrop", "attn_pdrop", "reorder_and_upcast_attn", "summary_type", "summary_use_proj"),
     *("summary_activation", "summary_proj_to_labels", "summary_first_dropout"),
@@ -74,7 +75,7 @@ def test_the_table_knows_each_of_transformers_fields_and_defaults(model_type):
     }
     inherited = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     for field in dataclasses.fields(transformers.CONFIG_MAPPING[model_type]):
-        if field.name in ours and not field.name.endswith("_token_id"):
+        if field.name in ours:
             assert ours[field.name] == field.default, field.name
         else:
             assert field.name in {*ours, *families.NEUTRAL_VALUES, *INERT, *inherited}
@@ -107,7 +108,7 @@ def test_weights_that_float16_cannot_hold(run, editable, value):
 
 def test_missing_or_damaged_side_files(run, editable):
     (editable / "tokenizer.json").write_text("{}")
-    run("export", editable, "-o", "b").refused("tokenizer.json", "not a valid tokenizer")
+    run("export", editable, "-o", "b").refused("cannot load the tokenizer")
     (editable / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
     run("export", editable, "-o", "b").refused("git lfs pull")
     (editable / "tokenizer.json").unlink()

@@ -1,22 +1,27 @@
-"""The files around the package: ``metadata.json``, and the archive of a whole bundle."""
+"""The files around the package: ``metadata.json``, the tokenizer and the zip."""
 
 from __future__ import annotations
 
+import json
 import shutil
 import zipfile
 from pathlib import Path
 from typing import Any
 
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm.program.export_plan import Plan
 from coreml_export_llm.program.interfaces import OUTPUT
 from coreml_run.mlpackage import metadata as keys
 from manifest_common.disk.hashing import list_files
+from manifest_common.model.layout import CONFIG, TOKENIZER_FILES
+from manifest_common.model.shards import copy_files
 
 KIND = "bundle"
 ZIP_KIND = "bundle-zip"
 METADATA = "metadata.json"
 TOKENIZER_DIR = "tokenizer"
 README = "README.md"
+_DECODER = "token_decoder.json"
 
 
 def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[str, Any]:
@@ -37,7 +42,7 @@ def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[
         "state_names": list(signature.states),
         "output_name": OUTPUT,
         "logits_width": plan.arch.vocab,
-        "vocab_size": max(plan.tokenizer.get_vocab().values()) + 1,
+        "vocab_size": plan.tokenizer.vocab_size,
         "tokenizer_dir": TOKENIZER_DIR,
         "bos_token_id": plan.special.bos,
         "eos_token_ids": list(plan.special.eos),
@@ -58,6 +63,16 @@ def package_metadata(plan: Plan, model_id: str) -> dict[str, str]:
         keys.PAD_ID: plan.special.pad,
     }
     return {key: str(value) for key, value in values.items() if value is not None}
+
+
+def write_tokenizer(tokenizer: ModelTokenizer, folder: Path) -> None:
+    folder.mkdir()
+    # swift-transformers reads config.json beside a tokenizer that it loads from a folder.
+    copy_files(tokenizer.source, tokenizer.source.side_files((*TOKENIZER_FILES, CONFIG)), folder)
+    if not (folder / "tokenizer.json").exists():
+        (folder / "tokenizer.json").write_bytes(tokenizer.backend.to_str().encode())
+    tokens = dict(sorted((index, token) for token, index in tokenizer.backend.get_vocab().items()))
+    (folder / _DECODER).write_bytes(json.dumps(tokens, ensure_ascii=False).encode() + b"\n")
 
 
 def zip_path(bundle: Path) -> Path:

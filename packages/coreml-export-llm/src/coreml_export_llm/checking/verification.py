@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 import coreml_run
+from ckpt_run.measuring.fidelity import Stream
+from ckpt_run.measuring.reference import Reference
 from ckpt_run.metrics import LogitMetrics
-from coreml_export_llm.checking.reference import reference_logits
+from ckpt_run.weights import Floats
 from coreml_export_llm.options import ExportOptions
 from coreml_export_llm.program.export_plan import Plan
 from coreml_export_llm.program.interfaces import OUTPUT
-from coreml_export_llm.source.matrices import Floats
-from manifest_common import Check
+from manifest_common import Check, Row
 from manifest_common.terminal import console
 
 _STEPS = 8
@@ -48,12 +49,13 @@ class Fidelity:
 def verify_package(
     package: Path, plan: Plan, rows: list[list[int]], options: ExportOptions
 ) -> Fidelity:
-    references = reference_logits(plan, rows)
+    given = [Row(row, [1] * len(row)) for row in rows]
+    references = Stream(Reference(plan.checkpoint, task="causal").outputs(given))
     model = coreml_run.load(package, backend=options.backend, compute_units=options.compute_units)
     overall = LogitMetrics()
     phases: dict[str, LogitMetrics] = defaultdict(LogitMetrics)
     for index in console.track(range(len(rows)), "Running the package"):
-        row, reference = rows[index], references[index]
+        row, reference = rows[index], references.take(len(rows[index]))
         calls = (
             _cached(model, plan, row) if plan.signature.states else _padded(model, plan, row, index)
         )

@@ -18,7 +18,6 @@ from coreml_export_llm.program.assembly import build_program
 from coreml_export_llm.program.compression import weight_error
 from coreml_export_llm.program.export_plan import Plan, bundle_name, make_plan, read_model
 from coreml_export_llm.source import samples
-from coreml_export_llm.source.tokenizer import write_tokenizer
 from coreml_run.mlpackage.layout import is_bundle_folder
 from coreml_run.mlpackage.saving import save_spec
 from manifest_common import Check, Manifest, Output, UsageError, read_rows
@@ -134,9 +133,9 @@ def _rows_to_check(plan: Plan, options: ExportOptions, data: Rows | None) -> lis
         return []
     rows = plan.rows_to_check(options.verify_tokens, data)
     memory.require(plan.verification_memory(rows))
-    from coreml_export_llm.checking.reference import reference_config
+    from ckpt_run.running.skeleton import read_config
 
-    reference_config(plan)
+    read_config(plan.checkpoint)
     if data is not None and len(rows) < len(data):
         console.note(f"Checking on {len(rows)} evenly spaced rows of the {len(data):,}.")
     longest = max(map(len, rows))
@@ -150,7 +149,7 @@ def _rows_to_check(plan: Plan, options: ExportOptions, data: Rows | None) -> lis
 
 def _rescale(plan: Plan, calib: Rows | None) -> tuple[Plan, dict[str, Any]]:
     arch = plan.arch
-    rows = samples.probe_rows(plan.tokenizer, arch.vocab, plan.signature.context, calib)
+    rows = samples.probe_rows(plan.tokenizer.backend, arch.vocab, plan.signature.context, calib)
     peaks = measure_peaks(arch, plan.tensors, console.track(rows, "Measuring activations"))
     scales = choose_scales(arch, peaks)
     if scales != unscaled(arch):
@@ -187,7 +186,7 @@ def _write(plan: Plan, folder: Path, name: str, model_id: str, runtime: str) -> 
     save_spec(program.spec, package, program.weights)
     if rounded := sum(conversion.rounded_scales for conversion in program.conversions):
         console.note(f"The scales of {rounded} matrices do not fit float16, and are rounded to it.")
-    write_tokenizer(plan.checkpoint.source, plan.tokenizer, folder / contents.TOKENIZER_DIR)
+    contents.write_tokenizer(plan.tokenizer, folder / contents.TOKENIZER_DIR)
     metadata = contents.bundle_metadata(plan, name, model_id, runtime)
     write_json(folder / contents.METADATA, metadata)
     (folder / contents.README).write_bytes(bundle_readme(metadata).encode())

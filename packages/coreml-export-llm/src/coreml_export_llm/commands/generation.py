@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 import coreml_run
+from ckpt_run.tokenizer.chat import load_template
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm.options import Backend, ComputeUnits, Sampling
-from coreml_export_llm.source.tokenizer import load_tokenizer, read_settings
 from manifest_common import ToolError, UsageError
 from manifest_common.artifacts.inputs import resolve_path
-from manifest_common.disk.files import StrPath, member, read_json_object
+from manifest_common.disk.files import StrPath
+from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
 
 _METADATA: Mapping[str, Any] = {
@@ -44,8 +45,8 @@ def generate(
     for key, kind in _METADATA.items():
         if not isinstance(found.metadata.get(key), kind):
             raise ToolError(f"{found.path}/metadata.json has no valid {key}; export it again")
-    tokenizer = load_tokenizer(found.tokenizer_dir)
-    ids = encode_prompt(found.tokenizer_dir, tokenizer, prompt, system, chat)
+    tokenizer = ModelTokenizer(ModelSource(found.tokenizer_dir))
+    ids = encode_prompt(tokenizer, prompt, system, chat)
     context = found.metadata["sequence_length"]
     if not ids:
         raise UsageError("the prompt is empty")
@@ -56,46 +57,37 @@ def generate(
         )
     model = coreml_run.load(found.path, backend=backend, compute_units=compute_units)
     session = coreml_run.Session(model)
-    return _decode(tokenizer, ids, _continue(session, found.metadata, ids, sampling or Sampling()))
+    tokens = _continue(session, found.metadata, ids, sampling or Sampling())
+    return _pieces(tokenizer, ids, tokens)
+
+
+def _pieces(tokenizer: ModelTokenizer, prompt: list[int], tokens: Iterator[int]) -> Iterator[str]:
+    stream, held = DecodeStream(prompt, skip_special_tokens=True), []
+    for token in tokens:
+        held.append(token)
+        if piece := stream.step(tokenizer.backend, token):
+            held.clear()
+            yield piece
+    if rest := tokenizer.backend.decode(held):  # the answer ends inside a character
+        yield rest
 
 
 def encode_prompt(
-    folder: Path, tokenizer: Tokenizer, prompt: str, system: str | None, chat: bool
+    tokenizer: ModelTokenizer, prompt: str, system: str | None, chat: bool
 ) -> list[int]:
     try:
         f"{system}{prompt}".encode()
     except UnicodeEncodeError:
         raise UsageError("the prompt is not valid UTF-8; check the terminal's encoding") from None
-    settings = read_settings(folder)
-    template = _chat_template(folder, settings) if chat else None
+    template = load_template(tokenizer) if chat else None
     if template is None:
         if system is not None:
             raise UsageError("--system needs a chat template, and none is in use")
-        return list(tokenizer.encode(prompt).ids)
-    from transformers.utils.chat_template_utils import render_jinja_template  # a Jinja sandbox
-
+        return list(tokenizer.backend.encode(prompt).ids)
     messages = [{"role": "system", "content": system}] if system is not None else []
     messages.append({"role": "user", "content": prompt})
-    tokens = {key: value for key, value in settings.items() if key.endswith("_token")}
-    try:
-        (text,), _ = render_jinja_template(
-            [messages], chat_template=template, add_generation_prompt=True, **tokens
-        )
-    except Exception as error:  # a template can raise whatever its expressions do
-        raise ToolError(f"the chat template failed: {error}; --raw skips it") from error
-    # The template writes its own BOS.
-    return list(tokenizer.encode(text, add_special_tokens=False).ids)
-
-
-def _chat_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    if (path := member(folder, "chat_template.jinja")).is_file():
-        return path.read_text("utf-8-sig")
-    template = settings.get("chat_template")
-    if template is None and (path := member(folder, "chat_template.json")).is_file():
-        template = read_json_object(path).get("chat_template")
-    if isinstance(template, list):
-        template = next((t.get("template") for t in template if t.get("name") == "default"), None)
-    return template if isinstance(template, str) else None
+    text = template.text(messages, add_generation_prompt=True, today=True)
+    return list(tokenizer.backend.encode(text, add_special_tokens=False).ids)  # it has its own BOS
 
 
 def _continue(
@@ -127,18 +119,3 @@ def pick(logits: NDArray[Any], sampling: Sampling, random: np.random.Generator) 
     weights = np.exp((logits[order].astype(np.float64) - logits.max()) / sampling.temperature)
     kept = np.searchsorted(np.cumsum(weights), sampling.top_p * weights.sum()) + 1
     return int(random.choice(order[:kept], p=weights[:kept] / weights[:kept].sum()))
-
-
-def _decode(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-    """Text as it becomes final: a character can span tokens, and a space can depend on the last."""
-    ids = prompt[-4:]
-    shown = len(tokenizer.decode(ids))
-    text = ""
-    for token in tokens:
-        ids.append(token)
-        text = tokenizer.decode(ids)
-        if len(text) > shown and not text.endswith("\N{REPLACEMENT CHARACTER}"):
-            yield text[shown:]
-            shown = len(text)
-    if text[shown:]:
-        yield text[shown:]

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coreml_export_llm.source.architecture import ACTIVATIONS, Architecture
-from coreml_export_llm.source.matrices import Matrix
-from coreml_export_llm.source.tensors import Tensors
+from coreml_export_llm.source.tensors import Matrix, Tensors
 
 Value = Any  # a MIL variable, or a numpy array when measuring
 

@@ -17,8 +17,7 @@ from coreml_export_llm.network.decoder import Scales, decode
 from coreml_export_llm.network.graph import Graph, Value
 from coreml_export_llm.network.sequence import Sequence
 from coreml_export_llm.source.architecture import Architecture
-from coreml_export_llm.source.matrices import Matrix
-from coreml_export_llm.source.tensors import Tensors
+from coreml_export_llm.source.tensors import Matrix, Tensors
 from manifest_common import ToolError
 
 # Other text will peak higher than the text measured, so a value is rescaled once it comes within

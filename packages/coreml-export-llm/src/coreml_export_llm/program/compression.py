@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpt_run.weights import Floats
 from coreml_export_llm.options import DEFAULT_GROUP_SIZE, ExportOptions, Weights
-from coreml_export_llm.source.matrices import Floats, Matrix
-from coreml_export_llm.source.tensors import Tensors
+from coreml_export_llm.source.tensors import Matrix, Tensors
 from manifest_common import ToolError, UsageError
 
 # These make one value per head, which decides what the delta rule forgets, and weigh nothing.

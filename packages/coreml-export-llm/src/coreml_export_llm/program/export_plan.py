@@ -6,8 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from tokenizers import Tokenizer
-
+from ckpt_run.tokenizer.loading import ModelTokenizer, SpecialIds
 from coreml_export_llm.network.measuring import unscaled
 from coreml_export_llm.options import DEFAULT_MAX_KL, ExportOptions
 from coreml_export_llm.program import memory
@@ -17,7 +16,6 @@ from coreml_export_llm.program.interfaces import Signature, choose_signature
 from coreml_export_llm.source import samples
 from coreml_export_llm.source.architecture import Architecture, read_architecture
 from coreml_export_llm.source.tensors import Tensors
-from coreml_export_llm.source.tokenizer import SpecialIds, load_tokenizer, special_ids
 from manifest_common import Checkpoint, ToolError, open_checkpoint, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
@@ -37,7 +35,7 @@ class Plan:
     tensors: Tensors
     signature: Signature
     policy: Policy
-    tokenizer: Tokenizer
+    tokenizer: ModelTokenizer
     fingerprint: str
     special: SpecialIds
     program: Program
@@ -61,7 +59,7 @@ class Plan:
         if data is not None:
             data.require_model(self.arch.vocab, self.fingerprint)
         return samples.verification_rows(
-            self.tokenizer, self.arch, self.signature.context, tokens, data
+            self.tokenizer.backend, self.arch, self.signature.context, tokens, data
         )
 
     def verification_memory(self, rows: list[list[int]]) -> int:
@@ -101,7 +99,7 @@ def read_model(source: ModelSource, options: ExportOptions) -> tuple[Architectur
 
 def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
     arch, signature = read_model(source, options)
-    tokenizer = load_tokenizer(source.folder)
+    tokenizer = ModelTokenizer(source)
     checkpoint = open_checkpoint(source)
     tensors = Tensors(checkpoint, arch)
     policy = Policy.choose(options, tensors)
@@ -133,8 +131,8 @@ def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
         signature,
         policy,
         tokenizer,
-        fingerprint_vocabulary(tokenizer.get_vocab()),
-        special_ids(source, tokenizer, arch.text_config, arch.vocab),
+        fingerprint_vocabulary(tokenizer.backend.get_vocab()),
+        tokenizer.special_ids(arch.vocab),
         program,
     )
 

@@ -13,8 +13,7 @@ from coremltools.converters.mil.mil import types
 from coreml_export_llm.network.graph import Graph, Value
 from coreml_export_llm.program.compression import Conversion, Policy
 from coreml_export_llm.source.architecture import Architecture
-from coreml_export_llm.source.matrices import FP16_MAX, Matrix
-from coreml_export_llm.source.tensors import Tensors
+from coreml_export_llm.source.tensors import FP16_MAX, Matrix, Tensors
 from coreml_run.mlpackage.saving import Chunks, WeightFile
 from manifest_common import ToolError
 

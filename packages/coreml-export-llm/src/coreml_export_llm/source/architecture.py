@@ -12,6 +12,7 @@ from coreml_export_llm.source import families
 from coreml_export_llm.source.families import DELTA, FULL, SLIDING, Family, Fields
 from coreml_export_llm.source.rope import Rope, read_rope
 from manifest_common import ToolError
+from manifest_common.model.facts import text_config
 
 MAX_LAYERS = 1024
 MAX_HEAD_DIM = 4096
@@ -56,7 +57,6 @@ class Delta:
 class Architecture:
     model_type: str
     family: Family
-    text_config: Mapping[str, Any]
     layers: tuple[Attention | Delta, ...]
     vocab: int
     hidden: int
@@ -112,7 +112,6 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
     return Architecture(
         model_type=model_type,
         family=family,
-        text_config=text,
         layers=_layers(family, fields, head_dim),
         vocab=_count(fields, "vocab_size"),
         hidden=hidden,
@@ -137,8 +136,7 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
 
 def _text_model(config: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
     model_type, text = str(config.get("model_type")), config
-    if model_type in families.MULTIMODAL and isinstance(config.get("text_config"), dict):
-        text = config["text_config"]
+    if model_type in families.MULTIMODAL and (text := text_config(config)) is not config:
         model_type = str(text.get("model_type", families.MULTIMODAL[model_type]))
     # transformers gives this name to a Mistral whose config lists layer_types.
     model_type = "mistral" if model_type == "ministral" else model_type

@@ -70,9 +70,6 @@ COMMON_FIELDS: Fields = {
     "original_max_position_embeddings": None,
     "rope_scaling": None,
     "rope_parameters": None,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "pad_token_id": None,
 }
 
 # Fields that change some model's arithmetic, with the values at which they do not. Any other

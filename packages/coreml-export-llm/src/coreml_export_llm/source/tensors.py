@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from coreml_export_llm.source import quantized
+from ckpt_run import weights
+from ckpt_run.format.records import quantized_weights
+from ckpt_run.weights import FLOAT_TYPES, Floats, read_floats, read_raw
 from coreml_export_llm.source.architecture import Architecture
-from coreml_export_llm.source.matrices import FLOAT_TYPES, Floats, Matrix, read_floats, read_raw
 from manifest_common import Checkpoint, ToolError
 from manifest_common.model.headers import TensorInfo
+from manifest_common.terminal import console
 
+FP16_MAX = 65504.0
 _PREFIXES = (
     "model.",
     "model.language_model.",
@@ -29,12 +32,30 @@ _UNNEEDED = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class Matrix(weights.Matrix):
+    """A module's weight, whose values are refused if a package could not hold them."""
+
+    is_table: bool = False  # the embedding table or the head
+
+    def floats(self, rows: slice) -> Floats:
+        return _within_float16(super().floats(rows), f"{self.name}.weight")
+
+    def scales(self, rows: slice = slice(None)) -> Floats:
+        return _within_float16(super().scales(rows), f"{self.name}._weight_scale")
+
+
 class Tensors:
     """``matrices`` and ``arrays`` hold what has been asked for so far, by stored name."""
 
     def __init__(self, checkpoint: Checkpoint, arch: Architecture) -> None:
-        quantized.check_method(checkpoint)
-        self._stored, self._metadata = checkpoint.tensors, checkpoint.metadata
+        self._stored = checkpoint.tensors
+        quantized = quantized_weights(checkpoint).values()
+        if any(weight.scheme.type.dynamic for weight in quantized):
+            console.note("The checkpoint also quantizes activations; the package does not.")
+        self._quantized = {
+            w.name.removesuffix(".weight"): Matrix.of(checkpoint, w) for w in quantized
+        }
         self._arch, self._source = arch, checkpoint.source.name
         self.matrices: dict[str, Matrix] = {}
         self.arrays: dict[str, TensorInfo] = {}
@@ -45,7 +66,7 @@ class Tensors:
         self.prefix = prefix
 
     def _has(self, module: str) -> bool:
-        return f"{module}.weight" in self._stored or module + quantized.DATA in self._stored
+        return f"{module}.weight" in self._stored or module in self._quantized
 
     @cached_property
     def table(self) -> Matrix:
@@ -75,14 +96,15 @@ class Tensors:
         return self.matrices[module]
 
     def _matrix(self, module: str, shape: tuple[int, int], transposed: bool) -> Matrix:
-        if module + quantized.DATA in self._stored:
-            return quantized.read_quantized(self._stored, self._metadata, module, shape)
+        if found := self._quantized.get(module):
+            _require_shape(found.name, found.shape, shape)
+            return replace(found, name=module)
         info = self._floats(f"{module}.weight", shape[::-1] if transposed else shape)
         return Matrix(module, shape, info, transposed=transposed)
 
     def array(self, name: str, shape: tuple[int, ...]) -> Floats:
         info = self.arrays[self.prefix + name] = self._floats(self.prefix + name, shape)
-        return read_floats(info)
+        return _within_float16(read_floats(info), info.name)
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
         info = self._stored.get(name)
@@ -90,26 +112,30 @@ class Tensors:
             raise ToolError(f"{self._source} lacks the tensor {name}, which config.json implies")
         if info.dtype not in FLOAT_TYPES:
             raise ToolError(f"tensor {name} is {info.dtype}; weights must be BF16, F16 or F32")
-        if info.shape != shape:
-            raise ToolError(
-                f"tensor {name} has shape {list(info.shape)}; config.json implies {list(shape)}"
-            )
+        _require_shape(name, info.shape, shape)
         return info
 
     def stored_formats(self) -> set[str]:
         """The quantized formats in the checkpoint, its tables aside, from the headers."""
         tables = (self.prefix + self._arch.family.names.table, *_HEADS)
-        return {
-            quantized.BY_DTYPE.get(info.dtype, ("float",))[0]
-            for name, info in self._stored.items()
-            if name.endswith(quantized.DATA) and name.removesuffix(quantized.DATA) not in tables
-        }
+        return {m.stored for module, m in self._quantized.items() if module not in tables}
 
     def unused(self) -> list[str]:
         """Stored tensors that the decoder did not ask for, though they look like its own."""
         parts = (part for m in self.matrices.values() for part in (m.data, m.scale, m.zero))
         used = {part.name for part in parts if part} | self.arrays.keys()
         return sorted(n for n in self._stored if n not in used and not _UNNEEDED.search(n))
+
+
+def _require_shape(name: str, found: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    if found != shape:
+        raise ToolError(f"tensor {name} has shape {list(found)}; config.json implies {list(shape)}")
+
+
+def _within_float16(values: Floats, name: str) -> Floats:
+    if not (values.min() >= -FP16_MAX and values.max() <= FP16_MAX):
+        raise ToolError(f"tensor {name} holds NaN, or values beyond float16's 65,504")
+    return values
 
 
 def _same(a: Matrix, b: Matrix) -> bool:
