@@ -45,7 +45,12 @@ def _table(result: Verification) -> str:
         return name.removeprefix(f"{Path.cwd()}/")
 
     steps = [
-        ("  " * step.depth + step.role, step.status, step.tool, short(step.name))
+        (
+            "  " * step.depth + step.role,
+            step.status + ", read as edited" * step.edited,
+            step.tool,
+            short(step.name),
+        )
         for step in result.lineage
     ]
     checks = {
@@ -58,8 +63,9 @@ def _table(result: Verification) -> str:
         for step in result.lineage
         for check in step.checks
     }
-    table = format_table(steps, ("what", "hash", "written by", "where"))
-    return f"{table}\n\n{format_table(checks)}" if checks else table
+    totals = [("total", short(step.name), step.tool, step.summary) for step in result.totals]
+    lineage = format_table(steps, ("what", "hash", "written by", "where"))
+    return "\n\n".join(filter(None, (format_table(totals), lineage, format_table(checks))))
 
 
 def _app(args: list[str], prog_name: str) -> None:
@@ -69,7 +75,8 @@ def _app(args: list[str], prog_name: str) -> None:
         print(_COMPLETIONS[options.show_completion])
     elif options.command:
         result = verify(options.path)
-        print_report({"lineage": result.lineage}, lambda: _table(result), options.json)
+        report = {"totals": result.totals, "lineage": result.lineage}
+        print_report(report, lambda: _table(result), options.json)
         if failed := [check.name for check in result.manifest.checks if not check.passed]:
             raise CheckFailed(
                 f"{options.path} is intact, but failed the check of {', '.join(failed)}"

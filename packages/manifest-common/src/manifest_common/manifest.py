@@ -2,18 +2,34 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from manifest_common.disk.files import StrPath, absolute, read_json_object
+from manifest_common.disk.json_types import ANY_KEY, wrong_type
 from manifest_common.errors import ToolError
 
 SCHEMA = 1
 SUFFIX = ".manifest.json"
 
 T = TypeVar("T")
+
+_FIGURES = dict.fromkeys(("kl", "top1", "cosine", "stderr", "tokens"), float)
+# The results that a tool other than their writer reads.
+_RESULT_TYPES = {
+    "tokenizer": {"fingerprint": str, "vocab_size": int, "special_ids": [int], "unknown_id": int},
+    "records": [str],
+    "fidelity": dict,
+    "total": {
+        **_FIGURES,
+        **dict.fromkeys(("data", "rows", "worst", "lost_most", "skipped"), str),
+        "against": dict.fromkeys(("hub_id", "revision", "path", "sha256"), str),
+        "kinds": {ANY_KEY: _FIGURES},
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -45,11 +61,16 @@ class Artifact:
     path: Path
     bytes: int
     sha256: str
+    weights_sha256: str | None = None
 
 
 @dataclass(frozen=True)
 class Input:
-    """One thing that a tool read. With neither `path` nor `hub_id`, it came from a stream."""
+    """One thing that a tool read. With neither `path` nor `hub_id`, it came from a stream.
+
+    `unsure` marks a model that changed after a tool wrote it, when its manifest cannot tell
+    whether the weights did. It may be an original or not, so no total is measured against it.
+    """
 
     role: str
     path: Path | None = None
@@ -57,6 +78,8 @@ class Input:
     revision: str | None = None
     sha256: str | None = None
     manifest: "Manifest | None" = None
+    weights_sha256: str | None = None
+    unsure: bool = False
 
     def origin(self) -> "Input":
         """The first input of this role in the lineage: for a model, the one it all began with."""
@@ -77,6 +100,13 @@ class Manifest:
     results: Mapping[str, Any] = field(default_factory=dict)
     checks: tuple[Check, ...] = ()
 
+    def as_input(self, role: str = "model") -> Input:
+        """The artifact as the input of something made from it at once, such as its zip."""
+        made = self.output
+        return Input(
+            role, made.path, sha256=made.sha256, manifest=self, weights_sha256=made.weights_sha256
+        )
+
     def lineage(self, depth: int = 1) -> Iterator[tuple[int, Input]]:
         """Every input with its depth, each followed by its own inputs."""
         for item in self.inputs:
@@ -91,21 +121,24 @@ class Manifest:
             return Path(os.path.relpath(path, base)).as_posix() if base else str(path)
 
         def entry(item: Input) -> dict[str, Any]:
-            fields = vars(item) | {
-                "path": item.path and location(item.path),
-                "manifest": item.manifest and item.manifest.to_json(base),
-            }
+            earlier = item.manifest and item.manifest.to_json(base)
+            path = item.path and location(item.path)
+            return given(
+                vars(item) | {"path": path, "manifest": earlier, "unsure": item.unsure or None}
+            )
+
+        def given(fields: dict[str, Any]) -> dict[str, Any]:
             return {key: value for key, value in fields.items() if value is not None}
 
         return {
             "schema": SCHEMA,
             "tool": asdict(self.tool),
             "kind": self.kind,
-            "output": vars(self.output) | {"path": location(self.output.path)},
+            "output": given(vars(self.output) | {"path": location(self.output.path)}),
             "inputs": [entry(item) for item in self.inputs],
             "options": plain(self.options),
             "libraries": dict(self.libraries),
-            "results": plain(self.results),
+            "results": _move_original(plain(self.results), lambda p: location(Path(p))),
             "checks": [plain(vars(check)) for check in self.checks],
         }
 
@@ -113,16 +146,27 @@ class Manifest:
     def from_json(cls, data: Mapping[str, Any], base: Path, name: object) -> "Manifest":
         """Read parsed JSON whose relative paths start at `base`. `name` is used in errors."""
 
+        def malformed(key: str) -> ToolError:
+            return ToolError(f"{name} is not a manifest: `{key}` is missing or malformed")
+
         def get(parent: object, key: str, kind: type[T], default: T | None = None) -> T:
             value = parent.get(key, default) if isinstance(parent, dict) else None
             if not isinstance(value, kind):
-                raise ToolError(f"{name} is not a manifest: `{key}` is missing or malformed")
+                raise malformed(key)
             return value
 
         def text(parent: object, key: str) -> str | None:
             return get(parent, key, str, "") or None
 
+        def number(parent: dict[str, Any], key: str) -> float | None:
+            value = parent.get(key)
+            if value is None or (isinstance(value, int | float) and not abs(value) > 2**1023):
+                return value
+            raise malformed(key)
+
         def location(path: str) -> Path:
+            if re.search("[\0\ud800-\udc7f\udd00-\udfff]", path):  # no file has such a name
+                raise malformed("path")
             return Path(os.path.normpath(base / path))
 
         def entry(item: object) -> Input:
@@ -134,6 +178,8 @@ class Manifest:
                 text(item, "revision"),
                 text(item, "sha256"),
                 cls.from_json(earlier, base, name) if earlier else None,
+                text(item, "weights_sha256"),
+                get(item, "unsure", bool, False),
             )
 
         if (schema := get(data, "schema", int)) > SCHEMA:
@@ -142,6 +188,9 @@ class Manifest:
                 "upgrade manifest-common"
             )
         tool, output = get(data, "tool", dict), get(data, "output", dict)
+        results = get(data, "results", dict, {})
+        if fault := wrong_type(results, _RESULT_TYPES):
+            raise ToolError(f"{name} is not a manifest: `results.{fault[0]}` must be {fault[1]}")
         return cls(
             Tool(get(tool, "name", str), get(tool, "version", str)),
             get(data, "kind", str),
@@ -149,16 +198,30 @@ class Manifest:
                 location(get(output, "path", str)),
                 get(output, "bytes", int),
                 get(output, "sha256", str),
+                text(output, "weights_sha256"),
             ),
             tuple(entry(item) for item in get(data, "inputs", list, [])),
             get(data, "options", dict, {}),
             get(data, "libraries", dict, {}),
-            get(data, "results", dict, {}),
+            _move_original(results, lambda path: str(location(path))),
             tuple(
-                Check(get(c, "name", str), c.get("value"), c.get("limit"), get(c, "passed", bool))
+                Check(
+                    get(c, "name", str),
+                    number(c, "value"),
+                    number(c, "limit"),
+                    get(c, "passed", bool),
+                )
                 for c in get(data, "checks", list, [])
             ),
         )
+
+
+def _move_original(results: dict[str, Any], move: Callable[[str], str]) -> dict[str, Any]:
+    """`results` with `total.against.path`, its one path, passed through `move`."""
+    total = results.get("total") or {}
+    if not (against := total.get("against") or {}).get("path"):
+        return results
+    return results | {"total": total | {"against": against | {"path": move(against["path"])}}}
 
 
 class CheckFailed(ToolError):

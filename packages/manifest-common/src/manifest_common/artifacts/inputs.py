@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from manifest_common.disk.files import MAX_JSON_BYTES, StrPath, absolute, parse_json_object
-from manifest_common.disk.hashing import hash_path
+from manifest_common.disk.hashing import Digest, hash_path
 from manifest_common.errors import ToolError, UsageError
 from manifest_common.manifest import Input, Manifest, find_manifest, read_manifest
-from manifest_common.terminal.console import warn
+from manifest_common.terminal.console import note, warn
 
 NOTHING_UPSTREAM = "stdin is empty: the previous step produced nothing"
 
@@ -55,16 +55,30 @@ def resolve_path(spec: StrPath) -> Path:
     return Path(spec)
 
 
-def describe(role: str, path: Path, sha256: str | None = None) -> Input:
-    """Record a local input for a manifest, with its own manifest if that still describes it."""
-    sha256 = sha256 or hash_path(path).sha256
+def describe(role: str, path: Path, digest: Digest | None = None) -> Input:
+    """Record a local input for a manifest, with its own manifest if its weights are the same."""
+    digest = digest or hash_path(path)
     try:
         manifest = read_manifest(path) if find_manifest(path) else None
     except ToolError as error:
         raise ToolError(f"{error}; or delete that manifest to go on without lineage") from None
-    if manifest and manifest.output.sha256 != sha256:
-        warn(f"{path} has changed since {manifest.tool.name} wrote it; its lineage is left out")
-        manifest = None
+    unsure = False
+    if manifest and manifest.output.sha256 != digest.sha256:
+        changed = f"{path} has changed since {manifest.tool.name} wrote it"
+        weights = manifest.output.weights_sha256
+        if weights and weights == digest.weights_sha256:
+            note(f"{changed}, but its weights have not")
+        else:
+            warn(f"{changed}; its lineage is left out")
+            unsure = weights is None and digest.weights_sha256 is not None
+            manifest = None
     if manifest and (failed := [check.name for check in manifest.checks if not check.passed]):
         warn(f"{path} is a rejected result: it failed the check of {', '.join(failed)}")
-    return Input(role, absolute(path), sha256=sha256, manifest=manifest)
+    return Input(
+        role,
+        absolute(path),
+        sha256=digest.sha256,
+        manifest=manifest,
+        weights_sha256=digest.weights_sha256,
+        unsure=unsure,
+    )

@@ -25,9 +25,10 @@ from manifest_common.manifest import (
     manifest_path,
     read_manifest,
 )
-from manifest_common.terminal.console import format_check
+from manifest_common.terminal.console import format_check, format_total
 
 _FOLDER_SUFFIXES = (".mlpackage", ".mlmodelc")
+_TOTAL_FLAGS = {"total_kl": "--max-total-kl", "total_cosine": "--min-total-cosine"}
 _NEARLY_FULL = 2**16
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -129,7 +130,7 @@ class Output:
         manifest = Manifest(
             Tool(tool, version(tool)),
             self.kind,
-            Artifact(target, digest.bytes, digest.sha256),
+            Artifact(target, digest.bytes, digest.sha256, digest.weights_sha256),
             tuple(inputs),
             options or {},
             {name: version(name) for name in sorted(libraries)},
@@ -139,8 +140,7 @@ class Output:
         write_json(self._stage.manifest, manifest.to_json(target.parent))
         if failed:
             self._stage.commit(target)
-            missed = ", ".join(f"{check.name} is {format_check(check)}" for check in failed)
-            raise CheckFailed(f"check failed: {missed}; the result is kept as {target}", manifest)
+            raise CheckFailed(_failure(manifest), manifest)
         self.commit()
         return manifest
 
@@ -195,6 +195,18 @@ class Output:
             if not os.path.lexists(path) or manifest_path(path).is_file():
                 break
         return path
+
+
+def _failure(manifest: Manifest) -> str:
+    failed = [check for check in manifest.checks if not check.passed]
+    parts = [", ".join(f"{check.name} is {format_check(check)}" for check in failed)]
+    if flags := [_TOTAL_FLAGS[check.name] for check in failed if check.name in _TOTAL_FLAGS]:
+        total = manifest.results.get("total") or {}
+        parts.append(f"the total is {format_total(total)}")
+        if total.get("lost_most"):
+            parts.append(f"the step that lost most is {total['lost_most']}")
+        parts.append(f"{flags[0]} X moves the limit, and {flags[0]} none lifts it")
+    return f"check failed: {'; '.join(parts)}; the result is kept as {manifest.output.path}"
 
 
 def _is_artifact(folder: Path) -> bool:

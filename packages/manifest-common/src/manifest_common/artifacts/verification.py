@@ -1,22 +1,29 @@
 """Re-hashing an artifact, and the earlier ones of its lineage, against its manifest."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from manifest_common.artifacts.inputs import resolve_path
 from manifest_common.disk.files import StrPath, absolute
 from manifest_common.disk.hashing import hash_path
 from manifest_common.errors import ToolError
 from manifest_common.manifest import SUFFIX, Check, Input, Manifest, read_manifest
+from manifest_common.terminal.console import format_total
 
 Status = Literal["ok", "changed", "missing", "recorded"]
+
+_MODEL_KINDS = ("checkpoint", "mlpackage", "bundle")
 
 
 @dataclass(frozen=True)
 class Step:
-    """One entry of a lineage. `recorded` marks an original input, which is not hashed again."""
+    """One entry of a lineage. `recorded` marks an original input, which is not hashed again.
+
+    `edited` marks one that the next step read with its weights as written, but other files changed.
+    """
 
     depth: int
     role: str
@@ -25,6 +32,17 @@ class Step:
     tool: str | None
     status: Status
     checks: tuple[Check, ...]
+    edited: bool
+
+
+@dataclass(frozen=True)
+class StepTotal:
+    """The `results.total` of a step that wrote a model, if it has one, and that in words."""
+
+    name: str
+    tool: str
+    total: Mapping[str, Any] | None
+    summary: str
 
 
 @dataclass(frozen=True)
@@ -33,6 +51,7 @@ class Verification:
 
     manifest: Manifest
     lineage: tuple[Step, ...]
+    totals: tuple[StepTotal, ...]
 
 
 def verify(path: StrPath) -> Verification:
@@ -53,7 +72,13 @@ def verify(path: StrPath) -> Verification:
         )
     itself = Input(manifest.kind, absolute(artifact), sha256=found.sha256, manifest=manifest)
     earlier = (_step(depth, item, _status(item)) for depth, item in manifest.lineage())
-    return Verification(manifest, (_step(0, itself, "ok"), *earlier))
+    totals = tuple(
+        StepTotal(str(item.path), made.tool.name, total, format_total(total))
+        for item in (itself, *(item for _, item in manifest.lineage()))
+        if (made := item.manifest) and made.kind in _MODEL_KINDS
+        for total in [made.results.get("total")]
+    )
+    return Verification(manifest, (_step(0, itself, "ok"), *earlier), totals)
 
 
 def _status(item: Input) -> Status:
@@ -61,7 +86,7 @@ def _status(item: Input) -> Status:
         return "recorded"
     if not (item.path.is_file() or item.path.is_dir()):
         return "missing"
-    return "ok" if _has_hash(item.path, item.sha256) else "changed"
+    return "ok" if _has_hash(item.path, item.manifest.output.sha256) else "changed"
 
 
 def _has_hash(path: Path, sha256: str | None) -> bool:
@@ -76,4 +101,6 @@ def _step(depth: int, item: Input, status: Status) -> Step:
     made = item.manifest
     tool = f"{made.tool.name} {made.tool.version}" if made else None
     name = hub or str(item.path or "stdin")
-    return Step(depth, item.role, name, item.sha256, tool, status, made.checks if made else ())
+    checks = made.checks if made else ()
+    edited = made is not None and made.output.sha256 != item.sha256
+    return Step(depth, item.role, name, item.sha256, tool, status, checks, edited)

@@ -15,6 +15,7 @@ from manifest_common.errors import ToolError
 class Digest:
     sha256: str
     bytes: int
+    weights_sha256: str | None = None  # of a folder's weight files alone
 
 
 def hash_file(path: Path) -> Digest:
@@ -23,11 +24,18 @@ def hash_file(path: Path) -> Digest:
 
 
 def tree_digest(files: Mapping[str, Digest]) -> Digest:
+    """The tree hash of a folder's files, and that of the weight files among them."""
+    weights = {n: d for n, d in files.items() if n.endswith(".safetensors") or ".mlpackage/" in n}
+    size = sum(digest.bytes for digest in files.values())
+    return Digest(_tree_hash(files), size, _tree_hash(weights) if weights else None)
+
+
+def _tree_hash(files: Mapping[str, Digest]) -> str:
     """Hash the sorted lines `<sha256>  <relative path>`, as `sha256sum` prints them."""
     # macOS may hand back an accented name in another normal form than it was written in.
     named = {os.fsencode(unicodedata.normalize("NFC", name)): d for name, d in files.items()}
     listing = b"".join(named[name].sha256.encode() + b"  " + name + b"\n" for name in sorted(named))
-    return Digest(hashlib.sha256(listing).hexdigest(), sum(d.bytes for d in files.values()))
+    return hashlib.sha256(listing).hexdigest()
 
 
 def list_files(folder: Path) -> list[str]:
@@ -41,21 +49,19 @@ def list_files(folder: Path) -> list[str]:
     return sorted(names)
 
 
-def hash_files(
-    folder: Path, names: Iterable[str], known: Mapping[str, Digest] | None = None
-) -> Digest:
-    """The tree hash of the named files. `known` holds digests, by name, that need no reading."""
+def file_digests(
+    folder: Path, names: Iterable[str] | None = None, known: Mapping[str, Digest] | None = None
+) -> dict[str, Digest]:
+    """The digest of each named file, or of every file. Those `known` need no reading."""
+    if names is None:
+        names = list_files(folder)
+        for name in names:
+            if not (file := member(folder, name)).is_file():
+                raise ToolError(f"{file} is not a plain file, so {folder} cannot be hashed")
     known = known or {}
-    return tree_digest({name: known.get(name) or hash_file(folder / name) for name in names})
+    return {name: known.get(name) or hash_file(folder / name) for name in names}
 
 
 def hash_path(path: Path, known: Mapping[str, Digest] | None = None) -> Digest:
-    """Hash a file, or every file of a folder as `hash_files` does."""
-    if not path.is_dir():
-        return hash_file(path)
-    names = list_files(path)
-    for name in names:
-        file = member(path, name)
-        if not file.is_file():
-            raise ToolError(f"{file} is not a plain file, so {path} cannot be hashed")
-    return hash_files(path, names, known)
+    """The hash of a file, or the tree hash of a folder."""
+    return tree_digest(file_digests(path, known=known)) if path.is_dir() else hash_file(path)

@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +59,17 @@ class Checkpoint:
         """Record the checkpoint for a manifest. Reads each file whose digest is not `known`."""
         if self.source.file and self.config is None:
             digest = (known or {}).get(self.source.file.name)
-            return describe(role, self.source.file, digest.sha256 if digest else None)
+            return describe(role, self.source.file, digest)
+        if self.source.file and self._is_whole_folder():
+            return replace(self.source, file=None).describe(role, self._names(), known)
         return self.source.describe(role, self._names(), known)
+
+    def _is_whole_folder(self) -> bool:
+        """Whether naming the folder gives these very files. Its manifest then applies."""
+        try:
+            return open_checkpoint(self.source.folder)._names() == self._names()
+        except ToolError:
+            return False
 
 
 def open_checkpoint(spec: StrPath | ModelSource, revision: str | None = None) -> Checkpoint:

@@ -9,7 +9,7 @@ from typing import Any
 
 from manifest_common.artifacts.inputs import describe, resolve_path
 from manifest_common.disk.files import StrPath, member, read_json_object
-from manifest_common.disk.hashing import Digest, hash_files
+from manifest_common.disk.hashing import Digest, file_digests, tree_digest
 from manifest_common.errors import ToolError, UsageError
 from manifest_common.manifest import Input
 from manifest_common.model import hub
@@ -48,10 +48,17 @@ class ModelSource:
         self, role: str, names: Iterable[str], known: Mapping[str, Digest] | None = None
     ) -> Input:
         """Record the named files of this model for a manifest, hashing those not `known`."""
-        digest = hash_files(self.folder, names, known)
+        digest = tree_digest(file_digests(self.folder, names, known))
         if self.hub_id:
-            return Input(role, hub_id=self.hub_id, revision=self.revision, sha256=digest.sha256)
-        return describe(role, self.folder, digest.sha256)
+            return Input(
+                role,
+                None,
+                self.hub_id,
+                self.revision,
+                digest.sha256,
+                weights_sha256=digest.weights_sha256,
+            )
+        return describe(role, self.file or self.folder, digest)
 
 
 def is_hub_id(spec: StrPath) -> bool:

@@ -6,9 +6,11 @@ program they log to the `corefit` logger and draw nothing.
 
 import json
 import logging
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from manifest_common.disk.sizes import format_size
@@ -95,6 +97,38 @@ def format_check(check: Check) -> str:
     return f"{format_value(check.value)} (limit {format_value(check.limit)})"
 
 
+def format_total(total: Mapping[str, Any] | None) -> str:
+    """A manifest's `results.total` as one line. It names the original, but not where it is kept."""
+    if not total or total.get("skipped"):
+        reason = total["skipped"] if total else "this step did not measure it"
+        return f"unknown: {printable(reason)}"
+    against = total.get("against") or {}
+    name = against.get("hub_id") or Path(against.get("path") or "the original").name
+    line = f"{_figures(total)} against {name}"
+    if total.get("worst") and len(total.get("kinds") or ()) > 1:
+        line += f", worst on {total['worst']}"
+    measured = [f"{format_value(total['tokens'])} tokens"] if total.get("tokens") else []
+    measured += [total["data"]] if total.get("data") else []
+    return printable(f"{line} ({', '.join(measured)})" if measured else line)
+
+
+def _figures(measured: Mapping[str, Any]) -> str:
+    key, name, digits = ("kl", "KL", 3) if "kl" in measured else ("cosine", "cosine", 5)
+    value, stderr, top1 = (measured.get(field) for field in (key, "stderr", "top1"))
+    if value is None or not math.isfinite(value):
+        return f"{name} not finite"
+    text = f"{name} {value:.{digits}g}" + ("" if stderr is None else f" ± {stderr:.2g}")
+    return text if top1 is None else f"{text}, top-1 {top1:.1%}"
+
+
+def _total_rows(total: Mapping[str, Any] | None) -> list[tuple[str, object]]:
+    rows: list[tuple[str, object]] = [("total", format_total(total))]
+    if total and len(kinds := total.get("kinds") or {}) > 1:
+        each = (f"{kind}: {_figures(figures or {})}" for kind, figures in kinds.items())
+        rows.append(("total by kind", "; ".join(each)))
+    return rows
+
+
 def print_report(data: object, readable: Callable[[], str], as_json: bool = False) -> None:
     """Print `readable()` on a terminal, and `data` as one JSON line elsewhere or on request."""
     if as_json or not sys.stdout.isatty():
@@ -106,11 +140,12 @@ def print_report(data: object, readable: Callable[[], str], as_json: bool = Fals
 def print_manifest(
     manifest: Manifest, summary: Mapping[str, object] | None = None, as_json: bool = False
 ) -> None:
-    """Report a written artifact. A terminal gets its path, size, `summary` and checks."""
+    """Report a written artifact. A terminal gets its total, path, size, `summary` and checks."""
 
     def readable() -> str:
         output = manifest.output
-        rows: list[tuple[str, object]] = [("wrote", f"{output.path} ({format_size(output.bytes)})")]
+        rows = _total_rows(manifest.results["total"]) if "total" in manifest.results else []
+        rows.append(("wrote", f"{output.path} ({format_size(output.bytes)})"))
         rows += (summary or {}).items()
         rows += [(f"check {c.name}", f"passed: {format_check(c)}") for c in manifest.checks]
         return format_table(rows)
