@@ -108,6 +108,8 @@ def test_non_finite_values_stay_strict_json(tmp_path):
         ({"output": []}, "`output`"),
         ({"inputs": [3]}, "not a manifest"),
         ({"checks": [None]}, "not a manifest"),
+        ({"results": {"tokenizer": 5}}, "`results.tokenizer` must be an object"),
+        ({"results": {"total": {"kl": "low"}}}, "`results.total.kl` must be a number"),
         ({"later": "ignored"}, None),
     ],
 )

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from prune_files import LLAMA, contents, llama_shapes, run, write_checkpoint
 
 from ckpt_prune import Selection, measure, prune
-from manifest_common.model import remote
+from manifest_common.model import hub as hub_client
 
 REPO, COMMIT = "tests/tiny", "c0ffee" + "0" * 34
 
@@ -95,9 +95,9 @@ def cached_weights(tmp_path):
     return list((tmp_path / "cache").rglob("*.safetensors"))
 
 
-@pytest.mark.parametrize("first_request", [100, remote.FIRST_REQUEST_BYTES])
+@pytest.mark.parametrize("first_request", [100, hub_client.FIRST_REQUEST_BYTES])
 def test_only_headers_are_fetched(hub, tmp_path, capsys, monkeypatch, first_request):
-    monkeypatch.setattr(remote, "FIRST_REQUEST_BYTES", first_request)
+    monkeypatch.setattr(hub_client, "FIRST_REQUEST_BYTES", first_request)
     assert measure(REPO) == measure(hub.folder)
     assert 0 < sum(hub.weight_bytes) <= 2 * max(first_request, 5000)
     assert run(capsys, "validate", REPO).json["valid"]

@@ -2,14 +2,14 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from manifest_common.disk.files import StrPath, absolute, read_json_object
+from manifest_common.disk.files import StrPath, absolute, is_path, read_json_object
 from manifest_common.disk.json_types import ANY_KEY, wrong_type
+from manifest_common.disk.staging import finish_killed_commit
 from manifest_common.errors import ToolError
 
 SCHEMA = 1
@@ -165,7 +165,7 @@ class Manifest:
             raise malformed(key)
 
         def location(path: str) -> Path:
-            if re.search("[\0\ud800-\udc7f\udd00-\udfff]", path):  # no file has such a name
+            if not is_path(path):
                 raise malformed("path")
             return Path(os.path.normpath(base / path))
 
@@ -255,14 +255,21 @@ def manifest_path(artifact: Path) -> Path:
     return artifact.with_name(artifact.name + SUFFIX)
 
 
+def repair(artifact: StrPath) -> None:
+    """If a run was killed while moving this artifact and its manifest into place, finish that."""
+    finish_killed_commit(Path(os.path.realpath(os.fspath(artifact).removesuffix(SUFFIX))), SUFFIX)
+
+
 def find_manifest(artifact: StrPath) -> Path | None:
     """The manifest file beside an artifact, or beside what it links to."""
+    repair(artifact)
     places = (absolute(artifact), Path(os.path.realpath(artifact)))
     return next((manifest_path(p) for p in places if p.name and manifest_path(p).is_file()), None)
 
 
 def read_manifest(path: StrPath) -> Manifest:
     """Read a manifest, given its file or the artifact beside it."""
+    repair(path)
     file = absolute(path) if os.fspath(path).endswith(SUFFIX) else find_manifest(path)
     if file is None:
         raise ToolError(f"{path} has no manifest: {absolute(path).name}{SUFFIX} is not beside it")

@@ -9,7 +9,7 @@ import pytest
 from common_samples import is_thing, publish_file, publish_folder
 
 from manifest_common import Check, CheckFailed, Output, ToolError, UsageError, verify
-from manifest_common.artifacts import staging
+from manifest_common.disk import staging
 
 
 def names(folder):
@@ -146,7 +146,7 @@ def test_folders_swap_in_one_step(tmp_path):
 KILLED = """
 import os, signal, sys
 from common_samples import publish_folder
-from manifest_common.artifacts import staging
+from manifest_common.disk import staging
 
 path, swap, left = sys.argv[1], sys.argv[2] == "True", int(sys.argv[3])
 if not swap:
@@ -178,3 +178,75 @@ def test_a_kill_at_any_step_of_a_replacement_is_repaired(tmp_path, swap):
             break
     assert code == 0
     assert step > 3
+
+
+def publish_companion(path, manifest, kind="bundle-zip"):
+    with Output(path, kind, force=True) as out:
+        out.staging.write_text("made from it")
+        return out.publish("manifest-common", inputs=[manifest.as_input()])
+
+
+@pytest.mark.parametrize("swap", [True, False])
+def test_a_reader_repairs_what_a_kill_left(tmp_path, swap):
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    out = tmp_path / "out"
+    for step in range(1, 30):
+        publish_companion(tmp_path / "out.zip", publish_folder(out, "old", force=True))
+        command = [sys.executable, "-c", KILLED, out, str(swap), str(step)]
+        code = subprocess.run(command, env=env).returncode
+        verify(out)
+        assert (tmp_path / "out.zip").exists() == ((out / "data").read_text() == "old")
+        if code != -signal.SIGKILL:
+            break
+    assert (code, names(tmp_path)) == (0, ["out", "out.manifest.json"])
+
+
+def test_force_leaves_a_result_that_has_changed(tmp_path):
+    out = tmp_path / "out"
+    publish_folder(out, "old")
+    with Output(out, "thing", force=True, folder=is_thing) as running:
+        (out / "data").write_text("tuned")
+        with pytest.raises(ToolError, match="has changed since"):
+            running.publish("manifest-common")
+    with pytest.raises(ToolError, match="has changed since"):
+        publish_folder(out, force=True)
+    assert (out / "data").read_text() == "tuned"
+
+
+def test_a_rejected_result_that_was_tuned_is_kept(tmp_path):
+    for name in ("out.rejected", "out.rejected-2"):
+        with pytest.raises(CheckFailed, match=f"{name}$"):
+            publish_folder(tmp_path / "out", checks=[Check.at_most("kl", 2, 1)])
+        (tmp_path / name / "data").write_text("tuned")
+
+
+def test_only_unchanged_companions_of_a_replaced_result_go(tmp_path):
+    old, other = publish_folder(tmp_path / "out", "old"), publish_folder(tmp_path / "other", "old")
+    publish_companion(tmp_path / "out.zip", old)
+    publish_companion(tmp_path / "page.html", old, "report")
+    publish_companion(tmp_path / "edited.html", old, "report")
+    (tmp_path / "edited.html").write_text("with my notes")
+    publish_companion(tmp_path / "other.zip", other)
+    publish_companion(tmp_path / "next-step", old, "checkpoint")
+    for suffix in ("", ".manifest.json"):
+        (tmp_path / f"copy.zip{suffix}").write_bytes((tmp_path / f"out.zip{suffix}").read_bytes())
+    before = set(names(tmp_path))
+    publish_folder(tmp_path / "out", "old", force=True)
+    with pytest.raises(CheckFailed):
+        publish_folder(tmp_path / "out", force=True, checks=[Check.at_most("kl", 2, 1)])
+    assert before <= set(names(tmp_path))
+    publish_folder(tmp_path / "out", force=True)
+    gone = {name + suffix for name in ("out.zip", "page.html") for suffix in ("", ".manifest.json")}
+    assert before - set(names(tmp_path)) == gone
+
+
+@pytest.mark.parametrize("checks", [[], [Check.at_most("kl", 2, 1)]])
+@pytest.mark.parametrize("name", ["data", "added"])
+def test_nothing_is_published_from_a_source_that_changed(tmp_path, name, checks):
+    publish_folder(tmp_path / "source")
+    with Output(tmp_path / "out", "note", inputs=[tmp_path / "source"]) as out:
+        out.staging.write_text("mixed")
+        (tmp_path / "source" / name).write_text("replaced")
+        with pytest.raises(ToolError, match="changed while it was being read"):
+            out.publish("manifest-common", checks=checks)
+    assert names(tmp_path) == ["source", "source.manifest.json"]

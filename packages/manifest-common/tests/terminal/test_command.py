@@ -87,3 +87,27 @@ def test_sizes():
 def test_tables_align_numbers_and_keep_text_as_text():
     table = console.format_table([("[red]a\n", 1200), ("b", 3)], ("name", "n"))
     assert table.splitlines() == ["name          n", "[red]a\\n  1,200", "b             3"]
+
+
+FAILING = """
+from manifest_common import CheckFailed
+from manifest_common.terminal import command, console
+
+def app(args, prog_name):
+    console.warn("careful")
+    console.print_report({}, str)
+    raise CheckFailed("missed")
+
+raise SystemExit(command.run(app, "manifest-common"))
+"""
+
+
+@pytest.mark.parametrize("unbuffered", ["1", ""])
+@pytest.mark.parametrize("closed", [["stdout"], ["stderr"], ["stdout", "stderr"]])
+def test_a_failed_check_is_exit_3_though_nobody_reads(closed, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    env = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    done = subprocess.run([sys.executable, "-c", FAILING], env=env, **dict.fromkeys(closed, writer))
+    os.close(writer)
+    assert done.returncode == 3

@@ -8,7 +8,7 @@ from typing import BinaryIO
 from manifest_common.disk.files import MAX_JSON_BYTES, StrPath, absolute, parse_json_object
 from manifest_common.disk.hashing import Digest, hash_path
 from manifest_common.errors import ToolError, UsageError
-from manifest_common.manifest import Input, Manifest, find_manifest, read_manifest
+from manifest_common.manifest import Input, Manifest, find_manifest, read_manifest, repair
 from manifest_common.terminal.console import note, warn
 
 NOTHING_UPSTREAM = "stdin is empty: the previous step produced nothing"
@@ -50,6 +50,7 @@ def resolve_path(spec: StrPath) -> Path:
     """An existing local path, with `-` standing for the previous step's output."""
     if is_stdin(spec):
         return upstream_output()
+    repair(spec)
     if not os.fspath(spec) or not Path(spec).exists():
         raise ToolError(f"{os.fspath(spec) or repr('')} does not exist")
     return Path(spec)

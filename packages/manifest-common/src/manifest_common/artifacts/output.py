@@ -9,10 +9,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from manifest_common.artifacts.staging import Staging
+from manifest_common.artifacts.replacing import is_as_written, outdated_companions, own_manifest
 from manifest_common.disk.files import StrPath, write_json
 from manifest_common.disk.hashing import Digest, hash_path, list_files
 from manifest_common.disk.sizes import format_size
+from manifest_common.disk.staging import Staging
+from manifest_common.disk.stamps import Unchanged
 from manifest_common.errors import ToolError, UsageError
 from manifest_common.manifest import (
     SUFFIX,
@@ -23,9 +25,8 @@ from manifest_common.manifest import (
     Manifest,
     Tool,
     manifest_path,
-    read_manifest,
 )
-from manifest_common.terminal.console import format_check, format_total
+from manifest_common.terminal.console import format_check, format_total, note
 
 _FOLDER_SUFFIXES = (".mlpackage", ".mlmodelc")
 _TOTAL_FLAGS = {"total_kl": "--max-total-kl", "total_cosine": "--min-total-cosine"}
@@ -39,8 +40,11 @@ class Output:
     Enter it before the slow work, write the artifact at `staging`, and call `publish`.
 
     `inputs` are the files and folders being read, which are never replaced or written into.
+    Nothing is published if one of them changes meanwhile.
     `folder` is given for a folder artifact: it tells whether an existing folder is of this kind,
     and so may be replaced under `force`. `staging` is then an empty folder.
+    A model that has changed since it was written is not replaced, unless `keeps_contents` says
+    that the new one has all its files.
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class Output:
         force: bool = False,
         inputs: Iterable[StrPath | None] = (),
         folder: Callable[[Path], bool] | None = None,
+        keeps_contents: bool = False,
     ) -> None:
         if os.fspath(path) in ("", "-") or os.fspath(path).endswith(SUFFIX):
             raise UsageError(
@@ -61,11 +66,13 @@ class Output:
         self._force = force
         self._inputs = [Path(item) for item in inputs if item and Path(item).exists()]
         self._folder = folder
+        self._guards_changes = (folder is not None or kind == "checkpoint") and not keeps_contents
+        self._intact: Unchanged | None = None
 
     def __enter__(self) -> Self:
         self._refuse_unsafe(self.path)
         try:
-            self._stage = Staging(self.path)
+            self._stage = Staging(self.path, SUFFIX)
         except OSError as error:
             raise ToolError(
                 f"cannot write in {self.path.parent}: {(error.strerror or '').lower()}; "
@@ -73,6 +80,7 @@ class Output:
             ) from error
         try:
             self._refuse_existing()
+            self._sources = Unchanged(self._inputs)
             self.staging = self._stage.artifact
             if self._folder:
                 self.staging.mkdir()
@@ -139,20 +147,44 @@ class Output:
         )
         write_json(self._stage.manifest, manifest.to_json(target.parent))
         if failed:
-            self._stage.commit(target)
+            self._sources.require()
+            self._move(target, digest.sha256)
             raise CheckFailed(_failure(manifest), manifest)
-        self.commit()
+        self._replace(digest.sha256)
         return manifest
 
     def commit(self) -> None:
-        """Move the artifact into place as it is: for a side file that has no manifest."""
+        """Move the artifact into place without a manifest. An earlier one goes."""
+        self._replace(None)
+
+    def _replace(self, sha256: str | None) -> None:
+        self._sources.require()
         self._refuse_unsafe(self.path)  # again, since the work may have taken hours
         self._refuse_existing()
-        self._stage.commit(self.path)
+        self._move(self.path, sha256)
+
+    def _move(self, target: Path, sha256: str | None) -> None:
+        outdated = [manifest_path(target)] if sha256 is None and own_manifest(target) else []
+        found = outdated_companions(target, sha256) if self._force or target.exists() else ()
+        companions = [path for path in found if not any(map(path.samefile, self._inputs))]
+        outdated += [*companions, *map(manifest_path, companions)]
+        self._stage.commit(target, [path.name for path in outdated])
+        for path in companions:
+            note(f"removed the earlier {path.name}, which was made from the replaced {target.name}")
 
     def _refuse_existing(self) -> None:
-        if not self._force and self.path.exists() and not _is_empty_folder(self.path):
+        if not self.path.exists() or _is_empty_folder(self.path):
+            return
+        if not self._force:
             raise ToolError(f"{self.path} already exists; pass --force to replace it")
+        # Hashed once: after that, its sizes and times tell whether that still holds.
+        if self._guards_changes and (self._intact is None or self._intact.changed()):
+            self._intact = Unchanged([self.path])
+            if (made := own_manifest(self.path)) and not is_as_written(self.path, made):
+                raise ToolError(
+                    f"{self.path} has changed since {made.tool.name} wrote it, so even --force "
+                    "leaves it; move or delete it, or choose another output"
+                )
 
     def _refuse_unsafe(self, path: Path) -> None:
         for source in self._inputs:
@@ -182,7 +214,7 @@ class Output:
             )
 
     def _rejected_path(self) -> Path:
-        """`<stem>.rejected<suffix>`. Only an earlier rejected result that is no input gives way."""
+        """`<stem>.rejected<suffix>`. Only an unchanged rejected result, no input, gives way."""
         dotted = self._folder and self.path.suffix not in _FOLDER_SUFFIXES  # as in `qwen-0.8b`
         suffix = "" if dotted else self.path.suffix
         stem = self.path.name.removesuffix(suffix)
@@ -192,7 +224,8 @@ class Output:
                 self._refuse_unsafe(path)
             except ToolError:
                 continue
-            if not os.path.lexists(path) or manifest_path(path).is_file():
+            made = own_manifest(path)
+            if not os.path.lexists(path) or (made and is_as_written(path, made)):
                 break
         return path
 
@@ -210,11 +243,7 @@ def _failure(manifest: Manifest) -> str:
 
 
 def _is_artifact(folder: Path) -> bool:
-    try:
-        read_manifest(folder)
-        return folder.is_dir()
-    except (ToolError, OSError):  # no manifest, or another program's file of that name
-        return False
+    return own_manifest(folder) is not None and folder.is_dir()
 
 
 def _is_empty_folder(path: Path) -> bool:

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from manifest_common.artifacts.inputs import resolve_path
+from manifest_common.artifacts.replacing import is_as_written
 from manifest_common.disk.files import StrPath, absolute
 from manifest_common.disk.hashing import hash_path
 from manifest_common.errors import ToolError
@@ -86,14 +86,7 @@ def _status(item: Input) -> Status:
         return "recorded"
     if not (item.path.is_file() or item.path.is_dir()):
         return "missing"
-    return "ok" if _has_hash(item.path, item.manifest.output.sha256) else "changed"
-
-
-def _has_hash(path: Path, sha256: str | None) -> bool:
-    try:
-        return hash_path(path).sha256 == sha256
-    except ToolError:  # it has gained a link that leads elsewhere
-        return False
+    return "ok" if is_as_written(item.path, item.manifest) else "changed"
 
 
 def _step(depth: int, item: Input, status: Status) -> Step:

@@ -1,1 +1,1 @@
-"""Files as bytes: contained names, bounded JSON, hashes and sizes."""
+"""Files as bytes: contained names, bounded JSON, hashes, sizes and safe renames."""

@@ -19,13 +19,24 @@ def absolute(path: StrPath) -> Path:
     return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
 
 
+def is_path(text: str) -> bool:
+    """Whether a string from JSON can be a path at all."""
+    try:
+        encoded = os.fsencode(text)
+    except UnicodeError:
+        return False
+    return bool(text) and b"\0" not in encoded and max(map(len, encoded.split(b"/"))) < 1024
+
+
 def member(folder: Path, name: str) -> Path:
     """The file `name` of `folder`. Neither the name nor a symlink may lead out of the folder.
 
     Links into the Hugging Face cache's `blobs` store are the one exception.
     """
     relative = PurePosixPath(name)
-    if not name or relative.is_absolute() or ".." in relative.parts or {"\\", "\0"} & set(name):
+    if not is_path(name):
+        raise ToolError(f"{folder}: {name!r:.80} cannot be the name of a file")
+    if relative.is_absolute() or ".." in relative.parts or "\\" in name:
         raise ToolError(f"{folder}: the file name {name!r} leads outside the folder")
     path = folder / relative
     target = Path(os.path.realpath(path))
@@ -52,17 +63,15 @@ def refuse_lfs_pointer(start: bytes, name: object) -> None:
         raise ToolError(f"{name} is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
-def parse_json_object(data: bytes | str, name: object) -> dict[str, Any]:
-    """Parse one JSON object. Bytes may be UTF-8 or UTF-16, with or without a BOM."""
+def parse_json(data: bytes | str, name: object) -> Any:
+    """Parse one JSON value. Bytes may be UTF-8 or UTF-16, with or without a BOM."""
     try:
         value = json.loads(data)
     except RecursionError:
         raise ToolError(f"{name} is nested deeper than {MAX_JSON_DEPTH} levels") from None
     except ValueError as error:
         raise ToolError(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ToolError(f"{name} must hold a JSON object, not a {type(value).__name__}")
-    level: list[Any] = [value]
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_JSON_DEPTH):
         children = (c for v in level for c in (v.values() if isinstance(v, dict) else v))
         level = [child for child in children if isinstance(child, dict | list)]
@@ -71,15 +80,29 @@ def parse_json_object(data: bytes | str, name: object) -> dict[str, Any]:
     raise ToolError(f"{name} is nested deeper than {MAX_JSON_DEPTH} levels")
 
 
+def parse_json_object(data: bytes | str, name: object) -> dict[str, Any]:
+    if not isinstance(value := parse_json(data, name), dict):
+        raise ToolError(f"{name} must hold a JSON object, not a {type(value).__name__}")
+    return value
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(json_bytes(path), path)
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
-    """Read a file that holds one JSON object."""
+    return parse_json_object(json_bytes(path), path)
+
+
+def json_bytes(path: Path) -> bytes:
+    """The contents of a JSON file that is within the limit."""
     if not path.is_file():
         raise ToolError(f"{path} is missing")
     if path.stat().st_size > MAX_JSON_BYTES:
         raise ToolError(f"{path} is larger than the {MAX_JSON_BYTES >> 20} MiB limit for JSON")
     data = path.read_bytes()
     refuse_lfs_pointer(data, path)
-    return parse_json_object(data, path)
+    return data
 
 
 def write_json(path: Path, value: object) -> None:

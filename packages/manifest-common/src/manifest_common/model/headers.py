@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from manifest_common.disk.files import refuse_lfs_pointer
+from manifest_common.disk.stamps import file_stamp
 from manifest_common.errors import ToolError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -54,12 +55,6 @@ class Header:
     tensors: dict[str, TensorInfo]
     metadata: dict[str, str]
     stamp: tuple[int, int] | None = field(default=None, compare=False)  # of a local file
-
-
-def file_stamp(path: Path) -> tuple[int, int]:
-    """Size and time of change. Not the inode, which some network file systems make up anew."""
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def read_header(path: Path) -> Header:

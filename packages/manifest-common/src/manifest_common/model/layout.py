@@ -1,14 +1,19 @@
 """Which files make up a Hugging Face model folder."""
 
+import re
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from manifest_common.disk.files import member
+from manifest_common.disk.files import member, read_json
 from manifest_common.disk.hashing import list_files
+from manifest_common.errors import ToolError
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+MODULES = "modules.json"
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -31,33 +36,131 @@ PROCESSOR_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
-# All that travels with the weights. The numbered folders are sentence-transformers' modules.
+# What travels with the weights under a fixed name. The numbered folders are sentence-transformers'.
 SIDE_FILES = (
     CONFIG,
     "generation_config.json",
     *TOKENIZER_FILES,
     *PROCESSOR_FILES,
-    "modules.json",
-    "sentence_bert_config.json",
+    MODULES,
+    "sentence_*_config.json",
     "config_sentence_transformers.json",
     "[0-9]_*/config.json",
     "[0-9]_*/model.safetensors",
+    "config_setfit.json",
+    "decision_config.json",
+    "judge_config.json",
+    "calibration.json",
     "LICENSE*",
     "NOTICE*",
 )
+SHARD = re.compile(r"-\d+-of-0*(\d+)\.(safetensors|bin)$")
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".joblib")
+
+_LABELS = re.compile(
+    r"(labels?|class(es)?|class_labels|id(2|_to_)label|label(2|_to_)id|tags)"
+    r"([_-]?(map|mapping|names|list|encoder))?\.(json|txt|csv|tsv|ya?ml|npy)"
+)
+_HEAD_FOLDER = re.compile(r"(\w+_)?heads?|classifier")
+# These formats hold data or a converted model too, so there the name has to say that it is a head.
+_HEAD_ELSEWHERE = re.compile(
+    r".*(head|classifier|linear|dense|probe|projection|readout).*\.(npy|npz|h5|keras|msgpack|onnx)"
+)
+# The model itself in another format or precision, and a trainer's state.
+_NO_HEAD = re.compile(
+    r"(model|consolidated)(\.(b?fp?\d+|\d+))?\.safetensors|consolidated\.[\d.]*pth?"
+    r"|pytorch_model(\.b?fp?\d+)?\.bin|(openvino|ggml).*|.*tokenizer.*|.*_args\.\w+"
+    r"|(optimizer|scheduler|scaler|sampler|rng_state|random_states|trainer_state).*"
+)
 
 
-def matching_files(folder: Path, patterns: tuple[str, ...]) -> list[str]:
-    """The sorted relative names of the files of `folder` that match, none leading out of it."""
-    names = {path.relative_to(folder).as_posix() for p in patterns for path in folder.glob(p)}
-    return sorted(n for n in names if not n.startswith(".") and member(folder, n).is_file())
+def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    """The names that match a pattern, sorted. A `*` never matches across folders."""
+    depths = [(pattern, pattern.count("/")) for pattern in patterns]
+    return sorted(
+        n for n in names if any(n.count("/") == d and fnmatchcase(n, p) for p, d in depths)
+    )
+
+
+def read_modules(folder: Path) -> list[dict[str, Any]]:
+    """The sentence-transformers modules in `modules.json`. Each has a `type` and a `path`."""
+    if not (path := member(folder, MODULES)).is_file():
+        return []
+    modules = read_json(path)
+    if not isinstance(modules, list) or not all(
+        isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("type", "path"))
+        for entry in modules
+    ):
+        raise ToolError(f"{path} must list modules, each with a `type` and a `path`")
+    for entry in modules:
+        member(folder, entry["path"] or ".")
+    return modules
+
+
+def _module_folders(folder: Path) -> tuple[str, ...]:
+    return tuple({f"{PurePosixPath(entry['path'])}/" for entry in read_modules(folder)} - {"./"})
+
+
+def local_names(folder: Path) -> list[str]:
+    """The files that may be part of a model. Other subfolders can be vast, so are left out."""
+    modules = {path.partition("/")[0] for path in _module_folders(folder)}
+    names = []
+    for entry in folder.iterdir() if folder.is_dir() else ():
+        if entry.is_file():
+            names.append(entry.name)
+        elif (
+            entry.name in (*modules, "additional_chat_templates")
+            or fnmatchcase(entry.name, "[0-9]_*")
+            or _HEAD_FOLDER.fullmatch(entry.name)
+        ):
+            names += [f"{entry.name}/{n}" for n in list_files(entry) if (entry / n).is_file()]
+    return names
+
+
+def fixed_parts(folder: Path, names: Collection[str]) -> list[str]:
+    """The settings, tokenizer, labels and modules among a model's file `names`."""
+    modules = _module_folders(folder)
+    listed = [name for name in names if name.startswith(modules) or _LABELS.fullmatch(name)]
+    return _without_twins({*matching(names, SIDE_FILES), *listed}, names)
+
+
+def loose_weights(folder: Path, names: Collection[str]) -> list[str]:
+    """The files that may hold a head, for all that their names say."""
+
+    def may_hold_a_head(name: str) -> bool:
+        if "/" in name:
+            weights = name.endswith((".safetensors", *PICKLES))
+            return weights and bool(_HEAD_FOLDER.fullmatch(name.partition("/")[0]))
+        if _NO_HEAD.fullmatch(name) or SHARD.search(name):
+            return False
+        return name.endswith((".safetensors", *PICKLES)) or bool(_HEAD_ELSEWHERE.fullmatch(name))
+
+    modules = _module_folders(folder)
+    found = [name for name in names if may_hold_a_head(name) and not name.startswith(modules)]
+    return _without_twins(found, names)
+
+
+def with_settings(heads: Iterable[str], names: Collection[str]) -> list[str]:
+    """Heads, each with the JSON file that is named after it or lies in its folder."""
+    found = set(heads)
+    for head in map(PurePosixPath, heads):
+        stem = head.with_suffix("")
+        found |= {f"{stem}.json", f"{stem}_config.json", str(head.parent / CONFIG)}
+    return sorted(found.intersection(names))
+
+
+def _without_twins(found: Iterable[str], names: Collection[str]) -> list[str]:
+    """Leave out each pickle that has been converted: loaders prefer the safetensors beside it."""
+
+    def twin(name: str) -> str:
+        return re.sub(r"pytorch_model$", "model", name.rpartition(".")[0]) + ".safetensors"
+
+    return sorted(n for n in found if not (n.endswith(PICKLES) and twin(n) in names))
 
 
 def is_checkpoint_folder(folder: Path) -> bool:
     """Whether a folder holds weights and nothing that the tools would not write again."""
-    names = list_files(folder)
-    weights = [n for n in names if "/" not in n and n.endswith((".safetensors", ".index.json"))]
-    return bool(weights) and all(
-        name in weights or any(fnmatchcase(name, pattern) for pattern in SIDE_FILES)
-        for name in names
-    )
+    names = set(list_files(folder))
+    weights = matching(names, ("*.safetensors", "*.index.json"))
+    parts = fixed_parts(folder, names) + with_settings(loose_weights(folder, names), names)
+    return bool(weights) and names <= {*weights, *(n for n in parts if not n.endswith(PICKLES))}

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from manifest_common.disk.files import write_json
+from manifest_common.model.config import WEIGHTS_FIELD
 from manifest_common.model.headers import DTYPE_BITS, TensorSpec
-from manifest_common.model.layout import INDEX, WEIGHTS
+from manifest_common.model.layout import CONFIG, INDEX, WEIGHTS
+from manifest_common.model.side_checks import require_intact
 from manifest_common.model.source import ModelSource
 
 DEFAULT_MAX_SHARD_SIZE = "5GB"
@@ -48,7 +50,15 @@ def write_index(folder: Path, shards: Mapping[str, Sequence[TensorSpec]]) -> Non
 
 
 def copy_files(source: ModelSource, names: Iterable[str], folder: Path) -> None:
-    """Copy side files byte for byte. Saving a tokenizer through transformers can change its ids."""
+    """Copy side files byte for byte. Saving a tokenizer through transformers can change its ids.
+
+    Only a config that names its weight file is rewritten, since the new files have the usual names.
+    """
+    source.refuse_pickles()
     for name in names:
+        require_intact(source.folder / name)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source.folder / name, folder / name)
+        if name == CONFIG and WEIGHTS_FIELD in (config := source.read_json(CONFIG) or {}):
+            write_json(folder / name, {k: v for k, v in config.items() if k != WEIGHTS_FIELD})
+        else:
+            shutil.copyfile(source.folder / name, folder / name)

@@ -1,19 +1,30 @@
 """Resolving a MODEL argument (Hub id, folder, file or `-`) to local files."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from manifest_common.artifacts.inputs import describe, resolve_path
 from manifest_common.disk.files import StrPath, member, read_json_object
-from manifest_common.disk.hashing import Digest, file_digests, tree_digest
+from manifest_common.disk.hashing import Digest, file_digests, list_files, tree_digest
 from manifest_common.errors import ToolError, UsageError
-from manifest_common.manifest import Input
-from manifest_common.model import hub
-from manifest_common.model.layout import CONFIG, SIDE_FILES, matching_files
+from manifest_common.manifest import Input, repair
+from manifest_common.model import hub, layout
+from manifest_common.model.config import WEIGHTS_FIELD, check_config
+from manifest_common.model.headers import Header, read_header
+from manifest_common.model.layout import CONFIG, MODULES, PICKLES
+from manifest_common.model.weight_files import (
+    WeightFiles,
+    choose_weights,
+    lone_file,
+    refuse_adapter,
+)
+from manifest_common.terminal.console import note
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -32,17 +43,111 @@ class ModelSource:
         """What to call it in messages."""
         return self.hub_id or str(self.file or self.folder)
 
-    def side_files(self, patterns: tuple[str, ...] = SIDE_FILES) -> list[str]:
-        """Relative names of the config, tokenizer and other files that go with the weights."""
-        bare = self.file and self.file.suffix == ".safetensors"
-        if bare and not (self.folder / CONFIG).is_file():
-            return []
-        return matching_files(self.folder, patterns)
+    @property
+    def modules(self) -> list[dict[str, Any]]:
+        """The entries of sentence-transformers' `modules.json`, each with a `type` and a `path`."""
+        return layout.read_modules(self.folder)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """A side file such as `config.json`, or None if the model lacks it."""
+        if not (path := member(self.folder, name)).is_file():
+            return None
+        data = read_json_object(path)
+        if name == CONFIG:
+            check_config(data, f"{self.name}: {CONFIG}" if self.hub_id else path)
+        return data
+
+    def require_config(self) -> dict[str, Any]:
+        """The config of a whole model, before any of its weights are fetched."""
+        refuse_adapter(self.name, self._names())
+        if (config := self.read_json(CONFIG)) is None:
+            raise ToolError(f"{self.name} has no {CONFIG}; give the whole model folder")
+        return config
+
+    def weights(self) -> WeightFiles:
+        """The files that hold the model itself. On the Hub, this fetches at most their index."""
+        names = self._names()
+        refuse_adapter(self.name, [*names, self.file.name] if self.file else names)
+        if self.file:
+            return lone_file(self.name, self.file.name)
+        named = (self.read_json(CONFIG) or {}).get(WEIGHTS_FIELD)
+        if named and member(self.folder, named).is_file():  # it may lie in a subfolder
+            names.add(named)
+        return choose_weights(self.name, names, named, lambda name: self.fetch([name])[0])
+
+    def side_files(self, patterns: tuple[str, ...] | None = None) -> list[str]:
+        """Relative names of all that goes with the weights, or of the files that match `patterns`.
+
+        That is the config, the tokenizer, the modules, and heads with their labels. Never a pickle.
+        """
+        if patterns is None:
+            found = [name for name in self._parts() if not name.endswith(PICKLES)]
+        else:
+            found = layout.matching(self._names(), patterns)
+        return [name for name in found if member(self.folder, name)]
+
+    def heads(self) -> list[str]:
+        """The weight files beside the model's own that are not another copy of it."""
+        if not (names := self._names()) or not (loose := layout.loose_weights(self.folder, names)):
+            return []
+        own = self.weights()
+        others = [name for name in loose if name not in own.files]
+        return [name for name in others if not self._is_copy(name, own)]
+
+    def refuse_pickles(self) -> None:
+        """For a step that passes the whole model on: it cannot, if a part of it is a pickle."""
+        if pickles := [name for name in self._parts() if name.endswith(PICKLES)]:
+            raise ToolError(
+                f"{self.name}: {pickles[0]} may hold trained weights, and no pickle is read or "
+                "passed on; save it as safetensors, or move it out of the folder to go without it"
+            )
+
+    def fetch(self, names: Iterable[str]) -> list[Path]:
+        """The paths of these files, after downloading those of a Hub model that are not cached."""
+        paths = {name: member(self.folder, name) for name in names}
+        missing = [glob.escape(name) for name, path in paths.items() if not path.is_file()]
+        if self.hub_id and missing:
+            hub.download(self.hub_id, self.revision, missing)
+        return list(paths.values())
+
+    def header(self, name: str) -> Header:
+        """A weight file's header. The file is downloaded only from a server without ranges."""
         path = member(self.folder, name)
-        return read_json_object(path) if path.is_file() else None
+        if self.hub_id and not path.is_file():
+            try:
+                return hub.fetch_header(self.hub_id, self.revision, name, path)
+            except hub.NoRanges:
+                note(f"cannot read the header of {name} alone; downloading it")
+                self.fetch([name])
+        return read_header(path)
+
+    def _names(self) -> set[str]:
+        """The files that there are, whether downloaded or not. A bare file has none beside it."""
+        if (
+            self.file
+            and self.file.suffix == ".safetensors"
+            and not (self.folder / CONFIG).is_file()
+        ):
+            return set()
+        names = self._hub_names if self.hub_id else layout.local_names(self.folder)
+        return {name for name in names if "/." not in f"/{name}"}
+
+    @cached_property
+    def _hub_names(self) -> list[str]:
+        return hub.file_names(str(self.hub_id), self.revision) or list_files(self.folder)
+
+    def _parts(self) -> list[str]:
+        if not (names := self._names()):
+            return []
+        heads = layout.with_settings(self.heads(), names)
+        return sorted({*layout.fixed_parts(self.folder, names), *heads})
+
+    def _is_copy(self, name: str, own: WeightFiles) -> bool:
+        """Whether a file holds most of the model's tensors, and no other."""
+        if not name.endswith(".safetensors"):
+            return False
+        model, held = own.listed or self.header(own.files[0]).tensors, self.header(name).tensors
+        return held.keys() <= model.keys() and 2 * len(held) > len(model)
 
     def describe(
         self, role: str, names: Iterable[str], known: Mapping[str, Digest] | None = None
@@ -73,9 +178,14 @@ def is_hub_id(spec: StrPath) -> bool:
 
 def locate_model(spec: StrPath, revision: str | None = None) -> ModelSource:
     """Find a model's config and tokenizer. For a Hub id this downloads them, but no weights."""
+    repair(spec)
     if is_hub_id(spec):
-        folder = hub.download(str(spec), revision, (*SIDE_FILES, "*.safetensors.index.json"))
-        return ModelSource(folder, hub_id=str(spec), revision=folder.name)
+        folder = hub.download(str(spec), revision, (CONFIG, MODULES))
+        source = ModelSource(folder, hub_id=str(spec), revision=folder.name)
+        source.fetch(
+            n for n in layout.fixed_parts(folder, source._names()) if not n.endswith(PICKLES)
+        )
+        return source
     path = resolve_path(spec)
     if revision is not None:
         raise UsageError(f"--revision is for Hub ids, and {path} is a local path")

@@ -10,6 +10,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -59,6 +60,9 @@ def run(
     end = args.index("--") if "--" in args else len(args)
     debug = "--debug" in args[:end]
     args[:end] = [arg for arg in args[:end] if arg != "--debug"]
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed, as by the shell's >&-
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
     try:
         with (
             _stop_on_signals(),
@@ -80,17 +84,22 @@ def run(
                         return done.code if isinstance(done.code, int) else 1
             sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has all it wants. Python flushes once more at exit, so give it a sink.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        pass  # The reader of a stream of rows or text has all it wants.
     except _Stopped as stop:
-        print(f"error: stopped by {signal.Signals(stop.number).name}", file=sys.stderr)
+        console.write_line(f"error: stopped by {signal.Signals(stop.number).name}", sys.stderr)
         return 128 + stop.number
     except Exception as error:
         if debug:
-            traceback.print_exc()
+            console.write_line(traceback.format_exc().rstrip(), sys.stderr)
         message = " ".join(line.strip() for line in _explain(error).splitlines())
-        print(f"error: {console.printable(message)}", file=sys.stderr)
+        console.write_line(f"error: {console.printable(message)}", sys.stderr)
         return error.exit_code if isinstance(error, ToolError) else 1
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:  # Python's own last flush would change the exit code to 120
+                console.discard(stream)
     return 0
 
 

@@ -7,11 +7,12 @@ program they log to the `corefit` logger and draw nothing.
 import json
 import logging
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 from manifest_common.disk.sizes import format_size
 from manifest_common.manifest import Check, Manifest, plain
@@ -50,9 +51,24 @@ def warn(message: str) -> None:
 
 def _say(level: int, prefix: str, message: str) -> None:
     if _printing:
-        print(prefix + "\n".join(map(printable, message.splitlines())), file=sys.stderr)
+        write_line(prefix + "\n".join(map(printable, message.splitlines())), sys.stderr)
     else:
         logging.getLogger("corefit").log(level, "%s", message)
+
+
+def write_line(text: str, stream: TextIO) -> None:
+    """Print to a reader who may have left. The command goes on, to its checks and its exit code."""
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        discard(stream)
+
+
+def discard(stream: TextIO) -> None:
+    """Send a stream nowhere from now on. Python flushes it once more at exit."""
+    sink = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(sink, stream.fileno())
+    os.close(sink)
 
 
 def track(items: Iterable[T], description: str, total: float | None = None) -> Iterable[T]:
@@ -132,9 +148,9 @@ def _total_rows(total: Mapping[str, Any] | None) -> list[tuple[str, object]]:
 def print_report(data: object, readable: Callable[[], str], as_json: bool = False) -> None:
     """Print `readable()` on a terminal, and `data` as one JSON line elsewhere or on request."""
     if as_json or not sys.stdout.isatty():
-        print(json.dumps(plain(data), allow_nan=False))
+        write_line(json.dumps(plain(data), allow_nan=False), sys.stdout)
     else:
-        print(readable())
+        write_line(readable(), sys.stdout)
 
 
 def print_manifest(

@@ -4,28 +4,34 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import shutil
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from manifest_common.disk.hashing import list_files
 from manifest_common.errors import ToolError
-from manifest_common.manifest import manifest_path
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 
 
 class Staging:
-    """`.<name>.partial` beside the destination. The lock on it dies with the process."""
+    """`.<name>.partial` beside the destination. The lock on it dies with the process.
 
-    def __init__(self, destination: Path) -> None:
+    The manifest of an artifact is named as it is, with `suffix` added.
+    """
+
+    def __init__(self, destination: Path, suffix: str) -> None:
+        self._suffix = suffix
         self.destination = destination
-        self.folder = destination.with_name(f".{destination.name}.partial")
+        self.folder = _work_folder(destination)
         self.artifact = self.folder / "new" / destination.name
-        self.manifest = manifest_path(self.artifact)
+        self.manifest = self.artifact.with_name(destination.name + suffix)
         self._previous = self.folder / "previous"
         self._journal = self.folder / "journal"
+        self._outdated = self.folder / "outdated"
         self._lock = self._acquire()
         try:
             self._recover()
@@ -58,11 +64,12 @@ class Staging:
                     return lock
             os.close(lock)
 
-    def commit(self, target: Path) -> None:
-        """Move the artifact, then its manifest, to `target`."""
+    def commit(self, target: Path, outdated: Iterable[str] = ()) -> None:
+        """Move the artifact, then its manifest, to `target`. The `outdated` files beside it go."""
         _ordinary_modes(self.artifact, self.artifact.parent.stat().st_mode & 0o777)
         if target.is_file() or list_files(target):
             _sync(self.artifact)  # the new bytes must be on disk before the old ones go
+        self._outdated.write_bytes(b"/".join(map(os.fsencode, outdated)))
         self._journal.write_bytes(b"%d " % self.artifact.stat().st_ino + os.fsencode(target.name))
         if not target.is_dir():
             self.artifact.replace(target)
@@ -81,12 +88,17 @@ class Staging:
             if not target.exists():
                 if self._previous.exists():
                     self._previous.rename(target)
-            elif target.stat().st_ino == int(inode) and self.manifest.exists():
-                self.manifest.replace(manifest_path(target))
+            elif b"%d" % target.stat().st_ino == inode:
+                if self.manifest.exists():
+                    self.manifest.replace(target.with_name(target.name + self._suffix))
+                outdated = self._outdated.read_bytes() if self._outdated.is_file() else b""
+                for file in filter(None, outdated.split(b"/")):
+                    target.with_name(os.fsdecode(file)).unlink(missing_ok=True)
         self._journal.unlink()
 
     def _recover(self) -> None:
         self._finish()
+        self._outdated.unlink(missing_ok=True)
         for leftover in (self.artifact.parent, self._previous):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -98,6 +110,19 @@ class Staging:
                 self.folder.rmdir()
         finally:
             os.close(self._lock)
+
+
+def finish_killed_commit(artifact: Path, suffix: str) -> None:
+    """For a reader. A run that is alive, and a folder that cannot be written, are left alone."""
+    for name in {artifact.name, re.sub(r"\.rejected(-\d+)?", "", artifact.name)}:
+        with suppress(ToolError, OSError, ValueError):
+            destination = artifact.with_name(name)
+            if (_work_folder(destination) / "journal").is_file():
+                Staging(destination, suffix).close()
+
+
+def _work_folder(destination: Path) -> Path:
+    return destination.with_name(f".{destination.name}.partial")
 
 
 def _exchange(first: Path, second: Path) -> bool:
