@@ -132,7 +132,7 @@ def test_bytes_are_copied_under_their_new_numbers(model, tmp_path, capsys, monke
     monkeypatch.setattr(passes, "CHUNK_BYTES", 50)
     side = ["tokenizer.json", "chat_template.jinja", "generation_config.json"]
     for name in side:
-        (model / name).write_text(f'{{ "é":  "{name}" }}\r\n')
+        (model / name).write_text(f'{{ "é":  "{name}", "model": {{"vocab": []}} }}\r\n')
     out = tmp_path / "out"
     cut = ("--drop-layers", "0, 3-4", "--max-shard-size", "2KB")
     done = run(capsys, "prune", model, *cut, "-o", out)

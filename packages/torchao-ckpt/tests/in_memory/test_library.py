@@ -257,7 +257,7 @@ def test_format_1_files_keep_opening(kind):
 def test_saving_over_a_checkpoint_keeps_its_tokenizer_and_drops_its_manifest(llama, tmp_path):
     folder = tmp_path / "q"
     torchao_ckpt.quantize_checkpoint(llama, folder, max_shard_size="30KB")
-    (folder / "tokenizer.json").write_text("{}")
+    (folder / "tokenizer.json").write_text('{"model": {"vocab": {}}}')
     model = torchao_ckpt.load(folder)
     torchao_ckpt.save(model, folder, force=True)
     kept = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}

@@ -176,6 +176,7 @@ def _prepare(
     shard_bytes = parse_size(str(max_shard_size))
     rows = None if calib is None else read_rows(calib)
     anatomy = open_prunable(model, revision)
+    anatomy.checkpoint.source.refuse_pickles()
     wanted = select(anatomy, selection, rows is not None, keep_vision)
     example = wanted.example if isinstance(wanted, Search) else wanted
     draft = make_plan(anatomy, example, keep_vision, shard_bytes)

@@ -14,7 +14,7 @@ from manifest_common import Manifest, Output, ToolError
 from manifest_common.artifacts.inputs import describe, resolve_path
 from manifest_common.disk.files import StrPath, member
 from manifest_common.disk.hashing import hash_file, list_files
-from manifest_common.manifest import Input, find_manifest, read_manifest
+from manifest_common.manifest import find_manifest, read_manifest
 
 TOOL = "coreml-export-llm"
 
@@ -39,8 +39,7 @@ def compile_package(package: Path) -> None:
 
 def publish_zip(archive: Output, bundle: Manifest) -> None:
     """The zip is what gets shipped, so it has a manifest of its own, with the whole lineage."""
-    source = Input("model", bundle.output.path, sha256=bundle.output.sha256, manifest=bundle)
-    archive.publish(TOOL, inputs=[source])
+    archive.publish(TOOL, inputs=[bundle.as_input()])
 
 
 def _is_own_zip(path: Path) -> bool:
@@ -69,7 +68,9 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
     own_zip = _is_own_zip(existing)
     with ExitStack() as stack:
         # Every file is carried over, so nothing in the folder is lost by replacing it.
-        out = stack.enter_context(Output(folder, KIND, force=True, folder=lambda _: True))
+        out = stack.enter_context(
+            Output(folder, KIND, force=True, folder=lambda _: True, keeps_contents=True)
+        )
         archive = None
         if zip or own_zip:
             archive = stack.enter_context(Output(existing, ZIP_KIND, force=force or own_zip))

@@ -87,9 +87,7 @@ class Estimate:
 
 def read_model(source: ModelSource, options: ExportOptions) -> tuple[Architecture, Signature]:
     """All that the config alone can refuse, so that it comes before a download of the weights."""
-    config = source.read_json(CONFIG)
-    if config is None:
-        raise ToolError(f"{source.name} has no {CONFIG}; give the whole model folder")
+    config = source.require_config()
     try:
         arch = read_architecture(config)
     except ToolError as error:
@@ -101,6 +99,7 @@ def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
     arch, signature = read_model(source, options)
     tokenizer = ModelTokenizer(source)
     checkpoint = open_checkpoint(source)
+    checkpoint.require_no_extra_weights()
     tensors = Tensors(checkpoint, arch)
     policy = Policy.choose(options, tensors)
     program = build_program(arch, tensors, signature, policy, unscaled(arch))

@@ -54,6 +54,7 @@ def convert(
     source = locate_model(model, revision)
     plan = plan_encoder(source, task, seq_len)
     checkpoint = open_checkpoint(source)
+    checkpoint.require_no_extra_weights()
     fingerprint = tokenizer_fingerprint(source.folder)
     if rows is not None:
         rows.require_model(facts.vocabulary(checkpoint.require_config()), fingerprint)

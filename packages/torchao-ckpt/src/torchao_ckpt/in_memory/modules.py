@@ -13,8 +13,6 @@ from ckpt_run.format.metadata import KEY, read_info
 from ckpt_run.format.schemes import PACKINGS, Scheme, find_type
 from manifest_common import Output, UsageError
 from manifest_common.disk.files import StrPath, write_json
-from manifest_common.disk.hashing import list_files
-from manifest_common.manifest import manifest_path
 from manifest_common.model.headers import TensorSpec
 from manifest_common.model.layout import CONFIG, WEIGHTS, is_checkpoint_folder
 from manifest_common.model.shards import copy_files, plan_shards
@@ -83,7 +81,7 @@ def save(
     if Path(path).suffix == ".safetensors":
         with Output(path, "checkpoint", force=force) as out:
             _write_file(out.staging, tensors, header)
-            _commit(out)
+            out.commit()
         return out.path
 
     config = getattr(model, "config", None)
@@ -106,21 +104,14 @@ def save(
         write_json(out.staging / CONFIG, settings)
         if generation := getattr(model, "generation_config", None):
             generation.to_json_file(out.staging / "generation_config.json")
-        _commit(out)
+        out.commit()
     return out.path
 
 
 def _keep_side_files(folder: Path, staging: Path) -> None:
     """Saving over a checkpoint replaces its weights and config, and leaves its tokenizer."""
-    names = list_files(folder)
-    weights = {n for n in names if "/" not in n and n.endswith((".safetensors", ".index.json"))}
-    copy_files(ModelSource(folder), sorted(set(names) - weights), staging)
-
-
-def _commit(out: Output) -> None:
-    out.commit()
-    # An earlier command's manifest would describe bytes that are gone.
-    manifest_path(out.path).unlink(missing_ok=True)
+    source = ModelSource(folder)
+    copy_files(source, source.side_files(), staging)
 
 
 def _write_file(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, str]) -> None:
