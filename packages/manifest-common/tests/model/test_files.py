@@ -161,23 +161,29 @@ def test_another_damaged_side_file_is_named(model, name, text):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"num_hidden_layers": 10**9}, "`num_hidden_layers` is 1,000,000,000, over the limit"),
-        ({"text_config": {"n_layer": 1025}}, "`n_layer` is 1,025"),
-        ({"vision_config": {"depths": [2, 10**6]}}, "`depths`"),
-        ({"num_local_experts": 10**7}, "`num_local_experts`"),
-        ({"num_labels": 10**9}, "`num_labels`"),
-        ({"max_position_embeddings": 10**12}, "`max_position_embeddings`"),
-        ({"vocab_size": 10**30}, "`vocab_size`"),
+        (
+            {"num_hidden_layers": 10**9},
+            "num_hidden_layers in config.json is 1,000,000,000, over the limit",
+        ),
+        ({"text_config": {"n_layer": 1025}}, "n_layer in config.json is 1,025"),
+        ({"vision_config": {"depths": [2, 10**6]}}, "depths in config.json"),
+        ({"num_local_experts": 10**7}, "num_local_experts in config.json"),
+        ({"num_labels": 10**9}, "num_labels in config.json"),
+        ({"max_position_embeddings": 10**12}, "max_position_embeddings in config.json"),
+        ({"vocab_size": 10**30}, "vocab_size in config.json"),
         ({"num_hidden_layers": -1}, "cannot be -1"),
-        ({"architectures": 5}, "`architectures` must be a list"),
-        ({"architectures": [5]}, "`architectures` must be a list"),
-        ({"text_config": {"hidden_size": "64"}}, "`hidden_size` must be an integer"),
-        ({"quantization_config": []}, "`quantization_config` must be an object"),
+        ({"architectures": 5}, "architectures in config.json must be a list"),
+        ({"architectures": [5]}, "architectures in config.json must be a list"),
+        (
+            {"text_config": {"hidden_size": "64"}},
+            "hidden_size in config.json must be a whole number",
+        ),
+        ({"quantization_config": []}, "quantization_config in config.json must be an object"),
     ],
 )
 def test_a_config_that_no_model_has(model, fields, message):
     configure(model, **fields)
-    with pytest.raises(ToolError, match=rf"config\.json: .*{message}"):
+    with pytest.raises(ToolError, match=message):
         open_headers(model)
 
 

@@ -44,7 +44,7 @@ class Output:
     `folder` is given for a folder artifact: it tells whether an existing folder is of this kind,
     and so may be replaced under `force`. `staging` is then an empty folder.
     A model that has changed since it was written is not replaced, unless `keeps_contents` says
-    that the new one has all its files.
+    that the caller carries over what is not meant to be replaced.
     """
 
     def __init__(

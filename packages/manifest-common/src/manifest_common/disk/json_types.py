@@ -6,12 +6,13 @@ ANY_KEY = "*"
 
 _NAMES = {
     bool: "true or false",
-    int: "an integer",
+    int: "a whole number",
     float: "a number",
     str: "a string",
     list: "a list",
     dict: "an object",
 }
+_PLURALS = {int: "whole numbers", float: "numbers", str: "names"}
 
 
 def wrong_type(record: dict[str, Any], table: dict[str, Any]) -> tuple[str, str] | None:
@@ -45,5 +46,5 @@ def _in_words(wanted: Any) -> str:
     if isinstance(wanted, tuple):
         return " or ".join(map(_in_words, wanted))
     if isinstance(wanted, list):
-        return f"a list with {_in_words(wanted[0])} as each item"
+        return f"a list of {_PLURALS[wanted[0]]}"
     return _NAMES[dict if isinstance(wanted, dict) else wanted]

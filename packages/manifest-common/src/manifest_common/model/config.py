@@ -7,6 +7,7 @@ from typing import Any
 from manifest_common.disk.json_types import wrong_type
 from manifest_common.errors import ToolError
 from manifest_common.model.facts import DEPTH_FIELDS, TEXT_CONFIGS, text_config
+from manifest_common.model.layout import CONFIG
 
 WEIGHTS_FIELD = "transformers_weights"
 
@@ -37,24 +38,27 @@ _TYPES = {
 }
 
 
-def check_config(config: dict[str, Any], name: object) -> None:
+def check_config(config: dict[str, Any], model: str) -> None:
     """Raise an error that names the first bad field. Another library's config is left alone."""
     if not config.keys() & {"model_type", "architectures", WEIGHTS_FIELD}:
         return
+    for field, fault in _faults(config):
+        raise ToolError(f"{model}: {field} in {CONFIG} {fault}")
+
+
+def _faults(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for part in (config, dict(text_config(config))):
-        if fault := wrong_type(part, _TYPES):
-            raise ToolError(f"{name}: `{fault[0]}` must be {fault[1]}, not {part[fault[0]]!r:.60}")
+        if wrong := wrong_type(part, _TYPES):
+            yield wrong[0], f"must be {wrong[1]}, not {part[wrong[0]]!r:.60}"
         for field in (*DEPTH_FIELDS, *_WIDTHS):
             # Some state-space models write 0 for the attention heads that they lack.
             least = 1 if field == "hidden_size" else 0
             if type(part.get(field)) is int and part[field] < least:
-                raise ToolError(f"{name}: `{field}` cannot be {part[field]}")
+                yield field, f"cannot be {part[field]}"
     for field, value in _integers(config):
         limit = next((n for pattern, n in _LIMITS if re.fullmatch(pattern, field)), value)
         if value > limit:
-            raise ToolError(
-                f"{name}: `{field}` is {value:,}, over the limit of {limit:,}; correct it"
-            )
+            yield field, f"is {value:,}, over the limit of {limit:,}; correct it"
 
 
 def _integers(value: object, field: str = "") -> Iterator[tuple[str, int]]:

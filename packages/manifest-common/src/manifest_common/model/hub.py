@@ -83,6 +83,8 @@ def _fetch(hub_id: str, commit: str | None, name: str, start: int, stop: int) ->
                 "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
             ) as response,
         ):
+            if response.headers.get("x-error-code") == "EntryNotFound":
+                raise ToolError(f"{hub_id}: the file {name} is missing")
             asked = response.headers.get("retry-after", "")
             wait = int(asked) if asked.isdecimal() else attempt
             patient = attempt < _ATTEMPTS and wait <= _LONGEST_WAIT_SECONDS

@@ -54,7 +54,7 @@ class ModelSource:
             return None
         data = read_json_object(path)
         if name == CONFIG:
-            check_config(data, f"{self.name}: {CONFIG}" if self.hub_id else path)
+            check_config(data, self.name)
         return data
 
     def require_config(self) -> dict[str, Any]:

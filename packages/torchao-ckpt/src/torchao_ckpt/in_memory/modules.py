@@ -98,7 +98,9 @@ def save(
     settings = with_dtype(settings, find_dtype(info.compute_dtype))
     names = {layer.name for layer in quantized}
     settings["quantization_config"] = quantization_config(scheme, layers, names)
-    with Output(path, "checkpoint", force=force, folder=is_checkpoint_folder) as out:
+    with Output(
+        path, "checkpoint", force=force, folder=is_checkpoint_folder, keeps_contents=True
+    ) as out:
         _keep_side_files(out.path, out.staging)
         _write_file(out.staging / WEIGHTS, tensors, header)
         write_json(out.staging / CONFIG, settings)
