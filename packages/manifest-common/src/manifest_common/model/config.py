@@ -36,6 +36,10 @@ _TYPES = {
     "rope_theta": (float, [float]),
     "tie_word_embeddings": bool,
 }
+_OTHER_TYPES = {
+    "lxmert": {"num_hidden_layers": dict},
+    "musicflamingo": {"max_position_embeddings": float},
+}
 
 
 def check_config(config: dict[str, Any], model: str) -> None:
@@ -47,8 +51,9 @@ def check_config(config: dict[str, Any], model: str) -> None:
 
 
 def _faults(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    types = _TYPES | _OTHER_TYPES.get(str(config.get("model_type")), {})
     for part in (config, dict(text_config(config))):
-        if wrong := wrong_type(part, _TYPES):
+        if wrong := wrong_type(part, types):
             yield wrong[0], f"must be {wrong[1]}, not {part[wrong[0]]!r:.60}"
         for field in (*DEPTH_FIELDS, *_WIDTHS):
             # Some state-space models write 0 for the attention heads that they lack.
