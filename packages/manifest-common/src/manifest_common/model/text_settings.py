@@ -1,0 +1,105 @@
+"""What a model's folder says must happen to a text before it is tokenized, and where it is cut.
+
+These are sentence-transformers' settings for the text. `pooling` reads those for the vectors.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from manifest_common.errors import ToolError
+from manifest_common.model import facts
+from manifest_common.model.source import ModelSource
+
+DEFAULT_LENGTH = 512
+MODEL_CONFIG = "config_sentence_transformers.json"
+# The library takes the first of these that is not empty.
+_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+_TOKENIZER_ARGUMENTS = ("tokenizer_args", "processor_kwargs")
+_OTHER_TOKENS = ("processing_kwargs", "tokenizer_name_or_path")
+TEXT_KEYS = ("max_seq_length", "do_lower_case", *_TOKENIZER_ARGUMENTS, *_OTHER_TOKENS)
+_NO_LIMIT = 10**9  # transformers writes 1e30
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """The prompt goes before the text, or before the first of a pair. Both are then lowercased."""
+
+    max_length: int | None = None
+    lower_case: bool = False
+    prompt: str = ""
+
+
+def refuse_setting(source: ModelSource, file: str, key: str, value: object) -> NoReturn:
+    raise ToolError(
+        f"{source.name}: {key}={value!r:.60} in {file} is not supported; "
+        "correct it, or remove it to go without it"
+    )
+
+
+def transformer_config(source: ModelSource) -> tuple[str, dict[str, Any]]:
+    """The name and the contents of the Transformer module's settings."""
+    names = [f"sentence_{family}_config.json" for family in _FAMILIES]
+    return next(((n, found) for n in names if (found := source.read_json(n))), (names[0], {}))
+
+
+def read_text_settings(source: ModelSource) -> TextSettings:
+    """Refuses a setting that would give other tokens and is not among those returned."""
+    file, config = transformer_config(source)
+    for key in _OTHER_TOKENS:
+        if config.get(key):
+            refuse_setting(source, file, key, config[key])
+    for key in _TOKENIZER_ARGUMENTS:
+        given = config.get(key) or {}
+        if not isinstance(given, dict) or given.keys() - {"model_max_length", "trust_remote_code"}:
+            refuse_setting(source, file, key, given)
+    if isinstance(kinds := config.get("modality_config"), dict) and "message" in kinds:
+        refuse_setting(source, file, "modality_config", list(kinds))  # texts go through a template
+    if not isinstance(lower := config.get("do_lower_case") or False, bool):
+        refuse_setting(source, file, "do_lower_case", lower)
+    return TextSettings(_saved_length(source), lower, _default_prompt(source))
+
+
+def default_length(source: ModelSource) -> int:
+    """Where every tool cuts a text unless told: at the saved `max_seq_length`, or else at 512.
+
+    It is never past the model's positions, and 512 is never past the tokenizer's limit.
+    """
+    wanted = _saved_length(source) or min(DEFAULT_LENGTH, _tokenizer_limit(source) or _NO_LIMIT)
+    return min(wanted, facts.positions(source.read_json("config.json") or {}) or wanted)
+
+
+def _saved_length(source: ModelSource) -> int | None:
+    file, config = transformer_config(source)
+    arguments = [
+        given for key in _TOKENIZER_ARGUMENTS if isinstance(given := config.get(key), dict)
+    ]
+    for key, part in (*(("model_max_length", a) for a in arguments), ("max_seq_length", config)):
+        if (length := part.get(key)) is not None:
+            if type(length) is not int or length < 2:
+                refuse_setting(source, file, key, length)
+            if length < _NO_LIMIT:
+                return int(length)
+    if not config and not (source.folder / "modules.json").is_file():
+        return None
+    # Newer versions of the library keep it as the tokenizer's limit.
+    return _tokenizer_limit(source) or facts.positions(source.read_json("config.json") or {})
+
+
+def _tokenizer_limit(source: ModelSource) -> int | None:
+    config = source.read_json("tokenizer_config.json") or {}
+    limit = facts.size_of(config, "model_max_length", "max_len")
+    return limit if limit and 1 < limit < _NO_LIMIT else None
+
+
+def _default_prompt(source: ModelSource) -> str:
+    config = source.read_json(MODEL_CONFIG) or {}
+    if (name := config.get("default_prompt_name")) is None:
+        return ""
+    if not isinstance(prompts := config.get("prompts") or {}, dict):
+        refuse_setting(source, MODEL_CONFIG, "prompts", prompts)
+    # The library always has these two, empty unless they are saved.
+    if not isinstance(name, str) or name not in (*prompts, "query", "document"):
+        refuse_setting(source, MODEL_CONFIG, "default_prompt_name", name)
+    if not isinstance(prompt := prompts.get(name) or "", str):
+        refuse_setting(source, MODEL_CONFIG, "prompts", prompts)
+    return prompt
