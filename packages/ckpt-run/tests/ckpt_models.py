@@ -4,6 +4,7 @@ import json
 
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models
 
 VOCAB = 96
 _SIZES = {
@@ -88,3 +89,21 @@ def write_rows(path, rows):
     rows = rows.tolist() if isinstance(rows, torch.Tensor) else rows
     path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     return path
+
+
+TEMPLATE = (
+    "{% for m in messages %}~{{ m.role }}: {{ m.content }}^{% endfor %}"
+    "{% if add_generation_prompt %}~assistant: {% endif %}"
+)
+
+
+def save_tokenizer(folder, template=TEMPLATE):
+    """A token for each printable character. `~` opens a turn, and `^` closes it."""
+    characters = ["\n", "~", "^", *(chr(c) for c in range(32, 126) if chr(c) != "^")]
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(characters)}, []))
+    tokenizer.add_special_tokens(["~", "^"])
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"eos_token": "^", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder

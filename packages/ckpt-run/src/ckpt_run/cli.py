@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from ckpt_run.flags import Device, Json, MaxKl, MinCosine, Model, Revision, bar, print_measured
+from ckpt_run.flags import (
+    Data,
+    Device,
+    Json,
+    MaxKl,
+    MinCosine,
+    Model,
+    Revision,
+    bar,
+    print_measured,
+)
 from manifest_common.terminal import command
 
 _EXAMPLE = "ckpt-run compare MODEL int4 --data eval.jsonl --max-kl 0.1"
@@ -19,7 +29,7 @@ def compare(
     candidate: Annotated[
         str, typer.Argument(metavar="CANDIDATE", help="The checkpoint to judge, given as MODEL is.")
     ],
-    data: Annotated[str, typer.Option(metavar="FILE", help="Rows to run both on, or -.")],
+    data: Data = None,
     max_kl: MaxKl = None,
     min_cosine: MinCosine = None,
     device: Device = "cpu",

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ckpt_run.limits import MAX_KL, MIN_COSINE
 from manifest_common import Check, CheckFailed
 from manifest_common.terminal import console
 
@@ -14,12 +15,23 @@ Revision = Annotated[
     str | None, typer.Option(metavar="REV", help="Branch, tag or commit of a Hub id.")
 ]
 Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda, cuda:N or mps.")]
+Data = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Rows to measure on, or -. Default: built-in text."),
+]
 MaxKl = Annotated[
     float | None, typer.Option(metavar="X", min=0, help="Exit with 3 if the mean KL is above this.")
 ]
 MinCosine = Annotated[
     float | None,
     typer.Option(metavar="X", max=1, help="Exit with 3 if an encoder's mean cosine is below this."),
+]
+_TOTAL = "Exit with 3 if the {} against the original model is {}. Default {}; `none` lifts it."
+MaxTotalKl = Annotated[
+    str | None, typer.Option(metavar="X", help=_TOTAL.format("KL", "higher", MAX_KL))
+]
+MinTotalCosine = Annotated[
+    str | None, typer.Option(metavar="X", help=_TOTAL.format("cosine", "lower", MIN_COSINE))
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, even on a terminal.")]
@@ -33,6 +45,9 @@ def bar(items: Iterable[Any], description: str, total: float | None) -> Iterable
 
 
 def print_measured(figures: Mapping[str, Any], checks: Iterable[Check], as_json: bool) -> None:
-    console.print_report(figures, lambda: console.format_table(figures.items()), as_json)
+    rows = [(name, value) for name, value in figures.items() if name != "kinds"]
+    for kind, each in figures.get("kinds", {}).items():
+        rows.append((f"on {kind}", each.get("kl", each.get("cosine"))))
+    console.print_report(figures, lambda: console.format_table(rows), as_json)
     if failed := [f"{c.name} is {console.format_check(c)}" for c in checks if not c.passed]:
         raise CheckFailed(f"check failed: {', '.join(failed)}")

@@ -8,11 +8,14 @@ from typing import Annotated
 import typer
 
 from ckpt_run.flags import (
+    Data,
     Device,
     Force,
     Json,
     MaxKl,
+    MaxTotalKl,
     MinCosine,
+    MinTotalCosine,
     Model,
     Revision,
     bar,
@@ -20,8 +23,9 @@ from ckpt_run.flags import (
 )
 from ckpt_run.format.errors import UnsupportedTypeError
 from ckpt_run.format.schemes import INT8, TYPES
-from manifest_common import UsageError
-from manifest_common.disk.sizes import format_size
+from ckpt_run.limits import TotalLimits
+from manifest_common import CheckFailed, UsageError
+from manifest_common.disk.sizes import format_size, parse_size
 from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
 from manifest_common.terminal import command, console
 from torchao_ckpt.commands import reports
@@ -84,10 +88,14 @@ def quantize(
     ] = None,
     eval_data: Annotated[
         str | None,
-        typer.Option("--eval", metavar="FILE", help="Rows to compare with the source on, or -."),
+        typer.Option(
+            "--eval", "--data", metavar="FILE", help="Rows to measure the result on, or -."
+        ),
     ] = None,
     max_kl: MaxKl = None,
     min_cosine: MinCosine = None,
+    max_total_kl: MaxTotalKl = None,
+    min_total_cosine: MinTotalCosine = None,
     max_error: Annotated[
         float | None,
         typer.Option(metavar="X", min=0, help="Limit on a tensor's relative error."),
@@ -122,6 +130,8 @@ def quantize(
     )
 
     if dry_run:
+        budget = None if max_bytes is None else parse_size(max_bytes)
+        TotalLimits.parse(max_total_kl, min_total_cosine)
         require_consistent(recipe, calib, eval_data, (max_kl, min_cosine), max_error, not no_verify)
         plan = plan_quantization(
             model,
@@ -135,6 +145,8 @@ def quantize(
         )
         summary = plan.summary() | {"quantized": list(plan.quantized)}
         console.print_report(summary, lambda: reports.plan(summary), as_json)
+        if budget is not None and plan.bytes > budget:
+            raise CheckFailed(f"check failed: the weights alone would take {plan.bytes:,} bytes")
         return
     if output is None:
         raise UsageError("give the folder to write with -o, or use --dry-run")
@@ -146,6 +158,8 @@ def quantize(
         eval_data=eval_data,
         max_kl=max_kl,
         min_cosine=min_cosine,
+        max_total_kl=max_total_kl,
+        min_total_cosine=min_total_cosine,
         max_error=max_error,
         max_bytes=max_bytes,
         verify=not no_verify,
@@ -183,7 +197,7 @@ def inspect(
 def compare(
     model: Model,
     quantized: Quantized,
-    data: Annotated[str, typer.Option(metavar="FILE", help="Rows to run both on, or -.")],
+    data: Data = None,
     max_kl: MaxKl = None,
     min_cosine: MinCosine = None,
     device: Device = "cpu",

@@ -246,3 +246,24 @@ def test_a_causal_model_loads_without_its_head(llama, tmp_path):
     quantize_checkpoint(llama, tmp_path)
     bare = from_pretrained(tmp_path, transformers.AutoModel)
     assert torch.equal(outputs(bare), outputs(from_pretrained(tmp_path).model))
+
+
+def test_float8_dynamic_leaves_the_one_shape_that_torchao_cannot_run(tmp_path):
+    source = save_tiny(tmp_path / "source", hidden_size=128, intermediate_size=256, head_dim=32)
+    manifest = quantize_checkpoint(source, tmp_path / "out", Recipe("float8-dynamic"))
+    assert sum("128 x 128" in skip["reason"] for skip in manifest.results["skipped"]) == 4
+    ours, theirs = (outputs(from_pretrained(folder)) for folder in (tmp_path / "out", source))
+    assert relative_error(ours, theirs) < 0.15
+
+
+def test_an_include_that_adds_nothing_is_refused(llama):
+    with pytest.raises(SelectionError, match=r"adds no layer.*--embeddings int8"):
+        plan_quantization(llama, Recipe(include=["embed_tokens"]))
+
+
+def test_a_source_that_lacks_a_weight_is_refused(tmp_path):
+    tensors, metadata = read_file(save_tiny(tmp_path) / "model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight"]
+    save_file(tensors, tmp_path / "model.safetensors", metadata)
+    with pytest.raises(ToolError, match=r"layers.1.mlp.up_proj.weight is missing"):
+        plan_quantization(tmp_path)

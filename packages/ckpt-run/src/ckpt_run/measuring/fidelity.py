@@ -1,9 +1,10 @@
 """Two streams of outputs, compared in memory that does not grow with them."""
 
+import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,7 +24,8 @@ _RUNS = 8  # that a lone row is split into, for its standard error
 class Fidelity:
     """A causal LM gets no `cosine`. An encoder does, and `kl` and `top1` if it has a head.
 
-    `stderr` is the standard error of `kl`, or else of `cosine`.
+    `stderr` is the standard error of `kl`, or else of `cosine`. Over several `kinds` of text, the
+    figures are those of the `worst`, and `rows` and `tokens` count them all.
     """
 
     rows: int
@@ -34,9 +36,12 @@ class Fidelity:
     reference_perplexity: float | None = None
     cosine: float | None = None
     stderr: float | None = None
+    worst: str | None = None
+    kinds: Mapping[str, "Fidelity"] | None = None
 
-    def to_dict(self) -> dict[str, float]:
-        return {key: value for key, value in asdict(self).items() if value is not None}
+    def to_dict(self) -> dict[str, Any]:
+        kinds = {kind: each.to_dict() for kind, each in (self.kinds or {}).items()} or None
+        return {k: v for k, v in (vars(self) | {"kinds": kinds}).items() if v is not None}
 
     @property
     def loss(self) -> float:
@@ -50,6 +55,21 @@ class Fidelity:
         if min_cosine is not None and self.cosine is not None:
             checks.append(Check.at_least("cosine", self.cosine, min_cosine))
         return checks
+
+
+def worst_of(kinds: Mapping[str, Fidelity]) -> Fidelity:
+    worst = max(kinds, key=lambda kind: kinds[kind].loss)
+    rows, tokens = map(
+        sum, zip(*((each.rows, each.tokens) for each in kinds.values()), strict=True)
+    )
+    return replace(kinds[worst], rows=rows, tokens=tokens, worst=worst, kinds=kinds)
+
+
+def rows_digest(rows: Iterable[Row]) -> str:
+    digest = hashlib.sha256()
+    for row in map(Row.unpadded, rows):
+        digest.update(repr((row.input_ids, row.token_type_ids)).encode())
+    return digest.hexdigest()
 
 
 def require_limits_apply(kl: bool, cosine: bool, max_kl: object, min_cosine: object) -> None:
@@ -106,7 +126,7 @@ def compare_outputs(
         tokens += len(row.input_ids)
     figures = logits.as_dict() if logits.count else {"cosine": vectors.mean}
     # Five significant digits: the rest changes with the order of summation.
-    rounded = {name: float(f"{value:.5g}") for name, value in figures.items()}
+    rounded: dict[str, Any] = {name: float(f"{value:.5g}") for name, value in figures.items()}
     if vectors.count:
         rounded["cosine"] = round(vectors.mean, 7)
     return Fidelity(len(rows), tokens, **rounded, stderr=_standard_error(each_row))

@@ -1,14 +1,17 @@
 """A checkpoint's outputs on rows, in float32: what everything else is measured against."""
 
+import hashlib
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
+from functools import partial
+from importlib.metadata import version
 from itertools import accumulate
 from typing import IO, Any
 
 import numpy as np
 import torch
 
+from ckpt_run.measuring.cache import cached
 from ckpt_run.measuring.fidelity import (
     SLAB_POSITIONS,
     Candidate,
@@ -16,12 +19,14 @@ from ckpt_run.measuring.fidelity import (
     Task,
     compare_outputs,
     positions,
+    rows_digest,
 )
 from ckpt_run.metrics import Array
 from ckpt_run.running.batches import BATCH_TOKENS, group_rows, model_inputs, require_token_input
 from ckpt_run.running.heads import Pooler, token_logits
 from ckpt_run.running.loading import StreamedModel
-from manifest_common import Checkpoint, Row
+from manifest_common import Checkpoint, Row, ToolError
+from manifest_common.model import facts
 from manifest_common.model.pooling import Pooling, read_pooling
 from manifest_common.terminal import console
 
@@ -35,8 +40,24 @@ def task_of(model: Any) -> Task:
     return "causal" if model.can_generate() else "embed"
 
 
+def _saved_as_half(checkpoint: Checkpoint) -> bool:
+    config = checkpoint.require_config()
+    if named := config.get("dtype") or config.get("torch_dtype"):
+        return bool(named == "float16")
+    return max(checkpoint.tensors.values(), key=lambda tensor: tensor.nbytes).dtype == "F16"
+
+
+def _as_half(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return torch.where(value.half().isinf(), value * torch.inf, value)
+    return value
+
+
 class Reference:
-    """By default `task` is what the checkpoint was saved for, and `pooling` its own or the mean."""
+    """By default `task` is what the checkpoint was saved for, and `pooling` its own or the mean.
+
+    Once `sha256` holds the checkpoint's hash, its states are cached between runs.
+    """
 
     def __init__(
         self,
@@ -52,8 +73,27 @@ class Reference:
         self.model = self.streamed.model
         require_token_input(self.model)
         self.task = task or task_of(self.model)
+        self.gives_kl = self.task not in ("embed", "hidden")
+        self.sha256: str | None = None
+        self._given = task, pooling
         if self.task == "embed":
             self._pool = Pooler(pooling or read_pooling(checkpoint.source) or Pooling())
+
+    def counterpart(self, checkpoint: Checkpoint) -> "Reference":
+        """Another checkpoint, run alike. One that was converted to float16 gets that type's range,
+        since whoever loads it will compute in it."""
+        other = Reference(checkpoint, self.streamed.device, *self._given)
+        if len({(s.task, facts.vocabulary(s.model.config.to_dict())) for s in (self, other)}) > 1:
+            raise ToolError(
+                f"{self.checkpoint.source.name} and {checkpoint.source.name} are different kinds "
+                "of model, or differ in vocabulary size"
+            )
+        if _saved_as_half(checkpoint) and not _saved_as_half(self.checkpoint):
+            for module in other.model.modules():
+                if not any(module.children()):
+                    module.register_forward_pre_hook(lambda _, args: tuple(map(_as_half, args)))
+                    module.register_forward_hook(lambda _, __, output: _as_half(output))
+        return other
 
     def measure(self, rows: Sequence[Row], candidate: Candidate) -> Fidelity:
         independent = getattr(self.model.config, "problem_type", "") == "multi_label_classification"
@@ -62,8 +102,7 @@ class Reference:
     def outputs(self, rows: Sequence[Row]) -> Iterator[Array]:
         """A `Candidate`. All rows pass the blocks first; the head then takes a slab at a time."""
         count = sum(positions(row, self.task) for row in rows)
-        with tempfile.TemporaryFile() as file:
-            self._write_states(rows, file)
+        with cached(self._key(rows), partial(self._write_states, rows)) as file:
             width = os.fstat(file.fileno()).st_size // (4 * count)
             while data := file.read(4 * width * SLAB_POSITIONS):
                 states = np.frombuffer(bytearray(data), np.float32).reshape(-1, width)
@@ -71,6 +110,19 @@ class Reference:
                     yield token_logits(self.streamed, torch.from_numpy(states)).cpu().numpy()
                 else:
                     yield states
+
+    def _key(self, rows: Sequence[Row]) -> str | None:
+        versions = [version(name) for name in ("ckpt-run", "torch", "transformers")]
+        pooling = self._given[1] if self.task == "embed" else None
+        parts = (
+            self.sha256,
+            rows_digest(rows),
+            self.task,
+            pooling,
+            self.streamed.device.type,
+            versions,
+        )
+        return self.sha256 and hashlib.sha256(repr(parts).encode()).hexdigest()
 
     @torch.no_grad()
     def _write_states(self, rows: Sequence[Row], file: IO[bytes]) -> None:
@@ -89,4 +141,4 @@ class Reference:
                 file.seek(starts[index] * 4 * values.shape[-1])
                 file.write(values.tobytes())
         self.streamed.release()
-        file.seek(0)
+        self.checkpoint.require_unchanged()

@@ -94,6 +94,7 @@ class Skeleton:
         with torch.device("meta"):
             self.model = model_class._from_config(config, dtype=dtype).eval()
         self.dtype, self.ties = dtype, parameter_names(self.model)
+        self.has_tied_head = any(len(names) > 1 for names in self.ties.values())
         self._state = self.model.state_dict()
         rules = get_model_conversion_mapping(self.model)
         self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
@@ -112,8 +113,10 @@ class Skeleton:
                 f"{checkpoint.source.name}: {model_class.__name__} cannot be built from "
                 f"config.json: {error}"
             ) from error
-        # Embedders are often saved without the head of the pretrained model that they still name.
-        if model_class.__name__.endswith(("ForMaskedLM", "ForPreTraining")):
+        # Embedders are often saved without a head, and name the pretrained class or their own.
+        guessed = model_class.__name__ not in (config.architectures or ())
+        headless = guessed and skeleton.model.can_generate() and not skeleton.has_tied_head
+        if not task and (headless or model_class.__name__.endswith(("MaskedLM", "PreTraining"))):
             names = filter(None, map(skeleton.target, checkpoint.tensors))
             if all(name.startswith(f"{skeleton.model.base_model_prefix}.") for name in names):
                 return cls.of(checkpoint, "embed", dtype)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ckpt_run.format.metadata import has_info
 from ckpt_run.format.records import some
 from ckpt_run.format.schemes import INT4
+from ckpt_run.limits import Limit, TotalLimits
 from manifest_common import (
     Check,
     Checkpoint,
@@ -32,6 +33,7 @@ from torchao_ckpt.selection.recipe import Recipe
 if TYPE_CHECKING:
     import torch
 
+    from ckpt_run.measuring.total import Total
     from ckpt_run.running.skeleton import Skeleton
     from torchao_ckpt.streaming.file_plan import Plan
 
@@ -102,6 +104,8 @@ def quantize_checkpoint(
     eval_data: StrPath | None = None,
     max_kl: float | None = None,
     min_cosine: float | None = None,
+    max_total_kl: Limit = None,
+    min_total_cosine: Limit = None,
     max_error: float | None = None,
     max_bytes: str | None = None,
     verify: bool = True,
@@ -114,12 +118,15 @@ def quantize_checkpoint(
     """Quantize a checkpoint tensor by tensor into the folder `output`.
 
     With `calib`, int4 uses GPTQ. With `eval_data`, the result is also compared with its source.
+    With either, or with a limit on the total, it is measured against the original model.
     Raises `CheckFailed`, keeping the result under a `.rejected` name, if it misses a limit.
     """
     recipe = recipe or Recipe()
     one_stdin(model, calib, eval_data)
     require_folder_name(output)
-    require_consistent(recipe, calib, eval_data, (max_kl, min_cosine), max_error, verify)
+    limits = TotalLimits.parse(max_total_kl, min_total_cosine)
+    own_limits = max_kl, min_cosine
+    require_consistent(recipe, calib, eval_data, own_limits, max_error, verify)
     shard_bytes = parse_size(max_shard_size)
     budget = None if max_bytes is None else parse_size(max_bytes)
     calib_rows, eval_rows = _read_rows(calib, eval_data)
@@ -132,7 +139,8 @@ def quantize_checkpoint(
     ) as out:
         # Hashing the source takes about as long as the imports below.
         source = in_background(checkpoint.describe)
-        from ckpt_run.measuring import comparison, fidelity, reference
+        from ckpt_run.measuring import fidelity, reference
+        from ckpt_run.measuring.total import Total
         from torchao_ckpt.streaming import writing
 
         both = (calib_rows, eval_rows)
@@ -141,6 +149,16 @@ def quantize_checkpoint(
             task = reference.task_of(skeleton.model)
             fidelity.require_limits_apply(task != "embed", task != "causal", max_kl, min_cosine)
         out.require_space(plan.bytes)
+        total = None
+        if all_rows or limits.named:
+            total = Total(
+                source.result(),
+                limits,
+                data=eval_rows,
+                calibration=filter(None, [calib_rows]),
+                checkpoint=checkpoint,
+                device=target,
+            )
 
         calibrated = writing.write_checkpoint(checkpoint, plan, out.staging, target, calib_rows)
         digests = in_background(lambda: _hash_shards(out.staging, plan))
@@ -152,10 +170,8 @@ def quantize_checkpoint(
         written = open_checkpoint(out.staging)
         if verify:
             results["errors"], checks = _verify(checkpoint, written, plan, target, max_error)
-        if eval_rows:
-            measured = comparison.measure(checkpoint, written, eval_rows, target)
-            results["fidelity"] = measured.to_dict()
-            checks += measured.checks(max_kl, min_cosine)
+        if total:
+            checks += _measure(total, checkpoint, written, eval_rows, target, results, own_limits)
         if budget is not None:
             checks.append(
                 Check.at_most("bytes", sum(f.stat().st_size for f in written.files), budget)
@@ -222,6 +238,28 @@ def _report_uncalibrated(plan: "Plan", calibrated: set[str]) -> list[str]:
     if names:
         console.note(f"rounded without calibration, being outside the text blocks: {some(names)}")
     return names
+
+
+def _measure(
+    total: "Total",
+    source: Checkpoint,
+    written: Checkpoint,
+    rows: Rows | None,
+    device: "torch.device",
+    results: dict[str, Any],
+    limits: tuple[float | None, float | None],
+) -> list[Check]:
+    """Add the total to `results`, and the loss against `source` if there are rows for that."""
+    from ckpt_run.measuring.comparison import measure
+
+    is_own = total.is_source and not total.skipped and total.task in ("causal", "embed")
+    own = measure(source, written, rows, device) if rows and not is_own else None
+    results["total"], checks = total.measure(written, TOOL, own.loss if own else None)
+    if rows is None:
+        return checks
+    own = own or (total.found.kinds or {})["data"]
+    results["fidelity"] = own.to_dict()
+    return own.checks(*limits) + checks
 
 
 def _verify(

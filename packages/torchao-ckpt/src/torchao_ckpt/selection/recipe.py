@@ -90,6 +90,12 @@ def select(layers: Sequence[Layer], recipe: Recipe) -> Selection:
 
     reasons = {layer: _reason_to_leave(layer, recipe) for layer in layers}
     wanted = [layer for layer in layers if not reasons[layer]]
+    for pattern in recipe.include:
+        if not any(_matches(layer, [pattern]) for layer in wanted):
+            why = next(reasons[layer] for layer in layers if _matches(layer, [pattern]))
+            raise SelectionError(
+                f"--include {pattern!r} adds no layer; what it matches is left: {why}"
+            )
     if recipe.embeddings and not any(layer.role is Role.TABLE for layer in wanted):
         raise SelectionError("--embeddings int8 found no token table to quantize")
     # A head that only --embeddings brought in is int8, like the table.
@@ -175,4 +181,6 @@ def _misfit(layer: Layer, scheme: Scheme) -> str:
         return f"no group size divides its width, {columns}"
     if scheme.type is FLOAT8_DYNAMIC and (rows % 16 or columns % 16):
         return "float8 matrix products need both dimensions to be multiples of 16"
+    if scheme.type is FLOAT8_DYNAMIC and layer.shape == (128, 128):
+        return "torchao takes one scale for 128 x 128 values to mean scaling by blocks, and fails"
     return ""

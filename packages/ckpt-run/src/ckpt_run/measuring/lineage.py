@@ -1,0 +1,116 @@
+"""What a model's lineage says: its original, its calibration rows, and the step that lost most."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ckpt_run.format.records import quantized_weights
+from manifest_common import Checkpoint, ToolError, open_checkpoint, read_rows
+from manifest_common.artifacts.rows import Rows
+from manifest_common.manifest import Input
+
+_RUN = 16  # two rows that share this many tokens in a row come from the same text
+
+
+def open_original(source: Input, opened: Checkpoint | None) -> Checkpoint:
+    """The first checkpoint of a lineage. The `ToolError` says why there is none to be had."""
+    origin = source.origin()
+    name = origin.hub_id or origin.path
+    if origin.unsure:
+        raise ToolError(
+            f"{name} has changed, and its manifest cannot tell whether the weights have; "
+            "if they were fine-tuned, delete that manifest"
+        )
+    if origin is source and opened is not None:
+        original = opened
+    elif origin.path and (
+        origin.path.suffix == ".mlpackage" or any(origin.path.glob("*.mlpackage"))
+    ):
+        raise ToolError(f"{name} has no manifest that names its original")
+    else:
+        original = _intact(origin, "the original")
+    if quantized_weights(original):
+        raise ToolError(f"{name} is quantized, and has no manifest that names its original")
+    return original
+
+
+def _intact(item: Input, what: str) -> Checkpoint:
+    try:
+        checkpoint = open_checkpoint(item.hub_id or item.path or "", item.revision)
+    except ToolError as error:
+        raise ToolError(f"{what} cannot be opened: {error}") from error
+    if checkpoint.describe().sha256 != item.sha256:
+        raise ToolError(f"{what}, {checkpoint.source.name}, has changed since it was used")
+    return checkpoint
+
+
+def _ancestry(items: Iterable[Input]) -> Iterator[Input]:
+    for item in items:
+        yield item
+        yield from _ancestry(item.manifest.inputs if item.manifest else ())
+
+
+def resembles_calibration(data: Rows, source: Input, own: Iterable[Rows | Input]) -> bool:
+    """Whether rows calibrated a step, were drawn from a file that did, or repeat such rows."""
+    own = list(own)
+    used = [item.source if isinstance(item, Rows) else item for item in own]
+    earlier = [item for item in _ancestry([source]) if item.role == "calibration"]
+
+    def texts(items: Iterable[Input]) -> set[str | None]:
+        found = (item for item in _ancestry(items) if item.role in ("calibration", "source"))
+        return {item.sha256 or item.hub_id for item in found} - {None}
+
+    if texts([*used, *earlier]) & {data.source.sha256, *texts([data.source])}:
+        return True
+    files = [item for item in own if isinstance(item, Rows)]
+    for item in (*earlier, *(item for item in own if isinstance(item, Input))):
+        with suppress(ToolError, OSError):  # people delete their rows
+            files += [read_rows(item.path)] if item.path and item.path.is_file() else []
+    # Ends and not starts, which a template makes alike.
+    seen = {hash(tuple(row.unpadded().input_ids[-_RUN:])) for rows in files for row in rows}
+    repeated = sum(hash(tuple(row.unpadded().input_ids[-_RUN:])) in seen for row in data)
+    return 4 * repeated >= len(data)
+
+
+def loss_of(total: Mapping[str, Any]) -> float | None:
+    """KL, or one less the cosine."""
+    kl, cosine = (
+        v if isinstance(v := total.get(k), int | float) else None for k in ("kl", "cosine")
+    )
+    return kl if cosine is None else 1 - cosine
+
+
+def lost_most(
+    source: Input,
+    step: str,
+    total: Mapping[str, Any],
+    own: float | None,
+    measure: Callable[[Checkpoint], float],
+) -> str:
+    """The step after which the total rose most. One that has no total is measured now if its
+    output is still there, and is otherwise named together with the next."""
+    names, losses = [step], [loss_of(total)]
+    item: Input | None = source
+    while item and (made := item.manifest):
+        recorded = made.results.get("total")
+        recorded = recorded if isinstance(recorded, dict) else {}
+        loss = loss_of(recorded)
+        if made.kind == "checkpoint" and recorded.get("rows") != total["rows"]:
+            with suppress(ToolError):
+                loss = measure(_intact(item, "it"))
+        if loss is None and item is source and own is not None and losses[0] is not None:
+            loss = max(0.0, losses[0] - own)
+        names.insert(0, f"{made.tool.name} ({made.output.path.name})")
+        losses.insert(0, loss)
+        item = next((earlier for earlier in made.inputs if earlier.role == item.role), None)
+    return _steepest(names, losses)
+
+
+def _steepest(names: Sequence[str], losses: Sequence[float | None]) -> str:
+    rises, group, before = {}, [], 0.0
+    for name, loss in zip(names, losses, strict=True):
+        group.append(name)
+        if loss is not None:
+            rises[" or ".join(group)] = loss - before if loss != before else 0.0
+            group, before = [], loss
+    return max(rises, key=rises.__getitem__)

@@ -1,0 +1,69 @@
+"""The built-in text that judges a model when the user gives none, as rows of each kind."""
+
+import tomllib
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+from itertools import chain, zip_longest
+
+from ckpt_run.tokenizer.chat import RejectedChat, load_template
+from ckpt_run.tokenizer.loading import ModelTokenizer
+from manifest_common import Checkpoint, Row, ToolError
+from manifest_common.model import facts
+
+LEAST_TOKENS = 2048
+_LEAST_OF_A_KIND = 768
+# Rows of one length run as one batch. An encoder gives one figure for a row, so it gets more rows.
+_TEXT_LENGTH, _CHAT_LENGTH, _ENCODER_LENGTH = 128, 160, 64
+
+
+def built_in_rows(checkpoint: Checkpoint, causal: bool, length: int | None) -> dict[str, list[Row]]:
+    """Prose, code and, for a model with a chat template, chats. No row is longer than `length`."""
+    texts = tomllib.loads(files(__package__).joinpath("texts.toml").read_text("utf-8"))
+    tokenizer, config = ModelTokenizer(checkpoint.source), checkpoint.require_config()
+    longest = min(filter(None, (length, facts.positions(config), _CHAT_LENGTH)))
+    chats = list(_chats(tokenizer, texts["chat"], longest)) if causal else []
+    share = max(_LEAST_OF_A_KIND, (LEAST_TOKENS + 1 - sum(map(len, chats))) // 2)
+    size = min(longest, _TEXT_LENGTH if causal else _ENCODER_LENGTH)
+    kinds = {
+        kind: list(_windows(tokenizer, texts[kind], size, share)) for kind in ("prose", "code")
+    }
+    kinds |= {"chat": chats} if chats else {}
+    largest = max(map(max, chain(*kinds.values())), default=0)
+    if not all(kinds.values()) or largest >= (facts.vocabulary(config) or largest + 1):
+        raise ToolError(f"the tokenizer of {checkpoint.source.name} does not belong to its weights")
+    return {kind: [Row(ids, [1] * len(ids)) for ids in rows] for kind, rows in kinds.items()}
+
+
+def _encode(tokenizer: ModelTokenizer, text: str) -> list[int]:
+    return list(tokenizer.backend.encode(text, add_special_tokens=False).ids)
+
+
+def _windows(
+    tokenizer: ModelTokenizer, passages: Iterable[str], size: int, tokens: int
+) -> Iterator[list[int]]:
+    """The start of each passage, then what follows in each, until there are enough tokens."""
+    before, after = tokenizer.single.specials
+    step = max(1, size - len(before) - len(after))
+    encoded = [_encode(tokenizer, passage) for passage in passages]
+    pieces = ([ids[at : at + step] for at in range(0, len(ids), step)] for ids in encoded)
+    for piece in filter(None, chain(*zip_longest(*pieces))):
+        if tokens > 0:
+            yield (row := [*before, *piece, *after][:size])
+            tokens -= len(row)
+
+
+def _chats(tokenizer: ModelTokenizer, chats: list[list[str]], size: int) -> Iterator[list[int]]:
+    if (template := load_template(tokenizer)) is None:
+        return
+    for turns in chats:
+        roles = ("user", "assistant")
+        messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(turns)]
+        try:
+            text = template.text(messages)
+        except RejectedChat:  # a template for another job, such as ranking
+            return
+        # A long system prompt must not crowd the conversation out.
+        opening = len(_encode(tokenizer, text.partition(turns[0])[0])) if turns[0] in text else 0
+        ids = _encode(tokenizer, text)
+        skipped = max(0, opening - size // 2)
+        yield (ids[:1] + ids[1 + skipped :])[:size]

@@ -1,0 +1,177 @@
+"""The total of a chain of steps, against transformers on the first and the last model."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from ckpt_models import save_tiny, save_tokenizer, token_ids, write_rows
+from safetensors.torch import load_file, save_file
+
+import ckpt_prune
+import torchao_ckpt
+from ckpt_run import compare_checkpoints
+from ckpt_run.limits import TotalLimits
+from ckpt_run.measuring import cache
+from ckpt_run.measuring.reference import Reference
+from ckpt_run.measuring.texts import built_in_rows
+from manifest_common import CheckFailed, ToolError, UsageError, open_checkpoint
+
+INT4 = torchao_ckpt.Recipe("int4-weight-only", group_size=32)
+
+
+@pytest.fixture
+def chain(tmp_path, monkeypatch):
+    """`original`, `cut` with one of its three layers gone, and two unlike files of rows."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COREFIT_CACHE", str(tmp_path / "cache"))
+    save_tokenizer(save_tiny(tmp_path / "original", num_hidden_layers=3))
+    ckpt_prune.prune("original", "cut", ckpt_prune.Selection(layers=2))
+    write_rows(tmp_path / "calib.jsonl", token_ids(8, 32))
+    write_rows(tmp_path / "other.jsonl", token_ids(6, 40, seed=5))
+    return tmp_path
+
+
+def quantize(source="cut", output="int4", **options):
+    options = {"calib": "calib.jsonl", "max_total_kl": "none"} | options
+    return torchao_ckpt.quantize_checkpoint(source, output, INT4, **options).results["total"]
+
+
+@torch.no_grad()
+def true_kl(original, quantized, rows):
+    models = (
+        transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32),
+        torchao_ckpt.load(quantized, dtype="float32"),
+    )
+    p, q = (
+        torch.cat([m(torch.tensor([r])).logits[0] for r in rows]).log_softmax(-1) for m in models
+    )
+    return (p.exp() * (p - q)).sum(-1).mean().item()
+
+
+def test_the_total_is_against_the_original_on_each_kind_of_text(chain):
+    total = quantize()
+    kinds = built_in_rows(open_checkpoint("original"), True, None)
+    expected = {k: true_kl("original", "int4", [r.input_ids for r in v]) for k, v in kinds.items()}
+    assert {kind: found["kl"] for kind, found in total["kinds"].items()} == pytest.approx(
+        expected, rel=1e-3
+    )
+    assert list(expected) == ["prose", "code", "chat"]
+    assert total["kl"] == pytest.approx(max(expected.values()), rel=1e-3)
+    assert total["tokens"] >= 2000 and 0 < total["stderr"] < total["kl"]
+    assert total["against"]["path"] == chain / "original"
+    assert compare_checkpoints("original", "int4").kl == total["kl"]
+
+
+@pytest.mark.parametrize("length", [8, 33, 1000])
+@pytest.mark.parametrize(
+    "template", [None, "{{ 'x' * 900 }}{{ messages[0].content }}{{ messages[1:] }}"]
+)
+def test_built_in_text_is_enough_and_fits(length, template, tmp_path):
+    folder = save_tokenizer(save_tiny(tmp_path, max_position_embeddings=256), template)
+    kinds = built_in_rows(open_checkpoint(folder), True, length)
+    rows = [row.input_ids for some in kinds.values() for row in some]
+    assert sum(map(len, rows)) >= 2000 and max(map(len, rows)) <= length
+    assert len({tuple(row.input_ids) for row in kinds.get("chat", ())}) == (6 if template else 0)
+
+
+def test_data_alone_judges_unless_it_is_like_the_calibration_rows(chain):
+    total = quantize(eval_data="other.jsonl")
+    assert list(total["kinds"]) == ["data"]
+    rows = token_ids(6, 40, seed=5).tolist()
+    assert total["kl"] == pytest.approx(true_kl("original", "int4", rows), rel=1e-3)
+    write_rows(chain / "part.jsonl", token_ids(8, 32)[:3])
+    for name in ("calib", "part"):
+        assert quantize(output=name, eval_data=f"{name}.jsonl")["kinds"].keys() > {"data", "prose"}
+
+
+def test_a_bad_total_is_rejected_and_names_the_step_that_lost_most(chain):
+    with pytest.raises(CheckFailed, match=r"total_kl.*ckpt-prune \(cut\)") as failure:
+        quantize(max_total_kl=0.001)
+    assert failure.value.manifest.results["total"]["lost_most"] == "ckpt-prune (cut)"
+    assert (chain / "int4.rejected").is_dir() and not (chain / "int4").exists()
+    with pytest.raises(CheckFailed) as failure:
+        quantize("original", max_total_kl=1e-6)
+    assert failure.value.manifest.results["total"]["lost_most"] == "torchao-ckpt"
+
+
+def test_the_default_limits():
+    passed = [
+        [c.passed for c in TotalLimits().checks(*figures)]
+        for figures in [(0.5, None), (0.51, None), (torch.nan, None), (None, 0.95), (None, 0.94)]
+    ]
+    assert passed == [[True], [False], [False], [True], [False]]
+    assert TotalLimits.parse("None").checks(16.0, None) == []
+    for wrong in ("nan", "-1", "high"):
+        with pytest.raises(UsageError, match="--max-total-kl"):
+            TotalLimits.parse(wrong)
+    with pytest.raises(UsageError, match="use --max-total-kl"):
+        TotalLimits.parse(None, 0.9).require_kind(logits=True)
+
+
+def retrain(folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.norm.weight"] += 0.5
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("harm", "words"), [(shutil.rmtree, "cannot be opened"), (retrain, "changed")]
+)
+def test_without_its_original_the_total_is_unknown(harm, words, chain):
+    harm(chain / "original")
+    total = quantize()
+    assert words in total["skipped"] and "kl" not in total
+    with pytest.raises(ToolError, match=words) as error:
+        quantize(output="limited", max_total_kl=1)
+    assert error.value.exit_code == 1
+
+
+def test_new_weights_start_a_new_original_and_a_new_config_does_not(chain):
+    config = json.loads((chain / "cut/config.json").read_text())
+    (chain / "cut/config.json").write_text(json.dumps(config | {"use_cache": False}))
+    assert quantize()["against"]["path"] == chain / "original"
+    retrain(chain / "cut")
+    assert quantize(output="tuned")["against"]["path"] == chain / "cut"
+
+
+def test_a_quantized_checkpoint_is_never_an_original(chain):
+    quantize()
+    (chain / "int4.manifest.json").unlink()
+    torchao_ckpt.dequantize_checkpoint("int4", "plain")
+    assert "is quantized" in quantize("plain", "again")["skipped"]
+
+
+def test_the_original_runs_once_and_the_cache_is_checked_and_bounded(chain, monkeypatch):
+    ran, write = [], Reference._write_states
+
+    def spy(self, rows, file):
+        ran.append(self.checkpoint.source.folder.name)
+        write(self, rows, file)
+
+    monkeypatch.setattr(Reference, "_write_states", spy)
+    first = quantize()
+    assert (quantize(output="warm"), ran.count("original")) == (first, 3)
+    entry = next(cache.folder().iterdir())
+    entry.write_bytes(bytes(entry.stat().st_size))
+    assert (quantize(output="damaged"), ran.count("original")) == (first, 4)
+
+    monkeypatch.setattr(cache, "MAX_BYTES", 200_000)
+    quantize(output="other", eval_data="other.jsonl")
+    assert 0 < sum(path.stat().st_size for path in cache.folder().iterdir()) <= 200_000
+    monkeypatch.setenv("COREFIT_CACHE", str(chain / "calib.jsonl"))
+    assert quantize(output="unwritable") == first
+
+
+def test_a_model_that_overflows_the_type_that_it_is_saved_in_fails(chain):
+    tensors = load_file("original/model.safetensors")
+    for name in ("gate", "up"):
+        tensors[f"model.layers.0.mlp.{name}_proj.weight"] *= 2000
+    save_file(tensors, "original/model.safetensors", {"format": "pt"})
+    options = {"eval_data": "other.jsonl", "max_kl": 0.1}
+    torchao_ckpt.quantize_checkpoint("original", "wide", **options)
+    with pytest.raises(CheckFailed, match="kl is inf"):
+        torchao_ckpt.quantize_checkpoint("original", "half", dtype="float16", **options)
+    with torch.no_grad():
+        assert not torchao_ckpt.load("half.rejected")(token_ids()).logits.isfinite().all()
