@@ -35,7 +35,11 @@ def test_a_pipeline_keeps_side_files_and_lineage(llama, rows, tmp_path, capsys, 
     code, first, err = run(capsys, "quantize", source, "-o", tmp_path / "q", "--eval", rows)
     assert code == 0
     assert err.startswith("skipped model.embed_tokens.weight (12.0 KiB)")
-    assert [check["name"] for check in first["checks"]] == ["non_finite_tensors", "tensor_error"]
+    assert [check["name"] for check in first["checks"]] == [
+        "non_finite_tensors",
+        "tensor_error",
+        "total_kl",
+    ]
     assert first["results"]["fidelity"]["kl"] > 0
     pipe(monkeypatch, json.dumps(first))
     code, second, err = run(capsys, "dequantize", "-", "-o", tmp_path / "plain")

@@ -91,8 +91,9 @@ def select(layers: Sequence[Layer], recipe: Recipe) -> Selection:
     reasons = {layer: _reason_to_leave(layer, recipe) for layer in layers}
     wanted = [layer for layer in layers if not reasons[layer]]
     for pattern in recipe.include:
-        if not any(_matches(layer, [pattern]) for layer in wanted):
-            why = next(reasons[layer] for layer in layers if _matches(layer, [pattern]))
+        matched = [layer for layer in layers if _matches(layer, [pattern])]
+        if all(reasons[layer] and not _matches(layer, recipe.exclude) for layer in matched):
+            why = reasons[matched[0]]
             raise SelectionError(
                 f"--include {pattern!r} adds no layer; what it matches is left: {why}"
             )
