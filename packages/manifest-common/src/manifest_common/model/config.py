@@ -36,7 +36,7 @@ _TYPES = {
     "rope_theta": (float, [float]),
     "tie_word_embeddings": bool,
 }
-_OTHER_TYPES = {
+_OTHER_TYPES: dict[str, dict[str, type]] = {
     "lxmert": {"num_hidden_layers": dict},
     "musicflamingo": {"max_position_embeddings": float},
 }
