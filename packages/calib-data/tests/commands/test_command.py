@@ -175,8 +175,8 @@ def test_the_command_never_imports_torch(llama, tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a"]}), tmp_path / "a.parquet")
     # datasets streams a local folder through the same code as a Hub repository.
     loaded = modules_after("build", "hf:./set", "a.parquet", "--tokenizer", llama, cwd=tmp_path)
-    assert {"transformers", "datasets"} <= loaded
-    assert "torch" not in loaded
+    assert "datasets" in loaded
+    assert not {"torch", "transformers"} & loaded
 
 
 def test_frameworks_load_only_when_needed(llama, tmp_path):

@@ -9,6 +9,7 @@ from manifest_common import ToolError, UsageError
 
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
 RENDERED = "user:Hi</s>assistant:Yo</s>"
+SAID = "{% for m in messages %}{{ m.content }}{% endfor %}"
 TOOL_TEMPLATE = (
     "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}"
     "{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}"
@@ -92,17 +93,19 @@ def test_a_template_that_only_takes_parts(tmp_path):
 
 
 def test_a_template_never_sees_todays_date(tmp_path):
-    template = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') }}{% endif %}"
-    assert texts([TURNS], write_llama(tmp_path, chat_template=template)) == ["01 Jan 2025"]
+    template = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') }}{% endif %}" + SAID
+    assert texts([TURNS], write_llama(tmp_path, chat_template=template)) == ["01 Jan 2025HiYo"]
 
 
 def test_template_files_win_over_the_config(tmp_path):
-    named = [{"name": "default", "template": "config"}, {"name": "tool_use", "template": "tools"}]
+    named = [{"name": name, "template": name + SAID} for name in ("default", "tool_use")]
     folder = write_llama(tmp_path, chat_template=named)
-    assert texts([TURNS, OPENAI_CALL], folder) == ["config", "tools"]
-    write(folder / "chat_template.jinja", "file")
-    assert texts([TURNS], folder) == ["file"]
-    assert texts([TURNS], folder, chat_template=write(tmp_path / "mine.jinja", "mine")) == ["mine"]
+    with_tools = {"messages": TURNS, "tools": OPENAI_CALL["tools"]}
+    assert texts([TURNS, with_tools], folder) == ["defaultHiYo", "tool_useHiYo"]
+    write(folder / "chat_template.jinja", "file" + SAID)
+    assert texts([TURNS], folder) == ["fileHiYo"]
+    mine = write(tmp_path / "mine.jinja", "mine" + SAID)
+    assert texts([TURNS], folder, chat_template=mine) == ["mineHiYo"]
 
 
 @pytest.mark.parametrize(
@@ -277,7 +280,7 @@ def test_a_developer_turn_is_not_skipped(tmp_path, known, expected):
         + known
         + "' %}{{ m.role }}:{{ m.content }}{% endfor %}"
     )
-    chat = [{"role": "developer", "content": "Be"}, *TURNS]
+    chat = [{"role": "developer", "content": "Be"}]
     assert texts([chat], write_llama(tmp_path, chat_template=template)) == [expected]
 
 

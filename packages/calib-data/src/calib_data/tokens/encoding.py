@@ -11,7 +11,8 @@ from calib_data.records.recognition import Record
 from calib_data.records.token_ids import IdArray, ReadyIds
 from calib_data.tally import BadRow
 from calib_data.tokens.chat_template import ChatRenderer
-from ckpt_run.tokenizer.loading import Frame, ModelTokenizer
+from ckpt_run.tokenizer.framing import Frame
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import UsageError
 
 

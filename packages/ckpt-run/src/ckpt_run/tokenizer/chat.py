@@ -1,35 +1,24 @@
-"""Render chats with the model's own template.
+"""Render chats with the model's own template."""
 
-This calls the sandboxed renderer behind `apply_chat_template`, because transformers' tokenizer
-classes import torch wherever it is installed.
-"""
-
-import datetime
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ckpt_run.tokenizer.loading import ModelTokenizer
+from ckpt_run.tokenizer import sandbox
+from ckpt_run.tokenizer.sandbox import RejectedChat as RejectedChat
 from manifest_common import ToolError
 from manifest_common.artifacts.inputs import resolve_path
 from manifest_common.disk.files import StrPath, member
 
+if TYPE_CHECKING:
+    from ckpt_run.tokenizer.loading import ModelTokenizer
+
 Message = Mapping[str, Any]
 
-PROBE = "template_probe"
-_DATE = datetime.datetime(2025, 1, 1)
-# Some templates print today's date. This macro shadows the function that tells them.
-_FIXED_DATE = (
-    "{%- macro strftime_now(format) -%}{{ format"
-    + "".join(f"|replace('%{c}', '{_DATE.strftime('%' + c)}')" for c in "YymdBbAaHIMSpjFT")
-    + "|replace('%-d', '1')|replace('%-m', '1')|replace('%e', ' 1') }}{%- endmacro %}"
-)
+PROBE = "73914628505"  # digits, which no escaping or change of case touches
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-
-
-class RejectedChat(ToolError):
-    """The template cannot render this conversation, though it may render others."""
 
 
 class ChatTemplate:
@@ -46,24 +35,53 @@ class ChatTemplate:
     ) -> str:
         """The chat with its special tokens spelled out, so encode it without adding more.
 
-        A template that prints the date gets a fixed one, unless `today` is set.
+        A template that prints the date gets a fixed one, unless `today` is set. One that leaves
+        out a message's text raises `RejectedChat`.
         """
-        return self._render(messages, self._needs_parts, tools, add_generation_prompt, today)
+
+        def render(chat: Sequence[Message]) -> str:
+            return self._render(chat, self._needs_parts, tools, add_generation_prompt, today)
+
+        text = render(messages)
+        absent = [at for at, m in enumerate(messages) if m["content"].strip() not in text]
+        if absent:
+            # A template may escape a text or strip its reasoning. It then still prints its end.
+            marked = list(messages)
+            for at in absent:
+                marked[at] = {**marked[at], "content": f"{marked[at]['content']}{at}{PROBE}{at}."}
+            shown = render(marked)
+            for at in absent:
+                if f"{at}{PROBE}{at}." not in shown:
+                    raise RejectedChat(
+                        f"the chat template leaves out text of message {at + 1} "
+                        f"({messages[at]['role']})"
+                    )
+        return text
 
     def shows(self, *messages: Message, tools: Any = None) -> bool:
         """Whether `PROBE` comes through. Templates silently skip what they do not know."""
-        return self._shows(messages, self._needs_parts, tools)
+        return PROBE in self._attempt(messages, self._needs_parts, tools)
 
-    def _shows(self, messages: Sequence[Message], as_parts: bool, tools: Any = None) -> bool:
+    def turn_endings(self) -> list[str]:
+        """What follows an answer at the end of a chat, and what follows it before a question."""
+        question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": PROBE}
+        chats = [question, answer], [question, answer, {"role": "user", "content": PROBE}]
+        texts = (self._attempt(chat, self._needs_parts) for chat in chats)
+        return [text.split(PROBE)[1] for text in texts if PROBE in text]
+
+    def _attempt(self, messages: Sequence[Message], as_parts: bool, tools: Any = None) -> str:
         try:
-            return PROBE in self._render(messages, as_parts, tools)
+            return self._render(messages, as_parts, tools)
         except RejectedChat:
-            return False
+            return ""
 
     @functools.cached_property
     def _needs_parts(self) -> bool:
         chat = [{"role": "user", "content": PROBE}]
-        return not self._shows(chat, as_parts=False) and self._shows(chat, as_parts=True)
+        if PROBE in self._attempt(chat, False):
+            return False
+        text = self._attempt(chat, True)
+        return PROBE in text and "'type': 'text'" not in text
 
     def _render(
         self,
@@ -73,33 +91,22 @@ class ChatTemplate:
         prompt: bool = False,
         today: bool = False,
     ) -> str:
-        import jinja2
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        dated = not today and "strftime_now" in self.source
-        if as_parts:
-            messages = [
-                {**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages
-            ]
-        try:
-            rendered, _ = render_jinja_template(
-                [list(messages)],
-                tools,
-                chat_template=_FIXED_DATE + self.source if dated else self.source,
-                add_generation_prompt=prompt,
-                **self._tokens,
-            )
-        except (jinja2.TemplateSyntaxError, jinja2.exceptions.SecurityError) as error:
-            raise ToolError(f"the chat template cannot be used: {error}") from error
-        except (ImportError, MemoryError):
-            raise
-        except Exception as error:  # a template can raise anything
-            raise RejectedChat(f"the chat template rejects this conversation: {error}") from error
-        return str(rendered[0])
+        chat = [dict(message) for message in messages]
+        for message in chat:
+            if as_parts:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+            # Templates read it under either name.
+            if thought := next(filter(None, map(message.get, REASONING_FIELDS)), None):
+                message["reasoning_content"] = thought
+                message.setdefault("thinking", thought)
+        variables = {"messages": chat, "tools": tools, "add_generation_prompt": prompt}
+        return sandbox.render(
+            self.source, {**self._tokens, "documents": None, **variables}, today=today
+        )
 
 
 def load_template(
-    tokenizer: ModelTokenizer, override: StrPath | None = None, *, name: str = "default"
+    tokenizer: "ModelTokenizer", override: StrPath | None = None, *, name: str = "default"
 ) -> ChatTemplate | None:
     """The `default` or `tool_use` template. A file wins over the config, as in transformers."""
     if override is not None:
@@ -111,13 +118,19 @@ def load_template(
     return ChatTemplate(text, tokenizer.named_tokens) if text or override else None
 
 
-def _stored(tokenizer: ModelTokenizer) -> dict[str, str]:
+def _stored(tokenizer: "ModelTokenizer") -> dict[str, str]:
     stored = tokenizer.config.get("chat_template") or (
         tokenizer.source.read_json("chat_template.json") or {}
     ).get("chat_template")
-    if isinstance(stored, list):
-        return {entry["name"]: entry["template"] for entry in stored}
-    return {"default": stored} if isinstance(stored, str) else stored or {}
+    if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
+        stored = {str(entry.get("name")): entry.get("template") for entry in stored}
+    named = {"default": stored} if isinstance(stored, str) else stored or {}
+    if not isinstance(named, dict) or not all(isinstance(text, str) for text in named.values()):
+        raise ToolError(
+            f"{tokenizer.source.name}: chat_template must be text, "
+            'or a list of {"name": ..., "template": ...}'
+        )
+    return named
 
 
 def _read(path: Path) -> str:

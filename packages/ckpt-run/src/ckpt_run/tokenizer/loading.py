@@ -1,32 +1,33 @@
 """Load a model's tokenizer from its own files.
 
 `AutoTokenizer` rebuilds some tokenizers from a class and gets other ids than the model was trained
-on, so `tokenizer.json` is loaded directly.
+on, so `tokenizer.json` is loaded directly, and `settings` adds what the other files say.
 """
 
 import functools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import AddedToken, Tokenizer, processors
+from tokenizers import Tokenizer, processors
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 
+from ckpt_run.tokenizer import framing, settings
+from ckpt_run.tokenizer.chat import load_template
 from manifest_common import ToolError
 from manifest_common.disk.files import absolute, member, refuse_lfs_pointer
 from manifest_common.disk.hashing import hash_file, tree_digest
 from manifest_common.manifest import Input
 from manifest_common.model import facts
-from manifest_common.model.fingerprint import tokenizer_fingerprint
+from manifest_common.model.fingerprint import fingerprint_vocabulary, tokenizer_fingerprint
 from manifest_common.model.layout import TOKENIZER_FILES
 from manifest_common.model.source import ModelSource
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", *(n for n in TOKENIZER_FILES if n.endswith(".model")))
-_WORDPIECE = ("bert", "distilbert", "electra", "mobilebert", "squeezebert", "convbert")
-_BYTE_LEVEL = ("gpt2", "roberta", "bart", "longformer")
 
 
 class NoTokenizer(ToolError):
@@ -40,45 +41,28 @@ class SpecialIds:
     pad: int | None
 
 
-@dataclass(frozen=True)
-class Frame:
-    """The special tokens that a tokenizer puts around one text, or around and between two."""
-
-    specials: tuple[list[int], ...]
-    special_types: tuple[list[int], ...]
-    text_types: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.specials))
-
-
 class ModelTokenizer:
     def __init__(self, source: ModelSource) -> None:
         self.source = source
         self.model_config = source.read_json("config.json") or {}
         self._text_config = facts.text_config(self.model_config)
-        self.config = {
-            **(self.source.read_json("special_tokens_map.json") or {}),
-            **{
-                k: v
-                for k, v in (self.source.read_json("tokenizer_config.json") or {}).items()
-                if v is not None
-            },
-        }
-        self.named_tokens = {
-            name: token
-            for name, value in self.config.items()
-            if name.endswith("_token")
-            and isinstance(token := value.get("content") if isinstance(value, dict) else value, str)
-        }
+        self.config = settings.read_config(source)
+        self.named_tokens = settings.named_tokens(self.config)
+        self._family = settings.family_of(self.config, self.model_config)
         self.backend = self._load()
+        settings.apply_rules(self.backend, source, self.config, self._family)
+        settings.add_tokens(self.backend, source, self.config, self._family)
+        self.backend.encode_special_tokens = self.config.get("split_special_tokens", False)
         self._stored_padding = self.backend.padding or {}
+        stored_side = (self.backend.truncation or {}).get("direction", "right")
+        self.truncation_side: str = self.config.get("truncation_side", stored_side)
         # Some files pad and truncate by themselves.
         self.backend.no_padding()
         self.backend.no_truncation()
         self.vocab_size: int = max(self.backend.get_vocab().values(), default=-1) + 1
-        self.single, self.pair = self._frame(1), self._frame(2)
+        self.single, self.pair = (
+            framing.learn_frame(self.backend, texts, self.vocab_size) for texts in (1, 2)
+        )
 
     def _load(self) -> Tokenizer:
         source = self.source
@@ -101,20 +85,19 @@ class ModelTokenizer:
 
     def _from_vocabulary(self) -> Tokenizer:
         """Older models ship a vocabulary alone, and leave the rules to the class they name."""
-        named = str(self.config.get("tokenizer_class") or self.model_config.get("model_type") or "")
-        family = named.lower().removesuffix("fast").removesuffix("tokenizer")
+        family = self._family
         words, pieces, merges = (
             member(self.source.folder, n) for n in ("vocab.txt", "vocab.json", "merges.txt")
         )
         built: Any
-        if words.is_file() and family in ("", *_WORDPIECE):
+        if words.is_file() and family in ("", *settings.WORDPIECE):
             built = BertWordPieceTokenizer(
                 str(words),
                 lowercase=self.config.get("do_lower_case", True),
                 strip_accents=self.config.get("strip_accents"),
                 handle_chinese_chars=self.config.get("tokenize_chinese_chars", True),
             )
-        elif pieces.is_file() and merges.is_file() and family in _BYTE_LEVEL:
+        elif pieces.is_file() and merges.is_file() and family in settings.BYTE_LEVEL:
             spaced = bool(self.config.get("add_prefix_space"))
             built = ByteLevelBPETokenizer(str(pieces), str(merges), spaced)
             usual = ("<|endoftext|>", "<s>", "</s>", "<pad>", "<unk>", "<mask>")
@@ -122,10 +105,16 @@ class ModelTokenizer:
             if family != "gpt2":
                 end, start = ((token, built.token_to_id(token)) for token in ("</s>", "<s>"))
                 built.post_processor = processors.RobertaProcessing(end, start)
-            elif self.config.get("add_bos_token"):
-                bos = self.named_tokens.get("bos_token", "<|endoftext|>")
+            else:
+                bos, eos = (
+                    [self.named_tokens.get(f"{role}_token", "<|endoftext|>")]
+                    * bool(self.config.get(f"add_{role}_token"))
+                    for role in ("bos", "eos")
+                )
                 built.post_processor = processors.TemplateProcessing(
-                    [bos, "$A"], [bos, "$A", bos, "$B"], [(bos, built.token_to_id(bos))]
+                    [*bos, "$A", *eos],
+                    [*bos, "$A", *eos, *bos, "$B", *eos],
+                    [(token, built.token_to_id(token)) for token in {*bos, *eos}],
                 )
         elif any(member(self.source.folder, name).is_file() for name in _VOCABULARIES):
             from transformers import AutoTokenizer
@@ -139,23 +128,31 @@ class ModelTokenizer:
                 "copy the model's tokenizer files into its folder"
             )
         backend: Tokenizer = Tokenizer.from_str(built.to_str())
-        _add_extra_tokens(backend, self.source, self.config)
         return backend
 
-    def _frame(self, texts: int) -> Frame:
-        """Learn the frame from the tokenizer itself, so that it can be put back after a cut."""
-        bare = [self.backend.encode("", add_special_tokens=False) for _ in range(texts)]
-        for segment, encoding in enumerate(bare):
-            # Each text is one stand-in token, with an id that no special token can have.
-            encoding.pad(1, pad_id=self.vocab_size, pad_type_id=segment)
-        framed = self.backend.post_process(bare[0], bare[1] if texts == 2 else None)
-        cuts = [at for at, token in enumerate(framed.ids) if token == self.vocab_size]
-        spans = [slice(a + 1, b) for a, b in zip([-1, *cuts], [*cuts, len(framed)], strict=True)]
-        return Frame(
-            tuple(framed.ids[span] for span in spans),
-            tuple(framed.type_ids[span] for span in spans),
-            tuple(framed.type_ids[at] for at in cuts),
-        )
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """What rows and packages record. It goes by the vocabulary's file, if there is one."""
+        stored = tokenizer_fingerprint(self.source.folder)
+        return stored or fingerprint_vocabulary(self.backend.get_vocab())
+
+    def cut(
+        self, ids: Sequence[int], length: int, type_ids: Sequence[int] | None = None
+    ) -> tuple[list[int], list[int] | None]:
+        """Shorten an unpadded row as the tokenizer would have cut its text or its pair.
+
+        The longer text goes first, from the tokenizer's side, and the special tokens stay.
+        """
+        ids, types = list(ids), None if type_ids is None else list(type_ids)
+        if len(ids) <= length:
+            return ids, types
+        texts = framing.find_texts(ids, types, self.single, self.pair)
+        sizes = [len(text) for text in texts]
+        spans = framing.kept_spans(sizes, len(ids) - sum(sizes), length, self.truncation_side)
+        for text, span in zip(texts[::-1], spans[::-1], strict=True):
+            for values in (ids, types or []):
+                values[text.start : text.stop] = values[text.start : text.stop][span]
+        return ids, types
 
     def token_id(self, name: str) -> int | None:
         """The id of the `bos`, `eos`, `pad`... token, from whichever file names it."""
@@ -175,11 +172,26 @@ class ModelTokenizer:
             given = [config.get(f"{role}_token_id") for config in configs]
             if token := self.named_tokens.get(f"{role}_token"):
                 given.append(self.backend.token_to_id(token))
+            if role == "eos":
+                given.append(self._end_of_turn)
             flat = (i for item in given for i in (item if isinstance(item, list) else [item]))
             return list(dict.fromkeys(i for i in flat if type(i) is int and 0 <= i < width))
 
         bos, pad = (next(iter(ids(role)), None) for role in ("bos", "pad"))
         return SpecialIds(bos, tuple(ids("eos")), pad)
+
+    @functools.cached_property
+    def _end_of_turn(self) -> int | None:
+        """The token with which the chat template closes an answer."""
+        template, added = load_template(self), self.backend.get_added_tokens_decoder()
+        for ending in template.turn_endings() if template else ():
+            ids = self.backend.encode(ending, add_special_tokens=False).ids
+            marks = [
+                i for i in ids if i in added and added[i].content.strip() and i != self.unknown_id
+            ]
+            if marks:
+                return int(min(marks, key=lambda i: not added[i].special))
+        return None
 
     @functools.cached_property
     def pad_id(self) -> int:
@@ -197,7 +209,7 @@ class ModelTokenizer:
         if names := self.config.get("model_input_names"):
             return "token_type_ids" in names
         if self.model_config:
-            return (self._text_config.get("type_vocab_size") or 0) > 1
+            return (facts.size_of(self._text_config, "type_vocab_size") or 0) > 1
         # Llama's pair frame has segment 1 too, but unlike BERT's it closes neither text.
         return any(self.pair.text_types) and bool(self.pair.specials[-1])
 
@@ -242,20 +254,8 @@ class ModelTokenizer:
     def summary(self) -> dict[str, Any]:
         """What a manifest holds, which is also all that `stats` needs."""
         return {
-            "fingerprint": tokenizer_fingerprint(self.source.folder),
+            "fingerprint": self.fingerprint,
             "vocab_size": self.vocab_size,
             "special_ids": np.flatnonzero(self.is_special).tolist(),
             "unknown_id": self.unknown_id,
         }
-
-
-def _add_extra_tokens(backend: Tokenizer, source: ModelSource, config: dict[str, Any]) -> None:
-    listed = {i: {"content": t} for t, i in (source.read_json("added_tokens.json") or {}).items()}
-    listed |= {int(i): t for i, t in (config.get("added_tokens_decoder") or {}).items()}
-    for index, entry in sorted(listed.items()):
-        flags = {k: entry[k] for k in ("lstrip", "rstrip", "normalized", "special") if k in entry}
-        backend.add_tokens([AddedToken(entry["content"], **flags)])
-        if backend.token_to_id(entry["content"]) != index:
-            raise ToolError(
-                f"{source.name}: the added token {entry['content']!r} cannot have id {index}"
-            )
