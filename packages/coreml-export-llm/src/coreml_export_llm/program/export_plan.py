@@ -20,7 +20,6 @@ from manifest_common import Checkpoint, ToolError, open_checkpoint, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
-from manifest_common.model.fingerprint import fingerprint_vocabulary
 from manifest_common.model.layout import CONFIG
 from manifest_common.model.source import ModelSource, locate_model
 from manifest_common.terminal import console
@@ -130,7 +129,7 @@ def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
         signature,
         policy,
         tokenizer,
-        fingerprint_vocabulary(tokenizer.backend.get_vocab()),
+        tokenizer.fingerprint,
         tokenizer.special_ids(arch.vocab),
         program,
     )
