@@ -107,12 +107,16 @@ def compare_outputs(
     reference: Iterable[Array],
     candidate: Iterable[Array],
     independent: bool = False,
+    observe: Callable[[int, int, Array, Array], None] | None = None,
 ) -> Fidelity:
-    """KL is the mean over all positions, and perplexity over those that a token follows."""
+    """KL is the mean over all positions, and perplexity over those that a token follows.
+
+    `observe` is shown each slab: its row's number, its first position, and both sides' values.
+    """
     theirs, ours = Stream(reference), Stream(candidate)
     logits, vectors = LogitMetrics(independent=independent), CosineMetrics()
     each_row, tokens = [], 0
-    for row in map(Row.unpadded, rows):
+    for number, row in enumerate(map(Row.unpadded, rows)):
         count, values = positions(row, task), []
         for start in range(0, count, SLAB_POSITIONS // 4):
             size = min(SLAB_POSITIONS // 4, count - start)
@@ -122,6 +126,8 @@ def compare_outputs(
             values.append(vectors.add(a, b) if vector else logits.add(a, b, targets=targets))
             if (vector or np.isinf(values[-1]).any()) and not (a < np.inf).all():
                 raise ToolError("the reference computes NaN or infinity; its weights are damaged")
+            if observe:
+                observe(number, start, a, b)
         each_row.append(np.concatenate(values))
         tokens += len(row.input_ids)
     figures = logits.as_dict() if logits.count else {"cosine": vectors.mean}

@@ -93,15 +93,22 @@ class Total:
         return {"skipped": reason}
 
     def measure(
-        self, candidate: Candidate | Checkpoint, step: str, own: float | None = None
+        self,
+        candidate: Candidate | Checkpoint,
+        step: str,
+        own: float | None = None,
+        known: Mapping[str, Fidelity] | None = None,
     ) -> tuple[dict[str, Any], list[Check]]:
-        """`results.total` and its check. `own` is the step's loss against its own input."""
+        """`results.total` and its check. `own` is the step's loss against its own input.
+
+        `known` has the figures of kinds that the step has already run against `reference`.
+        """
         origin = vars(self._origin)
         where = ("hub_id", "revision") if self._origin.hub_id else ("path",)
         against = {key: origin[key] for key in (*where, "sha256")}
         if self.skipped:
             return {"against": against, "skipped": self.skipped}, []
-        found = self.found = self._measure(candidate)
+        found = self.found = self._measure(candidate, known)
         names = ["built-in text"] * any(kind != "data" for kind in self.kinds)
         if self._data is not None:
             names.insert(0, self._data.path.name if self._data.path else "piped rows")
@@ -114,11 +121,16 @@ class Total:
             )
         return total, checks
 
-    def _measure(self, candidate: Candidate | Checkpoint) -> Fidelity:
+    def _measure(
+        self, candidate: Candidate | Checkpoint, known: Mapping[str, Fidelity] | None = None
+    ) -> Fidelity:
         if isinstance(candidate, Checkpoint):
             candidate = self.reference.counterpart(candidate).outputs
         return worst_of(
-            {k: self.reference.measure(rows, candidate) for k, rows in self.kinds.items()}
+            {
+                k: (known or {}).get(k) or self.reference.measure(rows, candidate)
+                for k, rows in self.kinds.items()
+            }
         )
 
 
