@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from coreml_run.errors import RunError as RunError
     from coreml_run.feeding.samples import read_samples as read_samples
     from coreml_run.feeding.session import Session as Session
+    from coreml_run.feeding.session import row_slabs as row_slabs
     from coreml_run.feeding.session import run_row as run_row
     from coreml_run.feeding.tokens import TokenLayout as TokenLayout
     from coreml_run.feeding.tokens import takes_tokens as takes_tokens

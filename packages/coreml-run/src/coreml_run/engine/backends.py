@@ -63,8 +63,9 @@ def load(
     device: str = "cpu",
     compute_units: str = "all",
     precision: Precision = "declared",
+    stream: bool = False,
 ) -> Runner:
-    """Open a package on a backend."""
+    """Open a package on a backend. `stream` bounds PyTorch's memory: see `Model`."""
     if backend == "coreml" and precision != "declared":
         raise UsageError("only the torch backend can run a float16 package in float32")
     check_backend(backend, device, compute_units)
@@ -73,7 +74,7 @@ def load(
         return AppleModel(package, function, compute_units)
     from coreml_run.engine.model import Model
 
-    return Model(package, function, device=device, precision=precision)
+    return Model(package, function, device=device, precision=precision, stream=stream)
 
 
 class AppleModel:

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, overload
 
 import torch
 from torch import Tensor
 
+from coreml_run.engine import schedule
 from coreml_run.engine.binding import check_supported
 from coreml_run.engine.executor import Auditor, Observer, Plan, Values, execute
 from coreml_run.engine.features import check_inputs, present_output
 from coreml_run.engine.planner import Planner
 from coreml_run.engine.state import Buffer, State
 from coreml_run.engine.tensors import Precision, conformer, from_array, shares_memory, to_array
-from coreml_run.mlpackage.graph import Op
+from coreml_run.mlpackage.graph import Array, Op
 from coreml_run.mlpackage.package import PackageLike, open_package
 from manifest_common.errors import InputError
 from manifest_common.terminal.console import warn
 from manifest_common.terminal.devices import require_device
 
 _MAX_PLANS = 16
+_SLAB_VALUES = 2**24
 
 
 class Model:
     """Evaluates an ML Program with PyTorch, behind the calls of coremltools' `MLModel`.
 
     Each op computes in float32 and its result is rounded to the declared type.
-    `precision="float32"` leaves out the rounding to float16.
+    `precision="float32"` leaves out the rounding to float16. With `stream`, weights that would take
+    over 768 MiB once decoded stay in the file, and every call decodes them again, a slab at a time.
     """
 
     def __init__(
@@ -37,6 +41,7 @@ class Model:
         *,
         device: str = "cpu",
         precision: Precision = "declared",
+        stream: bool = False,
     ) -> None:
         if precision not in ("declared", "float32"):
             raise InputError(f"precision is declared or float32, not {precision!r}")
@@ -47,7 +52,9 @@ class Model:
         check_supported(self.function, self.package.name)
         block = self.function.block
         self._names = {v.name for op in block.ops for v in op.outputs} | {*self.function.inputs}
-        self._planner = Planner(self.function, block, self.device, precision)
+        self._planner = Planner(self.function, block, self.device, precision, stream)
+        self.streams = bool(self._planner.streamed)
+        self._heads: dict[str, tuple[str, Plan, Plan] | None] = {}
         self._shapes_unchecked = True
         self._plans: dict[tuple[frozenset[str] | None, frozenset[str]], Plan] = {}
 
@@ -116,6 +123,42 @@ class Model:
             ):
                 results[name] = value.clone()
         return results
+
+    def predict_slabs(
+        self, data: Mapping[str, Any], state: State | None, output: str, positions: slice
+    ) -> Iterator[Array] | None:
+        """Some rows of the first [positions, width] matrix in an output.
+
+        The graph runs at once up to its last product, and that runs for each slab of rows that is
+        asked for. None, with nothing run, if the output is not made in such a way.
+        """
+        if output not in self._heads:
+            self._heads[output] = self._split(output)
+        if (split := self._heads[output]) is None:
+            return None
+        name, body, head = split
+        with torch.inference_mode():
+            values: Values = self._inputs(data, None, None) | self._buffers(state)
+            execute(body, values, self._check_shape if self._shapes_unchecked else None)
+            self._shapes_unchecked = False
+            hidden = values[name].flatten(0, -3)[0, positions].clone()
+
+        def slab(rows: Tensor) -> Array:
+            values = {name: rows}
+            with torch.inference_mode():
+                execute(head, values)
+            return to_array(values[output])
+
+        width = self.function.types[output].shape[-1] or 1
+        return map(slab, hidden.tensor_split(math.ceil(len(hidden) * width / _SLAB_VALUES) or 1))
+
+    def _split(self, output: str) -> tuple[str, Plan, Plan] | None:
+        """The head's input, the plan up to it, and the plan from there on."""
+        head = schedule.head_ops(self.function, output, self._planner.constants)
+        if not head or len(self.function.types[name := str(head[0].input("x"))].shape) < 3:
+            return None
+        body = schedule.needed_ops(self.function.block, [name], all_writes=True)
+        return name, self._planner.plan([name], ops=body), self._planner.plan([output], ops=head)
 
     def constant(self, name: str) -> Any:
         """The decompressed value of a `const` or `constexpr` op. Do not write to it."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from coreml_run.engine.executor import Plan, Step, Values, execute
 from coreml_run.engine.opdef import Context, OpDef
 from coreml_run.engine.ops import OPS
 from coreml_run.engine.tensors import Precision, conformer, from_array
+from coreml_run.engine.weights import STREAMING, Binding, Weight, WeightReader
 from coreml_run.mlpackage.graph import Block, Constant, Function, Op
 
 
@@ -37,11 +39,22 @@ _BUILT_IN = {
 }
 
 
+# In elements. A smaller constant is always kept.
+_LARGE = 2**18
+RESIDENT_BYTES = 768 * 2**20
+"""The most that decoded weights may take in a model that is allowed to stream."""
+
+
 class Planner:
     """Binds one block's ops into steps, and holds its constants once they are decoded."""
 
     def __init__(
-        self, function: Function, block: Block, device: torch.device, precision: Precision
+        self,
+        function: Function,
+        block: Block,
+        device: torch.device,
+        precision: Precision,
+        stream: bool = False,
     ) -> None:
         self._function = function
         self._block = block
@@ -50,10 +63,46 @@ class Planner:
         self._decoded: Values = {}
         self._addresses: set[int] = set()
         self.constants = schedule.constant_ops(block.ops)
+        self.streamed = self._too_large() if stream else set()
+        """The constants that are decoded by each op that reads them, and then dropped."""
 
-    def plan(self, outputs: Collection[str] | None = None, exposed: Collection[str] = ()) -> Plan:
-        """The steps for the whole block, or for some values. `exposed` constants become steps."""
-        ops = self._block.ops if outputs is None else schedule.needed_ops(self._block, outputs)
+    def _too_large(self) -> set[Binding]:
+        large: set[Binding] = set()
+        dense: set[Binding] = set()
+        for op in self._block.ops:
+            if op.outputs and op.outputs[0].name in self.constants:
+                continue
+            for binding in (b for bindings in op.inputs.values() for b in bindings):
+                fixed = isinstance(binding, Constant) or binding in self.constants
+                if fixed and self._size(binding) >= _LARGE:
+                    large.add(binding)
+                    if op.type != "gather":
+                        dense.add(binding)
+        # Looking up a few rows costs little, so tables are the first to stay in the file.
+        for kept in (large, dense):
+            if 4 * sum(map(self._size, kept)) <= RESIDENT_BYTES:
+                return large - kept
+        return large
+
+    def _weight(self, binding: Binding) -> Weight | None:
+        reader = WeightReader(self.constants, self._evaluate, self._device, self._precision)
+        return reader.weight(binding)
+
+    def _size(self, binding: Binding) -> int:
+        return self._function.type_of(binding).size
+
+    def plan(
+        self,
+        outputs: Collection[str] | None = None,
+        exposed: Collection[str] = (),
+        ops: Sequence[Op] | None = None,
+    ) -> Plan:
+        """The steps for the whole block, or for some values. `exposed` constants become steps.
+
+        `ops` stands in for the ops behind the outputs.
+        """
+        if ops is None:
+            ops = self._block.ops if outputs is None else schedule.needed_ops(self._block, outputs)
         keep = self._block.outputs if outputs is None else outputs
         folded = schedule.constant_ops(ops, exposed) if exposed else self.constants
         fixed = folded.keys() - set(exposed)
@@ -65,7 +114,7 @@ class Planner:
             if op.outputs and op.outputs[0].name in folded:
                 step = self._constant_step(op)
             else:
-                step = self._bind(op, fixed, self.constant)
+                step = self._bind(op, fixed, self.constant, self.streamed)
             step.frees = [name for name in frees if name not in fixed]
             step.overwrites = updates.get(op)
             steps.append(step)
@@ -73,7 +122,9 @@ class Planner:
         return Plan(steps, {n: self.constant(n) for n in (*keep, *captured) if n in fixed})
 
     def constant(self, name: str) -> Any:
-        """A constant's value, decompressed on first use and then kept."""
+        """A constant's value, decompressed on first use and then kept, unless it is streamed."""
+        if name in self.streamed:
+            return self._evaluate(name)
         if name not in self._decoded:
             value = self._decoded[name] = self._evaluate(name)
             if isinstance(value, Tensor):
@@ -84,7 +135,9 @@ class Planner:
         """Whether a value is a view of one of the kept constants."""
         return isinstance(value, Tensor) and value.untyped_storage().data_ptr() in self._addresses
 
-    def _evaluate(self, name: str) -> Any:
+    def _evaluate(self, name: Binding) -> Any:
+        if isinstance(name, Constant):
+            return self._literal(name)
         if name in self._decoded:
             return self._decoded[name]
         op = self.constants[name]
@@ -93,7 +146,12 @@ class Planner:
         # Only the result is kept: the integers behind a decompressed weight are dropped.
         values: Values = {}
         with torch.inference_mode(False), torch.no_grad():
-            execute(Plan([self._bind(op, self.constants, self._evaluate)], {}), values)
+            if self._size(name) >= _LARGE and (weight := self._weight(name)):
+                row = OpDef(lambda: weight.rows(0, len(weight)))
+                step = Step(op, row, [(name, None)])
+            else:
+                step = self._bind(op, self.constants, self._evaluate)
+            execute(Plan([step], {}), values)
         return values[name]
 
     def _literal(self, constant: Constant) -> Any:
@@ -101,13 +159,23 @@ class Planner:
             return constant.array().tolist()
         # An ordinary tensor serves runs both with and without autograd.
         with torch.inference_mode(False):
-            return from_array(constant.array(), constant.type.dtype, self._device)
+            if constant.type.size >= _LARGE and (weight := self._weight(constant)):
+                return weight.rows(0, len(weight))
+            with constant.elements(0, constant.type.size) as values:
+                shaped = values.reshape([n or 0 for n in constant.type.shape])
+                return from_array(shaped, constant.type.dtype, self._device)
 
     def _constant_step(self, op: Op) -> Step:
-        results = tuple(self.constant(value.name) for value in op.outputs)
-        return Step(op, OpDef(lambda: results), [(value.name, None) for value in op.outputs])
+        row = OpDef(lambda: tuple(self.constant(value.name) for value in op.outputs))
+        return Step(op, row, [(value.name, None) for value in op.outputs])
 
-    def _bind(self, op: Op, fixed: Collection[str], constant: Callable[[str], Any]) -> Step:
+    def _bind(
+        self,
+        op: Op,
+        fixed: Collection[str],
+        constant: Callable[[str], Any],
+        streamed: Collection[Binding] = (),
+    ) -> Step:
         row = _BUILT_IN.get(op.type) or OPS[op.type]
         outputs = [
             (value.name, None if row.exact else conformer(value.type, self._precision))
@@ -120,12 +188,15 @@ class Planner:
                 continue
             parameter = python_name(mil_name)
             passing = expected.passing.get(parameter, "value")
+            constants = [b for b in bindings if isinstance(b, Constant) or b in fixed]
             known = {
                 b: self._literal(b) if isinstance(b, Constant) else constant(b)
-                for b in bindings
-                if isinstance(b, Constant) or b in fixed
+                for b in constants
+                if b not in streamed
             }
-            if all(binding in known for binding in bindings):
+            if late := [b for b in constants if b in streamed]:
+                self._bind_streamed(step, parameter, passing, bindings, known, late)
+            elif all(binding in known for binding in bindings):
                 step.fixed[parameter] = argument(passing, [known[b] for b in bindings])
             elif passing == "value":
                 step.direct.append((parameter, str(bindings[0])))
@@ -134,6 +205,28 @@ class Planner:
         if expected.takes_context:
             self._bind_context(step)
         return step
+
+    def _bind_streamed(
+        self,
+        step: Step,
+        parameter: str,
+        passing: Passing,
+        bindings: Sequence[Binding],
+        known: Mapping[Binding, Any],
+        late: Sequence[Binding],
+    ) -> None:
+        sliced, function = STREAMING.get(step.op.type, (None, None))
+        if function and parameter == sliced and (weight := self._weight(late[0])):
+            step.row, step.fixed[parameter] = replace(step.row, function=function), weight
+            return
+
+        def decode(values: Values) -> Any:
+            decoded = {binding: self._evaluate(binding) for binding in late}
+            return _converter(passing, bindings, {**known, **decoded})(values)
+
+        step.converted.append((parameter, decode))
+        if len(known) + len(late) == len(bindings):
+            step.fixed[parameter] = None  # an audit tells constants by their place here
 
     def _bind_context(self, step: Step) -> None:
         op = step.op

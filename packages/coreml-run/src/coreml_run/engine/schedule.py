@@ -5,21 +5,22 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from coreml_run.engine.ops import OPS
-from coreml_run.mlpackage.graph import Block, Op
+from coreml_run.mlpackage.graph import Block, Constant, Function, Op
 
 # Constants are evaluated recursively, so a longer chain of them is left to the loop.
 _MAX_FOLDED_DEPTH = 32
+_AFTER_HEAD = frozenset({"add", "cast", "identity", "mul", "real_div", "sub", "tanh"})
 
 
-def needed_ops(block: Block, outputs: Collection[str]) -> list[Op]:
-    """The ops behind `outputs`, with every state write that comes before the last of them."""
+def needed_ops(block: Block, outputs: Collection[str], all_writes: bool = False) -> list[Op]:
+    """The ops behind `outputs`, with the state writes that come before the last of them."""
     wanted = set(outputs)
     kept: list[Op] = []
     for op in reversed(block.ops):
         writes = op.type == "write_state" or any(
             inner.type == "write_state" for nested in op.blocks for inner in nested.walk()
         )
-        if (kept and writes) or any(value.name in wanted for value in op.outputs):
+        if (writes and (kept or all_writes)) or any(value.name in wanted for value in op.outputs):
             kept.append(op)
             wanted.update(op.reads())
     return kept[::-1]
@@ -41,6 +42,34 @@ def constant_ops(ops: Sequence[Op], varying: Collection[str] = ()) -> dict[str, 
             for value in op.outputs:
                 depths[value.name], constants[value.name] = depth, op
     return constants
+
+
+def head_ops(function: Function, output: str, constants: Collection[str]) -> list[Op]:
+    """The last product behind an output and the ops after it, if they treat positions alike.
+
+    Each op reads the one before it as `x`, and otherwise only constants.
+    """
+    head: list[Op] = []
+    name: str | Constant | None = output
+    while isinstance(name, str) and (op := function.producers.get(name)) and op not in head:
+        name = op.input("x")
+        others = [b for p, bound in op.inputs.items() if p != "x" for b in bound]
+        if name in constants or any(isinstance(b, str) and b not in constants for b in others):
+            break
+        head.insert(0, op)
+        ranks = [len(function.type_of(binding).shape) for binding in others]
+        if op.type == "linear" or (op.type == "matmul" and _is_projection(function, op)):
+            return head if isinstance(name, str) else []
+        if op.type not in _AFTER_HEAD or any(rank > 1 for rank in ranks):
+            break
+    return []
+
+
+def _is_projection(function: Function, op: Op) -> bool:
+    flag, matrix = op.input("transpose_x"), op.input("y")
+    flag = function.constants.get(flag, flag) if isinstance(flag, str) else flag
+    upright = flag is None or (isinstance(flag, Constant) and not flag.array().any())
+    return upright and matrix is not None and len(function.type_of(matrix).shape) == 2
 
 
 def last_uses(ops: Sequence[Op], keep: Collection[str]) -> list[list[str]]:

@@ -32,13 +32,17 @@ def carrier(dtype: str) -> torch.dtype:
 
 def from_array(array: Array, dtype: str, device: torch.device) -> Tensor:
     """A tensor that owns its memory, so that neither a caller nor a mapped file can change it."""
+    return borrowed(array).to(carrier(dtype), copy=True).to(device)
+
+
+def borrowed(array: Array) -> Tensor:
+    """The array as a tensor to copy from. It may share read-only memory."""
     if array.dtype.kind == "u" and array.itemsize > 1:
         array = array.astype(np.int64)
     array = np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
     with warnings.catch_warnings():
-        # PyTorch warns of read-only arrays, but this one is only copied.
         warnings.simplefilter("ignore", UserWarning)
-        return torch.from_numpy(array).to(carrier(dtype), copy=True).to(device)
+        return torch.from_numpy(array)
 
 
 def to_array(tensor: Tensor) -> Array:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -38,6 +39,10 @@ class Session:
 
     def feed(self, ids: Sequence[int] | Array) -> Array:
         """Append tokens, and return their logits as [tokens, vocabulary]."""
+        return np.concatenate(list(self.slabs(ids)))
+
+    def slabs(self, ids: Sequence[int] | Array) -> Iterator[Array]:
+        """`feed`, with the logits in consecutive parts that are made as they are asked for."""
         new = [int(token) for token in ids]
         if not new:
             raise InputError("there are no tokens to feed")
@@ -47,11 +52,44 @@ class Session:
             )
         if self.layout.is_stateful:
             calls = self.layout.chunks(new, self.position)
+            parts = [_logits(self.model, call, self._state) for call in calls]
         else:
-            calls = [self.layout.call(self._ids + new)]
-        logits = run_calls(self.model, calls, self._state)[self.layout.output]
+            call = self.layout.call(self._ids + new)
+            parts = [_logits(self.model, call, self._state, self.position)]
         self._ids += new
-        return np.asarray(logits[-len(new) :])
+        return chain.from_iterable(parts)
+
+
+def row_slabs(model: Runner, row: RowLike, steps: int = 0) -> Iterator[Array]:
+    """A language model's logits for each token of a row, in consecutive [positions, vocabulary].
+
+    A stateful model takes the last `steps` tokens one at a time.
+    """
+    layout, state = _layout_of(model), model.make_state()
+    if layout.last_only and not layout.is_stateful:
+        raise InputError(
+            f"{model.package.name} gives one vector for a whole row and keeps no state, "
+            "so it has no logits for each token"
+        )
+    for call in layout.calls(row, layout.context if layout.last_only else steps):
+        missing = int(call.real.sum())
+        for slab in _logits(model, call, state):
+            missing -= len(slab)
+            yield slab
+        if missing:
+            raise InputError(f"{model.package.name} does not give logits for each token of a call")
+
+
+def _logits(model: Runner, call: Call, state: Any, first: int = 0) -> Iterator[Array]:
+    """Make one call. Where the backend allows, its head runs only as the result is read."""
+    layout = _layout_of(model)
+    first = 0 if layout.last_only else first
+    split: Callable[..., Iterator[Array] | None] | None = getattr(model, "predict_slabs", None)
+    positions = slice(first, int(call.real.sum()))
+    if split and (slabs := split(call.inputs, state, layout.output, positions)):
+        return slabs
+    logits = run_calls(model, [call], state)[layout.output]
+    return iter([logits.reshape(-1, logits.shape[-1])[first:]])
 
 
 def run_row(model: Runner, row: RowLike) -> Array:

@@ -55,6 +55,8 @@ class TokenLayout:
     """The inputs by role: ids, attention, causal, types, positions."""
     scalar_outputs: frozenset[str]
     """The outputs that hold one number per token, and so have the shape of the ids."""
+    last_only: bool = False
+    """The output is declared for one position, however many tokens a call holds."""
 
     @property
     def is_language_model(self) -> bool:
@@ -200,6 +202,7 @@ def token_layout(package: PackageLike, function: str | None = None) -> TokenLayo
         vocab_size=_number(package, metadata.VOCAB_SIZE) or table_rows,
         fingerprint=package.metadata.get(metadata.TOKENIZER) or None,
         output=output,
+        last_only=query > 1 and graph.types[output].shape[:-1] in ((1,), (1, 1)),
         features=features,
         scalar_outputs=frozenset(n for n in arrays if _follows_tokens(graph, features["ids"], n)),
     )

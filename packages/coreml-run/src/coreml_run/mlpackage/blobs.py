@@ -22,6 +22,14 @@ RECORD = struct.Struct("<IIQQQ32x")
 VERSION = 2
 SENTINEL = 0xDEADBEEF
 _PREFIX = "@model_path/weights/"
+# A read also maps its neighbours, up to one huge page.
+_NEIGHBOURHOOD = 2**21
+
+
+def _release(data: mmap.mmap, start: int, size: int) -> None:
+    if size and hasattr(mmap, "MADV_DONTNEED"):
+        first = max(start - start % mmap.PAGESIZE - _NEIGHBOURHOOD, 0)
+        data.madvise(mmap.MADV_DONTNEED, first, start - first + size + _NEIGHBOURHOOD)
 
 
 class WeightFiles:
@@ -41,6 +49,7 @@ class WeightFiles:
         if offset < HEADER.size or offset + RECORD.size > len(data):
             raise PackageError(f"blob offset {offset:,} is outside {path}: {cut_short}")
         sentinel, code, size, start, _ = RECORD.unpack_from(data, offset)
+        _release(data, offset, RECORD.size)
         if sentinel != SENTINEL:
             raise PackageError(
                 f"no blob starts at offset {offset:,} of {path}. "
@@ -55,6 +64,11 @@ class WeightFiles:
         if start + size > len(data):
             raise PackageError(f"its data ends at byte {start + size:,} of {path}, but {cut_short}")
         return np.frombuffer(data, np.uint8, size, start)
+
+    def release(self, file_name: str, part: NDArray[np.uint8]) -> None:
+        """Take the pages under part of a blob out of the process's memory. It stays readable."""
+        data = self._files[file_name][1]
+        _release(data, part.ctypes.data - np.frombuffer(data, np.uint8).ctypes.data, part.size)
 
     def _map(self, file_name: str) -> tuple[Path, mmap.mmap]:
         if not file_name.startswith(_PREFIX):

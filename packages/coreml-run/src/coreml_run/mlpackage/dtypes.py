@@ -46,7 +46,12 @@ def decode(data: NDArray[np.uint8], dtype: str, count: int) -> NDArray[Any]:
     if bits >= 8:
         return data.view(numpy)
     # Sub-byte elements form one bit stream, lowest bits first.
-    if 8 % bits == 0:
+    if bits == 4:  # the common case, several times faster
+        pairs = data.astype("<u2")
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        values = pairs.view(np.uint8)
+    elif 8 % bits == 0:
         values = np.empty((len(data), 8 // bits), np.uint8)
         for index in range(8 // bits):
             values[:, index] = (data >> (index * bits)) & (2**bits - 1)

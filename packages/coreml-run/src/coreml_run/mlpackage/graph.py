@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -48,6 +49,15 @@ class Constant:
     """Reads it in its stored type: memory-mapped where possible, sub-byte values unpacked."""
     blob: tuple[str, int] | None = None
     """The weight file and offset. Constants that share them are stored once."""
+    mapped: Callable[[int, int], AbstractContextManager[Array]] | None = field(
+        default=None, repr=False
+    )
+
+    def elements(self, start: int, stop: int) -> AbstractContextManager[Array]:
+        """Some of its elements, flat. A weight file's pages leave memory when the block ends."""
+        if self.mapped:
+            return self.mapped(start, stop)
+        return nullcontext(self.array().reshape(-1)[start:stop])
 
     @property
     def nbytes(self) -> int:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -81,8 +82,17 @@ def parse_constant(value: Any, weights: WeightFiles) -> Constant:
     blob = (value.blobFileValue.fileName, value.blobFileValue.offset)
     shape = _static_shape(declared)
     data = weights.blob(*blob, declared.dtype, declared.nbytes)
+    dtype, bits = declared.dtype, DTYPES[declared.dtype].bits
+
+    @contextmanager
+    def mapped(start: int, stop: int) -> Iterator[Array]:
+        skipped = start % 8  # eight elements of any type fill whole bytes
+        part = data[(start - skipped) * bits // 8 : -(-stop * bits // 8)]
+        yield decode(part, dtype, stop - start + skipped)[skipped:]
+        weights.release(blob[0], part)
+
     return Constant(
-        declared, lambda: decode(data, declared.dtype, declared.size).reshape(shape), blob
+        declared, lambda: decode(data, dtype, declared.size).reshape(shape), blob, mapped
     )
 
 

@@ -20,7 +20,7 @@ class IndexOutOfBounds(ValueError):
     """A gather or scatter was given an index outside its tensor."""
 
 
-def _checked(ctx: Context, indices: Tensor, size: int) -> Tensor:
+def checked_indices(ctx: Context, indices: Tensor, size: int) -> Tensor:
     """Indices within [0, size), as int64."""
     indices = indices.long()
     if indices.numel() == 0:
@@ -41,7 +41,7 @@ def gather(
     validate_indices: bool = False,
 ) -> Tensor:
     axis %= x.dim()
-    indices = _checked(ctx, indices, x.shape[axis])
+    indices = checked_indices(ctx, indices, x.shape[axis])
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     shape = before + indices.shape[batch_dims:] + after
     if batch_dims == 0:
@@ -54,7 +54,7 @@ def gather(
 def gather_along_axis(
     ctx: Context, x: Tensor, indices: Tensor, axis: int = 0, validate_indices: bool = False
 ) -> Tensor:
-    return x.gather(axis, _checked(ctx, indices, x.shape[axis]))
+    return x.gather(axis, checked_indices(ctx, indices, x.shape[axis]))
 
 
 def gather_nd(
@@ -65,7 +65,7 @@ def gather_nd(
         for axis, size in enumerate(x.shape[:batch_dims])
     ]
     coordinates = [
-        _checked(ctx, column, x.shape[axis])
+        checked_indices(ctx, column, x.shape[axis])
         for axis, column in enumerate(indices.unbind(-1), batch_dims)
     ]
     return x[(*batch, *coordinates)]
@@ -74,7 +74,7 @@ def gather_nd(
 def _targets(ctx: Context, indices: Tensor, size: int, validate: bool) -> Tensor:
     """Where a scatter writes; `size` stands for an update to drop."""
     if validate or ctx.opset < 17:
-        return _checked(ctx, indices, size)
+        return checked_indices(ctx, indices, size)
     return indices.long().where((indices >= 0) & (indices < size), size)
 
 
