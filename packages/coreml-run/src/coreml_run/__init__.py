@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from coreml_run.commands.inspection import Inspection as Inspection
     from coreml_run.commands.inspection import inspect_package as inspect_package
     from coreml_run.commands.prediction import predict as predict
+    from coreml_run.commands.total import CheckpointComparison as CheckpointComparison
+    from coreml_run.commands.total import compare_with_checkpoint as compare_with_checkpoint
     from coreml_run.engine.backends import Runner as Runner
     from coreml_run.engine.backends import check_backend as check_backend
     from coreml_run.engine.backends import load as load
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from coreml_run.engine.tensors import Precision as Precision
     from coreml_run.errors import PackageError as PackageError
     from coreml_run.errors import RunError as RunError
+    from coreml_run.feeding.outputs import package_outputs as package_outputs
     from coreml_run.feeding.samples import read_samples as read_samples
     from coreml_run.feeding.session import Session as Session
     from coreml_run.feeding.session import row_slabs as row_slabs

@@ -3,15 +3,22 @@
 import json
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from ckpt_run import flags
+from ckpt_run.limits import Limit
 from manifest_common.artifacts import inputs
 from manifest_common.errors import UsageError
 from manifest_common.manifest import CheckFailed
 from manifest_common.terminal import command, console
+
+if TYPE_CHECKING:
+    from coreml_run.commands.comparison import Comparison
+    from coreml_run.commands.total import CheckpointComparison
 
 app = typer.Typer(
     **command.app_settings(
@@ -102,30 +109,54 @@ def predict(
 
 @app.command(
     epilog=command.examples(
+        "coreml-run compare HuggingFaceTB/SmolLM2-135M-Instruct bundle --max-kl 0.1",
         "coreml-run compare fp16.mlpackage w8a8.mlpackage --data rows.jsonl --min-cosine 0.99",
         "coreml-run compare bundle --data rows.jsonl",
     )
 )
 def compare(
-    reference: Package,
-    data: Annotated[str, typer.Option(metavar="FILE", help=_DATA)],
+    reference: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="The reference: a checkpoint (Hub id, folder or .safetensors file), an "
+            ".mlpackage, a bundle folder, or - for the previous step's output.",
+        ),
+    ],
     candidate: Annotated[
         str | None,
         typer.Argument(
-            metavar="OTHER",
+            metavar="PKG",
             help="The package to measure. Without it, the first is compared with itself in "
             "float32, or under --backend coreml, Apple's runtime with PyTorch.",
         ),
     ] = None,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE", help=f"{_DATA} For a checkpoint: rows, or else built-in text."
+        ),
+    ] = None,
     tolerance: Annotated[
-        float, typer.Option(metavar="X", min=0, help="The relative error that counts as parting.")
-    ] = 0.05,
+        float | None,
+        typer.Option(
+            metavar="X", min=0, help="The relative error that counts as parting. Default: 0.05."
+        ),
+    ] = None,
     max_kl: flags.MaxKl = None,
     min_cosine: flags.MinCosine = None,
     max_error: Annotated[
         float | None,
         typer.Option(metavar="X", min=0, help="Exit with 3 above this relative error."),
     ] = None,
+    max_total_kl: Annotated[
+        str | None, typer.Option(metavar="X", help="Against a checkpoint, the same as --max-kl.")
+    ] = None,
+    min_total_cosine: Annotated[
+        str | None,
+        typer.Option(metavar="X", help="Against a checkpoint, the same as --min-cosine."),
+    ] = None,
+    revision: flags.Revision = None,
     samples: SampleLimit = None,
     resize: Resize = "crop",
     function: Function = None,
@@ -134,38 +165,78 @@ def compare(
     compute_units: ComputeUnits = "all",
     as_json: flags.Json = False,
 ) -> None:
-    """Measure two packages and find the op where they part ways."""
-    inputs.one_stdin(reference, candidate, data)
-    first = inputs.resolve_path(reference)
+    """Measure a package against a checkpoint, or against another package op by op."""
+    source = data[0] if data else None
+    if data and len(data) > 1:
+        raise UsageError("compare takes --data once; join the files, or run it for each")
+    inputs.one_stdin(reference, candidate, source)
+    first = inputs.upstream_output() if inputs.is_stdin(reference) else reference
     second = None if candidate is None else inputs.resolve_path(candidate)
     from coreml_run.commands import reports
     from coreml_run.engine import backends
     from coreml_run.feeding.samples import read_samples
-    from coreml_run.mlpackage import package
+    from coreml_run.mlpackage import layout, package
 
     # Bad options, packages and data are refused before PyTorch loads.
     backends.check_backend(backend, device, compute_units)
-    packages = package.open_package(first), second and package.open_package(second)
-    rows = read_samples(data, packages[0], function, resize=resize)
-    from coreml_run.commands import comparison
+    options: dict[str, Any] = {"backend": backend, "device": device, "compute_units": compute_units}
+    options |= {"function": function, "samples": samples}
+    report: Comparison | CheckpointComparison
+    if second and layout.is_checkpoint(Path(first)):
+        resized = None if resize == "crop" else resize
+        _refuse("is for two packages", tolerance=tolerance, max_error=max_error, resize=resized)
+        from coreml_run.commands import total
 
-    report = comparison.compare(
-        *packages,
-        data=rows,
-        function=function,
-        backend=backend,
-        device=device,
-        compute_units=compute_units,
-        samples=samples,
-        tolerance=tolerance,
-        max_kl=max_kl,
-        min_cosine=min_cosine,
-        max_error=max_error,
-    )
-    console.print_report(report, lambda: reports.format_comparison(report), as_json)
+        report = total.compare_with_checkpoint(
+            first,
+            second,
+            data=source,
+            revision=revision,
+            max_kl=_either("--max-kl and --max-total-kl", max_kl, max_total_kl),
+            min_cosine=_either("--min-cosine and --min-total-cosine", min_cosine, min_total_cosine),
+            **options,
+        )
+        readable = partial(reports.format_checkpoint_comparison, report)
+    else:
+        _refuse(
+            "needs a checkpoint and a package: compare MODEL PKG",
+            revision=revision,
+            max_total_kl=max_total_kl,
+            min_total_cosine=min_total_cosine,
+        )
+        if source is None:
+            raise UsageError("give --data, or a checkpoint and then a package: compare MODEL PKG")
+        first = inputs.resolve_path(first)
+        packages = package.open_package(first), second and package.open_package(second)
+        rows = read_samples(source, packages[0], function, resize=resize)
+        from coreml_run.commands import comparison
+
+        report = comparison.compare(
+            *packages,
+            data=rows,
+            tolerance=tolerance,
+            max_kl=max_kl,
+            min_cosine=min_cosine,
+            max_error=max_error,
+            **options,
+        )
+        readable = partial(reports.format_comparison, report)
+    console.print_report(report, readable, as_json)
     if failed := [check for check in report.checks if not check.passed]:
         missed = ", ".join(f"{check.name} is {console.format_check(check)}" for check in failed)
         raise CheckFailed(f"check failed: {missed}")
+
+
+def _refuse(reason: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise UsageError(f"--{name.replace('_', '-')} {reason}")
+
+
+def _either(names: str, own: float | None, total: str | None) -> Limit:
+    if own is not None and total is not None:
+        raise UsageError(f"{names} are one limit; give one of them")
+    return total if own is None else own
 
 
 @app.command(

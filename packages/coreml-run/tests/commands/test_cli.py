@@ -22,6 +22,7 @@ from run_packages import (
     write_lines,
 )
 
+from coreml_run.engine import backends
 from coreml_run.mlpackage import metadata
 from manifest_common import Output, verify
 
@@ -135,3 +136,41 @@ def test_a_terminal_gets_text(tmp_path, path, rows, capsys, monkeypatch):
     out = run_cli(capsys, "compare", path, stale, "--data", rows)[1]
     assert "they first part ways at slice_by_index 'keys'" in out
     assert json.loads(run_cli(capsys, "inspect", path, "--json")[1])["interface"] == "stateful"
+
+
+def test_top_k_hides_neither_a_class_of_the_same_name_nor_nan(tmp_path, path, capsys):
+    labels = {metadata.LABELS: '["other", "spam", "other"]'}
+    build(path, lambda x: mb.sqrt(x=x, name="y"), half(3), metadata=labels)
+    data = write_lines(tmp_path / "x.jsonl", {"x": [36, 4, 1]}, {"x": [36, 4, -1]})
+    assert lines(run_cli(capsys, "predict", path, "--data", data, "--top-k", 2)[1]) == [
+        {"y": {"other (0)": 6, "spam": 2}},
+        {"y": {"other (2)": None, "other (0)": 6}},
+    ]
+    Image.new("RGB", (8, 6), "red").save(tmp_path / "a.png")
+    twice = classifier(tmp_path / "twice.mlpackage", labels=("crane", "cat", "crane")).path
+    (line,) = lines(run_cli(capsys, "predict", twice, "--data", tmp_path / "a.png")[1])
+    assert line["classLabel_probs"]["crane"] > 0.9
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "predict --keep-state",
+        "predict --top-k 1",
+        "predict --resize stretch",
+        "compare --resize none",
+        "compare --tolerance 0.1 --backend coreml",
+        "compare --tolerance 0.1 other.mlpackage",
+        "compare --revision main",
+        "compare --data x.jsonl",
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(tmp_path, path, capsys, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(backends, "_ON_MACOS", True)
+    build(path, lambda x: mb.reduce_argmax(x=x, name="a"), half(1, 3))
+    build(tmp_path / "other.mlpackage", lambda x: mb.reduce_argmax(x=x, name="b"), half(1, 3))
+    write_lines(tmp_path / "x.jsonl", {"x": [1, 2, 3]})
+    command, *options = arguments.split()
+    code, out, err = run_cli(capsys, command, path, "--data", "x.jsonl", *options)
+    assert (code, out) == (2, "") and options[0] in err

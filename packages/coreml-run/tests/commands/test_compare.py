@@ -10,6 +10,8 @@ from run_packages import (
     WIDTH,
     build,
     classifier,
+    convert,
+    ct,
     dense,
     encoder,
     half,
@@ -22,6 +24,7 @@ from run_packages import (
 
 from coreml_run import InputError, Model, compare, find_overflows
 from coreml_run.mlpackage import metadata
+from manifest_common import UsageError
 
 X = np.random.default_rng(0).normal(size=(3, WIDTH))
 
@@ -200,3 +203,35 @@ def test_limits_set_the_exit_code(tmp_path, path, data, rows, capsys):
     embedder = encoder(tmp_path / "encoder.mlpackage").path
     code, _, err = run_cli(capsys, "compare", embedder, "--data", rows, "--max-kl", 1)
     assert code == 2 and "--max-kl applies to none of the outputs" in err
+
+
+def shifted(path, bias, problem):
+    def body(x):
+        return mb.add(x=x, y=np.float16(bias), name="logits")
+
+    return build(path, body, half(1, 3), metadata={metadata.PROBLEM_TYPE: problem})
+
+
+def test_each_label_of_a_multi_label_head_is_judged_alone(tmp_path, path):
+    data = write_lines(tmp_path / "x.jsonl", {"x": [0, 0, 0]})
+    off = shifted(path, -3, "multi_label_classification")
+    figures = compare(off, shifted(tmp_path / "on.mlpackage", 3, ""), data=data).outputs["logits"]
+    p = 1 / (1 + np.exp(3))
+    one_label = p * np.log(p / (1 - p)) + (1 - p) * np.log((1 - p) / p)
+    assert (figures["kl"], figures["top1"]) == (pytest.approx(3 * one_label), 0)
+    with pytest.raises(UsageError, match="--max-kl applies to none"):
+        compare(shifted(tmp_path / "plain.mlpackage", 0, "regression"), data=data, max_kl=1)
+
+
+def test_a_classifier_that_ends_in_a_sigmoid_is_judged_label_by_label(tmp_path):
+    def make(bias):
+        return convert(
+            tmp_path / f"{bias}.mlpackage",
+            lambda x: mb.sigmoid(x=mb.add(x=x, y=bias)),
+            mb.TensorSpec((1, 2)),
+            classifier_config=ct.ClassifierConfig(["a", "b"]),
+        )
+
+    data = write_lines(tmp_path / "x.jsonl", {"x": [0, 0]})
+    figures = compare(make(-3.0), make(3.0), data=data).outputs["classLabel_probs"]
+    assert figures["kl"] == pytest.approx(2 * 3 * np.tanh(1.5), rel=0.01)

@@ -153,3 +153,11 @@ def test_pixel_arrays_with_channels_first_or_last(tmp_path, packages, axes):
     np.savez(tmp_path / "x.npz", image=pixels.transpose(axes))
     samples = read_samples(tmp_path / "x.npz", packages["classifier"])
     np.testing.assert_array_equal([np.asarray(sample["image"]) for sample in samples], pixels)
+
+
+def test_an_archive_that_expands_too_far_is_refused(tmp_path, packages, monkeypatch):
+    np.savez_compressed(tmp_path / "x.npz", x=np.zeros((2000, 32)))
+    assert len(read_samples(tmp_path / "x.npz", packages["dense"])) == 2000
+    monkeypatch.setattr("coreml_run.feeding.arrays._FREELY_EXPANDED_BYTES", 10_000)
+    with pytest.raises(ToolError, match="expands to 512,128 bytes"):
+        read_samples(tmp_path / "x.npz", packages["dense"])

@@ -4,22 +4,49 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from ckpt_run.metrics import CosineMetrics, LogitMetrics
+from coreml_run.errors import PackageError
+from coreml_run.feeding.outputs import as_logits
+from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Array
+from coreml_run.mlpackage.package import Package
 from manifest_common.errors import InputError
+
+Head = Literal["softmax", "independent", "sigmoid", "regression"]
+"""How scores are read: rival classes, each label's own logit or probability, or plain numbers."""
+
+_PROBLEM_TYPES: dict[str, Head] = {
+    "single_label_classification": "softmax",
+    "multi_label_classification": "independent",
+    "regression": "regression",
+}
+
+
+def head_of(package: Package, function: str | None, output: str) -> Head | None:
+    """What the package says of an output, by its graph or its metadata."""
+    graph = package.function(function)
+    if graph.outputs[output].kind == "dictionary" and graph.activation(output) == "sigmoid":
+        return "sigmoid"
+    declared = package.metadata.get(metadata.PROBLEM_TYPE)
+    if declared and declared not in _PROBLEM_TYPES:
+        raise PackageError(
+            f"{package.name}: the metadata {metadata.PROBLEM_TYPE} is {declared!r}, "
+            f"not one of {', '.join(_PROBLEM_TYPES)}"
+        )
+    return _PROBLEM_TYPES.get(declared or "")
 
 
 class OutputDifference:
     """Accumulates the measures that suit an output: labels, probabilities, logits or values."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, head: Head = "softmax") -> None:
+        self._name, self._head = name, head
         self._labels: list[bool] = []
-        self._logits = LogitMetrics()
+        self._logits = LogitMetrics(independent=head in ("independent", "sigmoid"))
         self._cosine = CosineMetrics()
         self._largest = 0.0
         self._squared_error = 0.0
@@ -34,16 +61,18 @@ class OutputDifference:
         if not a.size:
             return 0.0
         if isinstance(reference, dict):
-            if min(a.min(), b.min()) >= 0 and math.isclose(a.sum(), 1, abs_tol=0.01):
-                # Float16 flushes a small probability to zero, which KL would take as infinite.
-                self._logits.add(np.log(a.clip(1e-7)), np.log(b.clip(1e-7)))
+            if self._head == "sigmoid":
+                self._logits.add(as_logits(a, "sigmoid"), as_logits(b, "sigmoid"))
+            elif (
+                self._head != "independent"
+                and min(a.min(), b.min()) >= 0
+                and math.isclose(a.sum(), 1, abs_tol=0.01)
+            ):
+                self._logits.add(as_logits(a, "softmax"), as_logits(b, "softmax"))
             else:  # a classifier converted without its softmax
                 self._logits.add(a, b)
-        elif ids is not None or "logits" in self._name.lower():
-            if a.size == 1 or a.shape[-1] == 1:  # a lone logit is a score against zero
-                self._logits.add(*(np.stack([x, np.zeros_like(x)], -1) for x in (a, b)))
-            else:
-                self._logits.add(a, b, ids if a.shape[:-1] == (len(ids or ()),) else None)
+        elif ids is not None or ("logits" in self._name.lower() and self._head != "regression"):
+            self._logits.add(a, b, ids if a.shape[:-1] == (len(ids or ()),) else None)
 
         with np.errstate(all="ignore"):
             same = (a == b) & np.isinf(a)  # as in a mask

@@ -60,18 +60,8 @@ def multiply_adds(package: PackageLike, function: str | None = None) -> list[Pro
     return products
 
 
-def _source(graph: Function, binding: str | Constant | None) -> Op | None:
-    """The op that makes a value, looking through those that only rearrange it."""
-    op = graph.producers.get(binding) if isinstance(binding, str) else None
-    seen = set()
-    while op and op.type in _REARRANGING and op not in seen:
-        seen.add(op)
-        op = graph.producers.get(str(op.input("x")))
-    return op
-
-
 def _is_int8(graph: Function, binding: str | Constant) -> bool:
-    op = _source(graph, binding)
+    op = graph.maker(binding, _REARRANGING)
     integers = op.input(_DEQUANTIZERS[op.type]) if op and op.type in _DEQUANTIZERS else None
     return integers is not None and graph.type_of(integers).dtype in _EIGHT_BITS
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from coreml_run.analysis.differences import OutputDifference
+from coreml_run.analysis.differences import OutputDifference, head_of
 from coreml_run.analysis.tracing import Divergence, Overflow, OverflowLog, first_divergence
 from coreml_run.engine.backends import Runner, check_backend, load
 from coreml_run.engine.model import Model
-from coreml_run.feeding.samples import DataLike, Sample, Samples, read_samples
+from coreml_run.feeding.outputs import DECODE_STEPS
+from coreml_run.feeding.samples import DataLike, Sample, Samples, as_samples
 from coreml_run.feeding.session import run_calls
 from coreml_run.feeding.tokens import TokenLayout, token_layout
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
@@ -21,8 +22,7 @@ from manifest_common.errors import InputError, UsageError
 from manifest_common.manifest import Check
 from manifest_common.terminal.console import track
 
-# A stale state read spoils decoding alone, so each row ends with single-token calls.
-_DECODE_STEPS = 4
+_TOLERANCE = 0.05
 _FLAGS = {"kl": "--max-kl", "cosine": "--min-cosine", "relative_error": "--max-error"}
 
 
@@ -58,7 +58,7 @@ def compare(
     compute_units: str = "all",
     samples: int | None = None,
     resize: str = "crop",
-    tolerance: float = 0.05,
+    tolerance: float | None = None,
     max_kl: float | None = None,
     min_cosine: float | None = None,
     max_error: float | None = None,
@@ -69,28 +69,33 @@ def compare(
     coreml backend compares the PyTorch simulation with Apple's runtime.
     """
     check_backend(backend, device, compute_units)
-    if not tolerance >= 0 or (samples is not None and samples < 1):
+    if tolerance is not None and backend != "torch":
+        raise UsageError("--tolerance is for the op-by-op trace, which needs the torch backend")
+    if not (tolerance or 0) >= 0 or (samples is not None and samples < 1):
         raise UsageError("--tolerance cannot be negative, and --samples must be at least 1")
     first = open_package(reference)
     second = first if candidate is None else open_package(candidate)
-    if not isinstance(data, Samples):
-        data = read_samples(data, first, function, resize=resize)
+    data = as_samples(data, first, function, resize)
     pairs = _paired_outputs(first, second, function)
 
     options: dict[str, Any] = {"backend": backend, "device": device, "compute_units": compute_units}
+    options["stream"] = True
     if candidate is not None:
         names = first.name, second.name
         model = load(first, function, **options)
     elif backend == "coreml":
         names = f"{first.name} simulated", f"{first.name} on Core ML"
-        model = Model(first, function)
+        model = Model(first, function, stream=True)
     else:
         names = f"{first.name} in float32", f"{first.name} as declared"
-        model = Model(first, function, device=device, precision="float32")
+        model = Model(first, function, device=device, precision="float32", stream=True)
     sides = _Side(model, data.tokens), _Side(load(second, function, **options), data.tokens)
     _require_same_tokenizer(*sides)
 
-    differences = {name: OutputDifference(name) for name in pairs}
+    differences = {}
+    for name, other in pairs.items():
+        head = head_of(first, function, name) or head_of(second, function, other)
+        differences[name] = OutputDifference(name, head or "softmax")
     count = min(len(data), samples or len(data))
     limits = {"kl": max_kl, "cosine": min_cosine, "relative_error": max_error}
     worst = (-1.0, 0)
@@ -102,7 +107,13 @@ def compare(
             worst = max(worst, (error, index), key=lambda pair: pair[0])
         checks = _checks(differences, limits)
 
-    divergence, matched = _trace(sides, _fitted(data[worst[1]], sides), tolerance)
+    parting = _TOLERANCE if tolerance is None else tolerance
+    divergence, matched = _trace(sides, _fitted(data[worst[1]], sides), parting)
+    if tolerance is not None and not matched:
+        raise UsageError(
+            "--tolerance is for the op-by-op trace, and these packages have no values to match; "
+            "to limit the error of the outputs, use --max-error"
+        )
     return Comparison(
         *names,
         samples=count,
@@ -135,12 +146,12 @@ class _Side:
 
     def calls(self, sample: Sample) -> list[dict[str, Any]]:
         if isinstance(sample, Row):
-            return [call.inputs for call in self._tokens().calls(sample, _DECODE_STEPS)]
+            return [call.inputs for call in self._tokens().calls(sample, DECODE_STEPS)]
         return [sample]
 
     def evaluate(self, sample: Sample) -> dict[str, Any]:
         if isinstance(sample, Row):
-            return run_calls(self, self._tokens().calls(sample, _DECODE_STEPS), self.make_state())
+            return run_calls(self, self._tokens().calls(sample, DECODE_STEPS), self.make_state())
         return self.predict(sample, self.make_state())
 
     def ids(self, sample: Sample, output: str) -> list[int] | None:

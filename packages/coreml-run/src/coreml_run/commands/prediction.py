@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +16,11 @@ from PIL import Image
 
 from coreml_run.engine.backends import check_backend, load
 from coreml_run.errors import PackageError, RunError
-from coreml_run.feeding.samples import DataLike, Samples, read_samples
+from coreml_run.feeding.samples import DataLike, Samples, as_samples
 from coreml_run.feeding.session import run_calls
 from coreml_run.feeding.tokens import token_layout
 from coreml_run.mlpackage import metadata
+from coreml_run.mlpackage.graph import Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
 from manifest_common.artifacts import inputs
 from manifest_common.artifacts.output import Output
@@ -62,10 +64,12 @@ def predict(
         raise UsageError("--samples and --top-k must be at least 1")
     package = open_package(package)
     specs = [data] if isinstance(data, str | os.PathLike | Samples) else data
-    sources = [
-        spec if isinstance(spec, Samples) else read_samples(spec, package, function, resize=resize)
-        for spec in specs
-    ]
+    graph = package.function(function)
+    if keep_state and not graph.states:
+        raise UsageError(f"--keep-state is for a stateful model, and {package.name} has no state")
+    if top_k and not any(_holds_scores(graph, name) for name in graph.outputs):
+        raise UsageError(f"--top-k needs scores, and no output of {package.name} holds any")
+    sources = [as_samples(spec, package, function, resize) for spec in specs]
     if keep_state and any(source.tokens for source in sources):
         raise UsageError("--keep-state is for named inputs; each token row is its own sequence")
     runtime = {"backend": backend, "device": device, "compute_units": compute_units}
@@ -163,23 +167,36 @@ def _json_value(value: Any) -> Any:
     return plain(value)
 
 
-def _top(value: Any, count: int, labels: list[Any]) -> Any:
+def _holds_scores(graph: Function, output: str) -> bool:
+    kind = graph.outputs[output].kind
+    return kind == "dictionary" or (kind == "array" and graph.types[output].dtype.startswith("fp"))
+
+
+def _top(value: Any, count: int, labels: list[str]) -> Any:
     """The highest scores of each vector, as {label or index: score}, best first."""
+    names: Sequence[Any]
     if isinstance(value, dict):
-        return dict(sorted(value.items(), key=lambda item: -item[1])[:count])
-    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        names, value = list(value), np.array(list(value.values()))
+    elif not isinstance(value, np.ndarray) or value.dtype.kind != "f":
         return value
-    if value.ndim > 1:
+    elif value.ndim > 1:
         return [_top(row, count, labels) for row in value]
-    names = labels if len(labels) == len(value) else range(len(value))
-    return {names[i]: float(value[i]) for i in np.argsort(-value, kind="stable")[:count]}
+    else:
+        names = labels if len(labels) == len(value) else range(len(value))
+    # NaN leads, so that a broken output is not cut out of sight.
+    order = np.argsort(np.where(np.isnan(value), -np.inf, -value), kind="stable")
+    return {names[i]: float(value[i]) for i in order[:count]}
 
 
-def _labels(package: Package) -> list[Any]:
+def _labels(package: Package) -> list[str]:
+    """The class names. Those that several classes share get the index too: `other (2)`."""
     try:
         labels = json.loads(package.metadata.get(metadata.LABELS, "[]"))
     except (ValueError, RecursionError):
         labels = None
     if not isinstance(labels, list):
         raise PackageError(f"{package.name}: the metadata {metadata.LABELS} is not a JSON list")
-    return [str(label) for label in labels]
+    names = [str(label) for label in labels]
+    while len(counts := Counter(names)) < len(names):
+        names = [f"{name} ({i})" if counts[name] > 1 else name for i, name in enumerate(names)]
+    return names

@@ -9,12 +9,20 @@ import numpy as np
 from PIL import Image
 
 from manifest_common.disk.sizes import format_size
-from manifest_common.terminal.console import format_check, format_table, format_value, printable
+from manifest_common.terminal.console import (
+    format_check,
+    format_table,
+    format_value,
+    printable,
+    total_rows,
+)
 
 if TYPE_CHECKING:
     from coreml_run.commands.comparison import Comparison
     from coreml_run.commands.inspection import Inspection
     from coreml_run.commands.prediction import Prediction
+    from coreml_run.commands.total import CheckpointComparison
+    from manifest_common import Check
 
 _SHOWN = 8
 
@@ -51,14 +59,12 @@ def format_inspection(report: Inspection) -> str:
 
 
 def format_comparison(report: Comparison) -> str:
-    summary = [
+    summary: list[tuple[str, object]] = [
         ("reference", report.reference),
         ("candidate", report.candidate),
         ("samples", report.samples),
     ]
-    for check in report.checks:
-        verdict = "passed" if check.passed else "failed"
-        summary.append((f"check {check.name}", f"{verdict}: {format_check(check)}"))
+    summary += _check_rows(report.checks)
     measures = dict.fromkeys(key for output in report.outputs.values() for key in output)
     rows = [(key, *(output.get(key) for output in report.outputs.values())) for key in measures]
     findings = [_divergence(report)]
@@ -68,6 +74,18 @@ def format_comparison(report: Comparison) -> str:
             findings.append(f"The {side} has {len(overflows) - _SHOWN} more; --json lists them.")
     tables = format_table(summary), format_table(rows, ("measure", *map(printable, report.outputs)))
     return "\n\n".join([*tables, "\n".join(map(printable, findings))])
+
+
+def format_checkpoint_comparison(report: CheckpointComparison) -> str:
+    summary = [("candidate", report.candidate), ("output", f"{report.output} ({report.task})")]
+    return format_table([*total_rows(report.total), *summary, *_check_rows(report.checks)])
+
+
+def _check_rows(checks: Sequence[Check]) -> list[tuple[str, object]]:
+    return [
+        (f"check {check.name}", f"{'passed' if check.passed else 'failed'}: {format_check(check)}")
+        for check in checks
+    ]
 
 
 def format_prediction(prediction: Prediction) -> str:

@@ -16,6 +16,7 @@ from coreml_run.engine.features import check_inputs, present_output
 from coreml_run.engine.planner import Planner
 from coreml_run.engine.state import Buffer, State
 from coreml_run.engine.tensors import Precision, conformer, from_array, shares_memory, to_array
+from coreml_run.errors import RunError
 from coreml_run.mlpackage.graph import Array, Op
 from coreml_run.mlpackage.package import PackageLike, open_package
 from manifest_common.errors import InputError
@@ -141,7 +142,15 @@ class Model:
             values: Values = self._inputs(data, None, None) | self._buffers(state)
             execute(body, values, self._check_shape if self._shapes_unchecked else None)
             self._shapes_unchecked = False
-            hidden = values[name].flatten(0, -3)[0, positions].clone()
+            if (
+                not isinstance(hidden := values[name], Tensor)
+                or hidden.dim() < 3
+                or not len(hidden)
+            ):
+                raise RunError(
+                    f"{self.package.name} gives {name!r} in another shape than it declares"
+                )
+            hidden = hidden.flatten(0, -3)[0, positions].clone()
 
         def slab(rows: Tensor) -> Array:
             values = {name: rows}
@@ -149,7 +158,7 @@ class Model:
                 execute(head, values)
             return to_array(values[output])
 
-        width = self.function.types[output].shape[-1] or 1
+        width = math.prod(n or 1 for n in self.function.types[output].shape[-1:])
         return map(slab, hidden.tensor_split(math.ceil(len(hidden) * width / _SLAB_VALUES) or 1))
 
     def _split(self, output: str) -> tuple[str, Plan, Plan] | None:

@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -94,6 +95,7 @@ class WeightReader:
         return self._weight(constant.type, decode)
 
     def _compressed(self, op: Op) -> Weight | None:
+        _keep_freed_memory()
         row, declared = OPS[op.type], op.outputs[0].type
         passing = signature(row.function).passing
         data_name, *varying = _BY_ROW[op.type]
@@ -151,6 +153,15 @@ class WeightReader:
         if declared.kind != "tensor" or declared.dtype == "string" or not (shape and all(shape)):
             return None
         return Weight(shape, carrier(declared.dtype), self.device, decode)
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each piece's temporaries to the system, which doubles the time.
+
+    It keeps twice the largest block freed so far, counting blocks under 32 MiB.
+    """
+    torch.empty(30 * 2**20, dtype=torch.uint8)
 
 
 def _spread(part: Weight, rows: int, start: int, stop: int) -> Tensor:

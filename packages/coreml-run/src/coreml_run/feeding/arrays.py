@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import lzma
 import math
 import shutil
 import tempfile
@@ -9,6 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO
 
 import numpy as np
@@ -16,6 +18,14 @@ from numpy.lib import format as npy
 
 from coreml_run.mlpackage.graph import Array, Feature
 from manifest_common.errors import InputError
+
+# NumPy evaluates a header as a Python literal, and zipfile seeks wherever an archive says.
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError),
+    *(SyntaxError, TokenError, TypeError, ValueError),
+)
+_FREELY_EXPANDED_BYTES = 2**30
+_MAX_EXPANSION = 100
 
 
 def read_arrays(path: Path, default_name: str) -> dict[str, Array]:
@@ -26,11 +36,17 @@ def read_arrays(path: Path, default_name: str) -> dict[str, Array]:
                 return {default_name: _mapped(file, path.stat().st_size)}
         arrays = {}
         with zipfile.ZipFile(path) as archive:
+            expanded = sum(entry.file_size for entry in archive.infolist())
+            if expanded > max(_FREELY_EXPANDED_BYTES, _MAX_EXPANSION * path.stat().st_size):
+                raise InputError(
+                    f"{path} expands to {expanded:,} bytes, past the limit of 1 GiB or "
+                    f"{_MAX_EXPANSION} times its size; save it with numpy.savez, uncompressed"
+                )
             for entry in archive.infolist():
                 if entry.filename.endswith(".npy") and not entry.filename.startswith("__MACOSX"):
                     with archive.open(entry) as member:
                         arrays[entry.filename[:-4]] = _mapped(member, entry.file_size)
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+    except _DAMAGE as error:
         raise InputError(f"cannot read {path} as NumPy arrays: {error}") from error
     if not arrays:
         raise InputError(f"{path} holds no arrays")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 
 def read_image(path: Path, feature: Feature, resize: str) -> Image.Image:
     """An image file, upright, in the input's colour space and at a size that it takes."""
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a very long name)
         raise InputError(f"the image {path} does not exist")
     require_content(path, "image")
     if path.suffix.lower() in UNREADABLE:

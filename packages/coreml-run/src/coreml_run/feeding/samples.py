@@ -76,6 +76,10 @@ def read_samples(
     if resize not in images.RESIZING:
         raise UsageError(f"unknown way to resize {resize!r}; use {', '.join(images.RESIZING)}")
     package = open_package(package)
+    if resize != "crop" and all(
+        f.kind != "image" for f in package.function(function).inputs.values()
+    ):
+        raise UsageError(f"--resize is for images, and {package.name} takes none")
     if isinstance(data, Rows):
         return _token_rows(data, package, function)
     reader = _Reader(package.function(function), role, resize)
@@ -89,6 +93,17 @@ def read_samples(
     if takes_tokens(package, function) and not (regular and _holds_named_inputs(path)):
         return _token_rows(read_rows(data, role), package, function)
     return reader.json_lines(path, piped)
+
+
+def as_samples(
+    data: DataLike | Samples, package: Package, function: str | None, resize: str
+) -> Samples:
+    """A command's data, which its caller may have opened already."""
+    if not isinstance(data, Samples):
+        return read_samples(data, package, function, resize=resize)
+    if resize != "crop":
+        raise UsageError(f"{data.name} is open already; give `resize` to read_samples")
+    return data
 
 
 def _token_rows(rows: Rows, package: Package, function: str | None) -> Samples:

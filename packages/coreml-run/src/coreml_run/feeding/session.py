@@ -52,44 +52,42 @@ class Session:
             )
         if self.layout.is_stateful:
             calls = self.layout.chunks(new, self.position)
-            parts = [_logits(self.model, call, self._state) for call in calls]
+            parts = [_slabs(self.model, call, self._state, self.layout.output) for call in calls]
         else:
             call = self.layout.call(self._ids + new)
-            parts = [_logits(self.model, call, self._state, self.position)]
+            parts = [_slabs(self.model, call, self._state, self.layout.output, self.position)]
         self._ids += new
         return chain.from_iterable(parts)
 
 
-def row_slabs(model: Runner, row: RowLike, steps: int = 0) -> Iterator[Array]:
-    """A language model's logits for each token of a row, in consecutive [positions, vocabulary].
+def row_slabs(
+    model: Runner, row: RowLike, steps: int = 0, output: str | None = None
+) -> Iterator[Array]:
+    """The logits, or another `output`, for each token of a row, in consecutive [positions, width].
 
     A stateful model takes the last `steps` tokens one at a time.
     """
     layout, state = _layout_of(model), model.make_state()
-    if layout.last_only and not layout.is_stateful:
-        raise InputError(
-            f"{model.package.name} gives one vector for a whole row and keeps no state, "
-            "so it has no logits for each token"
-        )
-    for call in layout.calls(row, layout.context if layout.last_only else steps):
+    output = output or layout.output
+    if output in layout.pooled_outputs:
+        steps = layout.context  # a model that scores only its last token is given each alone
+    for call in layout.calls(row, steps):
         missing = int(call.real.sum())
-        for slab in _logits(model, call, state):
+        for slab in _slabs(model, call, state, output):
             missing -= len(slab)
             yield slab
         if missing:
-            raise InputError(f"{model.package.name} does not give logits for each token of a call")
+            raise InputError(f"{model.package.name} does not give {output!r} for each token")
 
 
-def _logits(model: Runner, call: Call, state: Any, first: int = 0) -> Iterator[Array]:
+def _slabs(model: Runner, call: Call, state: Any, output: str, first: int = 0) -> Iterator[Array]:
     """Make one call. Where the backend allows, its head runs only as the result is read."""
-    layout = _layout_of(model)
-    first = 0 if layout.last_only else first
+    first = 0 if output in _layout_of(model).pooled_outputs else first
     split: Callable[..., Iterator[Array] | None] | None = getattr(model, "predict_slabs", None)
-    positions = slice(first, int(call.real.sum()))
-    if split and (slabs := split(call.inputs, state, layout.output, positions)):
+    if split and (slabs := split(call.inputs, state, output, slice(first, int(call.real.sum())))):
         return slabs
-    logits = run_calls(model, [call], state)[layout.output]
-    return iter([logits.reshape(-1, logits.shape[-1])[first:]])
+    values = run_calls(model, [call], state)[output]
+    return iter([values.reshape(-1, values.shape[-1])[first:]])
 
 
 def run_row(model: Runner, row: RowLike) -> Array:

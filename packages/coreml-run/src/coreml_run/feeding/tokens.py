@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from coreml_run.errors import PackageError
+from coreml_run.feeding.cutting import cut_row
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Array, Feature, Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
@@ -55,8 +56,9 @@ class TokenLayout:
     """The inputs by role: ids, attention, causal, types, positions."""
     scalar_outputs: frozenset[str]
     """The outputs that hold one number per token, and so have the shape of the ids."""
-    last_only: bool = False
-    """The output is declared for one position, however many tokens a call holds."""
+    pooled_outputs: frozenset[str] = frozenset()
+    """The outputs that hold one vector, however many tokens a call has."""
+    truncation_side: str = "right"
 
     @property
     def is_language_model(self) -> bool:
@@ -67,19 +69,16 @@ class TokenLayout:
         return self.interface in ("stateful", "swift-transformers")
 
     def fit(self, row: RowLike) -> Row:
-        """A row's real tokens, cut to the context. An encoder keeps its closing special token."""
+        """A row's real tokens, cut to the context. An encoder keeps its special tokens."""
         real = _as_row(row).unpadded()
         if not real.input_ids:
             raise InputError("the row has no tokens")
         if len(real.input_ids) <= self.context:
             return real
-
-        def cut(values: list[int]) -> list[int]:
-            last = values[self.context - 1 if self.is_language_model else -1]
-            return [*values[: self.context - 1], last]
-
-        types = real.token_type_ids and cut(real.token_type_ids)
-        return Row(cut(real.input_ids), [1] * self.context, types)
+        if not self.is_language_model:
+            return cut_row(real, self.context, self.truncation_side)
+        types = real.token_type_ids and real.token_type_ids[: self.context]
+        return Row(real.input_ids[: self.context], [1] * self.context, types)
 
     def calls(self, row: RowLike, steps: int = 0) -> list[Call]:
         """The predictions that evaluate a row, to be made in order on one fresh state.
@@ -192,6 +191,8 @@ def token_layout(package: PackageLike, function: str | None = None) -> TokenLayo
     context = min(context, _number(package, metadata.CONTEXT) or context)
     if min(context, query) < 1:
         raise PackageError(f"{package.name} declares input shapes that hold no tokens")
+    if (side := package.metadata.get(metadata.TRUNCATION_SIDE) or "right") not in ("left", "right"):
+        raise PackageError(f"{package.name} declares the unknown truncation side {side!r}")
     bundled_pad = package.bundle and package.bundle.metadata.get("pad_token_id")
     return TokenLayout(
         interface,
@@ -202,7 +203,10 @@ def token_layout(package: PackageLike, function: str | None = None) -> TokenLayo
         vocab_size=_number(package, metadata.VOCAB_SIZE) or table_rows,
         fingerprint=package.metadata.get(metadata.TOKENIZER) or None,
         output=output,
-        last_only=query > 1 and graph.types[output].shape[:-1] in ((1,), (1, 1)),
+        truncation_side=side,
+        pooled_outputs=frozenset(
+            name for name in arrays if query > 1 and graph.types[name].shape[-2:-1] in ((), (1,))
+        ),
         features=features,
         scalar_outputs=frozenset(n for n in arrays if _follows_tokens(graph, features["ids"], n)),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -188,6 +188,21 @@ class Function:
             for name, op in self.producers.items()
             if op.type == "const" and isinstance(value := op.input("val"), Constant)
         }
+
+    def maker(self, binding: str | Constant | None, through: Collection[str]) -> Op | None:
+        """The op that makes a value, looking through the ops of some types to their `x`."""
+        seen: set[Op] = set()
+        while (op := self.producers.get(str(binding))) and op.type in through and op not in seen:
+            seen.add(op)
+            binding = op.input("x")
+        return op
+
+    def activation(self, output: str) -> str | None:
+        """softmax or sigmoid, if that is what gives an output or a classifier's probabilities."""
+        op = self.producers.get(output)
+        scores = op.input("probabilities") if op and op.type == "classify" else output
+        op = self.maker(scores, ("cast", "expand_dims", "identity", "reshape", "squeeze"))
+        return op.type if op and op.type in ("softmax", "sigmoid") else None
 
     def type_of(self, binding: str | Constant) -> ValueType:
         return self.types[binding] if isinstance(binding, str) else binding.type

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -72,6 +73,17 @@ def is_bundle_folder(folder: Path) -> bool:
     )
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Whether a path or a Hub id names a checkpoint, and not a package or a bundle."""
+    if path.suffix in (".mlpackage", ".mlmodel", ".mlmodelc", ".zip"):
+        return False
+    if not path.is_dir():
+        return path.suffix == ".safetensors" or not path.exists()
+    # A repository of packages often has the model's config.json, but not its weights.
+    packaged = any(path.glob("*.mlpackage")) or any(path.glob("*.mlmodelc"))
+    return any(path.glob("*.safetensors")) or ((path / CONFIG).exists() and not packaged)
+
+
 def find_package(path: Path) -> tuple[Path, Bundle | None]:
     """The package at `path`, or the one in the bundle there."""
     if not path.exists():
@@ -95,7 +107,7 @@ def find_specification(package: Path) -> Path:
         manifest = _read_json(package, "Manifest.json")
         try:
             name = manifest["itemInfoEntries"][manifest["rootModelIdentifier"]]["path"]
-        except (KeyError, TypeError):
+        except (LookupError, TypeError):
             name = None
         if not isinstance(name, str):
             raise PackageError(f"{package / 'Manifest.json'} names no root model; it is damaged")
@@ -109,9 +121,16 @@ def find_specification(package: Path) -> Path:
 def member(root: Path, folder: Path, name: str) -> Path:
     """`folder / name`, unless the name or a link on the way leads out of `root`."""
     try:
-        return files.member(root, (folder.relative_to(root) / name).as_posix())
+        path = files.member(root, (folder.relative_to(root) / name).as_posix())
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.lstat()
     except ToolError as error:
         raise PackageError(str(error)) from error
+    except (OSError, ValueError) as error:
+        raise PackageError(
+            f"{root} names the file {name[:80]!r}, which cannot be opened"
+        ) from error
+    return path
 
 
 def require_content(path: Path, role: str) -> None:

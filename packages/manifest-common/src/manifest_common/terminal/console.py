@@ -137,7 +137,7 @@ def _figures(measured: Mapping[str, Any]) -> str:
     return text if top1 is None else f"{text}, top-1 {top1:.1%}"
 
 
-def _total_rows(total: Mapping[str, Any] | None) -> list[tuple[str, object]]:
+def total_rows(total: Mapping[str, Any] | None) -> list[tuple[str, object]]:
     rows: list[tuple[str, object]] = [("total", format_total(total))]
     if total and len(kinds := total.get("kinds") or {}) > 1:
         each = (f"{kind}: {_figures(figures or {})}" for kind, figures in kinds.items())
@@ -160,7 +160,7 @@ def print_manifest(
 
     def readable() -> str:
         output = manifest.output
-        rows = _total_rows(manifest.results["total"]) if "total" in manifest.results else []
+        rows = total_rows(manifest.results["total"]) if "total" in manifest.results else []
         rows.append(("wrote", f"{output.path} ({format_size(output.bytes)})"))
         rows += (summary or {}).items()
         rows += [(f"check {c.name}", f"passed: {format_check(c)}") for c in manifest.checks]

@@ -15,7 +15,11 @@ def classify(
 ) -> tuple[str | int, dict[str | int, float]]:
     if probabilities.numel() != len(classes):
         raise ValueError(f"there are {probabilities.numel()} scores for {len(classes)} classes")
-    scores = dict(zip(classes, probabilities.flatten().tolist(), strict=True))
+    scores: dict[str | int, float] = {}
+    for label, score in zip(classes, probabilities.flatten().tolist(), strict=True):
+        # Classes may share a name, as ImageNet's two cranes do. The name gets the best score.
+        if label not in scores or score > scores[label] or math.isnan(score):
+            scores[label] = score
     return classes[int(probabilities.argmax())], scores
 
 

@@ -1,0 +1,149 @@
+"""Measuring a package against the checkpoint that it was made from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ckpt_run.limits import Limit, TotalLimits
+from ckpt_run.measuring.fidelity import Task, require_limits_apply
+from ckpt_run.measuring.total import Total
+from coreml_run.engine.backends import check_backend, load
+from coreml_run.feeding.outputs import DECODE_STEPS, classes, is_per_token, package_outputs
+from coreml_run.feeding.tokens import TokenLayout, token_layout
+from coreml_run.mlpackage import metadata
+from coreml_run.mlpackage.graph import Function
+from coreml_run.mlpackage.package import Package, PackageLike, open_package
+from manifest_common import Check, Checkpoint, UsageError, open_checkpoint, read_rows
+from manifest_common.disk.files import StrPath
+from manifest_common.errors import InputError, require_extra
+from manifest_common.model import facts
+from manifest_common.model.fingerprint import tokenizer_fingerprint
+
+if TYPE_CHECKING:
+    from ckpt_run.measuring.reference import Reference
+
+
+@dataclass(frozen=True)
+class CheckpointComparison:
+    reference: str
+    candidate: str
+    output: str
+    """The package's output that was measured."""
+    task: Task
+    """What that output was taken for."""
+    total: dict[str, Any]
+    checks: tuple[Check, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+
+def compare_with_checkpoint(
+    model: StrPath,
+    package: PackageLike,
+    *,
+    data: StrPath | None = None,
+    revision: str | None = None,
+    function: str | None = None,
+    backend: str = "torch",
+    device: str = "cpu",
+    compute_units: str = "all",
+    samples: int | None = None,
+    max_kl: Limit = None,
+    min_cosine: Limit = None,
+) -> CheckpointComparison:
+    """The package's loss against a checkpoint in float32, on token rows or the built-in text."""
+    check_backend(backend, device, compute_units)
+    if samples is not None and (data is None or samples < 1):
+        raise UsageError("--samples needs --data, and must be at least 1")
+    limits = TotalLimits.parse(*("none" if x is None else x for x in (max_kl, min_cosine)))
+    require_extra("coreml-run", "total", "comparing with a checkpoint", "transformers")
+    package = open_package(package)
+    layout = token_layout(package, function)
+    rows = None if data is None else read_rows(data, "evaluation")
+    checkpoint = open_checkpoint(model, revision)
+    fingerprint = tokenizer_fingerprint(checkpoint.source.folder)
+    if fingerprint and layout.fingerprint not in (None, fingerprint):
+        raise InputError(
+            f"{checkpoint.source.name} and {package.name} use different tokenizers, "
+            "so their outputs cannot be compared"
+        )
+    if rows is not None:
+        rows.require_model(layout.vocab_size, fingerprint or layout.fingerprint)
+
+    reference, output = _matched(checkpoint, package, function, layout, device)
+    named = (None if str(limit).lower() == "none" else limit for limit in (max_kl, min_cosine))
+    require_limits_apply(reference.gives_kl, not reference.gives_kl, *named)
+    runner = load(
+        package, function, backend=backend, device=device, compute_units=compute_units, stream=True
+    )
+    total = Total(
+        checkpoint.describe(),
+        limits,
+        data=rows,
+        reference=reference,
+        length=layout.context,
+        as_given=True,
+    )
+    if samples:
+        total.kinds["data"] = total.kinds["data"][:samples]
+    candidate = package_outputs(runner, output=output, steps=DECODE_STEPS)
+    figures, checks = total.measure(candidate, "coreml-run")
+    names = checkpoint.source.name, package.name
+    return CheckpointComparison(*names, output, reference.task, figures, tuple(checks))
+
+
+def _matched(
+    checkpoint: Checkpoint, package: Package, function: str | None, layout: TokenLayout, device: str
+) -> tuple[Reference, str]:
+    """The checkpoint, set up to give what one of the package's outputs gives, and that output."""
+    from ckpt_run.measuring.reference import Reference
+
+    task: Task
+    for task in ("classify", "classify-tokens", "embed"):
+        if package.metadata.get(metadata.TASK) == task:
+            return Reference(checkpoint, device, task), layout.output
+
+    saved, graph = Reference(checkpoint, device), package.function(function)
+    config = saved.model.config.get_text_config()
+    words = saved.task == "causal" or type(saved.model).__name__.endswith("ForMaskedLM")
+    scores = facts.vocabulary(config.to_dict()) if words else saved.model.config.num_labels
+    # Dense modules may change the width of an embedding model's vectors.
+    sizes: dict[Task, int | None] = {saved.task: scores} if saved.gives_kl else {}
+    sizes |= {"embed": config.hidden_size if saved.gives_kl else None, "hidden": config.hidden_size}
+    for task, size in sizes.items():
+        # BERT's pooler is a leftover of its training, and not how its embeddings are made.
+        others = ("logits", "pooler") if task in ("embed", "hidden") else ()
+        fitting = [
+            name
+            for name, width in _widths(graph, layout, task not in ("classify", "embed")).items()
+            if not name.startswith(others) and (width == size or None in (width, size))
+        ]
+        if fitting:
+            reference = saved if task == saved.task else Reference(checkpoint, device, task)
+            return reference, layout.output if layout.output in fitting else fitting[0]
+    listed = ", ".join(f"{name} {list(graph.types[name].shape)}" for name in graph.outputs)
+    each = "row" if saved.task == "classify" else "token"
+    expected = f"{scores:,} logits for each {each}" if saved.gives_kl else "an embedding"
+    raise InputError(
+        f"no output of {package.name} ({listed}) matches {checkpoint.source.name}, which gives "
+        f"{expected}, or hidden states {config.hidden_size:,} wide"
+    )
+
+
+def _widths(graph: Function, layout: TokenLayout, per_token: bool) -> dict[str, int | None]:
+    """The float outputs that have a vector for each token, or else one for the row."""
+    widths: dict[str, int | None] = {}
+    ids = graph.types[layout.features["ids"].name].shape
+    for name, feature in graph.outputs.items():
+        declared = graph.types[name]
+        scalars = name in layout.scalar_outputs and declared.shape == ids
+        if scalars or is_per_token(graph, layout, name) != per_token:
+            continue
+        if feature.kind == "dictionary":
+            widths[name] = len(classes(graph, name))
+        elif feature.kind == "array" and declared.dtype.startswith("fp"):
+            widths[name] = (declared.shape or (1,))[-1]
+    return widths

@@ -1,0 +1,86 @@
+"""A package's outputs on token rows, in the form in which ckpt-run measures a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from os import PathLike
+
+import numpy as np
+
+from ckpt_run.measuring.fidelity import Candidate
+from coreml_run.engine.backends import Runner, load
+from coreml_run.feeding.session import row_slabs, run_calls
+from coreml_run.feeding.tokens import TokenLayout, token_layout
+from coreml_run.mlpackage.graph import Array, Constant, Function
+from coreml_run.mlpackage.package import Package, PackageLike
+from manifest_common.artifacts.rows import Row
+from manifest_common.errors import InputError
+from manifest_common.terminal.console import track
+
+# A stale state read spoils decoding alone, so a comparison ends each row with single tokens.
+DECODE_STEPS = 4
+
+
+def package_outputs(
+    model: Runner | PackageLike,
+    function: str | None = None,
+    *,
+    output: str | None = None,
+    steps: int = 0,
+) -> Candidate:
+    """A function from rows to [positions, width] arrays: one position a token, or one a row.
+
+    A path is loaded with `stream`. `output` defaults to the main one, and probabilities come as
+    logits. A stateful model takes the last `steps` tokens of each row one at a time.
+    """
+    if isinstance(model, Package | str | PathLike):
+        model = load(model, function, stream=True)
+    runner, graph = model, model.function
+    layout = token_layout(runner.package, graph.name)
+    name = output or layout.output
+    if name not in graph.outputs:
+        raise InputError(f"{runner.package.name} has no output {name!r}")
+    activation = graph.activation(name)
+
+    def one_row(row: Row) -> Iterator[Array]:
+        if (count := sum(row.attention_mask)) > layout.context:
+            raise InputError(
+                f"a row has {count:,} tokens, and {runner.package.name} takes {layout.context:,}"
+            )
+        if is_per_token(graph, layout, name):
+            return row_slabs(runner, row, steps, name)
+        value = run_calls(runner, layout.calls(row), runner.make_state())[name]
+        if isinstance(value, dict):  # Apple's runtime keeps no order
+            value = [value[label] for label in classes(graph, name)]
+        return iter([np.asarray(value, np.float32).reshape(1, -1)])
+
+    def outputs(rows: Sequence[Row]) -> Iterator[Array]:
+        for row in track(rows, "Running the package", len(rows)):
+            for values in one_row(row):
+                yield as_logits(values, activation) if activation else values
+
+    return outputs
+
+
+def is_per_token(graph: Function, layout: TokenLayout, output: str) -> bool:
+    """Whether an output can give a vector for each token."""
+    if graph.outputs[output].kind != "array":
+        return False
+    ranked = len(graph.types[output].shape) > len(layout.features["ids"].shape)
+    return layout.is_stateful or (ranked and output not in layout.pooled_outputs)
+
+
+def classes(graph: Function, output: str) -> list[str | int]:
+    """The labels of a classifier's probabilities, in the order of its scores."""
+    op = graph.producers.get(output)
+    labels = op.input("classes") if op else None
+    labels = graph.constants.get(labels) if isinstance(labels, str) else labels
+    return list(labels.array().tolist()) if isinstance(labels, Constant) else []
+
+
+def as_logits(probabilities: Array, activation: str) -> Array:
+    """Undo a softmax or a sigmoid. Float16 rounds to exactly 0 and 1, whose KL is infinite."""
+    odds = probabilities.clip(2.0**-25)
+    if activation == "sigmoid":
+        odds /= (1 - probabilities).clip(2.0**-12)
+    return np.asarray(np.log(odds))
