@@ -104,6 +104,7 @@ def test_the_originals_path_moves_with_the_results(tmp_path):
     [
         (TOTAL, LINE),
         ({"cosine": 0.998712, "against": {"path": "/home/me/m"}}, "cosine 0.99871 against m"),
+        ({"kl": 0.5, "cosine": 0.9}, "KL 0.5, cosine 0.9 against the original"),
         ({"kl": None}, "KL not finite against the original"),
         ({"kl": float("nan")}, "KL not finite against the original"),
         ({"skipped": "the original has moved"}, "unknown: the original has moved"),

@@ -134,6 +134,8 @@ def _figures(measured: Mapping[str, Any]) -> str:
     if value is None or not math.isfinite(value):
         return f"{name} not finite"
     text = f"{name} {value:.{digits}g}" + ("" if stderr is None else f" ± {stderr:.2g}")
+    if key == "kl" and measured.get("cosine") is not None:  # an encoder with a head has both
+        text += f", cosine {measured['cosine']:.5g}"
     return text if top1 is None else f"{text}, top-1 {top1:.1%}"
 
 
