@@ -21,7 +21,7 @@ class Judge:
 
     def quality(self, drop: Sequence[int]) -> Fidelity:
         """Measure the model as it now stands, with the given layers skipped."""
-        cut = self._start.through(i for i in self._layers if i not in drop)
+        cut = self._start.through([i for i in self._layers if i not in drop])
         theirs, ours = self._outputs(self._whole), self._outputs(cut)
         return compare_outputs(self._rows, self._task, theirs, ours)
 

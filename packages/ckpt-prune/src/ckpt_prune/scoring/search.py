@@ -1,5 +1,6 @@
 """Choose a cut and repair it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from ckpt_prune.scoring.states import States, open_stack
 from ckpt_prune.structure.anatomy import Anatomy
 from ckpt_run.measuring.fidelity import Fidelity, Task
 from ckpt_run.running.stack import Stack
-from manifest_common import Row
+from manifest_common import Row, ToolError
 from manifest_common.terminal import console
 
 # The best cut before repair is not always the best after it.
@@ -61,16 +62,19 @@ def find_cut(
         proposals = propose(distances, wanted.count, wanted.allowed)
     else:
         proposals = {wanted: "position"}
-    shared = max(0, min(drop[0] for drop in proposals) - 1)
+    shared = max(0, min(min(drop, default=0) for drop in proposals) - 1)
     judge = Judge(stack, rows.held_out, task, shared)
     trials = [
         _Trial(drop, method, judge.quality(drop))
         for drop, method in console.track(proposals.items(), "Judging cuts", len(proposals))
     ]
     trials.sort(key=lambda trial: trial.unrepaired.loss)
+    repair = repair and bool(wanted)
     if repair:
         _repair(stack, judge, trials[:FINALISTS], rows.fit, _stored_types(anatomy))
     best = min(trials, key=lambda trial: trial.quality.loss)
+    if not math.isfinite(best.quality.loss):
+        raise ToolError("the cut model computes NaN or infinity; drop other layers, or fewer")
     replaced = {
         f"{anatomy.prefix}.{index}.{name}": value.view(torch.uint8).numpy().tobytes()
         for (index, name), value in (best.weights or {}).items()
@@ -96,7 +100,7 @@ def _repair(
     stack: Stack, judge: Judge, trials: Sequence[_Trial], rows: Sequence[Row], stored: Stored
 ) -> None:
     shared = max(0, min(trial.drop[0] for trial in trials) - 1)
-    start = States.embed(stack, rows).through(console.track(range(shared), "Reading rows", shared))
+    start = States.embed(stack, rows).through(range(shared), "Reading rows")
     for trial in console.track(trials, "Repairing", len(trials)):
         if weights := fit_repair(start, shared, trial.drop, stored):
             with substituted(stack, weights):
