@@ -1,4 +1,4 @@
-"""ckpt-prune: quality of a scored cut, and speed and memory of a cut by position."""
+"""ckpt-prune: quality and memory of a scored cut, and speed and memory of a cut by position."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from harness import LM, MIB, Bench, Result, Run, main, measure
+from harness import LM, MIB, Bench, Result, Run, main, measure, write_rows
 
 from manifest_common.manifest import read_manifest
 from manifest_common.model.headers import TensorSpec, encode_header
@@ -96,7 +96,8 @@ def quality(count: int, bench: Bench) -> Iterator[Result]:
     repaired, plain = bench.work / f"drop-{count}", bench.work / f"drop-{count}-unrepaired"
     prune = ["ckpt-prune", "prune", LM, "--force"]
     if not repaired.exists():  # --work keeps it
-        measure([*prune, "--drop", count, "--calib", bench.lm_rows("valid", 128), "-o", repaired])
+        scored = ["--drop", count, "--calib", bench.lm_rows("valid", 128), "--max-total-kl", "none"]
+        measure([*prune, *scored, "-o", repaired])
     layers = ",".join(map(str, read_manifest(repaired).results["dropped_layers"]))
     measure([*prune, "--drop-layers", layers, "-o", plain])
     wiki, chats = bench.lm_windows("test", 16), chat_rows(bench)
@@ -109,10 +110,11 @@ def quality(count: int, bench: Bench) -> Iterator[Result]:
     ours, theirs = perplexity(repaired, chats), perplexity(plain, chats)
     detail = f"{ours:.2f} / {theirs:.2f}"
     yield Result("chat perplexity / unrepaired", ours / theirs, at_most=1, detail=detail)
+    yield Result("total KL on the built-in text", read_manifest(repaired).results["total"]["kl"])
 
 
 def write_llama(folder: Path, hidden: int, mlp: int, layers: int, cached: bool) -> None:
-    """A well-formed bfloat16 Llama of random bytes, in 5 GB shards."""
+    """A well-formed bfloat16 Llama of small random weights, in 5 GB shards."""
     vocabulary = 32_000
     per_layer = {f"self_attn.{name}_proj": (hidden, hidden) for name in "qkvo"}
     per_layer |= {"mlp.gate_proj": (mlp, hidden), "mlp.up_proj": (mlp, hidden)}
@@ -124,7 +126,10 @@ def write_llama(folder: Path, hidden: int, mlp: int, layers: int, cached: bool) 
     shapes |= {"model.norm": (hidden,), "lm_head": (vocabulary, hidden)}
     specs = ([TensorSpec(f"{name}.weight", "BF16", shape)] for name, shape in shapes.items())
     shards = plan_shards(specs, 5 * GB)
-    noise = memoryview(random.Random(0).randbytes(16 * MIB))
+    values = bytearray(random.Random(0).randbytes(16 * MIB))
+    # A value's high byte holds its sign and most of its exponent.
+    values[1::2] = values[1::2].translate(bytes([0x3C, 0xBC] * 128))
+    noise = memoryview(values)
     folder.mkdir()
     for name, tensors in shards.items():
         with (folder / name).open("wb") as file:
@@ -208,12 +213,29 @@ def speed(hidden: int, mlp: int, layers: int, bench: Bench) -> Iterator[Result]:
         shutil.rmtree(source, ignore_errors=True)
 
 
+def score_memory(bench: Bench) -> Iterator[Result]:
+    def peak(layers: int, rows: int) -> float:
+        model, draw = bench.work / f"llama-{layers}", random.Random(0)
+        if not model.exists():
+            write_llama(model, 768, 2048, layers, cached=True)
+        ids = (draw.choices(range(32_000), k=128) for _ in range(rows))
+        calib = write_rows(bench.work / "random.jsonl", ids)
+        return measure(["ckpt-prune", "score", model, "--calib", calib]).peak_bytes / MIB
+
+    base = peak(4, 32)
+    yield Result("4 layers, 32 rows: peak MiB", base)
+    for name, larger, limit in (("5x the layers", (20, 32), 1.2), ("10x the rows", (4, 320), 1.15)):
+        found = peak(*larger)
+        yield Result(f"{name}: peak / that", found / base, limit, detail=f"{found:,.0f} MiB")
+
+
 if __name__ == "__main__":
     main(
         {
             "unpruned": unpruned,
             "drop-3": partial(quality, 3),
             "drop-6": partial(quality, 6),
+            "score-memory": score_memory,
             "copy-2gb": partial(speed, 1536, 4096, 32),
             "copy-20gb": partial(speed, 4096, 11008, 48),
         }

@@ -7,6 +7,9 @@ import torch
 import transformers as tf
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from tokenizers.processors import BertProcessing
 
 DEPTH, VOCAB = 8, 96
 IDS = torch.randint(3, 80, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -174,6 +177,15 @@ def edit_tensors(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     change(tensors)
     save_file(tensors, path, metadata)
+
+
+def save_tokenizer(folder):
+    """One token for each character. A text is framed by ids 1 and 2, as BERT's is."""
+    names = ["[PAD]", "[CLS]", "[SEP]", *map(chr, range(32, 29 + VOCAB))]
+    tokenizer = Tokenizer(BPE({name: i for i, name in enumerate(names)}, [], unk_token="?"))
+    tokenizer.post_processor = BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
 
 
 def write_rows(path, rows):

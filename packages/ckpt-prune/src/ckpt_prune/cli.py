@@ -8,7 +8,17 @@ import typer
 
 from ckpt_prune.commands import reports
 from ckpt_prune.layer_lists import parse_layers
-from ckpt_run.flags import Device, Force, Json, MaxKl, Model, Revision, bar
+from ckpt_run.flags import (
+    Data,
+    Device,
+    Force,
+    Json,
+    MaxTotalKl,
+    MinTotalCosine,
+    Model,
+    Revision,
+    bar,
+)
 from manifest_common.errors import ToolError, UsageError
 from manifest_common.manifest import CheckFailed
 from manifest_common.terminal import command, console
@@ -32,7 +42,7 @@ def _option(metavar: str, text: str, *names: str) -> Any:
 
 MinParams = Annotated[str | None, _option("N", "Fewest text parameters, such as 330M.")]
 MaxParams = Annotated[str | None, _option("N", "Most text parameters, such as 350M.")]
-Dtype = Annotated[Precision, typer.Option(help="Precision to run in; bfloat16 halves the memory.")]
+Dtype = Annotated[Precision, typer.Option(help="Precision to score and repair in.")]
 _CALIB = "Rows from calib-data, or - for a pipe."
 
 
@@ -80,9 +90,14 @@ def prune(
     max_params: MaxParams = None,
     calib: Annotated[str | None, _option("FILE", f"{_CALIB} Measures and repairs the cut.")] = None,
     no_repair: Annotated[bool, typer.Option("--no-repair", help="Change no weight.")] = False,
-    max_kl: MaxKl = None,
+    max_kl: Annotated[
+        float | None, _option("X", "Exit with 3 if the held-out KL is above this.")
+    ] = None,
+    data: Data = None,
+    max_total_kl: MaxTotalKl = None,
+    min_total_cosine: MinTotalCosine = None,
     no_verify: Annotated[
-        bool, typer.Option("--no-verify", help="With --calib, do not reload the output.")
+        bool, typer.Option("--no-verify", help="With --calib: no reload, and no total.")
     ] = False,
     keep_vision: Annotated[
         bool, typer.Option("--keep-vision", help="Keep a multimodal model multimodal.")
@@ -109,24 +124,19 @@ def prune(
         "revision": revision,
         "device": device,
         "dtype": dtype.value,
+        "max_kl": max_kl,
+        "data": data,
+        "max_total_kl": max_total_kl,
+        "min_total_cosine": min_total_cosine,
+        "verify": not no_verify,
     }
-    if calib is None:
-        scoring_flags = {
-            "--max-kl": max_kl is not None,
-            "--device": device != "cpu",
-            "--dtype": dtype is not Precision.FLOAT32,
-        }
-        if flag := next(filter(scoring_flags.get, scoring_flags), None):
-            raise UsageError(f"{flag} needs --calib: without rows, the model is not run")
     if dry_run:
         planned = pruning.plan(model, selection, **shared).to_json()
         console.print_report(planned, lambda: reports.plan(planned), as_json)
         return
     if output is None:
         raise UsageError("give the folder to write with -o, or pass --dry-run")
-    manifest = pruning.prune(
-        model, output, selection, max_kl=max_kl, verify=not no_verify, force=force, **shared
-    )
+    manifest = pruning.prune(model, output, selection, force=force, **shared)
     console.print_manifest(manifest, reports.cut_summary(manifest.results), as_json)
 
 

@@ -210,6 +210,15 @@ def test_output_that_fails_validation_is_not_published(model, tmp_path, capsys, 
         ("--layers 2 --max-kl 0.1", 2, "--calib"),
         ("--layers 2 --max-kl 0.1 --dry-run", 2, "--calib"),
         ("--layers 2 --device cuda", 2, "--device needs --calib"),
+        ("--layers 2 --dtype bfloat16", 2, "--dtype needs --calib"),
+        ("--layers 2 --no-repair", 2, "--no-repair needs --calib"),
+        ("--layers 2 --no-verify", 2, "--no-verify needs --calib"),
+        ("--layers 2 --keep-vision", 2, "is not one"),
+        ("--layers 2 --revision main", 2, "is for Hub ids"),
+        ("--layers 2 --max-total-kl low --dry-run", 2, "or `none`"),
+        ("--drop 1 --calib x --no-verify --data x", 2, "leaves the total unmeasured"),
+        ("--drop 1 --calib x --no-verify --max-total-kl 1", 2, "leaves the total unmeasured"),
+        ("--drop 1 --calib x --max-kl nan", 2, "at least 0"),
         ("--min-params 1K", 2, "needs --max-params"),
         ("--min-params 2K --max-params 1K", 2, "is above"),
         ("--max-params 1,5B", 2, "not a number of parameters"),
@@ -253,6 +262,12 @@ def test_two_stacks_are_refused(tmp_path, capsys):
     assert (
         "more than one stack" in run(capsys, "prune", tmp_path, "--layers", 2, "--dry-run").error()
     )
+
+
+def test_pooling_over_all_layers_is_refused(model, capsys):
+    module = {"type": "sentence_transformers.models.WeightedLayerPooling", "path": ""}
+    (model / "modules.json").write_text(json.dumps([module]))
+    assert "each layer's output" in run(capsys, "prune", model, "--layers", 2, "--dry-run").error()
 
 
 def test_terminal_gets_tables(model, tmp_path, capsys, monkeypatch):

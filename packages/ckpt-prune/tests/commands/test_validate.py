@@ -6,6 +6,10 @@ import pytest
 from prune_files import LLAMA, llama_shapes, run, write_checkpoint
 
 
+def prefixed(prefix):
+    return {prefix + name: shape for name, shape in llama_shapes().items()}
+
+
 def without(*parts):
     return {k: v for k, v in llama_shapes().items() if not any(part in k for part in parts)}
 
@@ -40,6 +44,14 @@ def without(*parts):
         ({}, without("lm_head"), "lm_head is missing"),
         ({"tie_word_embeddings": None}, without("lm_head"), "lm_head is missing"),
         ({"tie_word_embeddings": True}, llama_shapes() | {"lm_head.weight": (9, 8)}, "differ"),
+        ({"model_type": "qwen3"}, None, "q_norm.weight is missing"),
+        ({"model_type": "granite"}, without("5.mlp.up"), "5.mlp.up_proj.weight is missing"),
+        ({"model_type": "homemade"}, without("2.mlp.up"), "2.mlp.up_proj.weight is missing"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, None, "the head of Llama"),
+        ({}, prefixed("backbone."), "prefix backbone.model.layers"),
+        ({"model_type": "granite"}, prefixed("_orig_mod."), "prefix _orig_mod."),
+        ({"model_type": "granite"}, prefixed("module."), "prefix module."),
+        ({"model_type": "granite"}, prefixed("base_model.model."), "prefix base_model.model."),
         ({}, without("layers"), "no numbered text layers"),
         ({}, llama_shapes() | {"model.layers.999999999.x": (1,)}, "takes 1 to 10,000"),
     ],
@@ -86,6 +98,11 @@ def test_damaged_shard(command, damage, message, tmp_path, capsys):
     damage(shard)
     error = run(capsys, command, tmp_path).error()
     assert message in error and shard.name in error
+
+
+def test_class_of_the_users_own_may_have_any_prefix(tmp_path, capsys):
+    write_checkpoint(tmp_path, LLAMA | {"architectures": ["Ranker"]}, prefixed("backbone."))
+    assert run(capsys, "validate", tmp_path).json["valid"]
 
 
 def test_interval(tmp_path, capsys):

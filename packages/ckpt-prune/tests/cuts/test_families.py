@@ -117,6 +117,22 @@ def test_keep_vision(family, tmp_path):
     assert (out / "preprocessor_config.json").exists()
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "llava"])
+def test_text_model_keeps_trained_heads_and_their_labels(family, tmp_path):
+    models.save(tmp_path / "in", family)
+    names = ("v_head.summary", "custom_text_proj", "score", "reward.layers.7", "model.value_head")
+    heads = {f"{name}.weight": torch.full((2, 32), float(i)) for i, name in enumerate(names)}
+    models.edit_tensors(
+        tmp_path / "in", lambda t: t.update(heads, **{"aligner.weight": torch.ones(2)})
+    )
+    edit_config(tmp_path / "in", id2label={"0": "bad", "1": "good"})
+    prune(tmp_path / "in", tmp_path / "out", Selection(layers=4))
+    after = models.tensors_of(tmp_path / "out")
+    assert all(torch.equal(after[name], head) for name, head in heads.items())
+    assert "aligner.weight" not in after
+    assert config_of(tmp_path / "out")["id2label"] == {"0": "bad", "1": "good"}
+
+
 def test_fused_experts(tmp_path):
     original = models.build("qwen3_5_moe")
     original.save_pretrained(tmp_path / "in", save_original_format=False)

@@ -5,7 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckpt_prune.cuts.remap import UnsupportedCutError, remap_config
-from ckpt_prune.layer_lists import format_layers, parse_layers
 from ckpt_prune.structure.schedules import FULL, LINEAR, SLIDING, block_ends
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
@@ -149,6 +148,8 @@ def test_two_cuts_equal_one(cut, data):
         ({"linear_attn_config": {"kda_layers": [1, 2]}}, [0, 1, 2], "kda_layers"),
         ({"model_type": "granite_swa"}, [0, 2], "derives layer_types"),
         ({"gains": [0.5] * 8}, [0, 1, 2], "gains"),
+        ({"model_type": "llama", "auto_map": {"A": "b"}, "attend_every": 3}, [1], "attend_every"),
+        ({"model_type": "llama", "global_layer_ids": [1, 5]}, [0, 1], "global_layer_ids"),
         ({"attend_every": 3}, [0, 2], "attend_every"),
     ],
 )
@@ -159,6 +160,20 @@ def test_refusals_name_the_cause(config, keep, named):
 
 def test_list_that_only_happens_to_be_as_long_as_the_stack_is_untouched():
     config = {"num_hidden_layers": 3, "eos_token_id": [7, 8, 9], "layer_norm_eps": 1}
+    assert remap_config(config, 3, [0, 2]) == config | {"num_hidden_layers": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "idle"),
+    [
+        ("homemade", {"pooler_num_fc_layers": 3, "classifier_layers": [64, 32], "head_layers": 2}),
+        ("homemade", {"freeze_layers": [0, 1], "log_interval": 50, "labels": ["a", "b", "c"]}),
+        ("bert", {"num_lstm_layers": 2, "languages": ["en", "fr", "de"]}),
+        ("llama", {"attend_every": 3, "training": {"warmup_period": 10}}),
+    ],
+)
+def test_fields_that_only_look_tied_to_layers_stay(family, idle):
+    config = {"model_type": family, "num_hidden_layers": 3} | idle
     assert remap_config(config, 3, [0, 2]) == config | {"num_hidden_layers": 2}
 
 
@@ -179,9 +194,3 @@ def test_residual_scale_that_depends_on_the_depth_is_preserved():
 )
 def test_blocks(pattern, ends):
     assert block_ends([{"L": LINEAR, "F": FULL, "S": SLIDING}[c] for c in pattern]) == ends
-
-
-@seeded
-@given(st.sets(st.integers(0, 40), min_size=1))
-def test_layer_lists_round_trip(layers):
-    assert parse_layers(format_layers(layers)) == tuple(sorted(layers))

@@ -1,6 +1,8 @@
 """Scores, the search and the repair, against figures computed with transformers alone."""
 
+import json
 import math
+import shutil
 
 import prune_models as models
 import pytest
@@ -216,7 +218,79 @@ def test_tied_decoder_without_architectures_is_not_taken_for_an_encoder(llama, t
 def test_roberta_has_two_positions_fewer_than_its_config_says(tmp_path):
     config = models.tf.RobertaConfig(**models.BASE | {"pad_token_id": 1})
     models.tf.RobertaForMaskedLM(config).save_pretrained(tmp_path)
-    assert score(tmp_path, models.write_rows(tmp_path / "rows.jsonl", [[5] * 70])).tokens == 62
+    calib = models.write_rows(tmp_path / "rows.jsonl", [[1, *[5] * 70, 2]])
+    with pytest.raises(ToolError, match="no tokenizer to say where to cut"):
+        score(tmp_path, calib)
+    models.save_tokenizer(tmp_path)
+    assert score(tmp_path, calib).tokens == 62
+
+
+def test_long_pair_is_cut_as_the_tokenizer_cuts_it(tmp_path):
+    models.save(tmp_path, "bert")
+    tokenizer, found = models.save_tokenizer(tmp_path), []
+    for length in (1000, 64):
+        tokenizer.enable_truncation(length)
+        pair = tokenizer.encode("a long question " * 5, "and its answer " * 4)
+        row = {"input_ids": pair.ids, "token_type_ids": pair.type_ids}
+        (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+        found.append(score(tmp_path, tmp_path / "rows.jsonl"))
+    assert found[0] == found[1]
+
+
+def test_waves_and_slabs_change_no_figure(llama, tmp_path, monkeypatch):
+    _, folder, rows, _ = llama
+    calib = models.write_rows(tmp_path / "rows", [r[: 20 + i % 3] for i, r in enumerate(rows[:24])])
+
+    def figures(name):
+        cut = prune(
+            folder, tmp_path / name, Selection(drop_layers=[2, 5]), calib=calib, verify=False
+        )
+        return [x.influence for x in score(folder, calib).layers], cut.results["fidelity"]
+
+    influences, fidelity = figures("whole")
+    monkeypatch.setattr("ckpt_prune.scoring.states.WAVE_TOKENS", 100)
+    monkeypatch.setattr("ckpt_prune.scoring.influence._SLAB_VALUES", 9000)
+    assert figures("parts") == (pytest.approx(influences, abs=2e-6), pytest.approx(fidelity))
+
+
+def test_layers_that_share_keys_and_values(tmp_path):
+    types = ["sliding_attention", "full_attention"] * 4
+    sizes = {"head_dim": 8, "global_head_dim": 8, "hidden_size_per_layer_input": 0}
+    model = models.save(
+        tmp_path / "in", "gemma4_text", layer_types=types, num_kv_shared_layers=4, **sizes
+    )
+    rows = torch.randint(3, 90, (12, 10), generator=torch.Generator().manual_seed(0)).tolist()
+    calib = models.write_rows(tmp_path / "rows", rows)
+    cut = prune(
+        tmp_path / "in", tmp_path / "out", Selection(drop_layers=[6]), calib=calib, verify=False
+    )
+    kl = reference_figures(model, models.load(tmp_path / "out"), rows[5::6])["kl"]
+    assert cut.results["fidelity"]["kl"] == pytest.approx(kl, rel=1e-2)
+
+
+def test_layers_that_pass_several_streams_are_refused(tmp_path):
+    sizes = {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 8, "laurel_rank": 4}
+    models.save(tmp_path, "gemma3n_text", head_dim=8, num_kv_shared_layers=0, **sizes)
+    with pytest.raises(ToolError, match="gemma3n_text layers do not pass on one vector"):
+        score(tmp_path, models.write_rows(tmp_path / "rows", models.IDS.tolist()))
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_nan_for_one_token_is_refused(name, tmp_path):
+    models.save(tmp_path, "mistral")
+    models.edit_tensors(tmp_path, lambda tensors: tensors[name][50].fill_(math.nan))
+    calib = models.write_rows(tmp_path / "rows", [[5, 50, 6], [7, 50, 8]])
+    with pytest.raises(ToolError, match="NaN"):
+        plan(tmp_path, Selection(drop=1), calib=calib)
+
+
+def test_return_dict_changes_nothing(llama, tmp_path):
+    shutil.copytree(llama[1], tmp_path / "in")
+    edit_config(tmp_path / "in", return_dict=False)
+    calib = models.write_rows(tmp_path / "rows", llama[2][:6])
+    ours = prune(tmp_path / "in", tmp_path / "a", Selection(layers=7), calib=calib).results
+    theirs = prune(llama[1], tmp_path / "b", Selection(layers=7), calib=calib).results
+    assert ours["fidelity"] == theirs["fidelity"]
 
 
 def test_models_that_cannot_be_scored(llama, tmp_path, capsys):

@@ -1,11 +1,15 @@
 """The rules for implicit per-layer lists, against every causal LM config in transformers."""
 
+import inspect
 import json
+import re
+from pathlib import Path
 
 import transformers as tf
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ckpt_prune.cuts.remap import UnsupportedCutError, remap_config
+from ckpt_prune.structure import config_fields as fields
 from manifest_common.model import facts
 
 LISTS = ("layer_types", "mlp_layer_types", "no_rope_layers")
@@ -35,3 +39,17 @@ def test_implicit_lists_are_remapped_or_refused():
                     wrong.add((family, name))
     assert not wrong
     assert {"gemma2", "gpt_oss", "llama4_text", "qwen3_next", "smollm3"} <= compared
+
+
+def test_fully_read_families_have_no_field_without_a_rule():
+    ruled = {*fields.PER_LAYER, *fields.INDEX_LISTS, *fields.THRESHOLDS, *fields.PERIODS}
+    ruled |= {*facts.DEPTH_FIELDS, "per_layer_config", "scale_attn_by_inverse_layer_idx"}
+    unruled = set()
+    for family in fields.FULLY_READ:
+        kind = tf.CONFIG_MAPPING[family]
+        code = "".join(p.read_text() for p in Path(inspect.getfile(kind)).parent.glob("modeling_*"))
+        read = {*kind.__dataclass_fields__, *re.findall(r'config(?:\.|, ")(\w+)', code)}
+        suspect = {name for name in read if fields.SUSPECT.search(name)}
+        suspect |= set(re.findall(r"config\.(\w+)\[(?:self\.)?(?:layer_idx|layer_id|i)\]", code))
+        unruled |= {(family, name) for name in suspect - ruled if not fields.HARMLESS.search(name)}
+    assert not unruled

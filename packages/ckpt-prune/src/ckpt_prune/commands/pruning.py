@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from ckpt_prune.commands.options import Options
 from ckpt_prune.commands.validation import find_problems, validate
 from ckpt_prune.copying.passes import Reader, crowds_memory
 from ckpt_prune.copying.writer import write_checkpoint
@@ -11,14 +12,15 @@ from ckpt_prune.cuts.cut_plan import Plan, make_plan, require_prunable
 from ckpt_prune.cuts.selection import Search, Selection, select
 from ckpt_prune.scoring.calibration import Split, split, usable_rows
 from ckpt_prune.structure.anatomy import Anatomy
+from ckpt_run.limits import Limit, TotalLimits
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.output import Output
 from manifest_common.artifacts.rows import Rows, read_rows
 from manifest_common.disk.background import in_background
 from manifest_common.disk.files import StrPath
 from manifest_common.disk.sizes import parse_size
-from manifest_common.errors import ToolError, UsageError
-from manifest_common.manifest import Check, Manifest
+from manifest_common.errors import ToolError
+from manifest_common.manifest import Check, Input, Manifest
 from manifest_common.model.checkpoint import Checkpoint, open_checkpoint
 from manifest_common.model.layout import is_checkpoint_folder
 from manifest_common.model.remote import open_headers
@@ -27,6 +29,7 @@ from manifest_common.terminal import console
 
 if TYPE_CHECKING:
     from ckpt_prune.scoring.search import Outcome
+    from ckpt_run.measuring.total import Total
 
 
 _REPAIR_NOTES = {
@@ -44,22 +47,39 @@ class _Job:
     draft: Plan  # the plan itself, unless a search is still to choose the layers
     rows: Rows | None
     split: Split | None
-    keep_vision: bool
-    shard_bytes: int
+    data: Rows | None
+    asked: Options
 
     def reader(self, checkpoint: Checkpoint) -> Reader:
         copied = [tensor.source for shard in self.draft.shards.values() for tensor in shard]
         traffic = self.draft.nbytes + sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-        # Scoring reads the weights as well, so they should stay cached for it.
-        return Reader(checkpoint, copied, streaming=self.split is None and crowds_memory(traffic))
+        # Running the model reads the weights as well, so they should stay cached for it.
+        runs = self.split is not None or self.asked.measures_total
+        return Reader(checkpoint, copied, streaming=not runs and crowds_memory(traffic))
 
-    def decide(self, repair: bool, device: str, dtype: str) -> tuple[Plan, "Outcome | None"]:
-        if self.split is None or not self.wanted:
+    def decide(self) -> tuple[Plan, "Outcome | None"]:
+        if self.split is None:
             return self.draft, None
         from ckpt_prune.scoring.search import find_cut
 
-        outcome = find_cut(self.anatomy, self.wanted, self.split, repair, device, dtype)
-        return make_plan(self.anatomy, outcome.dropped, self.keep_vision, self.shard_bytes), outcome
+        asked = self.asked
+        found = find_cut(
+            self.anatomy, self.wanted, self.split, asked.repair, asked.device, asked.dtype
+        )
+        return make_plan(self.anatomy, found.dropped, asked.keep_vision, asked.shard_bytes), found
+
+    def total(self, source: Input, checkpoint: Checkpoint) -> "Total":
+        from ckpt_run.measuring.total import Total
+
+        return Total(
+            source,
+            self.asked.limits,
+            data=self.data,
+            calibration=[self.rows] if self.rows else [],
+            checkpoint=checkpoint,
+            device=self.asked.device,
+            extra=("ckpt-prune", "score"),
+        )
 
 
 def open_prunable(model: StrPath, revision: str | None) -> Anatomy:
@@ -79,15 +99,25 @@ def plan(
     repair: bool = True,
     keep_vision: bool = False,
     max_shard_size: int | str = DEFAULT_MAX_SHARD_SIZE,
+    max_kl: float | None = None,
+    data: StrPath | None = None,
+    max_total_kl: Limit = None,
+    min_total_cosine: Limit = None,
+    verify: bool = True,
     revision: str | None = None,
     device: str = "cpu",
     dtype: str = "float32",
 ) -> Plan:
     """Return what `prune` would write. The model is run only if scores must choose the layers."""
-    job = _prepare(model, selection, calib, keep_vision, max_shard_size, revision)
-    if not isinstance(job.wanted, Search):
-        return job.draft
-    return job.decide(repair, device, dtype)[0]
+    size, limits = (
+        parse_size(str(max_shard_size)),
+        TotalLimits.parse(max_total_kl, min_total_cosine),
+    )
+    asked = Options(
+        selection, calib, repair, keep_vision, size, device, dtype, data, max_kl, limits, verify
+    )
+    job = _prepare(model, revision, asked)
+    return job.decide()[0] if isinstance(job.wanted, Search) else job.draft
 
 
 def prune(
@@ -100,6 +130,9 @@ def prune(
     keep_vision: bool = False,
     max_shard_size: int | str = DEFAULT_MAX_SHARD_SIZE,
     max_kl: float | None = None,
+    data: StrPath | None = None,
+    max_total_kl: Limit = None,
+    min_total_cosine: Limit = None,
     verify: bool = True,
     revision: str | None = None,
     device: str = "cpu",
@@ -107,15 +140,16 @@ def prune(
     force: bool = False,
 ) -> Manifest:
     """Write `model` with fewer layers to the folder `output`, and return its manifest."""
-    if max_kl is not None and calib is None:
-        raise UsageError("--max-kl needs --calib: without rows, quality is not measured")
-    job = _prepare(model, selection, calib, keep_vision, max_shard_size, revision)
-    if max_kl is not None and not job.anatomy.is_generative:
-        raise UsageError(
-            "--max-kl is for models that predict the next token, and this one does not"
-        )
-    checkpoint = job.anatomy.checkpoint
-    inputs = [*checkpoint.files, job.rows.path if job.rows else None]
+    size, limits = (
+        parse_size(str(max_shard_size)),
+        TotalLimits.parse(max_total_kl, min_total_cosine),
+    )
+    asked = Options(
+        selection, calib, repair, keep_vision, size, device, dtype, data, max_kl, limits, verify
+    )
+    job = _prepare(model, revision, asked)
+    checkpoint, given = job.anatomy.checkpoint, [rows for rows in (job.rows, job.data) if rows]
+    inputs = [*checkpoint.files, *(rows.path for rows in given)]
     with Output(
         output, "checkpoint", force=force, inputs=inputs, folder=is_checkpoint_folder
     ) as out:
@@ -124,7 +158,8 @@ def prune(
             checkpoint = open_checkpoint(checkpoint.source)
         reader = job.reader(checkpoint)
         described = in_background(reader.describe)
-        chosen, outcome = job.decide(repair, device, dtype)
+        total = job.total(described.result(), checkpoint) if asked.measures_total else None
+        chosen, outcome = job.decide()
         replaced = outcome.replaced if outcome else {}
         digests = write_checkpoint(chosen, reader, out.staging, replaced)
 
@@ -135,7 +170,7 @@ def prune(
             console.warn(problem)
         checks = [Check.at_most("validation_problems", len(report.problems), 0), *report.checks]
         options = {k: v for k, v in asdict(selection).items() if v is not None}
-        options |= {"keep_vision": keep_vision, "max_shard_size": job.shard_bytes}
+        options |= {"keep_vision": keep_vision, "max_shard_size": size}
         if selection.drop_layers is not None:
             options["drop_layers"] = chosen.dropped
         results: dict[str, Any] = chosen.to_json() | {"quality_measured": outcome is not None}
@@ -145,43 +180,39 @@ def prune(
             options |= {"repair": repair, "verify": verify, "device": device, "dtype": dtype}
             if max_kl is not None:
                 checks.append(Check.at_most("kl", results["fidelity"]["kl"], max_kl))
-        source = described.result()
+        if total and not report.problems:
+            results["total"], more = total.measure(open_checkpoint(out.staging), "ckpt-prune")
+            checks += more
+        elif outcome and not verify:
+            results["total"] = {"skipped": "--no-verify was given"}
+        source, measured = described.result(), total is not None and not total.skipped
         checkpoint.require_unchanged()
         manifest = out.publish(
             "ckpt-prune",
-            inputs=[source, *([job.rows.source] if job.rows else [])],
+            inputs=[source, *(rows.source for rows in given)],
             options=options,
-            libraries=["torch", "transformers"] if outcome else [],
+            libraries=["torch", "transformers"] if outcome or measured else [],
             results=results,
             checks=checks,
             digests=digests,
         )
-    _advise(chosen, outcome)
+    _advise(chosen, outcome, measured)
     return manifest
 
 
-def _prepare(
-    model: StrPath,
-    selection: Selection,
-    calib: StrPath | None,
-    keep_vision: bool,
-    max_shard_size: int | str,
-    revision: str | None,
-) -> _Job:
-    one_stdin(model, calib)
-    if selection.drop is not None and calib is None:
-        raise UsageError(
-            "--drop needs --calib to score the layers; or name them with --drop-layers"
-        )
-    shard_bytes = parse_size(str(max_shard_size))
+def _prepare(model: StrPath, revision: str | None, asked: Options) -> _Job:
+    calib, keep_vision = asked.calib, asked.keep_vision
+    one_stdin(model, calib, asked.data)
+    data = None if asked.data is None else read_rows(asked.data, "evaluation")
     rows = None if calib is None else read_rows(calib)
     anatomy = open_prunable(model, revision)
     anatomy.checkpoint.source.refuse_pickles()
-    wanted = select(anatomy, selection, rows is not None, keep_vision)
+    asked.require_apply(anatomy)
+    wanted = select(anatomy, asked.selection, rows is not None, keep_vision)
     example = wanted.example if isinstance(wanted, Search) else wanted
-    draft = make_plan(anatomy, example, keep_vision, shard_bytes)
+    draft = make_plan(anatomy, example, keep_vision, asked.shard_bytes)
     parts = None if rows is None else split(usable_rows(anatomy, rows), rows.name)
-    return _Job(anatomy, wanted, draft, rows, parts, keep_vision, shard_bytes)
+    return _Job(anatomy, wanted, draft, rows, parts, data, asked)
 
 
 def _measured(
@@ -197,15 +228,15 @@ def _measured(
     return {"fidelity": figures(found, "reference_perplexity"), "scoring": outcome.report}
 
 
-def _advise(chosen: Plan, outcome: "Outcome | None") -> None:
+def _advise(chosen: Plan, outcome: "Outcome | None", measured: bool) -> None:
     if not chosen.dropped:
         console.note("every layer was kept")
-    elif outcome is None:
+    elif outcome is None and not measured:
         advice = "layers were cut by position, so quality was not measured (--calib measures it)"
         if chosen.dropped[-1] > chosen.kept[-1]:
             advice += "; a model that loses its last layers needs fine-tuning afterwards"
         console.warn(advice)
-    elif note := _REPAIR_NOTES.get(outcome.report["repair"]):
+    elif note := outcome and _REPAIR_NOTES.get(outcome.report["repair"]):
         console.note(note)
     if "auto_map" in chosen.config:
         console.note("config.json has an auto_map; the code files that it names are not copied")

@@ -3,6 +3,7 @@
 Opening the checkpoint has already checked each header, and the index against the shards.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,12 +11,20 @@ from ckpt_prune.cuts.selection import require_ordered
 from ckpt_prune.layer_lists import format_layers
 from ckpt_prune.structure import config_fields as fields
 from ckpt_prune.structure import quantized, shapes
-from ckpt_prune.structure.anatomy import Anatomy
+from ckpt_prune.structure.anatomy import Anatomy, Part
 from ckpt_prune.structure.schedules import attends
 from manifest_common.disk.files import StrPath
 from manifest_common.manifest import Check
 from manifest_common.model.facts import size_of
 from manifest_common.model.remote import open_headers
+
+# What torch.compile, the distributed wrappers and PEFT put into a state dict's names.
+_WRAPPER = re.compile(r"^(?:module|base_model\.model)\.|(?:^|\.)_(?:orig_mod|\w+_wrapped_module)\.")
+_STACKS = {
+    "bert": r"(bert\.){0,2}encoder\.layer",
+    "gpt2": r"(transformer\.){0,2}h",
+    "gpt_neox": r"(gpt_neox\.){0,2}layers",
+}
 
 
 @dataclass(frozen=True)
@@ -56,11 +65,15 @@ def find_problems(anatomy: Anatomy) -> list[str]:
     # With the layers miscounted, all else that is said about them would be noise.
     if problems := [*_layer_count(anatomy), *_layer_fields(anatomy)]:
         return problems
+    if problems := list(_prefixes(anatomy)):
+        return problems
     problems += _torchao_names(anatomy)
     if quantized.method(anatomy.checkpoint) in (None, *quantized.SUPPORTED):
         problems += _tables(anatomy)
         if anatomy.family in shapes.KNOWN_FAMILIES:
             problems += shapes.layer_problems(anatomy)
+        else:
+            problems += shapes.holes(anatomy)
     return problems
 
 
@@ -90,6 +103,9 @@ def _layer_fields(anatomy: Anatomy) -> Iterator[str]:
         count = len(values) if values and isinstance(values, list | str) else depth
         if count < depth or (count > depth and name not in fields.MAY_RUN_LONG):
             yield f"{name} has {count} entries for {depth} layers"
+    groups = config.get("attention_types")
+    if groups and (count := sum(len(pattern) * repeats for pattern, repeats in groups)) != depth:
+        yield f"attention_types has {count} entries for {depth} layers"
     for name in (*fields.INDEX_LISTS, "per_layer_config"):
         if stale := [i for i in map(int, config.get(name) or ()) if not 0 <= i < depth]:
             yield f"{name} names layer {stale[0]}, and the last layer is {depth - 1}"
@@ -99,10 +115,30 @@ def _layer_fields(anatomy: Anatomy) -> Iterator[str]:
         yield "layer_types has no full-attention layer, so the model cannot generate"
 
 
+def _prefixes(anatomy: Anatomy) -> Iterator[str]:
+    """transformers skips a tensor with a foreign prefix, and fills its place at random."""
+    found = next(filter(None, map(_WRAPPER.search, anatomy.checkpoint.tensors)), None)
+    stray = found and found[0].lstrip(".")
+    if not stray and anatomy.is_stock and anatomy.family in shapes.KNOWN_FAMILIES:
+        own = _STACKS.get(anatomy.family, r"(model\.){0,2}(language_model\.(model\.)?)?layers")
+        if not anatomy.is_wrapped and not re.fullmatch(own, anatomy.prefix):
+            stray = anatomy.prefix
+    if stray:
+        yield (
+            f"tensor names have the prefix {stray}, under which transformers does not load them; "
+            "save the model itself, without what wraps it"
+        )
+
+
 def _tables(anatomy: Anatomy) -> Iterator[str]:
     table, head = anatomy.token_table, anatomy.output_table
     if anatomy.is_generative and head is None and not anatomy.is_tied:
         yield "the head is not tied to the embeddings (tie_word_embeddings), and lm_head is missing"
+    architecture = (anatomy.config.get("architectures") or [""])[0]
+    beside = [p for p in anatomy.tensors if p.part in (Part.HEAD, Part.OTHER)]
+    trained = any(p is not head and "pooler." not in p.name for p in beside)
+    if architecture.endswith(("Classification", "QuestionAnswering")) and not trained:
+        yield f"the head of {architecture} is missing"
     if anatomy.is_tied and table and head and table.shape != head.shape:
         yield f"tie_word_embeddings is true, but {head.name} and {table.name} differ in shape"
     if anatomy.family not in shapes.KNOWN_FAMILIES:

@@ -82,8 +82,9 @@ def cut_text_config(anatomy: Anatomy, kept: Sequence[int], keep_vision: bool) ->
     """Return the text config after the cut, or raise `UnsupportedCutError`."""
     config = remap_config(anatomy.text_config, anatomy.depth, kept)
     vision = anatomy.config.get("vision_config")
-    if keep_vision and isinstance(vision, dict):
-        fed = range(len(vision.get("deepstack_visual_indexes") or ()))
+    taps = vision.get("deepstack_visual_indexes") if isinstance(vision, dict) else None
+    if keep_vision and isinstance(taps, list):
+        fed = range(len(taps))
         if not set(fed) <= set(kept):
             raise UnsupportedCutError(
                 f"deepstack_visual_indexes feeds images into the first {len(fed)} layers; keep them"
@@ -96,8 +97,10 @@ def make_plan(
 ) -> Plan:
     """Plan the checkpoint that is left without the `dropped` layers."""
     kept = tuple(sorted(set(range(anatomy.depth)) - set(dropped)))
+    if dropped:
+        _refuse_layer_mixing(anatomy)
     present = {placed.part for placed in anatomy.tensors}
-    text_only = not keep_vision and (anatomy.is_wrapped or Part.VISION in present)
+    text_only = not keep_vision and anatomy.is_multimodal
     removed = [Part.VISION, Part.MTP] if text_only else [Part.MTP]
     rename = _renamer(anatomy, kept, text_only)
 
@@ -135,6 +138,15 @@ def make_plan(
         metadata=quantized.remap_metadata(anatomy.checkpoint, rename),
         side_files=tuple(n for n in anatomy.checkpoint.source.side_files() if n not in left_out),
     )
+
+
+def _refuse_layer_mixing(anatomy: Anatomy) -> None:
+    names = [module["type"] for module in anatomy.checkpoint.source.modules]
+    for name in (*names, *(p.name for p in anatomy.tensors if p.layer is None)):
+        if name.endswith(("WeightedLayerPooling", "layer_weights")):
+            raise UnsupportedCutError(
+                f"{name} has a trained weight for each layer's output, which a cut would misplace"
+            )
 
 
 def _without_mtp(config: dict[str, Any]) -> dict[str, Any]:

@@ -39,7 +39,8 @@ class _Cut:
         """Find a period and offset that mark the same layers under their new numbers."""
         marked = [old % period == offset for old in self.keep]
         for size in (period, *range(1, len(self.keep) + 2)):
-            phases = [size - 1 if offset else 0] if same_phase else [offset, *range(size)]
+            others = range(min(size, len(self.keep) + 1))
+            phases = [size - 1 if offset else 0] if same_phase else [offset, *others]
             for phase in phases:
                 if phase < size and all((i % size == phase) == m for i, m in enumerate(marked)):
                     return size, phase
@@ -179,7 +180,7 @@ def _periods(cut: _Cut) -> Changes:
             raise _irregular(name, period)
     for name, offset_name in fields.PERIODS_WITH_OFFSET:
         if period := cut.config.get(name):
-            found = cut.find_period(period, cut.config.get(offset_name, 0), same_phase=False)
+            found = cut.find_period(period, cut.config.get(offset_name) or 0, same_phase=False)
             if found is None:
                 raise _irregular(name, period)
             changes[name], changes[offset_name] = found
@@ -217,6 +218,7 @@ def _residual_scale(cut: _Cut) -> Changes:
 
 
 def _refuse_unknown_fields(cut: _Cut, unhandled: Config) -> None:
+    may_be_read = cut.family not in fields.FULLY_READ or bool(cut.config.get("auto_map"))
     for name, value in unhandled.items():
         if not value or fields.HARMLESS.search(name):
             continue
@@ -224,9 +226,9 @@ def _refuse_unknown_fields(cut: _Cut, unhandled: Config) -> None:
             _refuse_unknown_fields(cut, value)
         suspect = fields.SUSPECT.search(name)
         if isinstance(value, list):
-            unsafe = bool(suspect) or len(value) == cut.depth
+            unsafe = bool(suspect) or (may_be_read and len(value) == cut.depth)
         else:  # A prefix keeps every layer's number, so a period or threshold still holds.
-            unsafe = bool(suspect) and type(value) is int and not cut.is_prefix
+            unsafe = may_be_read and bool(suspect) and type(value) is int and not cut.is_prefix
         if unsafe:
             raise UnsupportedCutError(
                 f"{name} in config.json looks tied to layer numbers, and ckpt-prune has no rule "

@@ -37,9 +37,17 @@ TOWER = _component(
     r"visual|vision_\w+|audio_\w+|embed_vision|embed_audio\w*|multi_modal_projector|mm_projector"
     r"|connector|image_newline"
 )
+# What else a multimodal model keeps beside its base model, and its text model does not need.
+_MEDIA = re.compile(
+    r"^(?:vis|image|video|audio|speech|high_res|modal|align|resampler|perceiver|qformer"
+    r"|query_tokens|projector|language_projection|encoder\.|vit\.|mlp1\.)"
+)
 MTP = _component(r"mtp\w*")
 _OUTSIDE_LAYERS = (
-    (Part.HEAD, _component("lm_head|embed_out|head|cls|score|classifier|qa_outputs|vocab_\\w+")),
+    (
+        Part.HEAD,
+        _component("(?:\\w+_)?heads?|embed_out|cls|score|classifier|qa_outputs|vocab_\\w+"),
+    ),
     (Part.FINAL_NORM, _component("embedding_norm")),
     (Part.EMBEDDINGS, _component(r"\w*embed\w*|wte|wpe|shared")),
     (Part.FINAL_NORM, _component(r"norm|norm_f|ln_f|ln_out|final_\w*norm")),
@@ -126,6 +134,17 @@ class Anatomy:
         return self.output_table is None and not _UNTIED_BY_DEFAULT.match(self.family)
 
     @property
+    def is_multimodal(self) -> bool:
+        return self.is_wrapped or any(placed.part is Part.VISION for placed in self.tensors)
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether the config names a class of its family's, and none of the user's own."""
+        named = (self.config.get("architectures") or [self.family])[0]
+        stem = self.family.removesuffix("_text").replace("_", "")
+        return named.lower().replace("_", "").startswith(stem) and "auto_map" not in self.config
+
+    @property
     def is_generative(self) -> bool:
         """Whether the model predicts the next token."""
         if architectures := self.config.get("architectures"):
@@ -202,10 +221,14 @@ class Anatomy:
                 return Placed(tensor, Part.MTP, None, name, shape)
             return Placed(tensor, Part.LAYERS, int(numbered[2]), name, shape)
         part = next((p for p, pattern in _OUTSIDE_LAYERS if pattern.search(name)), Part.OTHER)
-        beside_text = self.is_wrapped and part is not Part.HEAD and not name.startswith(self.root)
+        # Anything else beside the text model may be a trained head, so it stays.
+        inside = name.startswith("model.") and part is not Part.HEAD
+        media = (
+            self.is_wrapped and not name.startswith(self.root) and (inside or _MEDIA.match(name))
+        )
         if MTP.search(name):
             part = Part.MTP
-        elif TOWER.search(name) or beside_text:
+        elif TOWER.search(name) or media:
             part = Part.VISION
         return Placed(tensor, part, None, name, shape)
 

@@ -93,7 +93,22 @@ SUSPECT = re.compile(r"(^|_)layers?(_|$)|_every(_|$)|_period$|_pattern$|_interva
 HARMLESS = re.compile(
     r"norm|drop|mtp|nextn|vision|token|^layer_scale|_per_layer_input$|^architectures$"
     r"|^layer_switch$|^time_step_|_section$|^ignore_keys|^keys_to_ignore|^rope_|^audio"
-    r"|^quantization_config$|^label2id$|^id2label$"
+    r"|^quantization_config$|label|^task_|^matryoshka"
+    # The layers of a head, and what steered the training.
+    r"|pooler|classif|(^|_)(head|fc|proj|projector|projection|readout)_(\w+_)?layers?$"
+    r"|^(head|projector)_|freez|frozen|trainable|checkpoint|^(log|logging|save|eval)_"
+)
+
+# transformers' code for these reads no field tied to layers but those above. Any other is idle,
+# unless the checkpoint brings code of its own.
+FULLY_READ = frozenset(
+    """
+    bert bloom camembert cohere deberta deberta-v2 distilbert electra falcon gemma gemma2
+    gemma3_text gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granitemoe llama ministral ministral3
+    mistral mixtral mobilebert modernbert mpnet olmo olmo2 olmo3 olmoe opt phi phi3 qwen2 qwen2_moe
+    qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next roberta smollm3 stablelm starcoder2
+    xlm-roberta
+    """.split()  # noqa: SIM905
 )
 
 # Families that no cut leaves intact.
@@ -139,7 +154,7 @@ FIXED_LAYER = {
 
 
 def _is_count(value: Any) -> bool:
-    return type(value) is int and value >= 0
+    return type(value) is int and 0 <= value < 2**63
 
 
 def _list_of(kind: type) -> Callable[[Any], bool]:
@@ -151,7 +166,13 @@ def _is_size(value: Any) -> bool:
 
 
 def _is_by_layer(value: Any) -> bool:
-    return isinstance(value, dict) and all(key.isdecimal() for key in value)
+    return isinstance(value, dict) and all(re.fullmatch("[0-9]{1,9}", key) for key in value)
+
+
+def _is_repeats(value: Any) -> bool:
+    return _list_of(list)(value) and all(
+        len(pair) == 2 and _list_of(str)(pair[0]) and _is_count(pair[1]) for pair in value
+    )
 
 
 _FORMS: tuple[tuple[str, Callable[[Any], bool], tuple[str, ...]], ...] = (
@@ -160,10 +181,24 @@ _FORMS: tuple[tuple[str, Callable[[Any], bool], tuple[str, ...]], ...] = (
     ("a whole number", _is_count, ("decoder_sparse_step", "num_kv_shared_layers")),
     ("a whole number", _is_count, ("full_attention_interval", "no_rope_layer_interval")),
     ("a whole number", _is_count, ("hidden_size", "n_embd", "vocab_size", "head_dim")),
-    ("a whole number or a list", _is_size, ("intermediate_size", "n_inner")),
+    ("a whole number or a list", _is_size, ("intermediate_size", "n_inner", "moe_layer_freq")),
     ("a whole number or a list", _is_size, ("num_attention_heads", "num_key_value_heads")),
     ("a list of layer numbers", _list_of(int), INDEX_LISTS),
     ("a list of names", _list_of(str), ("architectures", "layer_types", "layers_block_type")),
+    ("a list of names", _list_of(str), ("block_types",)),
+    ("a list of [names, repeats]", _is_repeats, ("attention_types",)),
+    (
+        "a whole number or -1",
+        lambda value: _is_count(value) or value == -1,
+        ("moe_layer_end_index",),
+    ),
+    ("a number", lambda value: _is_count(value) or type(value) is float, ("scale_depth",)),
+    (
+        "a whole number",
+        _is_count,
+        ("global_attn_every_n_layers", "global_attention_every_n_layers"),
+    ),
+    ("a period or a pattern", lambda v: _is_size(v) or isinstance(v, str), tuple(PERIODS)),
     ("a name", lambda value: isinstance(value, str), ("model_type", "hybrid_override_pattern")),
     ("an object keyed by layer number", _is_by_layer, ("per_layer_config",)),
     ("an object", lambda value: isinstance(value, dict), ("quantization_config", "text_config")),

@@ -7,7 +7,7 @@ Renumbering would silently change those layers, so the lists are spelled out bef
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from manifest_common.model.facts import Config
+from manifest_common.model.facts import Config, size_of
 
 Rule = Callable[[Config, int], Any]
 
@@ -18,19 +18,24 @@ _PATTERN_LETTERS = {"M": LINEAR, "*": FULL, "E": "moe", "-": "mlp"}
 
 
 def _full_every(period: int, other: str, field: str = "") -> Rule:
-    return lambda config, i: other if (i + 1) % (config.get(field) or period) else FULL
+    return lambda config, i: other if (i + 1) % (size_of(config, field) or period) else FULL
 
 
 def _slides(config: Config) -> bool:
     return bool(config.get("use_sliding_window")) and config.get("sliding_window", 1) is not None
 
 
+def _window_layers(config: Config) -> int:
+    stated = size_of(config, "max_window_layers")
+    return 28 if stated is None else stated
+
+
 def _qwen_window(config: Config, i: int) -> str:
-    return SLIDING if _slides(config) and i >= config.get("max_window_layers", 28) else FULL
+    return SLIDING if _slides(config) and i >= _window_layers(config) else FULL
 
 
 def _qwen2_moe_window(config: Config, i: int) -> str:
-    early = i < config.get("max_window_layers", 28)
+    early = i < _window_layers(config)
     return SLIDING if _slides(config) and early and i % 2 == 0 else FULL
 
 
@@ -111,7 +116,7 @@ def layer_types(config: Config, depth: int) -> list[str]:
         if config.get(field) is not None:
             return [FULL if i in config[field] else other for i in range(depth)]
     if period := config.get("attn_layer_period"):
-        offset = config.get("attn_layer_offset", 0)
+        offset = config.get("attn_layer_offset") or 0
         return [FULL if i % period == offset else LINEAR for i in range(depth)]
     recurrent = config.get("model_type") in {"mamba", "mamba2", "falcon_mamba", "rwkv"}
     return ["recurrent" if recurrent else FULL] * depth

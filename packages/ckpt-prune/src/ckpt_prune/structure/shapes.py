@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ckpt_prune.structure.anatomy import Anatomy, Part
+from ckpt_prune.structure.config_fields import FIXED_LAYER, FULLY_READ
 from ckpt_prune.structure.schedules import LINEAR, spelled_out
 from manifest_common.model.facts import Config, size_of
 
@@ -42,20 +43,25 @@ _OWN_LAYOUTS = {
     "gpt_neox": "input_layernorm attention.query_key_value attention.dense "
     "post_attention_layernorm mlp.dense_h_to_4h mlp.dense_4h_to_h",
 }
+_BESIDE_LAYERS = {
+    "bert": ("position_embeddings", "token_type_embeddings", "embeddings.LayerNorm"),
+    "gpt2": ("wpe",),
+}
 _READS_ATTENTION_BIAS = re.compile("llama|gemma|qwen3|smollm3")
+_PROJECTION = re.compile(r"(?:self_attn\.[qo]|mlp\.(?:up|down))_proj\.weight")
 _EXPERT = re.compile(r"(?:mlp|block_sparse_moe)\.experts\.")
 
 
 def layer_problems(anatomy: Anatomy) -> Iterator[str]:
     """Check each layer's tensors against the config, and against the layers like it."""
     config = spelled_out(anatomy.text_config, anatomy.depth)
-    layers: list[dict[str, tuple[int, ...]]] = [{} for _ in range(anatomy.depth)]
-    for placed in anatomy.tensors:
-        if placed.layer is not None and placed.shape is not None:
-            layers[placed.layer][placed.inner_name(anatomy.prefix)] = placed.shape
+    layers = _layer_shapes(anatomy)
     norms = [placed for placed in anatomy.tensors if placed.part is Part.FINAL_NORM]
     if anatomy.family != "bert" and not norms:
         yield "the final norm is missing"
+    for name in _BESIDE_LAYERS.get(anatomy.family, ()) if anatomy.is_stock else ():
+        if not any(name in placed.name for placed in anatomy.tensors):
+            yield f"{name} is missing"
     width = (size_of(config, "hidden_size", "n_embd"),)
     for norm in norms:
         if norm.shape is not None and not fits(norm.shape, width):
@@ -81,6 +87,36 @@ def layer_problems(anatomy: Anatomy) -> Iterator[str]:
             for name in _required(config, linear, experts):
                 if not any(name in layers[index] for index in indexes):
                     yield f"{anatomy.prefix}.{indexes[0]}.{name} is missing, as in all layers"
+
+
+def holes(anatomy: Anatomy) -> Iterator[str]:
+    """In any family: a layer that is like all the others of its type, but for some tensors."""
+    config = spelled_out(anatomy.text_config, anatomy.depth)
+    if config.get("num_kv_shared_layers") or config.get("per_layer_config"):
+        return
+    lists = [v for v in config.values() if isinstance(v, list) and len(v) >= anatomy.depth]
+    alike: dict[str, dict[int, frozenset[str]]] = {}
+    for index, tensors in enumerate(_layer_shapes(anatomy)):
+        if index != FIXED_LAYER.get(anatomy.family):
+            # In a family that is not known, one layer may well go without a norm or a gate.
+            sure = tensors if anatomy.family in FULLY_READ else filter(_PROJECTION.match, tensors)
+            kind = repr([anatomy.types[index], *(values[index] for values in lists)])
+            alike.setdefault(kind, {})[index] = frozenset(sure)
+    for layers in alike.values():
+        usual = max(layers.values(), key=len)
+        count = sum(names == usual for names in layers.values())
+        for index, names in layers.items():
+            if names < usual and count == len(layers) - 1:
+                name = min(usual - names)
+                yield f"{anatomy.prefix}.{index}.{name} is missing, though other layers have one"
+
+
+def _layer_shapes(anatomy: Anatomy) -> list[dict[str, tuple[int, ...]]]:
+    layers: list[dict[str, tuple[int, ...]]] = [{} for _ in range(anatomy.depth)]
+    for placed in anatomy.tensors:
+        if placed.layer is not None and placed.shape is not None:
+            layers[placed.layer][placed.inner_name(anatomy.prefix)] = placed.shape
+    return layers
 
 
 def fits(shape: tuple[int, ...], expected: Shape) -> bool:
@@ -132,6 +168,10 @@ def _required(config: Config, linear: bool, experts: bool) -> list[str]:
     if config.get("mlp_bias") and family in ("llama", "smollm3"):
         biased = [*biased, *mlp]
     modules = ["input_layernorm", "post_attention_layernorm", *attention, *mlp]
+    if family.startswith(("qwen3", "gemma3")) and not linear:
+        modules += ["self_attn.q_norm", "self_attn.k_norm"]
+    if family.startswith(("gemma2", "gemma3")):
+        modules += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
     return [*(f"{name}.weight" for name in modules), *(f"{name}.bias" for name in biased)]
 
 
