@@ -150,9 +150,12 @@ def save(model, folder, **options):
     return folder
 
 
-def edit_config(folder, **fields):
-    path = folder / "config.json"
+def edit_json(path, **fields):
     path.write_text(json.dumps({**json.loads(path.read_text()), **fields}))
+
+
+def edit_config(folder, **fields):
+    edit_json(folder / "config.json", **fields)
 
 
 def tokens(count, seed=0):

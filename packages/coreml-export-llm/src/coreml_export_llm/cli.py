@@ -66,11 +66,9 @@ def export(
     ] = None,
     calib: Annotated[
         str | None,
-        Option(metavar="FILE", help="More rows to measure activations on."),
+        Option(metavar="FILE", help="Rows to calibrate int4 and measure activations on."),
     ] = None,
-    data: Annotated[
-        str | None, Option(metavar="FILE", help="Rows to check on, in place of built-in text.")
-    ] = None,
+    data: flags.Data = None,
     verify_tokens: Annotated[
         int | None,
         Option(metavar="N", help="Tokens checked in a row. Default: about 256."),
@@ -79,7 +77,8 @@ def export(
         float | None,
         Option(metavar="X", help="Exit 3 above it. Default: 0.005, int8 0.05, int4 0.75."),
     ] = None,
-    no_verify: Annotated[bool, Option("--no-verify", help="Skip the check.")] = False,
+    max_total_kl: flags.MaxTotalKl = None,
+    no_verify: Annotated[bool, Option("--no-verify", help="Skip the check and the total.")] = False,
     backend: BackendOption = "torch",
     compute_units: UnitsOption = "all",
     zip_: ZipOption = False,
@@ -113,6 +112,7 @@ def export(
         verify=not no_verify,
         verify_tokens=verify_tokens,
         max_kl=max_kl,
+        max_total_kl=max_total_kl,
         backend=backend,
         compute_units=compute_units,
     )
@@ -143,13 +143,23 @@ def export(
 def generate(
     bundle: BundleArgument,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The user's message.")],
-    max_new_tokens: Annotated[int, Option(metavar="N", help="Most tokens to write.")] = 128,
+    max_new_tokens: Annotated[
+        int | None,
+        Option(metavar="N", help="Most tokens to write. Default: the model's, else 128."),
+    ] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt; no chat template.")] = False,
-    temperature: Annotated[float, Option(metavar="X", help="0 is greedy; above it, sample.")] = 0.0,
+    temperature: Annotated[
+        float | None,
+        Option(metavar="X", help="0 is greedy; above it, sample. Default: the model's."),
+    ] = None,
     top_k: Annotated[int | None, Option(metavar="N", help="Sample from the N likeliest.")] = None,
-    top_p: Annotated[float, Option(metavar="X", help="Sample from this much probability.")] = 1.0,
-    seed: Annotated[int, Option(metavar="N", help="The seed for sampling.")] = 0,
+    top_p: Annotated[
+        float | None, Option(metavar="X", help="Sample from this much probability.")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="The seed for sampling. Default: 0.")
+    ] = None,
     backend: BackendOption = "torch",
     compute_units: UnitsOption = "all",
     as_json: Annotated[bool, Option("--json", help="Print one JSON object at the end.")] = False,
@@ -213,7 +223,7 @@ def _summary(manifest: Manifest) -> dict[str, object]:
     if error := results.get("weight_error"):
         summary["rounding error of weights"] = f"{error:.2%}"
     if fidelity := results.get("fidelity"):
-        summary["top-1 agreement"] = f"{fidelity['top1']:.1%}"
+        summary["top-1 agreement with the source"] = f"{fidelity['top1']:.1%}"
         if fidelity.get("perplexity"):
             ours, theirs = fidelity["perplexity"], fidelity["reference_perplexity"]
             summary["perplexity"] = f"{ours:.2f} (transformers: {theirs:.2f})"

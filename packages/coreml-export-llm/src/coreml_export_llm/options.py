@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from manifest_common import UsageError
+from ckpt_run.limits import Limit, TotalLimits
+from manifest_common import ToolError, UsageError
 
 Interface = Literal["stateful", "swift-transformers", "logits"]
 Weights = Literal["fp16", "int8", "int4"]
@@ -15,6 +16,7 @@ ComputeUnits = Literal["all", "cpu-only", "cpu-and-gpu", "cpu-and-ne"]
 DEFAULT_CONTEXT = {"stateful": 2048, "swift-transformers": 2048, "logits": 512}
 DEFAULT_GROUP_SIZE = 32
 DEFAULT_MAX_KL = {"fp16": 0.005, "int8": 0.05, "int4": 0.75}
+DEFAULT_NEW_TOKENS = 128
 MIN_CONTEXT = 4  # swift-transformers stops on a narrower range of query lengths
 MAX_CONTEXT = 2**20
 
@@ -40,6 +42,7 @@ class ExportOptions:
     max_kl: float | None = None
     backend: Backend = "torch"
     compute_units: ComputeUnits = "all"
+    max_total_kl: Limit = None
 
     def __post_init__(self) -> None:
         _choice("--interface", self.interface, Interface)
@@ -53,19 +56,30 @@ class ExportOptions:
         _within("--max-kl", self.max_kl, 0)
         if self.name is not None and not _NAME.fullmatch(self.name):
             raise UsageError("--name takes up to 100 letters, digits, spaces, '.', '-' and '_'")
-        if not self.verify and (self.max_kl is not None or self.verify_tokens is not None):
-            raise UsageError("--max-kl and --verify-tokens have no effect with --no-verify")
+        for flag, text in (("--model-id", self.model_id), ("--runtime", self.runtime)):
+            if text is not None and not (text.strip() and text.isprintable()):
+                raise UsageError(f"{flag} takes printable text, not {text!r}")
+        if not self.verify and (self.max_kl, self.verify_tokens, self.backend) != (
+            None,
+            None,
+            "torch",
+        ):
+            raise UsageError(
+                "--max-kl, --verify-tokens and --backend have no effect with --no-verify"
+            )
+        if TotalLimits.parse(self.max_total_kl).named and not self.verify:
+            raise ToolError("--max-total-kl sets a limit on the total, which --no-verify skips")
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How ``generate`` picks tokens. Temperature 0 is greedy."""
+    """How ``generate`` picks tokens. None is the model's own setting. Temperature 0 is greedy."""
 
-    max_new_tokens: int = 128
-    temperature: float = 0.0
+    max_new_tokens: int | None = None
+    temperature: float | None = None
     top_k: int | None = None
-    top_p: float = 1.0
-    seed: int = 0
+    top_p: float | None = None
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         _within("--max-new-tokens", self.max_new_tokens, 1)
@@ -73,8 +87,6 @@ class Sampling:
         _within("--top-k", self.top_k, 1)
         _within("--top-p", self.top_p, 0, 1)
         _within("--seed", self.seed, 0)
-        if not self.temperature and (self.top_k is not None or self.top_p < 1):
-            raise UsageError("--top-k and --top-p need a --temperature above 0")
 
 
 def _choice(flag: str, value: str, choices: object) -> None:
@@ -83,6 +95,6 @@ def _choice(flag: str, value: str, choices: object) -> None:
 
 
 def _within(flag: str, value: float | None, least: float, most: float = math.inf) -> None:
-    if value is not None and not (least <= value <= most and math.isfinite(value)):
+    if value is not None and not (least <= value <= most and value != math.inf):
         bounds = f"at least {least}" if most == math.inf else f"from {least} to {most:,}"
         raise UsageError(f"{flag} must be {bounds}, not {value}")

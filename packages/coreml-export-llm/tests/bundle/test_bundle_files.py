@@ -156,7 +156,8 @@ def test_zip_holds_the_bundle_at_its_root(run, llama):
     with zipfile.ZipFile("b.zip") as archive:
         archive.extractall("unpacked")
     assert hash_path(Path("unpacked")) == hash_path(Path("b"))
-    assert "not from this export" in run("export", llama, "-o", "b", *QUICK, "--force").err
+    run("export", llama, "-o", "b", *QUICK, "--force", "--weights", "int8")
+    assert not list(Path().glob("b.zip*"))
 
 
 def test_dry_run_predicts_the_sizes_and_writes_nothing(run, llama, tmp_path):
@@ -168,9 +169,19 @@ def test_dry_run_predicts_the_sizes_and_writes_nothing(run, llama, tmp_path):
     )
     assert report["kv_cache_bytes"] == 2 * (2 * 2 * 48 * 32) * 2
     assert report["verification_memory_bytes"] > report["export_memory_bytes"] > 0
-    Path("rows").write_text((json.dumps({"input_ids": models.tokens(48)}) + "\n") * 3)
-    more = run("export", llama, "--dry-run", "--context", 48, "--data", "rows").json
-    assert more["verification_memory_bytes"] - report["verification_memory_bytes"] == 96 * 384 * 4
+
+    def memory(count, length):
+        Path("rows").write_text((json.dumps({"input_ids": models.tokens(length)}) + "\n") * count)
+        return run("export", llama, "--dry-run", "--data", "rows").json["verification_memory_bytes"]
+
+    assert memory(1, 40) == memory(30, 40) < memory(1, 200)
+
+
+def test_swift_transformers_stays_within_longropes_switch(run, tmp_path):
+    folder = models.save(models.make_longrope(), tmp_path / "m")
+    command = ("export", folder, "--dry-run", "--interface", "swift-transformers")
+    assert run(*command).json["context"] == 20
+    run(*command, "--context", 21).refused("LongRoPE", "--context 20")
 
 
 def test_an_existing_output_is_safe(run, editable, monkeypatch):
@@ -223,7 +234,8 @@ def test_compile_leaves_the_manifest_and_the_zip_true(run, llama, tmp_path):
         after = run("compile", "b").json
         assert verify("b").manifest.output.sha256 == after["output"]["sha256"]
     assert all(after[key] == before[key] for key in ("inputs", "options", "checks", "libraries"))
-    assert after["results"]["fidelity"] == before["results"]["fidelity"]
+    assert all(after["results"][key] == before["results"][key] for key in ("fidelity", "total"))
+    assert f"KL {before['results']['total']['kl']:.3g}" in Path("b/README.md").read_text()
     assert [step.status for step in verify("b.zip").lineage] == ["ok", "ok", "recorded"]
     assert "tiny.mlmodelc" in roots("b.zip") and "tiny.mlpackage" not in roots("b.zip")
 
@@ -234,6 +246,7 @@ def test_compile_keeps_another_tools_manifest_and_a_strangers_zip(run, llama_bun
         out.publish("manifest-common")
     Path("b.zip").write_text("mine")
     install_xcrun(tmp_path)
+    run("compile", "b", "--force").refused("--zip", code=2)
     run("compile", "b", "--zip").refused("b.zip", "--force")
     run("compile", "b")
     assert read_manifest("b").inputs[0].manifest.tool.name == "manifest-common" and verify("b")

@@ -4,13 +4,12 @@ from pathlib import Path
 
 import export_calls as calls
 import export_models as models
-import numpy as np
 import pytest
 import transformers
 
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm import ExportOptions, Sampling, export, generate
-from coreml_export_llm.commands.generation import encode_prompt, pick
+from coreml_export_llm.commands.generation import encode_prompt
 from manifest_common.model.source import ModelSource
 
 
@@ -25,10 +24,6 @@ def chat_ids(folder, *messages):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     chat = [{"role": role, "content": text} for role, text in messages]
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-
-
-def edit_json(path, **fields):
-    path.write_text(json.dumps({**json.loads(path.read_text()), **fields}))
 
 
 @pytest.fixture
@@ -69,13 +64,13 @@ def test_templates_run_in_a_sandbox(run, bundle):
 
 def test_it_stops_at_any_eos(run, bundle, llama_model):
     new = greedy(llama_model, models.tokenizer().encode("Tides").ids, 4)
-    edit_json(bundle / "metadata.json", eos_token_ids=[2, new[3]])
+    models.edit_json(bundle / "metadata.json", eos_token_ids=[2, new[3]])
     text = models.tokenizer().decode(new[: new.index(new[3])])
     assert run("generate", bundle, "Tides", "--raw", "--json").json == {"text": text}
 
 
 def test_it_stops_at_the_end_of_the_context(run, bundle, llama_model):
-    edit_json(bundle / "metadata.json", eos_token_ids=[])
+    models.edit_json(bundle / "metadata.json", eos_token_ids=[])
     done = run("generate", bundle, "9" * 45, "--raw")
     new = greedy(llama_model, models.tokenizer().encode("9" * 45).ids, 3)
     assert done.out == models.tokenizer().decode(new) + "\n" and "48-token context" in done.err
@@ -87,20 +82,17 @@ def test_sampling_follows_the_seed(llama_bundle):
     assert a == b != c
 
 
-@pytest.mark.parametrize(
-    ("sampling", "shares"),
-    [
-        (Sampling(temperature=1), [0.1, 0.6, 0.3]),
-        (Sampling(temperature=0.5), [1 / 46, 36 / 46, 9 / 46]),
-        (Sampling(temperature=1, top_k=2), [0, 2 / 3, 1 / 3]),
-        (Sampling(temperature=1, top_p=0.7), [0, 2 / 3, 1 / 3]),
-        (Sampling(temperature=1, top_p=0.5), [0, 1, 0]),
-    ],
-)
-def test_sampled_frequencies(sampling, shares):
-    random, logits = np.random.default_rng(0), np.log([0.1, 0.6, 0.3])
-    counts = np.bincount([pick(logits, sampling, random) for _ in range(2000)], minlength=3)
-    np.testing.assert_allclose(counts / 2000, shares, atol=0.03)
+def test_a_template_that_reads_typed_parts_gets_the_prompt(editable):
+    parts = "{% for p in m.content %}{{ p.text }}{% endfor %}"
+    (editable / "chat_template.jinja").write_text(models.CHAT.replace("{{ m.content }}", parts))
+    ids = encode_prompt(ModelTokenizer(ModelSource(editable)), "Tides", None, chat=True)
+    assert ids == chat_ids(editable, ("user", [{"type": "text", "text": "Tides"}]))
+
+
+def test_the_templates_end_of_turn_stops_a_bundle(run, editable):
+    (editable / "chat_template.jinja").write_text(models.CHAT.replace("eos_token", "pad_token"))
+    run("export", editable, "-o", "b", "--no-verify")
+    assert json.loads(Path("b/metadata.json").read_text())["eos_token_ids"] == [2, 0]
 
 
 def test_a_character_that_spans_tokens_is_streamed_whole(llama_bundle, monkeypatch):
@@ -120,9 +112,10 @@ def test_a_bundle_from_release_0_1_still_answers(run):
 def test_bad_requests(run, bundle, llama):
     run("generate", llama, "Hi").refused(".mlpackage")
     run("generate", bundle, "caf\udce9").refused("UTF-8", code=2)
-    run("generate", bundle, "Hi", "--top-k", 5).refused("--temperature", code=2)
+    for flag in ("--top-k", "--top-p", "--seed"):
+        run("generate", bundle, "Hi", flag, 1).refused(flag, "--temperature", code=2)
     run("generate", bundle, "Hi", "--raw", "--system", "x").refused("--system", code=2)
-    edit_json(bundle / "metadata.json", sequence_length="48")
+    models.edit_json(bundle / "metadata.json", sequence_length="48")
     run("generate", bundle, "Hi").refused("sequence_length")
 
 

@@ -180,6 +180,26 @@ def test_the_loss_of_compression_is_measured(run, name, weights, limit, tmp_path
     assert not any("in_proj_a" in key or "in_proj_b" in key for key in compressed("b"))
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_calib_makes_int4_lose_less(run, name, tmp_path):
+    model = models.make_model(name)
+    folder = models.save(model, tmp_path / "m")
+    few = np.random.default_rng(0).integers(3, 12, (9, 40)).tolist()  # so inputs are correlated
+    (tmp_path / "rows").write_text("".join(json.dumps({"input_ids": r}) + "\n" for r in few[1:]))
+
+    def loss(bundle, *flags):
+        flags = ("--weights", "int4", "--context", 48, "--no-verify", *flags)
+        results = run("export", folder, "-o", bundle, *flags).json["results"]
+        got = calls.stateful(coreml_run.load(bundle), few[0], [40])
+        return models.kl(models.expected(model, few[0]), got).mean(), results
+
+    (plain, before), (calibrated, after) = loss("a"), loss("b", "--calib", "rows")
+    assert calibrated < 0.6 * plain
+    assert (before["matrices_calibrated"], after["matrices_carried_over"]) == (0, 0)
+    assert after["matrices_calibrated"] == after["matrices"]["int4"]
+    assert len(list((tmp_path / "a").iterdir())) == len(list((tmp_path / "b").iterdir()))
+
+
 def test_a_tied_table_is_one_int8_constant_and_rope_tables_stay_float(run, llama):
     run("export", llama, "-o", "b", "--weights", "int4", "--no-verify")
     stored = compressed("b")

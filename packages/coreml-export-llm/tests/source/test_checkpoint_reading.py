@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 from pathlib import Path
 
 import export_models as models
@@ -91,6 +92,10 @@ def test_the_table_knows_each_of_transformers_fields_and_defaults(model_type):
         (["--max-kl", "nan"], 2, "--max-kl"),
         (["--no-verify", "--max-kl", 1], 2, "--no-verify"),
         (["--no-verify", "--data", "rows"], 2, "--no-verify"),
+        (["--no-verify", "--backend", "coreml"], 2, "--no-verify"),
+        (["--max-total-kl", "few"], 2, "--max-total-kl"),
+        (["--model-id", ""], 2, "--model-id"),
+        (["--embedding-weights", "int4", "--group-size", 48], 1, "the table"),
         (["--compute-units", "cpu-only"], 2, "--backend"),
         (["-o", "b.zip"], 2, "folder"),
     ],
@@ -138,6 +143,39 @@ def test_a_stored_copy_of_a_tied_head_is_dropped_only_if_equal(run, editable, fa
 def test_tensors_that_the_config_leaves_out_get_a_warning(run, editable):
     models.edit_config(editable, num_hidden_layers=1)
     assert "warning: 9 stored tensors" in run("export", editable, "-o", "b", *QUICK).err
+
+
+@pytest.mark.parametrize(
+    "name", ["score.weight", "lm_head.bias", "model.layers.1.self_attn.q_proj.bias", "norm.weight"]
+)
+def test_a_tensor_that_the_package_would_lack_is_refused(run, editable, name):
+    edit_tensors(editable, lambda tensors: tensors | {name: torch.ones(64)})
+    run("export", editable, "-o", "b", *QUICK).refused(name)
+
+
+def test_a_wrappers_prefix_is_named(run, editable):
+    edit_tensors(editable, lambda tensors: {f"_orig_mod.{k}": v for k, v in tensors.items()})
+    run("export", editable, "-o", "b", *QUICK).refused("'_orig_mod.model.'")
+
+
+def test_a_tied_table_stored_as_the_head_and_return_dict_false(run, editable):
+    edit_tensors(
+        editable, lambda t: {k.replace("model.embed_tokens", "lm_head"): v for k, v in t.items()}
+    )
+    models.edit_config(editable, return_dict=False)
+    results = run("export", editable, "-o", "b", "--context", 48).json["results"]
+    assert results["matrices"] == {"fp16": 15} and results["fidelity"]["kl"] < 2e-4
+
+
+def test_the_weights_that_the_config_names_are_exported_and_no_adapter_is_left_out(run, editable):
+    run("export", editable, "-o", "a", *QUICK)
+    shutil.copy(editable / "model.safetensors", editable / "tuned.safetensors")
+    edit_tensors(editable, lambda tensors: {k: 2 * v for k, v in tensors.items()})
+    models.edit_config(editable, transformers_weights="tuned.safetensors")
+    run("export", editable, "-o", "b", *QUICK)
+    assert hash_path(Path("a/tiny.mlpackage")) == hash_path(Path("b/tiny.mlpackage"))
+    (editable / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    run("export", editable, "-o", "c", *QUICK).refused("adapter")
 
 
 def test_gpt2_as_published_has_no_prefix_and_no_tokenizer_json(run, tmp_path):

@@ -8,7 +8,7 @@ import orjson
 
 from calib_data.records.chats import is_message
 from calib_data.records.columns import fold
-from calib_data.records.layouts import KNOWN_COLUMNS
+from calib_data.records.recognition import KNOWN_COLUMNS
 from calib_data.sources.textfiles import NumberedRows, TextFile
 from calib_data.tally import BadRow
 from manifest_common import ToolError
@@ -86,7 +86,7 @@ class _Document:
 
     def __init__(self, file: TextFile) -> None:
         self._file, self._chunks = file, file.chunks()
-        self._text, self._at, self._line, self._passed = "", 0, 1, 0
+        self._text, self._at, self._line = "", 0, 1
         self._decode = json.JSONDecoder().raw_decode
 
     def records(self) -> NumberedRows:
@@ -98,15 +98,11 @@ class _Document:
                 yield from ((line, item) for item in _unwrapped(value))
 
     def _array(self) -> NumberedRows:
-        start, before, items = self._line, self._passed, self._items()
+        start, items = self._line, self._items()
         for line, first in items:
             # An array of ids or of messages is one record, not many.
             if isinstance(first, int) or is_message(first):
-                whole = [first]
-                for _, item in items:
-                    self._file.check_size(self._passed - before, start)
-                    whole.append(item)
-                yield start, whole
+                yield start, [first, *(item for _, item in items)]
             else:
                 yield line, first
                 yield from items
@@ -155,7 +151,7 @@ class _Document:
 
     def _advance(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)
-        self._at, self._passed = to, self._passed + to - self._at
+        self._at = to
 
     def _refill(self) -> bool:
         self._file.check_size(len(self._text) - self._at, self._line)

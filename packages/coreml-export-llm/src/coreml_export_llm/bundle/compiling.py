@@ -10,7 +10,7 @@ from pathlib import Path
 
 import coreml_run
 from coreml_export_llm.bundle.contents import KIND, ZIP_KIND, write_zip, zip_path
-from manifest_common import Manifest, Output, ToolError
+from manifest_common import Manifest, Output, ToolError, UsageError
 from manifest_common.artifacts.inputs import describe, resolve_path
 from manifest_common.disk.files import StrPath, member
 from manifest_common.disk.hashing import hash_file, list_files
@@ -55,6 +55,8 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
 
     The zip that export wrote is rewritten too. ``force`` lets ``zip`` replace any other.
     """
+    if force and not zip:
+        raise UsageError("--force has no effect without --zip")
     found = coreml_run.read_bundle(resolve_path(bundle))
     if not has_compiler():
         raise ToolError("compiling needs `xcrun coremlc`; run this on a Mac with Xcode installed")
@@ -62,7 +64,7 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
     before = describe("model", folder)
     earlier = before.manifest
     if earlier and not all(check.passed for check in earlier.checks):
-        raise ToolError(f"{folder} failed its checks; export it again, with a higher --max-kl")
+        raise ToolError(f"{folder} failed its checks; export it again, with a higher limit")
     results = {**(earlier.results if earlier else {}), "compiled": True}
     existing = zip_path(folder)
     own_zip = _is_own_zip(existing)

@@ -47,6 +47,7 @@ def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[
         "bos_token_id": plan.special.bos,
         "eos_token_ids": list(plan.special.eos),
         "pad_token_id": plan.special.pad,
+        **({"generation": plan.settings} if plan.settings else {}),
     }
 
 
@@ -58,7 +59,7 @@ def package_metadata(plan: Plan, model_id: str) -> dict[str, str]:
         keys.INTERFACE: plan.signature.interface,
         keys.CONTEXT: plan.signature.context,
         keys.MAX_QUERY: plan.signature.max_query,
-        keys.TOKENIZER: plan.fingerprint,
+        keys.TOKENIZER: plan.tokenizer.fingerprint,
         keys.VOCAB_SIZE: plan.arch.vocab,
         keys.PAD_ID: plan.special.pad,
     }

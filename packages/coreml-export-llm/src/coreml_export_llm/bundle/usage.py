@@ -100,6 +100,8 @@ def bundle_readme(metadata: Mapping[str, Any]) -> str:
         f"Context: {metadata['sequence_length']} tokens",
         f"Stop at these token ids: {', '.join(map(str, metadata['eos_token_ids'])) or 'none'}",
     ]
+    if settings := metadata.get("generation"):
+        facts.append(f"Decode as `generation` in `metadata.json` says: {', '.join(settings)}")
     if switch := metadata["rope_switch_length"]:
         facts.append(
             f"LongRoPE: once the text passes {switch} tokens, feed all of it again in one call, "

@@ -2,103 +2,147 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import coreml_run
-from ckpt_run.measuring.fidelity import Stream
+from ckpt_run.measuring.fidelity import Stream, compare_outputs
 from ckpt_run.measuring.reference import Reference
-from ckpt_run.metrics import LogitMetrics
-from ckpt_run.weights import Floats
-from coreml_export_llm.options import ExportOptions
+from ckpt_run.measuring.total import Total
+from ckpt_run.metrics import Array, LogitMetrics
 from coreml_export_llm.program.export_plan import Plan
 from coreml_export_llm.program.interfaces import OUTPUT
+from coreml_export_llm.source.samples import spread
 from manifest_common import Check, Row
 from manifest_common.terminal import console
 
 _STEPS = 8
+_DECODED_ROWS = 2  # a single token costs a whole pass over the weights
 # A fault in a few decoding steps hides in the mean of a long prefill, so each phase has a limit
 # of its own. It is wider because a mean over so few tokens is noisy.
 _PHASE_ALLOWANCE = 4
 
 
-@dataclass(frozen=True)
-class Fidelity:
-    overall: LogitMetrics
-    phases: dict[str, LogitMetrics]
+def verify_package(
+    model: Any,
+    plan: Plan,
+    rows: list[Row],
+    reference: Reference,
+    total: Total,
+    max_kl: float,
+    step: str,
+) -> tuple[dict[str, Any], list[Check]]:
+    """The results and checks of a loaded package: on ``rows`` against its source, and the total."""
+    data, known = total.kinds.get("data", ()), {}
+    places = spread(len(data), len(rows))
+    if not total.skipped and [data[place].unpadded().input_ids for place in places] == [
+        row.input_ids for row in rows
+    ]:
+        # The total runs these very rows, so the package's own check looks on.
+        theirs = None if total.reference is reference else Stream(reference.outputs(rows))
+        own = _OwnCheck(model, plan, dict(zip(places, rows, strict=True)), theirs)
+        original = total.reference.outputs(data)
+        known["data"] = compare_outputs(data, "causal", original, own.run(data), observe=own.add)
+    else:
+        own = _OwnCheck(model, plan, dict(enumerate(rows)), None)
+        compare_outputs(rows, "causal", reference.outputs(rows), own.run(rows), observe=own.add)
+    fidelity = own.results()
+    checks = [Check.at_most("kl", fidelity["kl"], max_kl)] + [
+        Check.at_most(f"kl_{name}", phase["kl"], _PHASE_ALLOWANCE * max_kl)
+        for name, phase in fidelity["phases"].items()
+    ]
+    del own  # and with it the last slab of logits
+    measured, more = total.measure(coreml_run.package_outputs(model), step, fidelity["kl"], known)
+    return {"total": measured, "fidelity": fidelity}, checks + more
+
+
+class _OwnCheck:
+    """Checks ``rows``, which are keyed by their place among those that are run.
+
+    ``theirs`` has the source's logits for them, unless those are what ``add`` is given.
+    """
+
+    def __init__(
+        self, model: Any, plan: Plan, rows: Mapping[int, Row], theirs: Stream | None
+    ) -> None:
+        self._model, self._plan, self._theirs = model, plan, theirs
+        self._switch = plan.arch.rope_switch(plan.signature.context)
+        self._ids = {place: row.input_ids for place, row in rows.items()}
+        self._longest = sorted(rows, key=lambda place: -len(self._ids[place]))[:_DECODED_ROWS]
+        self._overall, self._left = LogitMetrics(), LogitMetrics()
+        self._sums: dict[str, Counter[str]] = defaultdict(Counter)
+
+    def _calls(self, place: int, length: int) -> Iterator[tuple[str, slice]]:
+        """A prefill. The longest rows go on with a second chunk, then single tokens."""
+        if not self._plan.signature.states:
+            yield "right_padding", slice(0, length)
+            return
+        prefill = steps_from = length
+        if place in self._longest:
+            steps_from = length - min(_STEPS, length // 3)
+            prefill = self._first_call((steps_from + 1) // 2, length)
+            steps_from = max(steps_from, prefill)
+        for start, stop in pairwise(sorted({0, prefill, *range(steps_from, length + 1)})):
+            phase = "prefill" if start == 0 else "second_chunk" if start < steps_from else "steps"
+            yield phase, slice(start, stop)
+
+    def _first_call(self, wanted: int, length: int) -> int:
+        """The reference turns a long row with LongRoPE's long frequencies, so every call must."""
+        return max(wanted, self._switch + 1) if self._switch and length > self._switch else wanted
+
+    def run(self, rows: Sequence[Row]) -> Iterator[Array]:
+        session = coreml_run.Session(self._model)
+        for place, row in console.track(enumerate(rows), "Running the package", len(rows)):
+            ids = row.unpadded().input_ids
+            session.reset()
+            for _, span in self._calls(place, len(ids)):
+                yield from session.slabs(ids[span])
+
+    def add(self, place: int, start: int, reference: Array, logits: Array) -> None:
+        """Take the logits of one row's positions from ``start`` on."""
+        if (ids := self._ids.get(place)) is None:
+            return
+        if self._theirs:
+            reference = self._theirs.take(len(logits))
+        kl = self._overall.add(reference, logits, targets=ids[start + 1 : start + len(logits) + 1])
+        agreed = (reference.argmax(-1) == logits.argmax(-1)) & np.isfinite(kl)
+        for phase, span in self._calls(place, len(ids)):
+            part = slice(max(span.start - start, 0), max(span.stop - start, 0))
+            self._sums[phase].update(
+                {"kl": kl[part].sum(), "top1": agreed[part].sum(), "tokens": len(kl[part])}
+            )
+        if place == self._longest[0] and not self._plan.signature.states:
+            self._add_left_padded(ids, start, reference)
+
+    def _add_left_padded(self, ids: list[int], start: int, reference: Array) -> None:
+        length = self._first_call(min(len(ids), self._plan.signature.context * 3 // 4), len(ids))
+        if start == 0:
+            self._padded = Stream(self._left_padded(ids[:length]))
+        if start < length:
+            reference = reference[: length - start]
+            self._left.add(reference, self._padded.take(len(reference)))
+
+    def _left_padded(self, ids: list[int]) -> Iterator[Array]:
+        context = self._plan.signature.context
+        real = slice(context - len(ids), context)
+        tokens = np.full((1, context), self._plan.special.pad or 0, np.int32)
+        mask = np.zeros((1, context), np.int32)
+        tokens[0, real], mask[0, real] = ids, 1
+        inputs = {"input_ids": tokens, "attention_mask": mask}
+        split = getattr(self._model, "predict_slabs", None)  # Apple's runtime has none
+        slabs = split(inputs, None, OUTPUT, real) if split else None
+        yield from slabs or [self._model.predict(inputs)[OUTPUT][0, real]]
 
     def results(self) -> dict[str, Any]:
         phases = {
-            name: {"kl": m.kl, "top1": m.top1, "tokens": m.count} for name, m in self.phases.items()
+            name: {key: float(sums[key] / sums["tokens"]) for key in ("kl", "top1")}
+            | {"tokens": sums["tokens"]}
+            for name, sums in self._sums.items()
         }
-        return {**self.overall.as_dict(), "phases": phases}
-
-    def checks(self, max_kl: float) -> list[Check]:
-        return [Check.at_most("kl", self.overall.kl, max_kl)] + [
-            Check.at_most(f"kl_{name}", metrics.kl, _PHASE_ALLOWANCE * max_kl)
-            for name, metrics in self.phases.items()
-        ]
-
-
-def verify_package(
-    package: Path, plan: Plan, rows: list[list[int]], options: ExportOptions
-) -> Fidelity:
-    given = [Row(row, [1] * len(row)) for row in rows]
-    references = Stream(Reference(plan.checkpoint, task="causal").outputs(given))
-    model = coreml_run.load(package, backend=options.backend, compute_units=options.compute_units)
-    overall = LogitMetrics()
-    phases: dict[str, LogitMetrics] = defaultdict(LogitMetrics)
-    for index in console.track(range(len(rows)), "Running the package"):
-        row, reference = rows[index], references.take(len(rows[index]))
-        calls = (
-            _cached(model, plan, row) if plan.signature.states else _padded(model, plan, row, index)
-        )
-        for phase, span, logits in calls:
-            phases[phase].add(reference[span], logits)
-            if phase != "left_padding":  # those tokens are already counted
-                overall.add(reference[span], logits, targets=row[span.start + 1 : span.stop + 1])
-    return Fidelity(overall, dict(phases))
-
-
-def _cached(model: Any, plan: Plan, row: list[int]) -> Iterator[tuple[str, slice, Floats]]:
-    """A prefill, a second chunk, then single tokens, all on one state."""
-    steps_from = len(row) - min(_STEPS, len(row) // 3)
-    prefill = (steps_from + 1) // 2
-    switch = plan.arch.rope_switch(plan.signature.context)
-    if switch and len(row) > switch:
-        # The reference turns the whole row with LongRoPE's long frequencies, so every call must.
-        prefill = max(prefill, switch + 1)
-        steps_from = max(steps_from, prefill)
-    session = coreml_run.Session(model)
-    for start, stop in pairwise(sorted({0, prefill, *range(steps_from, len(row) + 1)})):
-        phase = "prefill" if start == 0 else "second_chunk" if start < steps_from else "steps"
-        yield phase, slice(start, stop), session.feed(row[start:stop])
-
-
-def _padded(
-    model: Any, plan: Plan, row: list[int], index: int
-) -> Iterator[tuple[str, slice, Floats]]:
-    """Each row padded on the right, and the start of the first one padded on the left too."""
-    context = plan.signature.context
-
-    def run(ids: list[int], start: int) -> Floats:
-        real = slice(start, start + len(ids))
-        tokens = np.full((1, context), plan.special.pad or 0, np.int32)
-        mask = np.zeros((1, context), np.int32)
-        tokens[0, real], mask[0, real] = ids, 1
-        logits: Floats = model.predict({"input_ids": tokens, "attention_mask": mask})[OUTPUT]
-        return logits[0, real]
-
-    yield "right_padding", slice(0, len(row)), run(row, 0)
-    if index == 0:
-        length = min(len(row), context * 3 // 4)
-        switch = plan.arch.rope_switch(context)
-        if switch and len(row) > switch:
-            length = max(length, switch + 1)
-        yield "left_padding", slice(0, length), run(row[:length], context - length)
+        if (left := self._left).count:  # its tokens are already in the overall figures
+            phases["left_padding"] = {"kl": left.kl, "top1": left.top1, "tokens": left.count}
+        return {**self._overall.as_dict(), "phases": phases}

@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import shlex
+import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import coreml_run
+from ckpt_run.limits import TotalLimits
+from ckpt_run.measuring.total import Total
 from coreml_export_llm.bundle import compiling, contents
 from coreml_export_llm.bundle.usage import bundle_readme
 from coreml_export_llm.network.measuring import choose_scales, measure_peaks, unscaled
 from coreml_export_llm.options import ExportOptions
 from coreml_export_llm.program import memory
 from coreml_export_llm.program.assembly import build_program
+from coreml_export_llm.program.calibrating import calibrate, to_calibrate
 from coreml_export_llm.program.compression import weight_error
-from coreml_export_llm.program.export_plan import Plan, bundle_name, make_plan, read_model
+from coreml_export_llm.program.export_plan import (
+    Plan,
+    bundle_name,
+    make_plan,
+    read_model,
+    require_usable,
+)
 from coreml_export_llm.source import samples
 from coreml_run.mlpackage.layout import is_bundle_folder
 from coreml_run.mlpackage.saving import save_spec
-from manifest_common import Check, Manifest, Output, UsageError, read_rows
+from manifest_common import Check, Manifest, Output, Row, UsageError, read_rows
+from manifest_common.artifacts.headline import write_headline
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.background import in_background
@@ -28,6 +39,11 @@ from manifest_common.disk.files import StrPath, write_json
 from manifest_common.manifest import Input
 from manifest_common.model.source import ModelSource, locate_model
 from manifest_common.terminal import console
+
+if TYPE_CHECKING:
+    from ckpt_run.measuring.reference import Reference
+
+_UNCHECKED = "exported with --no-verify; `coreml-run compare MODEL BUNDLE` measures it"
 
 
 def export(
@@ -42,14 +58,13 @@ def export(
 ) -> Manifest:
     """Write ``model`` as a Core ML bundle in the folder ``output``, and check it.
 
-    ``data`` holds rows to check on, and ``calib`` rows to measure activations on. Raises
-    ``CheckFailed`` if the package is too far from transformers, and ``ToolError`` for bad input.
+    ``data`` holds rows to check on, and ``calib`` rows to calibrate int4 and measure activations
+    on. Raises ``CheckFailed`` if the package is too far from its source or from the original model,
+    and ``ToolError`` for bad input.
     """
     options = options or ExportOptions()
     one_stdin(model, data, calib)
-    coreml_run.check_backend(options.backend, compute_units=options.compute_units)
-    if data is not None and not options.verify:
-        raise UsageError("--data has no effect with --no-verify")
+    require_usable(options, data)
     if Path(output).suffix in (".zip", ".mlpackage", ".mlmodelc"):
         raise UsageError(f"-o names the bundle's folder; drop the {Path(output).suffix}")
     source = locate_model(model, revision)
@@ -70,27 +85,51 @@ def export(
             archive = stack.enter_context(claim)
         plan = make_plan(source, options)
         compiled = options.compile and compiling.has_compiler()
-        out.require_space(plan.program.size * (1 + options.zip + compiled))
+        spooled = calibration is not None and bool(to_calibrate(plan.program.conversions))
+        out.require_space(plan.program.size * (1 + max(options.zip + compiled, spooled)))
         if calibration is not None:
-            calibration.require_model(plan.arch.vocab, plan.fingerprint)
+            calibration.require_model(plan.arch.vocab, plan.tokenizer.fingerprint)
         check_rows = _rows_to_check(plan, options, evaluation)
 
         describing = in_background(plan.checkpoint.describe)
+        reference = _reference(plan) if check_rows else None
         plan, activations = _rescale(plan, calibration)
         described = describing.result()
+        total = reference and Total(
+            described,
+            TotalLimits.parse(options.max_total_kl),
+            data=evaluation,
+            calibration=[] if calibration is None else [calibration],
+            reference=reference,
+            task="causal",
+            length=plan.signature.context,
+        )
         model_id = options.model_id or _model_id(described, source)
         name = options.name or bundle_name(model_id)
-        package = _write(plan, out.staging, name, model_id, options.runtime)
-        results = {**_results(plan), "activations": activations}
+        with tempfile.NamedTemporaryFile(dir=out.staging) as spool:
+            if calibration is not None and spooled:
+                calibrate(plan, calibration, spool)
+            package = _write(plan, out.staging, name, model_id, options.runtime)
+        results = {
+            "total": Total.unmeasured(_UNCHECKED),
+            **_results(plan),
+            "activations": activations,
+        }
         checks: list[Check] = []
         max_kl = plan.default_max_kl if options.max_kl is None else options.max_kl
-        if check_rows:
+        if reference and total:
             from coreml_export_llm.checking.verification import verify_package
 
-            fidelity = verify_package(package, plan, check_rows, options)
-            results["fidelity"], checks = fidelity.results(), fidelity.checks(max_kl)
+            loaded = coreml_run.load(
+                package, backend=options.backend, compute_units=options.compute_units, stream=True
+            )
+            measured, checks = verify_package(
+                loaded, plan, check_rows, reference, total, max_kl, compiling.TOOL
+            )
+            results |= measured
         elif error := results["weight_error"]:
             console.note(f"Rounding moved weights by {error:.2%}; --no-verify left KL unmeasured.")
+        write_headline(out.staging / contents.README, results["total"])
         plan.checkpoint.require_unchanged()
         passed = all(check.passed for check in checks)
         results["compiled"] = compiled and passed
@@ -111,40 +150,41 @@ def export(
             compiling.TOOL,
             inputs=[described, *(rows.source for rows in given)],
             options=vars(settled),
-            libraries=["coremltools", "numpy", *(["torch", "transformers"] if check_rows else [])],
+            libraries=[
+                "coremltools",
+                "numpy",
+                *(["torch", "transformers"] if check_rows or spooled else []),
+            ],
             results=results,
             checks=checks,
         )
         if archive:
             compiling.publish_zip(archive, manifest)
-        elif contents.zip_path(out.path).exists():
-            console.warn(
-                f"{contents.zip_path(out.path)} is not from this export; --zip rewrites it"
-            )
     if options.compile and not compiled:
         where = Path(output) if not str(output).startswith("-") else out.path
         console.note(f"To finish, on a Mac: {compiling.TOOL} compile {shlex.quote(str(where))}")
     return manifest
 
 
-def _rows_to_check(plan: Plan, options: ExportOptions, data: Rows | None) -> list[list[int]]:
+def _rows_to_check(plan: Plan, options: ExportOptions, data: Rows | None) -> list[Row]:
     """The rows for verification, once it is known that it can run here."""
     if not options.verify:
         return []
     rows = plan.rows_to_check(options.verify_tokens, data)
-    memory.require(plan.verification_memory(rows))
-    from ckpt_run.running.skeleton import read_config
-
-    read_config(plan.checkpoint)
-    if data is not None and len(rows) < len(data):
-        console.note(f"Checking on {len(rows)} evenly spaced rows of the {len(data):,}.")
+    memory.require(plan.verification_memory(rows, data))
     longest = max(map(len, rows))
     if missed := [n for n in samples.thresholds(plan.arch, plan.signature.context) if n >= longest]:
         console.note(
             f"The check stops at {longest} tokens, and attention changes past {missed[-1]}; "
             "--verify-tokens or longer --data rows would reach that."
         )
-    return rows
+    return [Row(ids, [1] * len(ids)) for ids in rows]
+
+
+def _reference(plan: Plan) -> Reference:
+    from ckpt_run.measuring.reference import Reference
+
+    return Reference(plan.checkpoint, task="causal")
 
 
 def _rescale(plan: Plan, calib: Rows | None) -> tuple[Plan, dict[str, Any]]:
@@ -203,7 +243,8 @@ def _results(plan: Plan) -> dict[str, Any]:
         "state_bytes": plan.signature.state_bytes(*plan.signature.states),
         "matrices": plan.matrix_formats,
         "weight_error": weight_error(conversions),
+        "matrices_calibrated": sum(c.calibrated is not None for c in conversions),
         "matrices_carried_over": sum(c.target.exact for c in conversions),
         "matrices_with_rounded_scales": sum(c.rounded_scales for c in conversions),
-        "tokenizer": {"fingerprint": plan.fingerprint},
+        "tokenizer": {"fingerprint": plan.tokenizer.fingerprint},
     }

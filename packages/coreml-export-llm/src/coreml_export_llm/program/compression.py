@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckpt_run.weights import Floats
+from ckpt_run.weights import Matrix as StoredMatrix
 from coreml_export_llm.options import DEFAULT_GROUP_SIZE, ExportOptions, Weights
 from coreml_export_llm.source.tensors import Matrix, Tensors
 from manifest_common import ToolError, UsageError
@@ -70,15 +71,17 @@ class Policy:
         return Format("fp16" if kind == "fp16" else "int8", matrix.shape[1])
 
     def require_group_fits(self, formats: Mapping[Matrix, Format]) -> None:
-        """A package that is mostly int8 must not be labelled int4."""
+        """A package that is mostly int8 must not be labelled int4, nor a table asked to be so."""
         wanted = [m for m in formats if self._wanted(m, _own_format(m)) == "int4"]
         missed = sum(math.prod(m.shape) for m in wanted if formats[m].kind != "int4")
-        if 2 * missed > sum(math.prod(m.shape) for m in wanted):
+        tables = self.asked_tables and any(m.is_table and formats[m].kind != "int4" for m in wanted)
+        if tables or 2 * missed > sum(math.prod(m.shape) for m in wanted):
             common = math.gcd(*(m.shape[1] for m in wanted))
             sizes = [size for size in range(2, 257) if common % size == 0][-4:]
             raise ToolError(
                 f"groups of {self.group_size or DEFAULT_GROUP_SIZE} do not divide the width of "
-                f"most weights; --group-size values that do: {', '.join(map(str, sizes)) or 'none'}"
+                f"{'the table' if tables else 'most weights'}; "
+                f"--group-size values that do: {', '.join(map(str, sizes)) or 'none'}"
             )
 
     def notices(self, formats: Mapping[Matrix, Format]) -> Iterator[str]:
@@ -110,6 +113,7 @@ class Conversion:
 
     def __init__(self, matrix: Matrix, target: Format) -> None:
         self.matrix, self.target = matrix, target
+        self.calibrated: StoredMatrix | None = None  # int4 that stands in for plain rounding
         self.rounded_scales = False
         self.squared_error = self.squared_size = 0.0
         self._scales: list[NDArray[Any]] = []
@@ -135,16 +139,19 @@ class Conversion:
                 scales = stored.astype(np.float16)
                 self.rounded_scales |= not np.array_equal(scales, stored)
             else:
-                values, scales, zeros = self._round(matrix.floats(rows))
+                values, scales, zeros = self._round(rows)
             self._scales.append(scales)
             if self.has_zeros and zeros is not None:
                 self._zeros.append(zeros)
             yield values
 
-    def _round(self, floats: Floats) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
+    def _round(self, rows: slice) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
         values: NDArray[Any]
-        zeros = None
-        if self.target.kind == "int8":
+        floats, zeros = self.matrix.floats(rows), None
+        if given := self.calibrated:
+            values, zeros = given.integers(rows), given.zeros(rows)
+            scales = given.scales(rows).astype(np.float16)
+        elif self.target.kind == "int8":
             values, scales = round_int8(floats)
         else:
             values, scales, zeros = round_int4(floats, self.target.group)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 
+import coreml_run
 from ckpt_run.tokenizer.loading import ModelTokenizer, SpecialIds
 from coreml_export_llm.network.measuring import unscaled
 from coreml_export_llm.options import DEFAULT_MAX_KL, ExportOptions
@@ -13,10 +15,10 @@ from coreml_export_llm.program import memory
 from coreml_export_llm.program.assembly import Program, build_program
 from coreml_export_llm.program.compression import Policy
 from coreml_export_llm.program.interfaces import Signature, choose_signature
-from coreml_export_llm.source import samples
+from coreml_export_llm.source import decoding, samples
 from coreml_export_llm.source.architecture import Architecture, read_architecture
 from coreml_export_llm.source.tensors import Tensors
-from manifest_common import Checkpoint, ToolError, open_checkpoint, read_rows
+from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
@@ -35,8 +37,8 @@ class Plan:
     signature: Signature
     policy: Policy
     tokenizer: ModelTokenizer
-    fingerprint: str
     special: SpecialIds
+    settings: decoding.Settings
     program: Program
 
     @property
@@ -56,14 +58,16 @@ class Plan:
 
     def rows_to_check(self, tokens: int | None, data: Rows | None) -> list[list[int]]:
         if data is not None:
-            data.require_model(self.arch.vocab, self.fingerprint)
+            data.require_model(self.arch.vocab, self.tokenizer.fingerprint)
         return samples.verification_rows(
             self.tokenizer.backend, self.arch, self.signature.context, tokens, data
         )
 
-    def verification_memory(self, rows: list[list[int]]) -> int:
-        longest, total = max(map(len, rows)), sum(map(len, rows))
-        return memory.to_verify(self.arch, self.signature, self.parameters, longest, total)
+    def verification_memory(self, rows: list[list[int]], data: Rows | None) -> int:
+        """The total takes whole rows of ``data``, up to the context."""
+        lengths = chain(map(len, rows), (sum(row.attention_mask) for row in data or ()))
+        longest = min(max(lengths), self.signature.context)
+        return memory.to_verify(self.arch, self.signature, self.parameters, longest)
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,12 @@ class Estimate:
     verification_memory_bytes: int
 
 
+def require_usable(options: ExportOptions, data: object) -> None:
+    coreml_run.check_backend(options.backend, compute_units=options.compute_units)
+    if data is not None and not options.verify:
+        raise UsageError("--data has no effect with --no-verify")
+
+
 def read_model(source: ModelSource, options: ExportOptions) -> tuple[Architecture, Signature]:
     """All that the config alone can refuse, so that it comes before a download of the weights."""
     config = source.require_config()
@@ -96,7 +106,7 @@ def read_model(source: ModelSource, options: ExportOptions) -> tuple[Architectur
 
 def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
     arch, signature = read_model(source, options)
-    tokenizer = ModelTokenizer(source)
+    tokenizer, settings = ModelTokenizer(source), decoding.read_settings(source, arch.vocab)
     checkpoint = open_checkpoint(source)
     checkpoint.require_no_extra_weights()
     tensors = Tensors(checkpoint, arch)
@@ -110,18 +120,9 @@ def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
         console.note(
             "int4 needs iOS 18 or macOS 15, so the package's target is raised from iOS 17."
         )
-    if signature.interface == "swift-transformers" and (
-        switch := arch.rope_switch(signature.context)
-    ):
-        console.warn(
-            f"LongRoPE needs the text fed again once it passes {switch} tokens, which "
-            f"swift-transformers does not do; --context {switch} avoids that"
-        )
-    if unused := tensors.unused():
-        console.warn(
-            f"{len(unused)} stored tensors, such as {unused[0]}, are not in the model that "
-            f"{CONFIG} describes; like transformers, export leaves them out"
-        )
+    tensors.require_all_used()
+    if refused := decoding.refused(settings):
+        console.note(f"The bundle records {refused[0]}, a way of decoding that `generate` refuses.")
     return Plan(
         checkpoint,
         arch,
@@ -129,8 +130,8 @@ def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
         signature,
         policy,
         tokenizer,
-        tokenizer.fingerprint,
         tokenizer.special_ids(arch.vocab),
+        settings,
         program,
     )
 
@@ -145,9 +146,11 @@ def estimate(
     """The sizes and memory of an export, without writing anything."""
     options = options or ExportOptions()
     one_stdin(model, data)
+    require_usable(options, data)
     rows = None if data is None else read_rows(data, "evaluation")
     plan = make_plan(locate_model(model, revision), options)
     signature = plan.signature
+    checked = plan.rows_to_check(options.verify_tokens, rows) if options.verify else []
     return Estimate(
         architecture=plan.arch.model_type,
         interface=signature.interface,
@@ -160,9 +163,7 @@ def estimate(
         kv_cache_bytes=signature.state_bytes("keyCache", "valueCache"),
         recurrent_state_bytes=signature.state_bytes("convState", "recurrentState"),
         export_memory_bytes=memory.to_export(plan.arch, signature),
-        verification_memory_bytes=plan.verification_memory(
-            plan.rows_to_check(options.verify_tokens, rows)
-        ),
+        verification_memory_bytes=plan.verification_memory(checked, rows) if checked else 0,
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from coreml_export_llm.network.sequence import DELTA_CHUNK, Cached, Padded, SwiftCached
-from coreml_export_llm.options import DEFAULT_CONTEXT, ExportOptions, Interface
+from coreml_export_llm.options import DEFAULT_CONTEXT, MIN_CONTEXT, ExportOptions, Interface
 from coreml_export_llm.source.architecture import Architecture
 from manifest_common import ToolError
 
@@ -45,6 +45,13 @@ def choose_signature(arch: Architecture, options: ExportOptions) -> Signature:
             f"--context {context} is past the model's max_position_embeddings of "
             f"{arch.max_positions}; choose a shorter one"
         )
+    if interface == "swift-transformers" and (switch := arch.rope_switch(context)):
+        if options.context or switch < MIN_CONTEXT:
+            raise ToolError(
+                f"LongRoPE needs the text fed again once it passes {switch} tokens, which "
+                f"swift-transformers does not do; use --context {switch}, or another --interface"
+            )
+        context = switch
     if interface == "logits":
         fixed = ("int32", (1, context))
         inputs = {"input_ids": fixed, "attention_mask": fixed}

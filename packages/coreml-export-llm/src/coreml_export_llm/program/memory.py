@@ -6,12 +6,14 @@ from pathlib import Path
 
 import psutil
 
+from ckpt_run.measuring.fidelity import SLAB_POSITIONS
 from coreml_export_llm.program.interfaces import Signature
 from coreml_export_llm.source.architecture import Architecture
 from manifest_common import ToolError
 from manifest_common.disk.sizes import format_size
 
 _MIB = 2**20
+_HELD_WHOLE = 768 * _MIB
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -22,23 +24,17 @@ def to_export(arch: Architecture, signature: Signature) -> int:
     return 130 * _MIB + 2 * _MIB * len(arch.layers) + 1000 * arch.vocab + tables + transposed
 
 
-def to_verify(
-    arch: Architecture, signature: Signature, parameters: int, longest: int, total: int
-) -> int:
-    """The reference and the package each take 4 bytes a parameter, one after the other."""
+def to_verify(arch: Architecture, signature: Signature, parameters: int, longest: int) -> int:
+    """A small model is held whole, and a large one a layer at a time. Logits come in slabs."""
+    layer = 4 * arch.hidden * (3 * arch.mlp + 4 * arch.heads * arch.head_dim)
+    whole = 4 * parameters
+    weights = 3 * whole if whole <= _HELD_WHOLE else 2 * layer
     positions = signature.context if signature.interface == "logits" else longest
-    one_call = 12 * positions * (arch.vocab + arch.heads * positions)
-    states = 2 * signature.state_bytes(*signature.states)
-    # While a float32 copy is made, the 16-bit weights that it comes from are mapped as well.
-    weights = 6 * parameters
-    return (
-        to_export(arch, signature)
-        + 450 * _MIB
-        + weights
-        + states
-        + one_call
-        + 4 * total * arch.vocab
-    )
+    one_call = 12 * positions * (2 * arch.mlp + arch.heads * positions)
+    # Only the part of a state that a row reaches takes memory.
+    states = 2 * signature.state_bytes(*signature.states) * longest // signature.context
+    slabs = 3 * 4 * SLAB_POSITIONS * arch.vocab
+    return to_export(arch, signature) + 450 * _MIB + weights + one_call + states + slabs
 
 
 def available() -> int:
@@ -53,5 +49,5 @@ def require(needed: int) -> None:
         raise ToolError(
             f"checking the package against transformers in float32 needs about "
             f"{format_size(needed)} of memory, and {format_size(free)} is available; "
-            "pass --no-verify, or check fewer tokens with --verify-tokens"
+            "pass --no-verify, or check shorter rows"
         )

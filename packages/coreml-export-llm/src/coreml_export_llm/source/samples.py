@@ -15,7 +15,7 @@ from manifest_common.artifacts.rows import Rows
 MAX_VERIFY_ROWS = 64
 _VERIFY_TOKENS = 256
 _PAST_THRESHOLD = 32
-_MAX_THRESHOLD = 1024  # the logits of a longer row take gigabytes
+_MAX_THRESHOLD = 1024  # attention over a longer row would take most of the check's time
 _PROBE_TOKENS = 48
 _MAX_CALIBRATION_ROWS, _MAX_CALIBRATION_TOKENS = 16, 256
 
@@ -37,7 +37,7 @@ def probe_rows(
     """The largest activations sit on the first token and on delimiters, so a few tokens do."""
     rows = [built_in_row(tokenizer, width, min(_PROBE_TOKENS, context))]
     if calib is not None:
-        rows += _spread(calib, _MAX_CALIBRATION_ROWS, min(_MAX_CALIBRATION_TOKENS, context))
+        rows += _some(calib, _MAX_CALIBRATION_ROWS, min(_MAX_CALIBRATION_TOKENS, context))
     return rows
 
 
@@ -50,7 +50,7 @@ def thresholds(arch: Architecture, context: int) -> list[int]:
 def verification_rows(
     tokenizer: Tokenizer, arch: Architecture, context: int, tokens: int | None, data: Rows | None
 ) -> list[list[int]]:
-    rows = [] if data is None else _spread(data, MAX_VERIFY_ROWS, min(tokens or context, context))
+    rows = [] if data is None else _some(data, MAX_VERIFY_ROWS, min(tokens or context, context))
     if all(len(row) < MIN_CONTEXT for row in rows):  # too short to check decoding on
         past = (n + _PAST_THRESHOLD for n in thresholds(arch, context) if n <= _MAX_THRESHOLD)
         length = tokens or max([_VERIFY_TOKENS, *past])
@@ -58,7 +58,11 @@ def verification_rows(
     return rows
 
 
-def _spread(rows: Rows, count: int, length: int) -> list[list[int]]:
-    """Evenly spaced, since files are often sorted."""
-    count = min(count, len(rows))
-    return [rows[i * len(rows) // count].unpadded().input_ids[:length] for i in range(count)]
+def spread(size: int, count: int) -> list[int]:
+    """Up to ``count`` row numbers, evenly spaced, since files are often sorted."""
+    count = min(count, size)
+    return [i * size // count for i in range(count)]
+
+
+def _some(rows: Rows, count: int, length: int) -> list[list[int]]:
+    return [rows[index].unpadded().input_ids[:length] for index in spread(len(rows), count)]

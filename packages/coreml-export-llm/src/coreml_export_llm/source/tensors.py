@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from ckpt_run import weights
-from ckpt_run.format.records import quantized_weights
+from ckpt_run.format.records import quantized_weights, some
 from ckpt_run.weights import FLOAT_TYPES, Floats, read_floats, read_raw
 from coreml_export_llm.source.architecture import Architecture
 from manifest_common import Checkpoint, ToolError
@@ -26,9 +26,10 @@ _PREFIXES = (
     "",
 )
 _HEADS = ("lm_head", "language_model.lm_head")
-# Buffers that older checkpoints stored, and the parts of a model that are not its text decoder.
+# Buffers that older checkpoints stored, the towers for other media, and layers that only draft.
 _UNNEEDED = re.compile(
-    r"inv_freq$|\.attn\.(masked_)?bias$|(^|\.)(lm_head|mtp|visual|vision_\w+|multi_modal_\w+)\."
+    r"(inv_freq|(cos|sin)_cached|position_ids|_extra_state|\.attn\.(masked_)?bias)$"
+    r"|(^|\.)(mtp|visual|vision_\w+|multi_modal_\w+)\."
 )
 
 
@@ -59,10 +60,19 @@ class Tensors:
         self._arch, self._source = arch, checkpoint.source.name
         self.matrices: dict[str, Matrix] = {}
         self.arrays: dict[str, TensorInfo] = {}
-        table = arch.family.names.table
-        prefix = next((p for p in _PREFIXES if self._has(p + table)), None)
+        self._copies: list[Matrix] = []
+        names = arch.family.names
+        marks = (names.table, names.final_norm)
+        prefix = next((p for mark in marks for p in _PREFIXES if self._has(p + mark)), None)
         if prefix is None:
-            raise ToolError(f"{self._source} has no {table}.weight, so it is no {arch.model_type}")
+            end = f"{names.table}.weight"
+            if found := next((name for name in self._stored if name.endswith(f".{end}")), None):
+                raise ToolError(
+                    f"{self._source} stores its tensors under the prefix "
+                    f"{found.removesuffix(end)!r}, which transformers does not load; "
+                    "save the model again without the wrapper that added it"
+                )
+            raise ToolError(f"{self._source} has no {end}, so it is no {arch.model_type}")
         self.prefix = prefix
 
     def _has(self, module: str) -> bool:
@@ -70,18 +80,21 @@ class Tensors:
 
     @cached_property
     def table(self) -> Matrix:
-        return self._table(self.prefix + self._arch.family.names.table)
+        module = self.prefix + self._arch.family.names.table
+        # A tied table may be stored under either of its names.
+        names = (module, *_HEADS) if self._arch.tied else ()
+        return self._table(next(filter(self._has, names), module))
 
     @cached_property
     def head(self) -> Matrix:
         """The table itself when tied, so that it is stored, and quantized, once."""
         module = next(filter(self._has, _HEADS), None)
-        if module is None and self._arch.tied:
+        if self._arch.tied and module in (None, self.table.name):
             return self.table
         head = self._table(module or _HEADS[0])
         # As in transformers, a stored head that differs from the table wins over the config.
         if self._arch.tied and _same(head, self.table):
-            del self.matrices[head.name]
+            self._copies.append(self.matrices.pop(head.name))
             return self.table
         return head
 
@@ -120,11 +133,26 @@ class Tensors:
         tables = (self.prefix + self._arch.family.names.table, *_HEADS)
         return {m.stored for module, m in self._quantized.items() if module not in tables}
 
-    def unused(self) -> list[str]:
-        """Stored tensors that the decoder did not ask for, though they look like its own."""
-        parts = (part for m in self.matrices.values() for part in (m.data, m.scale, m.zero))
+    def require_all_used(self) -> None:
+        """Refuse stored tensors that the decoder did not ask for: they may well be trained."""
+        matrices = (*self.matrices.values(), *self._copies)
+        parts = (part for m in matrices for part in (m.data, m.scale, m.zero))
         used = {part.name for part in parts if part} | self.arrays.keys()
-        return sorted(n for n in self._stored if n not in used and not _UNNEEDED.search(n))
+        unused = sorted(n for n in self._stored if n not in used and not _UNNEEDED.search(n))
+        layer = re.compile(
+            rf"{re.escape(self.prefix + self._arch.family.names.layers)}\.(\d{{1,9}})\."
+        )
+        depth = len(self._arch.layers)
+        if extra := [n for n in unused if not ((at := layer.match(n)) and int(at[1]) >= depth)]:
+            raise ToolError(
+                f"{self._source} holds {some(extra)}, for which config.json has no place, so the "
+                "package would lack that; correct the config, or save the model without it"
+            )
+        if unused:
+            console.warn(
+                f"{len(unused)} stored tensors, such as {unused[0]}, are past the {depth} layers "
+                "of config.json; like transformers, export leaves them out"
+            )
 
 
 def _require_shape(name: str, found: tuple[int, ...], shape: tuple[int, ...]) -> None:

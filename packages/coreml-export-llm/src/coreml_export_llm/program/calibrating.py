@@ -1,0 +1,46 @@
+"""int4 rounded so that its errors cancel on calibration rows, in place of plain rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from ckpt_run.weights import Matrix
+from coreml_export_llm.program.compression import Conversion
+from coreml_export_llm.program.export_plan import Plan
+from manifest_common import Row, ToolError
+from manifest_common.artifacts.rows import Rows
+from manifest_common.model.headers import TensorInfo
+
+_PARTS = {"qdata": "U8", "scale": "F16", "zero_point": "U8"}
+
+
+def to_calibrate(conversions: Sequence[Conversion]) -> dict[str, Conversion]:
+    """The layers' matrices that export itself rounds to int4, by stored name."""
+    return {
+        f"{c.matrix.name}.weight": c
+        for c in conversions
+        if c.target.kind == "int4" and not (c.target.exact or c.matrix.is_table)
+    }
+
+
+def calibrate(plan: Plan, rows: Rows, spool: IO[bytes]) -> None:
+    """Give each conversion its integers. They wait in ``spool``, a named file, until written."""
+    from ckpt_run.rounding.calibration import calibrate_int4
+
+    wanted, most = to_calibrate(plan.program.conversions), plan.arch.max_positions
+    cut = (row.unpadded().input_ids[:most] for row in rows)
+    fitted = [Row(ids, [1] * len(ids)) for ids in cut]
+    (group,) = {conversion.target.group for conversion in wanted.values()}
+    if any(conversion.matrix.shape[1] % 2 for conversion in wanted.values()):
+        raise ToolError("int4 with --calib needs matrices of even width; drop --calib")
+    for key, parts in calibrate_int4(plan.checkpoint, fitted, wanted, group, task="causal"):
+        stored = []
+        for part, dtype in _PARTS.items():
+            values = parts[part].numpy()
+            stored.append(TensorInfo(key, dtype, values.shape, Path(spool.name), spool.tell()))
+            spool.write(values.tobytes())
+        data, scale, zero = stored
+        wanted[key].calibrated = Matrix(key, wanted[key].matrix.shape, data, "int4", scale, zero)
+    spool.flush()
