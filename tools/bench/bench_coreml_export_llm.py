@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import LM, MIB, Bench, Result, Run, main, measure
+from harness import LM, MIB, Bench, Result, Run, main, measure, write_rows
 
 import coreml_run
 from coreml_export_llm import ExportOptions, export
@@ -156,15 +156,17 @@ def compression_speed(bench: Bench) -> Iterator[Result]:
             )
 
 
-def write_large_model(folder: Path) -> None:
-    """A Llama of 1.4 billion parameters in bfloat16: one block of noise, repeated."""
-    hidden, mlp, layers, vocab = 2048, 5632, 30, 49152
+def write_large_model(
+    folder: Path, hidden: int, mlp: int, layers: int, vocab: int, kv: int, tied: bool = True
+) -> Path:
+    """A Llama in bfloat16 with SmolLM2's tokenizer: one block of noise, repeated."""
     shapes = {"model.embed_tokens": (vocab, hidden), "model.norm": (hidden,)}
+    shapes |= {} if tied else {"lm_head": (vocab, hidden)}
     layer = {
         "input_layernorm": (hidden,),
         "post_attention_layernorm": (hidden,),
         **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (hidden, hidden)),
-        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (256, hidden)),
+        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (kv, hidden)),
         **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (mlp, hidden)),
         "mlp.down_proj": (hidden, mlp),
     }
@@ -184,14 +186,17 @@ def write_large_model(folder: Path) -> None:
     source = locate_model(LM).folder
     config = json.loads((source / "config.json").read_text())
     config |= {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers}
-    config |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 64}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 32 * kv // hidden}
+    config |= {"head_dim": hidden // 32, "vocab_size": vocab, "tie_word_embeddings": tied}
     (folder / "config.json").write_text(json.dumps(config))
-    shutil.copyfile(source / "tokenizer.json", folder / "tokenizer.json")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(source / name, folder / name)
+    return folder
 
 
 def memory(bench: Bench) -> Iterator[Result]:
     large, bundle = bench.work / "large", bench.work / "bundle"
-    write_large_model(large)
+    write_large_model(large, 2048, 5632, 30, 49152, 256)
     for name, model in (("SmolLM2", LM), ("synthetic", large)):
         for weights in ("fp16", "int4"):
             run, results = run_export(model, bundle, "--weights", weights)
@@ -204,6 +209,117 @@ def memory(bench: Bench) -> Iterator[Result]:
             )
     shutil.rmtree(large)
     shutil.rmtree(bundle)
+
+
+def checked_export(bench: Bench, model: object, *flags: object) -> tuple[Run, dict[str, Any]]:
+    """The installed command with its check and the total, on an empty cache."""
+    cache = bench.work / "cache"
+    shutil.rmtree(cache, ignore_errors=True)
+    export = ["coreml-export-llm", "export", model, "-o", bench.work / "checked", "--no-compile"]
+    run = measure(["env", f"COREFIT_CACHE={cache}", *export, *flags])
+    shutil.rmtree(bench.work / "checked")
+    results = json.loads(run.stdout)["results"]
+    if "kl" not in results["total"]:
+        sys.exit(f"error: the total was not measured: {results['total']['skipped']}")
+    return run, results
+
+
+def checked_peak(bench: Bench, model: Path, *flags: object) -> tuple[float, str]:
+    run, results = checked_export(bench, model, *flags)
+    peak, tokens = run.peak_bytes / MIB, results["total"]["tokens"]
+    return peak, f"{results['parameters']:,} parameters, {tokens:,} tokens, {run.seconds:.0f} s"
+
+
+def check_memory(bench: Bench) -> Iterator[Result]:
+    """The shape of Llama 3.2 1B."""
+    folder = bench.work / "large"
+    fifth, _ = checked_peak(bench, write_large_model(folder, 2048, 8192, 3, 128256, 512))
+    whole, detail = checked_peak(bench, write_large_model(folder, 2048, 8192, 16, 128256, 512))
+    yield Result("1 B: peak MiB", whole, at_most=2048, detail=detail)
+    yield Result("16 layers / 3", whole / fifth, at_most=1.2, detail=f"{fifth:.0f} MiB with 3")
+    few, many = (
+        checked_peak(bench, folder, "--data", bench.lm_rows("test", count))[0] for count in (2, 20)
+    )
+    yield Result("20 rows / 2", many / few, at_most=1.15, detail=f"{many:.0f} and {few:.0f} MiB")
+    shutil.rmtree(folder)
+
+
+def check_memory_8b(bench: Bench) -> Iterator[Result]:
+    """The shape of Llama 3.1 8B. The model and its bundle take 32 GB of disk."""
+    folder = write_large_model(bench.work / "large", 4096, 14336, 32, 128256, 1024, tied=False)
+    peak, detail = checked_peak(bench, folder)
+    shutil.rmtree(folder)
+    yield Result("8 B: peak MiB", peak, at_most=4096, detail=detail)
+
+
+# Prints the seconds of one float32 pass over so many tokens, in rows of 128, less all loading.
+FORWARD = """
+import sys, time, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+rows = torch.randint(model.config.vocab_size, (int(sys.argv[2]),)).split(128)
+with torch.inference_mode():
+    model(rows[0][None], use_cache=False)
+    start = time.perf_counter()
+    for row in rows:
+        model(row[None], use_cache=False)
+print(time.perf_counter() - start)
+"""
+
+
+def check_speed(bench: Bench) -> Iterator[Result]:
+    folder = locate_model(LM).folder
+    unchecked = min(run_export(folder, bench.work / "bundle")[0].seconds for _ in range(2))
+    run, results = checked_export(bench, folder)
+    own = sum(phase["tokens"] for phase in results["fidelity"]["phases"].values())
+    tokens = own + results["total"]["tokens"]
+    forward = float(measure([sys.executable, "-c", FORWARD, folder, tokens]).stdout)
+    yield Result(
+        "checked / (--no-verify + two passes)",
+        run.seconds / (unchecked + 2 * forward),
+        at_most=1.5,
+        detail=f"{run.seconds:.1f} s; {unchecked:.1f} s, and {forward:.1f} s for {tokens:,} tokens",
+    )
+
+
+def total(bench: Bench) -> Iterator[Result]:
+    """Three layers dropped, calibrated int4, export."""
+    import torch
+
+    cut, small, calib = bench.work / "cut", bench.work / "cut-int4", bench.lm_rows("valid", 32)
+    lifted = ("--max-total-kl", "none")
+    if not small.exists():
+        measure(["ckpt-prune", "prune", LM, "--drop", 3, "--calib", calib, "-o", cut, *lifted])
+        flags = ["--type", "int4-weight-only", "--group-size", 32, "--calib", calib, *lifted]
+        measure(["torchao-ckpt", "quantize", cut, "-o", small, *flags])
+    chats = chat_rows(bench)
+    data = write_rows(bench.work / "chats.jsonl", chats)
+    shown, on_data = (
+        checked_export(bench, small, *lifted, *flags)[1]["total"]
+        for flags in ((), ("--data", data))
+    )
+    run_export(small, bench.work / "bundle")
+    package, each = coreml_run.load(bench.work / "bundle"), []
+    for row, logits in zip(chats, reference(bench, chats, 192), strict=True):
+        sides = (logits, coreml_run.Session(package).feed(row))
+        p, q = (torch.tensor(np.array(side)).double().log_softmax(-1) for side in sides)
+        each.append(float((p.exp() * (p - q)).sum(-1).mean()))
+    true = float(np.mean(each))
+    detail = f"{shown['kl']:.3f} on {shown['worst']}, against {true:.3f}"
+    yield Result("shown / Chat protocol", shown["kl"] / true, 2, 0.5, detail)
+    yield Result("with --data / independent", on_data["kl"] / true, 1.03, 0.97)
+
+
+def chat_rows(bench: Bench) -> list[list[int]]:
+    """Chat protocol: the last 16 conversations that open differently, cut to 192 tokens."""
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(locate_model(LM).folder)
+    chats: dict[str, Any] = {}
+    with bench.file("oasst-en-chat.jsonl").open(encoding="utf-8") as file:
+        for messages in (json.loads(line)["messages"] for line in file):
+            chats.setdefault(messages[0]["content"], messages)
+    rows = (tokenizer.apply_chat_template(chat)["input_ids"] for chat in chats.values())
+    return [row[:192] for row in rows if len(row) >= 192][-16:]
 
 
 def compression(bench: Bench) -> Iterator[Result]:
@@ -242,7 +358,10 @@ def families(bench: Bench) -> Iterator[Result]:
     import export_models
 
     def worst(model: str | Path, interfaces: tuple[Any, ...]) -> float:
-        options = (ExportOptions(i, 256, compile=False, max_kl=1e9) for i in interfaces)
+        options = (
+            ExportOptions(i, 256, compile=False, max_kl=1e9, max_total_kl="none")
+            for i in interfaces
+        )
         manifests = (export(model, bench.work / "bundle", o, force=True) for o in options)
         return max(manifest.results["fidelity"]["kl"] for manifest in manifests)
 
@@ -260,6 +379,10 @@ if __name__ == "__main__":
         long_context,
         speed,
         memory,
+        check_memory,
+        check_memory_8b,
+        check_speed,
+        total,
         compression,
         compression_speed,
         calibrated,
