@@ -41,7 +41,7 @@ def open_stack(anatomy: Anatomy, device: str, dtype: str) -> Stack:
         if len(stack.paths) != anatomy.depth:
             raise NotAStack(f"{anatomy.family} runs {len(stack.paths)} of {anatomy.depth} layers")
     except NotAStack as error:
-        raise NotAStack(f"{error}, so they cannot be scored; go without --calib") from None
+        raise NotAStack(f"{error}, so they cannot be scored or repaired") from None
     return stack
 
 

@@ -4,6 +4,7 @@ A block is loaded on entry, and the one before it is freed. A large table is rea
 a call needs. Whatever is not loaded holds NaN, so that no use of it can go unnoticed.
 """
 
+import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -146,7 +147,7 @@ class StreamedModel:
             old = getattr(module, leaf)
             if key not in shared:
                 value = self._replaced[name] if name in self._replaced else self._stored.read(key)
-                shared[key] = value.to(self.device, old.dtype, copy=True)
+                shared[key] = _copy(value, self.device, old.dtype)
             new = shared[key]
             setattr(module, leaf, _frozen(new) if isinstance(old, nn.Parameter) else new)
         if keys := [key for key, name in self._rearranged.items() if wanted(name)]:
@@ -179,6 +180,14 @@ class StreamedModel:
             rows = slice(start, start + step)
             logits[..., rows] = nn.functional.linear(x, self._stored.read(key, [rows]).to(x))
         return logits if head.bias is None else logits.add_(head.bias)
+
+
+def _copy(value: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A large weight gets pages of its own. Freed into the heap, each block's could stay there."""
+    if device.type != "cpu" or value.numel() < 2**16:
+        return value.to(device, dtype, copy=True)
+    pages = mmap.mmap(-1, value.numel() * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype).view(value.shape).copy_(value)
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:
