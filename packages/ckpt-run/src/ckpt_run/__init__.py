@@ -8,5 +8,7 @@ if TYPE_CHECKING:
     from ckpt_run.measuring.comparison import compare_checkpoints as compare_checkpoints
     from ckpt_run.measuring.fidelity import Fidelity as Fidelity
     from ckpt_run.measuring.reference import Reference as Reference
+    from ckpt_run.sampling.rows import sample as sample
+    from ckpt_run.sampling.rows import sample_rows as sample_rows
 
 __all__, __getattr__ = lazy_exports(__name__)

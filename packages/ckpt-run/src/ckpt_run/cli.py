@@ -1,5 +1,6 @@
 """The command line. It parses and prints; the work is in the library."""
 
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 from ckpt_run.flags import (
     Data,
     Device,
+    Force,
     Json,
     MaxKl,
     MinCosine,
@@ -16,11 +18,12 @@ from ckpt_run.flags import (
     bar,
     print_measured,
 )
-from manifest_common.terminal import command
+from ckpt_run.sampling import rows
+from manifest_common import UsageError, open_checkpoint
+from manifest_common.terminal import command, console
 
 _EXAMPLE = "ckpt-run compare MODEL int4 --data eval.jsonl --max-kl 0.1"
 app = typer.Typer(**command.app_settings("Run a checkpoint, and measure it.", _EXAMPLE))
-app.callback()(lambda: None)  # keeps a lone command's name on the command line
 
 
 @app.command(epilog=command.examples(_EXAMPLE))
@@ -41,6 +44,42 @@ def compare(
 
     found = compare_checkpoints(model, candidate, data, device=device, revision=revision)
     print_measured(found.to_dict(), found.checks(max_kl, min_cosine), as_json)
+
+
+@app.command(epilog=command.examples("ckpt-run sample MODEL --samples 64 -o calib.jsonl"))
+def sample(
+    model: Model,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")
+    ] = None,
+    samples: Annotated[int, typer.Option(metavar="N", help="How many rows.")] = rows.SAMPLES,
+    seq_len: Annotated[
+        int | None, typer.Option(metavar="N", help=f"Tokens in a row. Default: {rows.SEQ_LEN}.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same rows.")] = 0,
+    device: Device = "cpu",
+    revision: Revision = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Have a causal language model write its own calibration rows: chats and plain text."""
+    if output is None or output == "-":
+        if force:
+            raise UsageError("--force replaces a file; name one with -o")
+        checkpoint = open_checkpoint(model, revision)
+        sys.stdout.writelines(rows.sampled_lines(checkpoint, samples, seq_len, seed, device))
+        return
+    manifest = rows.sample(
+        model,
+        output,
+        samples=samples,
+        seq_len=seq_len,
+        seed=seed,
+        device=device,
+        revision=revision,
+        force=force,
+    )
+    console.print_manifest(manifest, {k: manifest.results[k] for k in ("rows", "tokens")}, as_json)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

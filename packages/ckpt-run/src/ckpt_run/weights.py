@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpt_run.format.palette_values import PaletteValues
 from ckpt_run.format.records import QuantizedWeight
 from manifest_common import Checkpoint, ToolError
 from manifest_common.model.headers import DTYPE_BITS, TensorInfo
@@ -128,3 +129,11 @@ class Matrix:
             groups -= zeros[..., None]
         groups *= self.scales(rows)[..., None]
         return groups.reshape(values.shape)
+
+
+def palette_values(checkpoint: Checkpoint, weight: QuantizedWeight) -> PaletteValues:
+    assert weight.palette is not None
+    parts = {part: checkpoint.tensors[name] for part, name in weight.parts.items()}
+    return PaletteValues(
+        weight.name, weight.palette, lambda part, rows: read_raw(parts[part], rows)
+    )

@@ -30,7 +30,7 @@ def test_each_block_calibrates_on_what_the_real_model_feeds_it(family, tmp_path,
         return solve(weights, hessian, group_size)
 
     monkeypatch.setattr(calibration, "_solve", spy)
-    monkeypatch.setattr(calibration, "_STRIP_ROWS", 48)
+    monkeypatch.setattr("ckpt_run.rounding.feedback._STRIP_ROWS", 48)
     results = quantize_checkpoint(source, tmp_path / "out", INT4, calib=rows).results
     assert results["quantization"]["algorithm"] == "gptq"
     assert all("visual" in name for name in results["uncalibrated"])

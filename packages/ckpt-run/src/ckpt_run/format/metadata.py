@@ -45,6 +45,7 @@ class QuantizationInfo:
     algorithm: str | None = None
     activation_value_lb: float | None = None
     embeddings: str | None = None
+    target: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}

@@ -19,10 +19,13 @@ from ckpt_run.format.errors import (
     UnsupportedTypeError,
 )
 from ckpt_run.format.metadata import QuantizationInfo, json_value
+from ckpt_run.format.palettes import PaletteLayout
 from ckpt_run.format.schemes import (
     GROUP_SIZES,
     INT4,
     INT8_TENSOR,
+    PALETTE,
+    PALETTE_TENSOR,
     PORTABLE_TENSOR,
     TILE_PACKED_TENSOR,
     TYPES,
@@ -49,6 +52,7 @@ class QuantizedWeight:
     record: Record
     # part → the name that it is stored under
     parts: dict[str, str]
+    palette: PaletteLayout | None = None
 
     @property
     def dtype(self) -> str:
@@ -155,15 +159,28 @@ def _read_weight(
         raise MissingTensorsError(f"{name} is incomplete: {some(missing)} is absent")
     found = {part: tensors[stored] for part, stored in parts.items()}
     try:
-        scheme, shape = read_scheme(record, found["qdata"][1])
-        weight = QuantizedWeight(name, shape, scheme, record, parts)
-        expected = scheme.parts(shape)
-        blocks_fit = data["block_size"] == scheme.block_size(shape)
+        if tensor_class == PALETTE_TENSOR:
+            layout = PaletteLayout.from_record(record)
+            scheme, shape, expected, blocks_fit = (
+                Scheme(PALETTE),
+                layout.shape,
+                layout.parts(),
+                True,
+            )
+        else:
+            layout, (scheme, shape) = None, read_scheme(record, found["qdata"][1])
+            expected, blocks_fit = (
+                scheme.parts(shape),
+                data["block_size"] == scheme.block_size(shape),
+            )
+        weight = QuantizedWeight(name, shape, scheme, record, parts, layout)
         usable = blocks_fit and weight.dtype in header.COMPUTE_DTYPES and min(shape) > 0
-    except (KeyError, TypeError, ValueError, ZeroDivisionError):
+    except (LookupError, TypeError, ValueError, ZeroDivisionError):
         usable = False
     if not usable:
-        raise InvalidMetadataError(f"the record of {name} has no usable block_size, shape or dtype")
+        raise InvalidMetadataError(
+            f"the record of {name} has no usable block_size, tiers, shape or dtype"
+        )
     if tensor_class == INT8_TENSOR:
         # torchao 0.16 stores no zero point, and keeps the scale in the weight's dtype.
         expected = {part: spec for part, spec in expected.items() if part in {*found, "scale"}}

@@ -1,4 +1,4 @@
-"""The five quantization types, and the tensors that each stores for a weight."""
+"""The quantization types, and the tensors that each stores for a weight."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ from ckpt_run.format.errors import UnsupportedTypeError
 INT8_TENSOR = "Int8Tensor"
 FLOAT8_TENSOR = "Float8Tensor"
 PORTABLE_TENSOR = "PortableInt4Tensor"
+PALETTE_TENSOR = "PaletteTensor"
 TILE_PACKED_TENSOR = "Int4TilePackedTo4dTensor"
 
 GROUP_SIZES = (32, 64, 128, 256)
@@ -36,7 +37,9 @@ FLOAT8 = QuantType("float8-weight-only", "float8_weight_only", FLOAT8_TENSOR, Fa
 FLOAT8_DYNAMIC = QuantType(
     "float8-dynamic", "float8_dynamic_activation_float8_weight", FLOAT8_TENSOR, True, 0.1
 )
-TYPES = (INT8, INT8_DYNAMIC, INT4, FLOAT8, FLOAT8_DYNAMIC)
+# Error feedback moves error to where it does no harm, so this limit only catches a broken tensor.
+PALETTE = QuantType("palette", "palette", PALETTE_TENSOR, False, 1.0)
+TYPES = (INT8, INT8_DYNAMIC, INT4, FLOAT8, FLOAT8_DYNAMIC, PALETTE)
 
 
 def find_type(name: str) -> QuantType:

@@ -30,6 +30,8 @@ from manifest_common.model import facts
 from manifest_common.model.pooling import Pooling, read_pooling
 from manifest_common.terminal import console
 
+_WORTH_A_READ = 256  # positions
+
 
 def task_of(model: Any) -> Task:
     name = type(model).__name__
@@ -70,7 +72,7 @@ class Reference:
         self.streamed = StreamedModel(
             checkpoint, device, task="embed" if task == "hidden" else task
         )
-        self.model = self.streamed.model
+        self.model, self._small = self.streamed.model, self.streamed.keep
         require_token_input(self.model)
         self.task = task or task_of(self.model)
         self.gives_kl = self.task not in ("embed", "hidden")
@@ -130,6 +132,8 @@ class Reference:
         # A classifier with no pad token refuses more than one row at a time.
         alone = self.task == "classify" and getattr(self.model.config, "pad_token_id", None) is None
         groups = group_rows(rows, 1 if alone else BATCH_TOKENS)
+        # Reading the weights again costs little beside a large batch.
+        self.streamed.keep = self._small and starts[-1] < _WORTH_A_READ * len(groups)
         for group in console.track(groups, "Running the checkpoint"):
             inputs = model_inputs(rows, group, self.model)
             if self.task == "classify":
@@ -140,5 +144,6 @@ class Reference:
             for index, values in zip(group, states.float().cpu().numpy(), strict=True):
                 file.seek(starts[index] * 4 * values.shape[-1])
                 file.write(values.tobytes())
+        self.streamed.keep = False
         self.streamed.release()
         self.checkpoint.require_unchanged()

@@ -6,13 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ckpt_run.rounding.feedback import add_products, mirror
 from ckpt_run.rounding.int4 import gptq, restore_int4
 from ckpt_run.running.loading import StreamedModel
 from ckpt_run.running.stack import NotAStack, Stack
 from manifest_common import Checkpoint, Row, ToolError
 from manifest_common.terminal import console
-
-_STRIP_ROWS = 192
 
 
 @torch.no_grad()
@@ -78,15 +77,12 @@ def _hessians(
             width = tokens.shape[1]
             if (sharing := tuple(readers)) not in sums:
                 sums[sharing] = tokens.new_zeros(width, width)
-            # The matrix is symmetric, so strips along its upper half do.
-            for start in range(0, width, _STRIP_ROWS):
-                strip = slice(start, start + _STRIP_ROWS)
-                sums[sharing][strip, start:].addmm_(tokens[:, strip].T, tokens[:, start:])
+            add_products(sums[sharing], tokens)
         seen.clear()
     for hook in hooks:
         hook.remove()
     for total in sums.values():
-        total.triu_().add_(total.triu(1).T)
+        mirror(total)
 
     uses = [key for sharing in sums for key in sharing]
     if len(uses) == len(set(uses)):

@@ -13,6 +13,19 @@ from torch import Tensor
 Nearest = Callable[[int, Tensor], Tensor]
 
 _BATCH_COLUMNS = 64
+_STRIP_ROWS = 192
+
+
+def add_products(total: Tensor, tokens: Tensor) -> None:
+    """Add XᵀX of [tokens, K] inputs. It is symmetric, so strips along its upper half do."""
+    for start in range(0, len(total), _STRIP_ROWS):
+        strip = slice(start, start + _STRIP_ROWS)
+        total[strip, start:].addmm_(tokens[:, strip].T, tokens[:, start:])
+
+
+def mirror(total: Tensor) -> Tensor:
+    """Complete a sum that `add_products` made."""
+    return total.triu_().add_(total.triu(1).T)
 
 
 class Feedback:

@@ -43,7 +43,7 @@ class StreamedModel:
         keep: bool = True,
     ) -> None:
         self.checkpoint, self.device = checkpoint, torch.device(require_device(device, torch))
-        self._stored = StoredWeights(checkpoint, self.device)
+        self.stored = StoredWeights(checkpoint, self.device)
         self.skeleton = skeleton = Skeleton.of(checkpoint, task, dtype)
         self.model = model = skeleton.model
         base = model.base_model
@@ -52,27 +52,27 @@ class StreamedModel:
         unused = "$^"
         if self.body is not base:  # text alone runs no vision or audio tower
             unused = rf"^(?!{re.escape(paths[self.body])}\.){re.escape(paths[base])}"
-        skeleton.require_complete(self._stored.shapes, checkpoint.source.name, unused)
+        skeleton.require_complete(self.stored.shapes, checkpoint.source.name, unused)
         compute_buffers(model, self.device)
 
         self.blocks = {paths[block]: block for block in _blocks(self.body)}
         # The stored key of each tensor, and the keys that transformers has to rearrange.
-        self._keys: dict[str, str] = {}
+        self.keys: dict[str, str] = {}
         self._rearranged: dict[str, str] = {}
-        for key in self._stored.shapes:
+        for key in self.stored.shapes:
             if (name := skeleton.target(key)) and not re.search(unused, name):
                 if skeleton.rearranges(key):
                     self._rearranged[key] = name
                 else:
-                    self._keys = dict.fromkeys(skeleton.ties.get(name, ()), key) | self._keys
-                    self._keys[name] = key
+                    self.keys = dict.fromkeys(skeleton.ties.get(name, ()), key) | self.keys
+                    self.keys[name] = key
         self._replaced: dict[str, Tensor] = {}
         self._loaded: set[str] = set()
         room = RESIDENT_BYTES
         if self.device.type == "cuda":
             room = torch.cuda.mem_get_info(self.device)[0] // 4
         self._room = room * keep
-        self._keep = (
+        self.keep = (
             sum(p.nbytes for b in self.blocks.values() for p in b.parameters()) <= self._room
         )
         self._blank("")
@@ -85,9 +85,9 @@ class StreamedModel:
         tables = set()
         head = self.model.get_output_embeddings()
         for module, path in paths.items():
-            if (key := self._keys.get(name := f"{path}.weight")) is None:
+            if (key := self.keys.get(name := f"{path}.weight")) is None:
                 continue
-            if rounding := self._stored.input_rounding(key):
+            if rounding := self.stored.input_rounding(key):
                 module.register_forward_pre_hook(lambda _, args, f=rounding: (f(args[0]),))
             if name.startswith(inside) or module.get_parameter("weight").nbytes <= self._room // 4:
                 continue
@@ -110,12 +110,17 @@ class StreamedModel:
     def read(self, parameter: Tensor) -> Tensor:
         """The stored values of one of the model's parameters, loaded or not."""
         name = next(name for name, own in self.model.named_parameters() if own is parameter)
-        return self._stored.read(self._keys[name])
+        return self.stored.read(self.keys[name])
 
     def release(self) -> None:
-        """Free the loaded block, unless the model is small."""
-        while self._loaded and not self._keep:
+        """Free the loaded blocks, unless `keep` is set."""
+        while self._loaded and not self.keep:
             self._blank(self._loaded.pop())
+
+    def close(self) -> None:
+        """Free every weight now: the model and this object refer to each other."""
+        self._loaded.clear()
+        self._blank("")
 
     @contextmanager
     def replacing(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
@@ -141,17 +146,17 @@ class StreamedModel:
 
     def _fill(self, wanted: Callable[[str], bool]) -> None:
         shared: dict[str, Tensor] = {}
-        for name in filter(wanted, self._keys):
+        for name in filter(wanted, self.keys):
             path, _, leaf = name.rpartition(".")
-            module, key = self.model.get_submodule(path), self._keys[name]
+            module, key = self.model.get_submodule(path), self.keys[name]
             old = getattr(module, leaf)
             if key not in shared:
-                value = self._replaced[name] if name in self._replaced else self._stored.read(key)
+                value = self._replaced[name] if name in self._replaced else self.stored.read(key)
                 shared[key] = _copy(value, self.device, old.dtype)
             new = shared[key]
             setattr(module, leaf, _frozen(new) if isinstance(old, nn.Parameter) else new)
         if keys := [key for key, name in self._rearranged.items() if wanted(name)]:
-            self.skeleton.load({key: self._stored.read(key) for key in keys}, self.device)
+            self.skeleton.load({key: self.stored.read(key) for key in keys}, self.device)
 
     def _blank(self, path: str) -> None:
         for module in self.model.get_submodule(path).modules():
@@ -163,7 +168,7 @@ class StreamedModel:
         """The table's own forward, which may scale, on a table of just the rows in use."""
         used, places = ids.unique(return_inverse=True)
         rows = [
-            self._stored.read(key, [slice(index, index + 1) for index in part.tolist()])
+            self.stored.read(key, [slice(index, index + 1) for index in part.tolist()])
             for part in used.split(_GATHERED_ROWS)
         ]
         before = table.weight, table.padding_idx
@@ -178,7 +183,7 @@ class StreamedModel:
         step = max(1, _SLAB_VALUES // head.in_features)
         for start in range(0, head.out_features, step):
             rows = slice(start, start + step)
-            logits[..., rows] = nn.functional.linear(x, self._stored.read(key, [rows]).to(x))
+            logits[..., rows] = nn.functional.linear(x, self.stored.read(key, [rows]).to(x))
         return logits if head.bias is None else logits.add_(head.bias)
 
 

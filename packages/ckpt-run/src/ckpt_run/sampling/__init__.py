@@ -1,0 +1,1 @@
+"""Calibration rows that the model writes itself."""

@@ -1,0 +1,76 @@
+"""Sample all rows together, a token at a time, so that each step reads the weights once."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ckpt_run.running.loading import StreamedModel
+from ckpt_run.sampling.scripts import Script, make_scripts
+from ckpt_run.sampling.spooled_cache import new_cache
+from ckpt_run.tokenizer.loading import ModelTokenizer
+from manifest_common import Checkpoint, ToolError
+from manifest_common.model import facts
+from manifest_common.terminal import console
+
+_TOP = 200
+_ROWS_AT_ONCE = 128
+
+
+@torch.no_grad()
+def write_rows(
+    checkpoint: Checkpoint,
+    tokenizer: ModelTokenizer,
+    count: int,
+    length: int,
+    seed: int,
+    device: object,
+) -> Iterator[list[int]]:
+    streamed = StreamedModel(checkpoint, device)
+    model = streamed.model
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise ToolError(
+            f"{checkpoint.source.name} is a {type(model).__name__}, and only a causal language "
+            "model can write its own rows; make some with `calib-data build`"
+        )
+    width = facts.vocabulary(model.config.to_dict()) or tokenizer.vocab_size
+    added = tokenizer.backend.get_added_tokens_decoder()
+    used = tokenizer.backend.get_vocab().values()
+    words = sorted(i for i in used if i < width and not (i in added and tokenizer.is_special[i]))
+    stops = list(tokenizer.special_ids(width).eos)
+    scripts = make_scripts(tokenizer, words, stops, count, length, seed)
+    if max(token for script in scripts for token in script.forced) >= width:
+        raise ToolError(f"the tokenizer of {checkpoint.source.name} does not belong to its weights")
+    generator = torch.Generator().manual_seed(seed)
+    for start in range(0, count, _ROWS_AT_ONCE):
+        part = scripts[start : start + _ROWS_AT_ONCE]
+        yield from _decode(streamed, part, length, words, stops, generator)
+    streamed.close()
+
+
+def _decode(
+    streamed: StreamedModel,
+    scripts: Sequence[Script],
+    length: int,
+    words: list[int],
+    stops: list[int],
+    generator: torch.Generator,
+) -> list[list[int]]:
+    rows = [[script.next(0)] for script in scripts]
+    cache, banned = new_cache(streamed.model, streamed.device), None
+    for _ in console.track(range(length - 1), "Writing calibration text"):
+        ids = torch.tensor([row[-1:] for row in rows], device=streamed.device)
+        logits = streamed.model(input_ids=ids, past_key_values=cache, use_cache=True).logits[:, -1]
+        if banned is None:
+            banned = torch.full_like(logits[0], -torch.inf)
+            banned[words] = 0
+        stopping = logits[:, stops]
+        stopping[[not script.may_stop for script in scripts]] = -torch.inf
+        logits += banned
+        logits[:, stops] = stopping
+        best, tokens = (t.cpu() for t in logits.topk(min(_TOP, len(words))))
+        if not (chances := best.softmax(-1)).isfinite().all():
+            raise ToolError("the model computes NaN or infinity; its weights are damaged")
+        sampled = tokens.gather(1, torch.multinomial(chances, 1, generator=generator))
+        for row, script, token in zip(rows, scripts, sampled.flatten().tolist(), strict=True):
+            row.append(script.next(token))
+    return rows

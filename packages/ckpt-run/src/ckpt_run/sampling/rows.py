@@ -1,0 +1,86 @@
+"""`sample`: a model's own text as calibration rows, in memory or in a file."""
+
+import hashlib
+import io
+import json
+from collections.abc import Iterator
+
+from manifest_common import Checkpoint, Manifest, Output, UsageError, open_checkpoint
+from manifest_common.artifacts.rows import KIND, Rows
+from manifest_common.disk.files import StrPath
+from manifest_common.errors import require_extra
+from manifest_common.manifest import Input
+from manifest_common.model import facts
+
+SAMPLES, SEQ_LEN = 72, 160
+MAX_SAMPLES, MAX_SEQ_LEN = 4096, 4096
+
+
+def row_length(checkpoint: Checkpoint, samples: int, seq_len: int | None, seed: int) -> int:
+    """Refuse what cannot be sampled, before any framework is loaded."""
+    limit = min(facts.positions(checkpoint.require_config()) or MAX_SEQ_LEN, MAX_SEQ_LEN)
+    length = min(SEQ_LEN, limit) if seq_len is None else seq_len
+    for flag, value, least, most in (
+        ("--samples", samples, 1, MAX_SAMPLES),
+        ("--seq-len", length, 2, limit),
+        ("--seed", seed, 0, 2**63 - 1),
+    ):
+        if not least <= value <= most:
+            raise UsageError(f"{flag} must be from {least} to {most:,}, not {value}")
+    return length
+
+
+def sampled_lines(
+    checkpoint: Checkpoint, samples: int, seq_len: int | None, seed: int, device: object
+) -> Iterator[str]:
+    length = row_length(checkpoint, samples, seq_len, seed)
+    require_extra("ckpt-run", "run", "sampling rows", "torch", "transformers")
+    from ckpt_run.tokenizer.loading import ModelTokenizer
+
+    tokenizer = ModelTokenizer(checkpoint.source)
+    from ckpt_run.sampling.decoding import write_rows
+
+    for ids in write_rows(checkpoint, tokenizer, samples, length, seed, device):
+        yield json.dumps({"input_ids": ids, "attention_mask": [1] * len(ids)}) + "\n"
+
+
+def sample_rows(
+    checkpoint: Checkpoint,
+    samples: int = SAMPLES,
+    seq_len: int | None = None,
+    seed: int = 0,
+    device: object = "cpu",
+) -> Rows:
+    """Chats and plain texts that the model writes, for a step that was given no rows."""
+    data = "".join(sampled_lines(checkpoint, samples, seq_len, seed, device)).encode()
+    source = Input("calibration", sha256=hashlib.sha256(data).hexdigest())
+    return Rows(io.BytesIO(data), "the model's own rows", source)
+
+
+def sample(
+    model: StrPath,
+    output: StrPath,
+    *,
+    samples: int = SAMPLES,
+    seq_len: int | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    revision: str | None = None,
+    force: bool = False,
+) -> Manifest:
+    """Write such rows to a file, with a manifest."""
+    checkpoint = open_checkpoint(model, revision)
+    length = row_length(checkpoint, samples, seq_len, seed)
+    with Output(output, KIND, force=force, inputs=checkpoint.files) as out:
+        with out.staging.open("w", encoding="ascii") as file:
+            file.writelines(sampled_lines(checkpoint, samples, length, seed, device))
+        from ckpt_run.tokenizer.loading import ModelTokenizer
+
+        tokenizer = ModelTokenizer(checkpoint.source).summary()
+        return out.publish(
+            "ckpt-run",
+            inputs=[checkpoint.describe("author")],
+            options={"samples": samples, "seq_len": length, "seed": seed, "device": device},
+            libraries=["torch", "transformers"],
+            results={"rows": samples, "tokens": samples * length, "tokenizer": tokenizer},
+        )
