@@ -25,7 +25,7 @@ class _SpooledLayer(DynamicLayer):  # type: ignore[misc]
         self._length += len(new)
         size = self._length * new[0].numel()
         if len(self._buffer) < size:
-            self._buffer.set_(torch.empty(size * 5 // 4))
+            self._buffer.resize_(size * 5 // 4)
         self._file.seek(0)
         self._file.readinto(self._buffer[:size].numpy().data)
         both = self._buffer[:size].view(-1, *new.shape[1:]).permute(1, 2, 0, 3)

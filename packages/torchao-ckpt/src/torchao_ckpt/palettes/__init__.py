@@ -1,0 +1,1 @@
+"""The best palettes for a byte budget: sensitivities, widths, then rounding."""
