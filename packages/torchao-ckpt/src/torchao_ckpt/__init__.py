@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torchao_ckpt.commands.dequantizing import dequantize_checkpoint as dequantize_checkpoint
     from torchao_ckpt.commands.inspection import Inspection as Inspection
     from torchao_ckpt.commands.inspection import inspect_checkpoint as inspect_checkpoint
-    from torchao_ckpt.commands.quantizing import plan_quantization as plan_quantization
+    from torchao_ckpt.commands.preparing import plan_quantization as plan_quantization
     from torchao_ckpt.commands.quantizing import quantize_checkpoint as quantize_checkpoint
     from torchao_ckpt.in_memory.loading import load as load
     from torchao_ckpt.in_memory.modules import quantize_model as quantize_model

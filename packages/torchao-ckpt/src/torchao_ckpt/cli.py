@@ -24,6 +24,7 @@ from ckpt_run.flags import (
 from ckpt_run.format.errors import UnsupportedTypeError
 from ckpt_run.format.schemes import INT8, TYPES
 from ckpt_run.limits import TotalLimits
+from ckpt_run.sampling.rows import SAMPLES
 from manifest_common import CheckFailed, UsageError
 from manifest_common.disk.sizes import format_size, parse_size
 from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
@@ -51,6 +52,7 @@ ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="Most tensor bytes 
 @app.command(
     epilog=command.examples(
         "torchao-ckpt quantize HuggingFaceTB/SmolLM2-135M-Instruct -o int8",
+        "torchao-ckpt quantize MODEL -o small --type palette --max-bytes 85MB",
         "torchao-ckpt quantize MODEL -o int4 --type int4-weight-only --calib calib.jsonl",
         "torchao-ckpt quantize tts.safetensors --exclude 'speaker_*' --dry-run",
     )
@@ -83,8 +85,20 @@ def quantize(
     int4_layout: Annotated[
         str, typer.Option(metavar="NAME", help="portable, or tile-packed (CUDA only).")
     ] = "portable",
+    bits: Annotated[
+        int | None, typer.Option(metavar="N", help="palette: one width for all: 3, 4, 6 or 8.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="palette: gpu (default) or neural-engine.")
+    ] = None,
+    samples: Annotated[
+        int | None,
+        typer.Option(metavar="N", help=f"palette: rows that the model writes. Default: {SAMPLES}."),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="palette: default 0.")] = None,
     calib: Annotated[
-        str | None, typer.Option(metavar="FILE", help="int4: rows to calibrate on with GPTQ, or -.")
+        str | None,
+        typer.Option(metavar="FILE", help="int4, palette: your rows to calibrate on, or -."),
     ] = None,
     eval_data: Annotated[
         str | None,
@@ -101,13 +115,21 @@ def quantize(
         typer.Option(metavar="X", min=0, help="Limit on a tensor's relative error."),
     ] = None,
     max_bytes: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Exit with 3 if the output is larger.")
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="palette: the size to fill. Otherwise, exit with 3 past it."
+        ),
     ] = None,
     no_verify: Annotated[
         bool, typer.Option("--no-verify", help="Do not read the tensors back.")
     ] = False,
     dtype: Dtype = None,
-    device: Device = "cpu",
+    device: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="cpu, cuda, cuda:N or mps. Palettes take a GPU if there is one."
+        ),
+    ] = None,
     max_shard_size: ShardSize = DEFAULT_MAX_SHARD_SIZE,
     revision: Revision = None,
     dry_run: Annotated[
@@ -119,23 +141,33 @@ def quantize(
     """Write a quantized checkpoint, and check it."""
     try:
         recipe = Recipe(
-            quant_type, profile, include or (), exclude or (), embeddings, group_size, int4_layout
+            quant_type,
+            profile,
+            include or (),
+            exclude or (),
+            embeddings,
+            group_size,
+            int4_layout,
+            bits,
+            target,
+            samples,
+            seed,
         )
     except UnsupportedTypeError as error:
         raise UsageError(str(error)) from error
-    from torchao_ckpt.commands.quantizing import (
-        plan_quantization,
-        quantize_checkpoint,
-        require_consistent,
-    )
+    from torchao_ckpt.commands.preparing import plan_quantization, require_consistent
+    from torchao_ckpt.commands.quantizing import quantize_checkpoint
 
     if dry_run:
         budget = None if max_bytes is None else parse_size(max_bytes)
         TotalLimits.parse(max_total_kl, min_total_cosine)
-        require_consistent(recipe, calib, eval_data, (max_kl, min_cosine), max_error, not no_verify)
+        require_consistent(
+            recipe, calib, eval_data, (max_kl, min_cosine), max_error, not no_verify, max_bytes
+        )
         plan = plan_quantization(
             model,
             recipe,
+            max_bytes=max_bytes,
             dtype=dtype,
             max_shard_size=max_shard_size,
             calib=calib,

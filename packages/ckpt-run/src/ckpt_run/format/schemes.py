@@ -38,7 +38,7 @@ FLOAT8_DYNAMIC = QuantType(
     "float8-dynamic", "float8_dynamic_activation_float8_weight", FLOAT8_TENSOR, True, 0.1
 )
 # Error feedback moves error to where it does no harm, so this limit only catches a broken tensor.
-PALETTE = QuantType("palette", "palette", PALETTE_TENSOR, False, 1.0)
+PALETTE = QuantType("palette", "palette", PALETTE_TENSOR, False, 0.75)
 TYPES = (INT8, INT8_DYNAMIC, INT4, FLOAT8, FLOAT8_DYNAMIC, PALETTE)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckpt_run.format.records import quantized_weights
 from manifest_common import Checkpoint, ToolError, open_checkpoint, read_rows
-from manifest_common.artifacts.rows import Rows
+from manifest_common.artifacts.rows import OWN_ROWS, Rows
 from manifest_common.manifest import Input
 
 _RUN = 16  # two rows that share this many tokens in a row come from the same text
@@ -55,6 +55,11 @@ def resembles_calibration(data: Rows, source: Input, own: Iterable[Rows | Input]
     own = list(own)
     used = [item.source if isinstance(item, Rows) else item for item in own]
     earlier = [item for item in _ancestry([source]) if item.role == "calibration"]
+
+    made = data.source.manifest
+    roles = {item.role for item in _ancestry([source, *used])}
+    if made and made.tool.name == "ckpt-run" and roles & {OWN_ROWS, "author"}:
+        return True  # the model wrote both
 
     def texts(items: Iterable[Input]) -> set[str | None]:
         found = (item for item in _ancestry(items) if item.role in ("calibration", "source"))

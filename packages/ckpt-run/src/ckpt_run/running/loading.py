@@ -46,12 +46,8 @@ class StreamedModel:
         self.stored = StoredWeights(checkpoint, self.device)
         self.skeleton = skeleton = Skeleton.of(checkpoint, task, dtype)
         self.model = model = skeleton.model
-        base = model.base_model
-        self.body = getattr(base, "language_model", None) or getattr(base, "decoder", None) or base
+        self.body, unused = skeleton.body, skeleton.towers
         paths = {module: path for path, module in model.named_modules()}
-        unused = "$^"
-        if self.body is not base:  # text alone runs no vision or audio tower
-            unused = rf"^(?!{re.escape(paths[self.body])}\.){re.escape(paths[base])}"
         skeleton.require_complete(self.stored.shapes, checkpoint.source.name, unused)
         compute_buffers(model, self.device)
 

@@ -88,13 +88,20 @@ def _model_class(config: Any, task: str | None) -> Any:
 
 
 class Skeleton:
-    """`model` has its parameters on the meta device."""
+    """`model` has its parameters on the meta device. `body` is its text part, without the head.
+
+    The pattern `towers` matches the names in its vision or audio parts, which text does not run.
+    """
 
     def __init__(self, model_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> None:
         with torch.device("meta"):
             self.model = model_class._from_config(config, dtype=dtype).eval()
         self.dtype, self.ties = dtype, parameter_names(self.model)
         self.has_tied_head = any(len(names) > 1 for names in self.ties.values())
+        base = self.model.base_model
+        self.body = getattr(base, "language_model", None) or getattr(base, "decoder", None) or base
+        paths = {module: re.escape(path) for path, module in self.model.named_modules()}
+        self.towers = "$^" if self.body is base else rf"^(?!{paths[self.body]}\.){paths[base]}"
         self._state = self.model.state_dict()
         rules = get_model_conversion_mapping(self.model)
         self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]

@@ -59,7 +59,7 @@ def _decode(
     cache, banned = new_cache(streamed.model, streamed.device), None
     for _ in console.track(range(length - 1), "Writing calibration text"):
         ids = torch.tensor([row[-1:] for row in rows], device=streamed.device)
-        logits = streamed.model(input_ids=ids, past_key_values=cache, use_cache=True).logits[:, -1]
+        logits = streamed.model(input_ids=ids, cache=cache, use_cache=True).logits[:, -1]
         if banned is None:
             banned = torch.full_like(logits[0], -torch.inf)
             banned[words] = 0

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 
 from manifest_common import Checkpoint, Manifest, Output, UsageError, open_checkpoint
-from manifest_common.artifacts.rows import KIND, Rows
+from manifest_common.artifacts.rows import KIND, OWN_ROWS, Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import require_extra
 from manifest_common.manifest import Input
@@ -53,7 +53,7 @@ def sample_rows(
 ) -> Rows:
     """Chats and plain texts that the model writes, for a step that was given no rows."""
     data = "".join(sampled_lines(checkpoint, samples, seq_len, seed, device)).encode()
-    source = Input("calibration", sha256=hashlib.sha256(data).hexdigest())
+    source = Input(OWN_ROWS, sha256=hashlib.sha256(data).hexdigest())
     return Rows(io.BytesIO(data), "the model's own rows", source)
 
 

@@ -14,21 +14,21 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 class _SpooledLayer(DynamicLayer):  # type: ignore[misc]
     """Keeps every position: a sliding window is the mask's business."""
 
-    def __init__(self, buffer: Tensor, sliding: bool) -> None:
+    def __init__(self, buffer: list[Tensor], sliding: bool) -> None:
         super().__init__()
         self.is_sliding, self._buffer, self._length = sliding, buffer, 0
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
         new = torch.cat([keys, values], dim=-1).permute(2, 0, 1, 3).contiguous()  # [T, B, H, D]
         self._file.write(new.numpy().data)
         self._length += len(new)
         size = self._length * new[0].numel()
-        if len(self._buffer) < size:
-            self._buffer.resize_(size * 5 // 4)
+        if len(self._buffer[0]) < size:  # shared by all layers, and seldom made anew
+            self._buffer[0] = torch.empty(size * 5 // 4)
         self._file.seek(0)
-        self._file.readinto(self._buffer[:size].numpy().data)
-        both = self._buffer[:size].view(-1, *new.shape[1:]).permute(1, 2, 0, 3)
+        self._file.readinto(self._buffer[0][:size].numpy().data)
+        both = self._buffer[0][:size].view(-1, *new.shape[1:]).permute(1, 2, 0, 3)
         return tuple(both.split([keys.shape[-1], values.shape[-1]], dim=-1))
 
     def get_seq_length(self) -> int:
@@ -36,7 +36,7 @@ class _SpooledLayer(DynamicLayer):  # type: ignore[misc]
 
 
 def new_cache(model: Any, device: torch.device) -> Any:
-    cache, buffer = DynamicCache(config=model.config), torch.empty(0)
+    cache, buffer = DynamicCache(config=model.config), [torch.empty(0)]
     # Layers that share keys hold on to them, and the buffer would not keep them.
     shared = getattr(model.config.get_text_config(), "num_kv_shared_layers", 0)
     for index, layer in enumerate(cache.layers if device.type == "cpu" and not shared else ()):

@@ -23,6 +23,7 @@ from manifest_common.errors import ToolError
 from manifest_common.manifest import Input
 
 KIND = "calibration-rows"
+OWN_ROWS = "own-rows"  # the role of rows that a step had its model write
 MAX_ROW_BYTES = 64 * 2**20
 
 _HOW_TO_MAKE = "make rows with `calib-data build`"

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from manifest_common.artifacts.inputs import resolve_path
 from manifest_common.artifacts.replacing import is_as_written
+from manifest_common.artifacts.rows import OWN_ROWS
 from manifest_common.disk.files import StrPath, absolute
 from manifest_common.disk.hashing import hash_path
 from manifest_common.errors import ToolError
@@ -93,7 +94,7 @@ def _step(depth: int, item: Input, status: Status) -> Step:
     hub = item.hub_id and "@".join(filter(None, (item.hub_id, item.revision)))
     made = item.manifest
     tool = f"{made.tool.name} {made.tool.version}" if made else None
-    name = hub or str(item.path or "stdin")
+    name = hub or str(item.path or ("written by the model" if item.role == OWN_ROWS else "stdin"))
     checks = made.checks if made else ()
     edited = made is not None and made.output.sha256 != item.sha256
     return Step(depth, item.role, name, item.sha256, tool, status, checks, edited)

@@ -10,7 +10,7 @@ from manifest_common.model.headers import TensorSpec
 from manifest_common.model.layout import CONFIG, is_checkpoint_folder
 from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE, copy_files, plan_shards
 from manifest_common.terminal import console
-from torchao_ckpt.commands.quantizing import TOOL, require_folder_name
+from torchao_ckpt.commands.preparing import TOOL, require_folder_name
 from torchao_ckpt.selection.layers import natural_order
 
 

@@ -1,5 +1,7 @@
 """Results as text for a terminal."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +18,26 @@ def quantized(results: Mapping[str, Any]) -> dict[str, object]:
     kind = find_type(info["quantization_type"]).name
     if "group_size" in info:
         kind += f", groups of {info['group_size']}, {info['packing_format']}, {info['algorithm']}"
+    if "bits" in results:
+        kind += f" for the {info['target']}, {results['bits']} bits a weight"
     layers = _shrink(results["quantized_source_bytes"], results["quantized_bytes"])
     return {
         "type": kind,
         "quantized": f"{info['quantized_modules']} layers, {layers}",
         "all weights": _shrink(results["source_bytes"], results["bytes"]),
         **results.get("fidelity", {}),
+        **_widths(results.get("widths", {})),
     }
+
+
+def _widths(widths: Mapping[str, list[list[int]]]) -> dict[str, str]:
+    """A line for each kind of matrix, with a digit for each layer."""
+    lines: dict[str, str] = defaultdict(str)
+    for name, tiers in widths.items():
+        kind = re.sub(r".*\.\d+\.", "", name.removesuffix(".weight"))
+        each = (f"{bits} for {rows:,} rows" if tiers[1:] else str(bits) for rows, bits in tiers)
+        lines[f"bits of {kind}"] += ", ".join(each)
+    return lines
 
 
 def _shrink(before: int, after: int) -> str:
@@ -30,7 +45,10 @@ def _shrink(before: int, after: int) -> str:
 
 
 def plan(summary: Mapping[str, Any]) -> str:
-    tables = [format_table([*quantized(summary).items(), ("files", summary["shards"])])]
+    rows: list[tuple[object, ...]] = [*quantized(summary).items(), ("files", summary["shards"])]
+    if smallest := summary.get("smallest_bytes"):
+        rows.append(("smallest --max-bytes", f"{smallest:,}"))
+    tables = [format_table(rows)]
     if skipped := summary["skipped"]:
         rows = [(skip["name"], format_size(skip["bytes"]), skip["reason"]) for skip in skipped]
         tables.append(format_table(rows, ("skipped", "size", "reason")))

@@ -1,15 +1,22 @@
-"""Read a written checkpoint back, and measure each tensor against its source."""
+"""Read a written checkpoint back, and measure its tensors and its outputs against the source's."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
-from ckpt_run.format.records import QuantizedWeight, contents_of
-from manifest_common import Checkpoint, ToolError
+from ckpt_run.format.records import QuantizedWeight, contents_of, some
+from ckpt_run.measuring.comparison import measure
+from ckpt_run.measuring.total import Total
+from manifest_common import Check, Checkpoint, ToolError
+from manifest_common.artifacts.rows import Rows
 from manifest_common.model.headers import TensorInfo
+from manifest_common.terminal import console
+from torchao_ckpt.commands.preparing import TOOL
 from torchao_ckpt.storage import read_tensor, slabs
+from torchao_ckpt.streaming.file_plan import Plan
 from torchao_ckpt.streaming.restoring import restored_rows
 from torchao_ckpt.streaming.workers import for_each_tensor
 
@@ -68,3 +75,50 @@ def _check_copy(source: TensorInfo, copy: TensorInfo) -> bool:
         if copy.dtype in _FLOATS:
             finite &= all(end.isfinite() for end in stored.aminmax())
     return finite
+
+
+def check_tensors(
+    source: Checkpoint,
+    written: Checkpoint,
+    plan: Plan,
+    device: torch.device,
+    max_error: float | None,
+) -> tuple[dict[str, Any], list[Check]]:
+    readback = read_back(source, written, device)
+    errors = readback.errors
+    checks = [Check.at_most("non_finite_tensors", len(readback.non_finite), 0)]
+    if readback.non_finite:
+        console.warn(f"NaN or infinity in {some(readback.non_finite)}")
+    if not errors:
+        return {}, checks
+
+    def check(name: str) -> Check:
+        limit = plan.quantized[name].type.max_error if max_error is None else max_error
+        return Check.at_most("tensor_error", errors[name], limit)
+
+    failed = [name for name in errors if not check(name).passed]
+    if failed:
+        console.warn(f"too far from the source: {some(failed)}; --exclude leaves a layer as it is")
+    worst = max(failed or errors, key=errors.__getitem__)
+    mean = round(sum(errors.values()) / len(errors), 5)
+    return {"mean": mean, "worst": errors[worst], "worst_tensor": worst}, [*checks, check(worst)]
+
+
+def check_outputs(
+    total: Total,
+    source: Checkpoint,
+    written: Checkpoint,
+    rows: Rows | None,
+    device: torch.device,
+    results: dict[str, Any],
+    limits: tuple[float | None, float | None],
+) -> list[Check]:
+    """Add the total to `results`, and the loss against `source` if there are rows for that."""
+    is_own = total.is_source and not total.skipped and total.task in ("causal", "embed")
+    own = measure(source, written, rows, device) if rows and not is_own else None
+    results["total"], checks = total.measure(written, TOOL, own.loss if own else None)
+    if rows is None:
+        return checks
+    own = own or (total.found.kinds or {})["data"]
+    results["fidelity"] = own.to_dict()
+    return own.checks(*limits) + checks

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ckpt_run.format.errors import InvalidMetadataError, UnsupportedTypeError
+from ckpt_run.format.palette_values import PaletteValues
+from ckpt_run.format.palettes import PaletteLayout
 from ckpt_run.format.records import QuantizedWeight, Record
 from ckpt_run.format.schemes import (
     ACTIVATION_FLOOR,
@@ -21,6 +23,7 @@ from ckpt_run.format.schemes import (
     INT4,
     INT8,
     INT8_DYNAMIC,
+    PALETTE_TENSOR,
     PORTABLE_TENSOR,
     Scheme,
     Shape,
@@ -187,6 +190,8 @@ def join(record: Record, parts: Mapping[str, Tensor], dtype: torch.dtype | None 
     data = dict(record["_data"])
     if dtype is not None and "dtype" in data:
         data["dtype"] = _encode(dtype)
+    if record["_type"] == PALETTE_TENSOR:
+        return _from_palettes(record, parts).to(getattr(torch, data["dtype"]["_data"]))
     if record["_type"] == PORTABLE_TENSOR:
         return _from_portable(parts, data["block_size"], getattr(torch, data["dtype"]["_data"]))
     try:
@@ -194,6 +199,14 @@ def join(record: Record, parts: Mapping[str, Tensor], dtype: torch.dtype | None 
     except (ValueError, TypeError, AttributeError) as error:
         raise InvalidMetadataError(f"torchao {VERSION} cannot use a record: {error}") from error
     return tensor
+
+
+def _from_palettes(record: Record, parts: Mapping[str, Tensor]) -> Tensor:
+    """A plain tensor: torchao has no class for palettes."""
+    layout = PaletteLayout.from_record(record)
+    stored = PaletteValues("a weight", layout, lambda part, rows: parts[part][rows].cpu().numpy())
+    values = torch.cat([torch.from_numpy(stored.floats(rows)) for rows in stored.spans()])
+    return (values.T.contiguous() if layout.transposed else values).to(parts["qdata"].device)
 
 
 def _from_portable(

@@ -1,5 +1,7 @@
 """Devices and dtypes as users name them."""
 
+from contextlib import suppress
+
 import torch
 
 from ckpt_run.format.metadata import COMPUTE_DTYPES
@@ -24,3 +26,12 @@ def find_dtype(name: str | torch.dtype) -> torch.dtype:
 
 def dtype_name(dtype: str | torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def best_device() -> torch.device:
+    """A GPU if one works. Some virtual Macs list one on which nothing can be allocated."""
+    for kind in ("cuda", "mps"):
+        with suppress(RuntimeError):
+            if getattr(torch, kind).device_count() and torch.ones(1, device=kind).item():
+                return torch.device(kind)
+    return torch.device("cpu")

@@ -34,7 +34,7 @@ class Rows:
             return self._values.new_ones(len(self._values), 1)
         sizes = torch.linalg.vector_norm(self._values, dim=1).view(self._groups, -1)
         least = torch.maximum(sizes.amin(1), sizes.amax(1) / _SCALE_RANGE).clamp(min=1e-30)
-        return (sizes / least[:, None]).clamp(min=1).half().float().view(-1, 1)
+        return torch.div(sizes, least[:, None]).clamp(min=1).half().float().view(-1, 1)
 
     @cached_property
     def _int8_scale(self) -> Tensor:
@@ -91,7 +91,7 @@ class Rows:
             scale = self._int8_scale
 
             def whole(index: int, column: Tensor) -> Tensor:
-                return (column / factors[index]).round_().clamp_(-127, 127).mul_(factors[index])
+                return column.div(factors[index]).round_().clamp_(-127, 127).mul_(factors[index])
 
             values = feedback.round(self._values / scale * columns, whole) / columns
             return {"qdata": values.round_().to(torch.int8), "scale": scale.half().flatten()}

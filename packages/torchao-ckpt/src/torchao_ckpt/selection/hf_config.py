@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ckpt_run.format.errors import SelectionError
-from ckpt_run.format.schemes import PORTABLE_TENSOR, Scheme
+from ckpt_run.format.schemes import PALETTE, PORTABLE_TENSOR, Scheme
 from torchao_ckpt.numerics import backend
 from torchao_ckpt.numerics.devices import dtype_name
 from torchao_ckpt.selection.layers import Layer, Role, module_of
@@ -14,6 +14,7 @@ from torchao_ckpt.selection.layers import Layer, Role, module_of
 # torchao raises on a class that it does not know, and quotes the name. An unknown `quant_method`
 # would only draw a warning from transformers, and a model with random weights.
 PORTABLE_CONFIG = "PortableInt4Config (load this checkpoint with torchao_ckpt.load)"
+PALETTE_CONFIG = "PaletteConfig (load this checkpoint with torchao_ckpt.load)"
 
 
 def quantization_config(
@@ -25,6 +26,8 @@ def quantization_config(
             "_version": 1,
             "_data": {"group_size": scheme.group_size},
         }
+    elif scheme.type is PALETTE:
+        config = {"_type": PALETTE_CONFIG, "_version": 1, "_data": {}}
     else:
         config = backend.encode_config(scheme)
         _refuse_computed_buffers([layer for layer in layers if layer.name in quantized])

@@ -13,14 +13,17 @@ from ckpt_run.format.schemes import (
     INT4,
     INT8,
     PACKINGS,
+    PALETTE,
     Scheme,
     find_type,
 )
 from manifest_common import UsageError
 from manifest_common.disk.sizes import format_size
-from torchao_ckpt.selection.layers import Layer, Role
+from torchao_ckpt.selection.layers import CONV1D, Layer, Role
+from torchao_ckpt.selection.palette_shapes import TARGETS, Target
 
 PROFILES = {"core": {Role.CORE}, "all-linear": {Role.CORE, Role.LINEAR, Role.HEAD}}
+_SMALLEST_PALETTE = 32
 _DEFAULT_GROUPS = (128, 64, 32)
 
 
@@ -35,6 +38,10 @@ class Recipe:
     embeddings: str | None = None
     group_size: int | None = None
     int4_layout: str = "portable"
+    bits: int | None = None
+    target: str | None = None
+    samples: int | None = None
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         normal = {
@@ -42,6 +49,7 @@ class Recipe:
             "profile": _choice("--profile", self.profile, list(PROFILES)),
             "int4_layout": _choice("--int4-layout", self.int4_layout, list(PACKINGS)),
             "embeddings": self.embeddings and _choice("--embeddings", self.embeddings, ["int8"]),
+            "target": self.target and _choice("--target", self.target, list(TARGETS)),
             "include": (self.include,) if isinstance(self.include, str) else tuple(self.include),
             "exclude": (self.exclude,) if isinstance(self.exclude, str) else tuple(self.exclude),
         }
@@ -52,6 +60,25 @@ class Recipe:
         if self.type != INT4.name and (self.group_size or self.tile_packed):
             flag = "--group-size" if self.group_size else "--int4-layout"
             raise UsageError(f"{flag} applies only to --type {INT4.name}")
+        own = ("bits", "target", "samples", "seed")
+        others = {"profile": "core", "include": (), "embeddings": None}
+        for field, unset in (others if self.is_palette else dict.fromkeys(own)).items():
+            if getattr(self, field) != unset:
+                applies = "does not apply to" if self.is_palette else "applies only to"
+                raise UsageError(f"--{field} {applies} --type {PALETTE.name}")
+        if self.bits is not None and self.bits not in (widths := self.palette_target.widths):
+            raise UsageError(
+                f"--bits must be one of {', '.join(map(str, widths))} for "
+                f"--target {self.target or 'gpu'}, not {self.bits}"
+            )
+
+    @property
+    def is_palette(self) -> bool:
+        return self.type == PALETTE.name
+
+    @property
+    def palette_target(self) -> Target:
+        return TARGETS[self.target or "gpu"]
 
     @property
     def tile_packed(self) -> bool:
@@ -103,7 +130,10 @@ def select(layers: Sequence[Layer], recipe: Recipe) -> Selection:
     tables = {
         layer
         for layer in wanted
-        if layer.role is Role.TABLE or (layer.role is Role.HEAD and not _in_profile(layer, recipe))
+        if recipe.embeddings
+        and (
+            layer.role is Role.TABLE or (layer.role is Role.HEAD and not _in_profile(layer, recipe))
+        )
     }
     linears = [layer for layer in wanted if layer not in tables]
     scheme = _scheme_for(linears, recipe)
@@ -142,12 +172,16 @@ def _in_profile(layer: Layer, recipe: Recipe) -> bool:
 
 
 def _reason_to_leave(layer: Layer, recipe: Recipe) -> str:
-    if layer.role is Role.OTHER:
+    if layer.role is Role.OTHER and not (recipe.is_palette and layer.obstacle == CONV1D):
         return layer.obstacle
     if 0 in layer.shape:
         return "empty"
     if _matches(layer, recipe.exclude):
         return "matches --exclude"
+    if recipe.is_palette:
+        if layer.role in (Role.LINEAR, Role.CUSTOM):
+            return "not an attention or MLP linear that the model calls"
+        return "too small to gain from a palette" if min(layer.shape) < _SMALLEST_PALETTE else ""
     if recipe.embeddings and layer.role in (Role.TABLE, Role.HEAD):
         return ""
     if layer.role is Role.TABLE:

@@ -1,7 +1,8 @@
 """Turn headers and options into the plan of a quantized checkpoint. No weight is changed here."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from ckpt_run.format import metadata, records
 from ckpt_run.format.metadata import COMPUTE_DTYPES, QuantizationInfo
+from ckpt_run.format.palettes import PaletteLayout
 from ckpt_run.format.schemes import Scheme
 from ckpt_run.running.skeleton import Skeleton, UnknownModelError
 from manifest_common import Checkpoint, ToolError
@@ -38,10 +40,16 @@ class Plan:
     metadata: dict[str, str]
     config: dict[str, Any] | None
     source_bytes: int
+    palettes: Mapping[str, PaletteLayout]
+    smallest_bytes: int | None = None  # the least budget that palettes can meet
 
     @property
     def bytes(self) -> int:
         return sum(spec.nbytes for shard in self.shards.values() for spec in shard)
+
+    def _mean_bits(self) -> float:
+        sizes = [(layout.bits, layout.rows * layout.width) for layout in self.palettes.values()]
+        return round(sum(bits * size for bits, size in sizes) / sum(size for _, size in sizes), 2)
 
     def summary(self) -> dict[str, Any]:
         copied = sum(spec.nbytes for spec in self.copied.values())
@@ -52,6 +60,8 @@ class Plan:
             "quantized_source_bytes": sum(layer.nbytes for layer in self.selection.chosen),
             "quantized_bytes": self.bytes - copied,
             "shards": len(self.shards),
+            **({"bits": self._mean_bits()} if self.palettes else {}),
+            **({"smallest_bytes": self.smallest_bytes} if self.smallest_bytes else {}),
             "skipped": [asdict(skip) for skip in self.selection.skipped],
         }
 
@@ -78,8 +88,9 @@ def make_plan(
     dtype: str | torch.dtype | None,
     max_shard_bytes: int,
     calibrated: bool,
+    palettes: Mapping[str, PaletteLayout] | None = None,
 ) -> Plan:
-    layers = _layers(checkpoint, skeleton)
+    layers, palettes = find_layers(checkpoint, skeleton, recipe), palettes or {}
     selection = select(layers, recipe)
     quantized = {layer.name: scheme for layer, scheme in selection.chosen.items()}
     stored_dtype = _commonest_dtype(checkpoint.tensors[name] for name in quantized)
@@ -92,15 +103,21 @@ def make_plan(
     for name in sorted(checkpoint.tensors.keys() - duplicates, key=natural_order):
         source = checkpoint.tensors[name]
         if scheme := quantized.get(name):
-            parts = scheme.parts(source.shape).items()
+            layout = palettes.get(name)
+            parts = (layout.parts() if layout else scheme.parts(source.shape)).items()
             groups.append([TensorSpec(records.stored_name(name, p), *spec) for p, spec in parts])
-            entries[name] = backend.new_record(scheme, source.shape, compute)
+            entries[name] = (
+                layout.record(dtype_name(compute))
+                if layout
+                else backend.new_record(scheme, source.shape, compute)
+            )
         else:
             copied[name] = TensorSpec(name, casts.get(source.dtype, source.dtype), source.shape)
             groups.append([copied[name]])
             entries[name] = records.PLAIN
     # transformers looks a record up by the loading class's name for the weight, not the stored one.
-    for name, others in (loaded_names(skeleton, list(quantized)) if skeleton else {}).items():
+    aliases = loaded_names(skeleton, list(quantized)) if skeleton and not palettes else {}
+    for name, others in aliases.items():
         for alias in sorted(others - entries.keys()):
             entries[alias] = entries[name] | {"alias_of": name}
 
@@ -113,6 +130,8 @@ def make_plan(
         embeddings=bool(recipe.embeddings),
         algorithm="gptq" if calibrated else "rtn",
     )
+    if palettes:
+        info = replace(info, algorithm="gptq", target=recipe.target or "gpu")
     config = checkpoint.config
     if config is not None and config.keys() & {"model_type", "_class_name"}:
         section = quantization_config(selection.scheme, layers, quantized.keys())
@@ -131,13 +150,21 @@ def make_plan(
         records.write_metadata(checkpoint.metadata, info, entries),
         config,
         sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
+        palettes,
     )
 
 
-def _layers(checkpoint: Checkpoint, skeleton: Skeleton | None) -> list[Layer]:
+def find_layers(checkpoint: Checkpoint, skeleton: Skeleton | None, recipe: Recipe) -> list[Layer]:
     tensors = checkpoint.tensors
     if skeleton:
-        layers = stored_layers(skeleton, checkpoint)
+        layers = [
+            replace(
+                layer, role=Role.OTHER, obstacle="outside the text model, so no text measures it"
+            )
+            if recipe.is_palette and re.search(skeleton.towers, skeleton.target(layer.name) or "")
+            else layer
+            for layer in stored_layers(skeleton, checkpoint)
+        ]
     else:
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         layers = layers_of_names(shapes, {name: tensor.nbytes for name, tensor in tensors.items()})

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ckpt_run.format.records import QuantizedWeight
 from ckpt_run.rounding.int4 import row_chunks
+from ckpt_run.weights import palette_values
 from manifest_common import Checkpoint
 from manifest_common.model.headers import TensorSpec
 from torchao_ckpt.numerics import backend
@@ -17,6 +18,12 @@ def restored_rows(
     checkpoint: Checkpoint, weight: QuantizedWeight, device: torch.device
 ) -> Iterator[tuple[slice, Iterator[Tensor]]]:
     """A weight's float32 values: for each slab of rows, the small chunks that make it up."""
+    if weight.palette:
+        stored, transposed = palette_values(checkpoint, weight), weight.palette.transposed
+        for rows in [slice(None)] if transposed else stored.spans():
+            values = torch.from_numpy(stored.floats(rows)).to(device)
+            yield rows, iter([values.T.contiguous() if transposed else values])
+        return
     infos = {part: checkpoint.tensors[name] for part, name in weight.parts.items()}
     if weight.scheme.tile_packed:
         values = backend.restore_tile_packed(read_parts(infos, slice(None)), weight, device)

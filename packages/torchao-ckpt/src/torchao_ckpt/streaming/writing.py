@@ -1,5 +1,6 @@
 """Carry out a plan: read each tensor, quantize or copy it, and write it."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -24,28 +25,24 @@ def write_checkpoint(
     plan: Plan,
     folder: Path,
     device: torch.device,
-    rows: Rows | None,
+    rounded: Iterable[tuple[str, backend.Parts]],
 ) -> set[str]:
-    """Write the planned checkpoint into `folder`. Returns the weights that GPTQ quantized."""
+    """Write the planned checkpoint into `folder`. Returns the weights that `rounded` gave."""
     copy_files(checkpoint.source, checkpoint.source.side_files(), folder)
     if plan.config != checkpoint.config:
         write_json(folder / CONFIG, plan.config)
     writer = ShardWriter(folder, plan.shards, plan.metadata)
 
     def put(name: str, parts: backend.Parts) -> None:
-        backend.require_finite_scales(name, parts)
+        if name not in plan.palettes:
+            backend.require_finite_scales(name, parts)
         for part, tensor in parts.items():
             writer.append(stored_name(name, part), tensor)
 
     calibrated = set()
-    if rows:
-        scheme = plan.selection.scheme
-        names = [name for name, used in plan.quantized.items() if used.type is INT4]
-        for name, parts in calibrate_int4(checkpoint, rows, names, scheme.group_size, device):
-            put(name, backend.tile_pack(parts) if scheme.tile_packed else parts)
-            calibrated.add(name)
-        if not calibrated:
-            raise ToolError(f"the rows in {rows.name} reach none of the selected layers")
+    for name, parts in rounded:
+        put(name, parts)
+        calibrated.add(name)
 
     def convert(name: str) -> None:
         source = checkpoint.tensors[name]
@@ -61,6 +58,17 @@ def write_checkpoint(
     for_each_tensor(convert, remaining, "Quantizing", device)
     writer.finish()
     return calibrated
+
+
+def calibrated_int4(
+    checkpoint: Checkpoint, plan: Plan, rows: Rows, device: torch.device
+) -> Iterator[tuple[str, backend.Parts]]:
+    scheme, name = plan.selection.scheme, None
+    names = [name for name, used in plan.quantized.items() if used.type is INT4]
+    for name, parts in calibrate_int4(checkpoint, rows, names, scheme.group_size, device):
+        yield name, backend.tile_pack(parts) if scheme.tile_packed else parts
+    if name is None:
+        raise ToolError(f"the rows in {rows.name} reach none of the selected layers")
 
 
 def _independent_slabs(source: TensorInfo, scheme: Scheme) -> list[slice]:

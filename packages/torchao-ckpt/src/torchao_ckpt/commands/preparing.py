@@ -1,0 +1,142 @@
+"""All that `quantize` decides or refuses before it reads a weight, which is also `--dry-run`."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ckpt_run.format.metadata import has_info
+from ckpt_run.format.schemes import INT4, PALETTE
+from ckpt_run.sampling.rows import SAMPLES, row_length
+from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint, read_rows
+from manifest_common.artifacts.inputs import one_stdin
+from manifest_common.artifacts.rows import Rows
+from manifest_common.disk.files import StrPath
+from manifest_common.disk.sizes import parse_size
+from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
+from torchao_ckpt.selection.recipe import Recipe
+
+if TYPE_CHECKING:
+    import torch
+
+    from ckpt_run.running.skeleton import Skeleton
+    from torchao_ckpt.streaming.budget import Budget
+    from torchao_ckpt.streaming.file_plan import Plan
+
+TOOL = "torchao-ckpt"
+
+
+@dataclass(frozen=True)
+class Job:
+    """With a `budget`, `plan` has the right size, and its widths are still to be chosen."""
+
+    plan: "Plan"
+    skeleton: "Skeleton | None"
+    device: "torch.device"
+    budget: "Budget | None"
+
+
+def plan_quantization(
+    model: StrPath,
+    recipe: Recipe | None = None,
+    *,
+    calib: StrPath | None = None,
+    eval_data: StrPath | None = None,
+    max_bytes: str | None = None,
+    dtype: str | None = None,
+    device: str | None = None,
+    max_shard_size: str = DEFAULT_MAX_SHARD_SIZE,
+    revision: str | None = None,
+) -> "Plan":
+    """What `quantize_checkpoint` would write, without writing it. It refuses the same inputs."""
+    recipe = recipe or Recipe()
+    one_stdin(model, calib, eval_data)
+    require_consistent(recipe, calib, eval_data, (None, None), None, True, max_bytes)
+    sizes = parse_size(max_shard_size), None if max_bytes is None else parse_size(max_bytes)
+    rows = open_rows(calib, eval_data)
+    return prepare(open_source(model, revision), recipe, rows, dtype, device, *sizes).plan
+
+
+def open_rows(calib: StrPath | None, eval_data: StrPath | None) -> tuple[Rows | None, Rows | None]:
+    return (
+        None if calib is None else read_rows(calib),
+        None if eval_data is None else read_rows(eval_data, "evaluation"),
+    )
+
+
+def prepare(
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    rows: tuple[Rows | None, Rows | None],
+    dtype: str | None,
+    device: str | None,
+    shard_bytes: int,
+    max_bytes: int | None,
+) -> Job:
+    """Make the plan, and refuse a device or calibration and evaluation `rows` that do not suit."""
+    from ckpt_run.running import batches
+    from torchao_ckpt.numerics import backend, devices
+    from torchao_ckpt.streaming import file_plan
+    from torchao_ckpt.streaming.budget import Budget
+
+    automatic = device is None and recipe.is_palette
+    target = devices.best_device() if automatic else devices.find_device(device or "cpu")
+    skeleton, budget = file_plan.find_skeleton(checkpoint), None
+    if recipe.is_palette:
+        budget = Budget(checkpoint, skeleton, recipe, dtype, shard_bytes, max_bytes)
+        plan = replace(budget.plan(budget.choose()), smallest_bytes=max_bytes and budget.smallest)
+        row_length(checkpoint, recipe.samples or SAMPLES, None, recipe.seed or 0)
+    else:
+        plan = file_plan.make_plan(checkpoint, skeleton, recipe, dtype, shard_bytes, bool(rows[0]))
+    backend.require_device(plan.selection.scheme, target, plan.dtype)
+    for given in filter(None, rows):
+        if skeleton is None:
+            raise ToolError(
+                f"{given.name} can be run only through a model that transformers can build, "
+                f"and {checkpoint.source.name} is not one"
+            )
+        batches.require_rows_fit(given, checkpoint, skeleton.model)
+    return Job(plan, skeleton, target, budget)
+
+
+def require_consistent(
+    recipe: Recipe,
+    calib: StrPath | None,
+    eval_data: StrPath | None,
+    fidelity_limits: tuple[float | None, float | None],
+    max_error: float | None,
+    verify: bool,
+    max_bytes: str | None,
+) -> None:
+    """Refuse options that contradict each other."""
+    if calib is not None and recipe.type not in (INT4.name, PALETTE.name):
+        raise UsageError(
+            f"--calib applies only to --type {INT4.name} and {PALETTE.name}; 8-bit types need none"
+        )
+    if recipe.is_palette and (max_bytes is None) == (recipe.bits is None):
+        raise UsageError(f"--type {PALETTE.name} takes either --max-bytes SIZE or --bits N")
+    if recipe.samples == 0 and calib is None:
+        raise UsageError("--samples 0 leaves no rows to calibrate on; add --calib FILE")
+    if eval_data is None and fidelity_limits != (None, None):
+        raise UsageError("--max-kl and --min-cosine need rows to measure on; add --eval FILE")
+    if max_error is not None and not verify:
+        raise UsageError("--max-error needs the check that --no-verify turns off")
+
+
+def require_folder_name(output: StrPath) -> None:
+    if Path(output).suffix == ".safetensors":
+        raise UsageError(
+            f"the output is a folder, which will hold model.safetensors; "
+            f"name it {Path(output).with_suffix('')}"
+        )
+
+
+def open_source(model: StrPath, revision: str | None) -> Checkpoint:
+    checkpoint = open_checkpoint(model, revision)
+    name = checkpoint.source.name
+    if has_info(checkpoint.metadata):
+        raise ToolError(f"{name} is already quantized; use its source, or `{TOOL} dequantize` it")
+    if (checkpoint.config or {}).get("quantization_config") or any(
+        tensor.endswith("_qdata") for tensor in checkpoint.tensors
+    ):
+        raise ToolError(f"{name} is already quantized by another tool; use its unquantized source")
+    return checkpoint
