@@ -51,7 +51,8 @@ class Job:
 
     def unverified(self, recipe: str) -> dict[str, Any]:
         """For a recipe that may miss the limits. The caller measures the result."""
-        command = [tool("coreml-w8a8"), "quantize", self.source, "--calib", self.calibration]
+        command = [tool("coreml-w8a8"), "quantize", self.source]
+        command += [] if recipe == "weights-only" else ["--calib", self.calibration]
         run = measure([*command, "--recipe", recipe, "--no-verify", "-o", self.output, "--force"])
         return json.loads(run.stdout)["results"]
 

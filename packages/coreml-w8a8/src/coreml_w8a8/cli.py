@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ckpt_run.flags import Device, Force, Json, Model, Revision, bar
+from ckpt_run.flags import Device, Force, Json, MaxTotalKl, MinTotalCosine, Model, Revision, bar
 from coreml_w8a8.encoders.conversion_plan import Task
 from coreml_w8a8.policy import Activations, Embeddings, Metric, Policy, Recipe
 from manifest_common import UsageError
@@ -44,7 +44,10 @@ def convert(
     ],
     task: Annotated[Task | None, typer.Option(help="Default: from the model's config.")] = None,
     seq_len: Annotated[
-        int | None, typer.Option(metavar="N", help="Fixed input length. Default: 128.")
+        int | None,
+        typer.Option(
+            metavar="N", help="Fixed input length. Default: the model's saved one, or 512."
+        ),
     ] = None,
     revision: Revision = None,
     data: Annotated[
@@ -52,6 +55,8 @@ def convert(
     ] = None,
     max_kl: MaxKl = None,
     min_cosine: MinCosine = None,
+    max_total_kl: MaxTotalKl = None,
+    min_total_cosine: MinTotalCosine = None,
     no_verify: NoVerify = False,
     force: Force = False,
     as_json: Json = False,
@@ -68,6 +73,8 @@ def convert(
         data=data,
         max_kl=max_kl,
         min_cosine=min_cosine,
+        max_total_kl=max_total_kl,
+        min_total_cosine=min_total_cosine,
         verify=not no_verify,
         force=force,
     )
@@ -76,6 +83,10 @@ def convert(
         "inputs": f"{', '.join(manifest.results['inputs'])} [1, {manifest.options['seq_len']}]",
         "output": manifest.results["output"],
     }
+    if prompt := manifest.results["prompt"]:
+        summary["before each text"] = repr(prompt)
+    if manifest.results["lower_case"]:
+        summary["text"] = "must be lowercased"
     console.print_manifest(manifest, summary, as_json)
 
 
@@ -100,14 +111,17 @@ def quantize(
     ] = None,
     evaluation: Annotated[
         str | None,
-        typer.Option("--eval", metavar="FILE", help="Data to verify on. Default: held out."),
+        typer.Option(
+            "--eval", "--data", metavar="FILE", help="Data to verify on. Default: held out."
+        ),
     ] = None,
     recipe: Annotated[Recipe, typer.Option(help="How to calibrate.")] = Policy.recipe,
     activations: Annotated[
         Activations, typer.Option(help="Asymmetric uint8, or symmetric int8.")
     ] = Policy.activations,
     embeddings: Annotated[
-        Embeddings, typer.Option(help="One uint8 grid per table, or one int8 grid per row.")
+        Embeddings,
+        typer.Option(help="One uint8 grid per table, one int8 grid per row, or by measured error."),
     ] = Policy.embeddings,
     skip: Annotated[
         list[str] | None,
@@ -116,6 +130,8 @@ def quantize(
     metric: Annotated[Metric, typer.Option(help="How outputs are compared.")] = Policy.metric,
     max_kl: MaxKl = None,
     min_cosine: MinCosine = None,
+    max_total_kl: MaxTotalKl = None,
+    min_total_cosine: MinTotalCosine = None,
     min_int8_share: Annotated[
         float, typer.Option(metavar="X", help="Fraction of multiply-adds that must stay int8.")
     ] = Policy.min_int8_share,
@@ -165,6 +181,8 @@ def quantize(
         report=report,
         function=function,
         device=device,
+        max_total_kl=max_total_kl,
+        min_total_cosine=min_total_cosine,
         verify=not no_verify,
         force=force,
     )

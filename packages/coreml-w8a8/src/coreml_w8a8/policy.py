@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Recipe = Literal["smooth", "minmax", "coremltools", "weights-only"]
 Activations = Literal["uint8", "int8"]
-Embeddings = Literal["per-tensor", "per-row"]
+Embeddings = Literal["auto", "per-tensor", "per-row"]
 Metric = Literal["auto", "kl", "cosine"]
 
 DEFAULT_MAX_KL = 0.02
@@ -27,7 +27,7 @@ class Policy:
 
     recipe: Recipe = "smooth"
     activations: Activations = "uint8"
-    embeddings: Embeddings = "per-tensor"
+    embeddings: Embeddings = "auto"
     skip: tuple[str, ...] = ()
     metric: Metric = "auto"
     max_kl: float | None = None

@@ -99,9 +99,10 @@ def test_a_bundle_comes_out_as_a_truthful_bundle(command, bundle, rows, tmp_path
         "uint8",
         "tiny",
     )
-    assert (
-        out / "README.md"
-    ).read_text() == "# tiny\n- Weights: int8, with uint8 activations\n- Context: 32\n"
+    assert (out / "README.md").read_text() == (
+        "# tiny\n**Total loss:** unknown: its manifest says why\n\n"
+        "- Weights: int8, with uint8 activations\n- Context: 32\n"
+    )
     assert open_package(out).metadata["corefit.weights"] == "int8"
     assert command("quantize", bundle, "--recipe", "weights-only", "-o", out, "--force").code == 0
     assert json.loads((out / "metadata.json").read_text())["activations"] == "fp16"
@@ -165,6 +166,41 @@ def test_a_miss_exits_3_and_keeps_the_earlier_output(command, encoder, rows, out
     assert f"misses its limit on {check}" in (tmp_path / "r.html").read_text("utf-8")
 
 
+def test_a_replaced_model_takes_its_report_with_it(encoder, out, tmp_path):
+    quantize(encoder, out, policy=Policy("weights-only"), report=(report := tmp_path / "r.html"))
+    first, other = report.read_bytes(), Policy("weights-only", skip=("up",))
+    quantize(encoder, out, policy=other, report=report, force=True)
+    assert report.read_bytes() != first
+    quantize(encoder, out, policy=Policy("weights-only"), force=True)
+    assert not list(tmp_path.glob("r.html*"))
+
+
+def test_a_source_that_changes_meanwhile_is_refused(command, encoder, tmp_path, out, monkeypatch):
+    source = Path(shutil.copytree(encoder, tmp_path / "in.mlpackage"))
+
+    def open_then_change(path):
+        package = open_package(path)
+        with next(source.rglob("weight.bin")).open("ab") as file:
+            file.write(bytes(64))
+        return package
+
+    monkeypatch.setattr("coreml_run.open_package", open_then_change)
+    assert command("quantize", source, "--recipe", "weights-only", "-o", out).refused("changed")
+    assert not out.exists()
+
+
+def test_a_float32_layer_is_refused_unless_skipped(command, tmp_path):
+    w = models.Weights()
+
+    def build(x):
+        x = mb.cast(x=w.linear(x, 64, "half"), dtype="fp32")
+        return mb.linear(x=x, weight=w.normal(64, 64).astype(np.float32), name="full")
+
+    source = models.save(tmp_path / "in.mlpackage", build, {"x": models.floats(1, 64)})
+    assert command("quantize", source, "--dry-run").refused("'full' in float32")
+    assert command("quantize", source, "--dry-run", "--skip", "full").json["int8_weights"] == 1
+
+
 def test_a_hopeless_budget_is_refused_before_the_data_is_read(command, encoder, tmp_path, out):
     (unread := tmp_path / "rows.jsonl").write_text("not rows")
     run = command("quantize", encoder, "--calib", unread, "-o", out, "--max-bytes", "30kB")
@@ -215,6 +251,18 @@ def test_the_source_is_never_replaced(command, encoder, bundle, rows, tmp_path):
         (("--calib", "ROWS", "--max-kl", "0.01"), "applies to no output"),
         (("--calib", "ROWS", "--max-kl", "nan"), "--max-kl"),
         (("--calib", "ROWS", "--eval", "ROWS", "--no-verify"), "--no-verify"),
+        (("--calib", "ROWS", "--no-verify", "--max-total-kl", "1"), "--max-total-kl has no"),
+        (
+            ("--calib", "ROWS", "--recipe", "minmax", "--no-verify", "--min-cosine", "1"),
+            "no effect",
+        ),
+        (("--calib", "ROWS", "--recipe", "minmax", "--eval", "ROWS", "--seed", "1"), "--seed has"),
+        (("--calib", "ROWS", "--skip", "up", "--min-int8-share", "0.9"), "cannot be met"),
+        (("--calib", "ROWS", "--skip", "gather", "--embeddings", "per-row"), "no table"),
+        (("--recipe", "weights-only", "--activations", "int8"), "--activations has no"),
+        (("--recipe", "weights-only", "--min-cosine", "0.9"), "needs data"),
+        (("--recipe", "weights-only", "--device", "cuda"), "--device has no"),
+        (("--recipe", "weights-only", "--calib", "ROWS", "--eval", "ROWS"), "--calib has no"),
         (("--calib", "-", "--eval", "-"), "only one"),
         (("--calib", "ROWS", "--report", "out.mlpackage/r.html"), "inside the output"),
         (("--calib", "ROWS", "-o", "out"), ".mlpackage"),

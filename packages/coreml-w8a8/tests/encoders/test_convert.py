@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from w8a8_encoders import CLASSES, checkpoint, edit, edit_tensors, sentence_transformer
 from w8a8_models import write_rows
 
 from coreml_run import Model, open_package, run_row
@@ -16,49 +17,6 @@ from coreml_w8a8 import convert, quantize
 from manifest_common import CheckFailed, ToolError
 
 FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "mpnet"]
-CLASSES = {
-    "classify": "AutoModelForSequenceClassification",
-    "classify-tokens": "AutoModelForTokenClassification",
-    "embed": "AutoModel",
-}
-
-
-def checkpoint(folder, family="bert", task="embed", **changes):
-    sizes = {"vocab_size": 80, "max_position_embeddings": 20, "initializer_range": 0.15}
-    if family == "distilbert":
-        sizes |= {"dim": 48, "n_layers": 2, "n_heads": 4, "hidden_dim": 64}
-    else:
-        sizes |= {
-            "hidden_size": 48,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 4,
-            "intermediate_size": 64,
-        }
-    if "roberta" in family:
-        sizes["type_vocab_size"] = 1
-    labels = {"id2label": {0: "no", 1: "peut-être", 2: "yes"}}
-    config = transformers.AutoConfig.for_model(family, **sizes | labels | changes)
-    torch.manual_seed(0)
-    model = getattr(transformers, CLASSES[task]).from_config(config).eval()
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if parameter.ndim == 1:
-                parameter += torch.randn_like(parameter) * 0.2
-                if name.endswith("weight"):
-                    parameter[5] *= 3
-    model.save_pretrained(folder)
-    return model
-
-
-def sentence_transformer(folder, pooling, *more):
-    kinds = ["Transformer", "Pooling", *more]
-    modules = [
-        {"type": f"sentence_transformers.models.{kind}", "path": f"{i}_{kind}"}
-        for i, kind in enumerate(kinds)
-    ]
-    (folder / "modules.json").write_text(json.dumps(modules))
-    (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
 
 
 @pytest.mark.parametrize("task", CLASSES)
@@ -109,12 +67,10 @@ def test_pooling_follows_the_sentence_transformers_config(tmp_path, out, config,
 
 def test_dense_and_normalize_survive_a_norm_whose_square_overflows_float16(tmp_path, out):
     model = checkpoint(folder := tmp_path / "model")
-    sentence_transformer(folder, {"pooling_mode_mean_tokens": True}, "Dense", "Normalize")
-    (folder / "2_Dense").mkdir()
-    (folder / "2_Dense/config.json").write_text('{"activation_function": "torch.nn.Identity"}')
-    save_file(
-        {"linear.weight": (weight := torch.randn(16, 48) * 2000)},
-        folder / "2_Dense/model.safetensors",
+    weight, config = torch.randn(16, 48) * 2000, {"activation_function": "torch.nn.Identity"}
+    dense = ("Dense", config, {"linear.weight": weight})
+    sentence_transformer(
+        folder, {"pooling_mode_mean_tokens": True}, dense, ("Normalize", None, None)
     )
     convert(folder, out)
     with torch.no_grad():
@@ -144,6 +100,15 @@ def test_the_check_catches_a_package_that_ignores_its_mask(
         ({"architectures": ["BertForMaskedLM"]}, {}, "--task embed"),
         ({}, {"task": "classify"}, "classifier.weight.* missing"),
         ({"intermediate_size": 32}, {}, "dense.bias has the shape .64., but config.json"),
+        ({"num_hidden_layers": 1}, {"task": "embed"}, "layer.1.* no place"),
+        ({"num_hidden_layers": 3}, {}, "layer.2.* missing"),
+        ({"is_causal": True}, {}, "is_causal=True"),
+        ({"initializer_range": -1.0}, {}, "initializer_range=-1.0"),
+        ({"model_type": "roberta", "pad_token_id": None}, {}, "pad_token_id=None"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, {}, "auto_map"),
+        ({}, {"verify": False, "min_cosine": 0.9}, "--min-cosine has no effect"),
+        ({}, {"verify": False, "min_total_cosine": 0.9}, "--min-total-cosine has no effect"),
+        ({}, {"min_cosine": 2}, "between -1 and 1"),
         ({}, {"seq_len": 21}, "between 2 and 20"),
     ],
 )
@@ -154,6 +119,142 @@ def test_refusals(tmp_path, out, changes, options, words):
     with pytest.raises(ToolError, match=words):
         convert(tmp_path / "model", out, **options)
     assert not out.exists()
+
+
+def residual_model(folder, width):
+    """The model, and what its modules make of the mean of the tokens."""
+    model = checkpoint(folder)
+    weight, skip, (bias, gain) = (
+        torch.randn(width, 48) / 7,
+        torch.randn(width, 48) / 7,
+        torch.randn(2, width),
+    )
+    tensors = {"linear.weight": weight, "linear.bias": bias}
+    tensors |= {"residual.weight": skip} if width != 48 else {}
+    sentence_transformer(
+        folder,
+        {"pooling_mode": "mean"},
+        ("Dense", {"in_features": 48, "out_features": width, "use_residual": True}, tensors),
+        ("Dropout", {"dropout": 0.5}, None),
+        ("LayerNorm", {"dimension": width}, {"norm.weight": gain, "norm.bias": bias.clone()}),
+        ("Normalize", {}, None),
+    )
+    edit(folder / "config_sentence_transformers.json", truncate_dim=12)
+
+    def modules(x):
+        x = (weight @ x + bias).tanh() + (x if width == 48 else skip @ x)
+        x = (x - x.mean()) / x.std(correction=0) * gain + bias
+        return (x / x.norm())[:12]
+
+    return model, modules
+
+
+@pytest.mark.parametrize("width", [48, 16])
+def test_residuals_norms_and_truncation_are_applied(tmp_path, out, width):
+    model, modules = residual_model(tmp_path / "model", width)
+    convert(tmp_path / "model", out)
+    with torch.no_grad():
+        expected = modules(model(torch.tensor([[5, 9, 70]]))[0][0].mean(0))
+    np.testing.assert_allclose(run_row(Model(out), [5, 9, 70]), expected, atol=0.005)
+
+
+def test_the_check_disagrees_with_a_conversion_that_misreads_a_module(tmp_path, out, monkeypatch):
+    residual_model(tmp_path / "model", 48)
+    monkeypatch.setattr("manifest_common.model.pooling.Pooling.modes", ["cls"])
+    with pytest.raises(CheckFailed, match="cosine"):
+        convert(tmp_path / "model", out)
+
+
+def test_the_length_and_text_settings_follow_the_model(tmp_path, out):
+    checkpoint(folder := tmp_path / "model", max_position_embeddings=4096)
+    assert convert(folder, out, verify=False).options["seq_len"] == 512
+    sentence_transformer(folder, {})
+    with pytest.raises(ToolError, match="max_seq_length of 4,096"):
+        convert(folder, out, force=True)
+    edit(folder / "sentence_bert_config.json", max_seq_length=24, do_lower_case=True)
+    edit(
+        folder / "config_sentence_transformers.json", prompts={"q": "Q: "}, default_prompt_name="q"
+    )
+    convert(folder, out, force=True)
+    package = open_package(out)
+    assert package.function().inputs["input_ids"].shape == (1, 24)
+    assert (package.metadata["corefit.prompt"], package.metadata["corefit.lower_case"]) == (
+        "Q: ",
+        "true",
+    )
+
+
+def test_a_trained_head_is_converted_or_named(tmp_path, out):
+    checkpoint(folder := tmp_path / "model", task="classify")
+    sentence_transformer(folder, {})
+    assert convert(folder, out).options["task"] == "classify"
+    with pytest.raises(ToolError, match=r"head is for --task classify$"):
+        convert(folder, out, task="classify-tokens")
+    edit(folder / "config.json", architectures=["TicketRouter"])
+    with pytest.raises(ToolError, match=r"classifier.\w+, a trained head"):
+        convert(folder, out, force=True)
+    for task, width in (("classify", 3), ("embed", 48)):
+        convert(folder, out, task=task, force=True)
+        assert run_row(Model(out), [5, 9]).shape == (width,)
+
+
+def test_a_head_in_a_file_of_its_own_is_dropped_only_on_request(tmp_path, out):
+    checkpoint(folder := tmp_path / "model")
+    save_file({"weight": torch.ones(2, 48)}, folder / "head.safetensors")
+    with pytest.raises(ToolError, match=r"head\.safetensors"):
+        convert(folder, out)
+    assert convert(folder, out, task="embed").checks[0].passed
+
+
+def test_harmless_differences_in_the_files_give_the_same_package(tmp_path, out):
+    checkpoint(folder := tmp_path / "model")
+    expected = convert(folder, tmp_path / "plain.mlpackage").output.sha256
+    spare = {
+        "bert.embeddings.position_ids": torch.arange(20)[None],
+        "cls.predictions.bias": torch.ones(80),
+    }
+    edit_tensors(
+        folder,
+        lambda old: (
+            spare | {f"bert.{n.replace('Norm.weight', 'Norm.gamma')}": t for n, t in old.items()}
+        ),
+    )
+    edit(config := folder / "config.json", return_dict=False)
+    config.write_text(config.read_text(), encoding="utf-8-sig")
+    assert convert(folder, out).output.sha256 == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda old: {f"module.{n}": t for n, t in old.items()}, "missing"),
+        (lambda old: old | {f"bert.{n}": t for n, t in old.items()}, "twice"),
+    ],
+)
+def test_tensors_under_other_names_are_refused(tmp_path, out, change, words):
+    checkpoint(tmp_path / "model")
+    edit_tensors(tmp_path / "model", change)
+    with pytest.raises(ToolError, match=words):
+        convert(tmp_path / "model", out)
+
+
+@pytest.mark.parametrize(
+    ("problem", "check"), [("multi_label_classification", "kl"), ("regression", "cosine")]
+)
+def test_a_shift_of_all_logits_fails_where_no_softmax_follows(
+    tmp_path, out, monkeypatch, problem, check
+):
+    from coreml_w8a8.encoders import program
+
+    checkpoint(tmp_path / "model", task="classify", problem_type=problem)
+    convert(tmp_path / "model", out)
+    assert open_package(out).metadata["corefit.problem_type"] == problem
+    half = program._half
+    monkeypatch.setattr(
+        program, "_half", lambda t, name: half(t + (name == "classifier_bias"), name)
+    )
+    with pytest.raises(CheckFailed, match=f"failed: {check}"):
+        convert(tmp_path / "model", out, force=True)
 
 
 def test_a_weight_file_of_any_name_gives_the_same_package(tmp_path, out):
@@ -196,6 +297,7 @@ def test_convert_is_reproducible_and_pipes_into_quantize(command, tmp_path, out,
 def test_minilm_keeps_its_embeddings(tmp_path, out):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     converted = convert(name, tmp_path / "fp16.mlpackage", seq_len=16)
+    assert converted.results["total"]["cosine"] > 0.9999
     assert converted.results["normalize"] and converted.results["fidelity"]["cosine"] > 0.9999
     things = ("card", "refund", "train ticket", "garden hose", "password", "violin", "visa", "dog")
     forms = ("Where is my {}?", "I lost the {} yesterday.", "How much does a {} cost in Spain")

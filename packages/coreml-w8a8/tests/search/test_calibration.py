@@ -310,7 +310,9 @@ def test_a_grid_holds_zero_and_both_ends(low, high, dtype):
     grid = Grid.covering(low, high, dtype)
     values = torch.tensor([low, 0.0, high])
     assert grid.scale == float(HALF(grid.scale)) > 0 and grid.snap(values)[1] == 0
-    assert (grid.snap(values) - values).abs().max() <= grid.scale * 0.501
+    assert max(map(abs, grid.steps)) * grid.scale <= 65504  # Half a step is given up for this.
+    error = (grid.snap(values) - values).abs().max()
+    assert error <= grid.scale * (1 if high == 65504 else 0.501)
 
 
 def test_weights_with_subnormal_scales_are_not_clipped():

@@ -229,10 +229,64 @@ def test_masks_stay_exact_even_where_weights_usually_stand(tmp_path):
     assert [entry["name"] for entry in plan["float16"]] == ["running_sum", "causal"]
 
 
-def test_a_table_with_outliers_earns_a_warning(command, tmp_path):
+def test_a_table_with_outliers_gets_a_grid_for_each_row(tmp_path, out):
     source = models.encoder(tmp_path / "in.mlpackage", pad_value=200)
-    assert "--embeddings per-row" in command("quantize", source, "--dry-run").err
-    assert command("quantize", source, "--dry-run", "--embeddings", "per-row").err == ""
+    table = open_package(source).function().constants["table"].array()
+    for embeddings, exact in (("auto", True), ("per-tensor", False)):
+        quantize(source, out, policy=Policy("weights-only", embeddings=embeddings), force=True)
+        assert (np.abs(Model(out).constant("table").numpy() - table)[1:].max() < 0.02) == exact
+
+
+@pytest.mark.parametrize("recipe", ["weights-only", "smooth"])
+def test_values_at_the_float16_maximum_stay_finite(tmp_path, out, recipe):
+    w = models.Weights()
+    weight, table = w.normal(64, 64, scale=1000), w.normal(64, 64, scale=1000)
+    weight[3, 5], table[0] = 65504, 65504
+    table = np.abs(table)
+
+    def build(x):
+        row = mb.gather(x=mb.const(val=table, name="table"), indices=mb.reduce_argmax(x=x, axis=1))
+        return mb.linear(x=x, weight=weight, name="y"), row
+
+    source = models.save(tmp_path / "in.mlpackage", build, {"x": models.floats(1, 64)})
+    np.savez(data := tmp_path / "x.npz", x=w.normal(40, 1, 64, scale=0.01))
+    manifest = quantize(source, out, data, Policy(recipe, embeddings="per-tensor", min_cosine=0.99))
+    assert manifest.results["fidelity"]["outputs"]["y"]["cosine"] > 0.998
+    assert Model(out).constant("table").max() == pytest.approx(65504, rel=0.002)
+
+
+@pytest.mark.parametrize("target", [ct.target.iOS15, ct.target.iOS16])
+def test_an_upgrade_keeps_the_meaning_of_negative_indices(tmp_path, out, target):
+    w = models.Weights()
+
+    def build(x, at):
+        y = w.linear(x, 64, "y")
+        first, grid = (
+            mb.slice_by_size(x=y, begin=[0, 0], size=[1, 64]),
+            mb.reshape(x=at, shape=[1, 1]),
+        )
+        across, pair = mb.tile(x=grid, reps=[1, 64]), mb.tile(x=grid, reps=[1, 2])
+        return (
+            mb.gather(x=y, indices=at, axis=-1),
+            mb.gather(x=y, indices=[-2]),
+            mb.gather_along_axis(x=y, indices=across),
+            mb.gather_nd(x=y, indices=pair),
+            mb.scatter(data=y, indices=at, updates=first),
+            mb.scatter_along_axis(data=y, indices=across, updates=first),
+            mb.scatter_nd(data=y, indices=grid, updates=first),
+        )
+
+    inputs = {"x": models.floats(4, 64), "at": mb.TensorSpec((1,), models.types.int32)}
+    source = models.save(tmp_path / "in.mlpackage", build, inputs, target)
+    x = w.normal(8, 4, 64, scale=1)
+    np.savez(data := tmp_path / "x.npz", x=x, at=np.ones((8, 1), np.int32))
+    quantize(source, out, data, Policy("minmax"), verify=False)
+    assert apple_program(out).functions["main"].opset_version == ct.target.iOS17
+    before, after = (
+        Model(path).predict({"x": x[0], "at": np.array([-1], np.int32)}) for path in (source, out)
+    )
+    for name, expected in before.items():
+        np.testing.assert_allclose(after[name], expected, atol=0.1)
 
 
 def test_the_threshold_is_2048_elements(tmp_path):

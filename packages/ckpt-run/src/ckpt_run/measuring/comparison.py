@@ -46,7 +46,7 @@ def measure(
 
     def on(rows: Sequence[Row]) -> Fidelity:
         found = theirs.measure(rows, ours.outputs)
-        if theirs.task in ("causal", "embed"):
+        if theirs.task in ("causal", "embed") or theirs.gives_scores:
             return found
         under = Reference(reference, device, "embed", Pooling())
         return replace(

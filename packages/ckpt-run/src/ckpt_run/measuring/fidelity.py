@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ckpt_run.metrics import Array, CosineMetrics, LogitMetrics
+from ckpt_run.metrics import Array, CosineMetrics, LogitMetrics, ScoreMetrics
 from manifest_common import Check, Row, ToolError, UsageError
 
 # The first two give logits for each token; then logits or a vector for a row; then token vectors.
@@ -136,6 +136,21 @@ def compare_outputs(
     if vectors.count:
         rounded["cosine"] = round(vectors.mean, 7)
     return Fidelity(len(rows), tokens, **rounded, stderr=_standard_error(each_row))
+
+
+def compare_scores(
+    rows: Sequence[Row], reference: Iterable[Array], candidate: Iterable[Array]
+) -> Fidelity:
+    """A regression head has no KL. Its `cosine` is that of `ScoreMetrics`, each score in units of
+    its own spread, which counts as a quarter of its size on text that it scores all alike."""
+    a, b = (Stream(side).take(len(rows)).astype(np.float64) for side in (reference, candidate))
+    if not np.isfinite(a).all():
+        raise ToolError("the reference computes NaN or infinity; its weights are damaged")
+    spread = np.maximum(a.std(0), np.sqrt(np.square(a).mean(0)) / 4)
+    spread[spread == 0] = 1
+    errors = (scores := ScoreMetrics(1.0)).add(a / spread, b / spread).mean(1, keepdims=True)
+    tokens, stderr = sum(sum(r.attention_mask) for r in rows), _standard_error(list(errors / 2))
+    return Fidelity(len(rows), tokens, cosine=round(scores.mean, 7), stderr=stderr)
 
 
 def _standard_error(groups: list[Array]) -> float | None:

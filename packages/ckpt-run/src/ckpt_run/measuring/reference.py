@@ -18,6 +18,7 @@ from ckpt_run.measuring.fidelity import (
     Fidelity,
     Task,
     compare_outputs,
+    compare_scores,
     positions,
     rows_digest,
 )
@@ -75,7 +76,12 @@ class Reference:
         self.model, self._small = self.streamed.model, self.streamed.keep
         require_token_input(self.model)
         self.task = task or task_of(self.model)
-        self.gives_kl = self.task not in ("embed", "hidden")
+        # As transformers trains it: a lone label with no problem type is a regression.
+        self.gives_scores = self.task == "classify" and (
+            self.model.config.problem_type == "regression"
+            or (self.model.config.problem_type is None and self.model.config.num_labels == 1)
+        )
+        self.gives_kl = self.task not in ("embed", "hidden") and not self.gives_scores
         self.sha256: str | None = None
         self._given = task, pooling
         if self.task == "embed":
@@ -98,6 +104,8 @@ class Reference:
         return other
 
     def measure(self, rows: Sequence[Row], candidate: Candidate) -> Fidelity:
+        if self.gives_scores:
+            return compare_scores(rows, self.outputs(rows), candidate(rows))
         independent = getattr(self.model.config, "problem_type", "") == "multi_label_classification"
         return compare_outputs(rows, self.task, self.outputs(rows), candidate(rows), independent)
 

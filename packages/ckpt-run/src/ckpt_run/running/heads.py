@@ -1,6 +1,6 @@
 """From a model's last hidden states to what it is used for: logits or an embedding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch.nn import functional
 
 from ckpt_run.running.loading import StreamedModel
 from ckpt_run.running.modules import forward_replaced
-from manifest_common import ToolError
+from manifest_common.model.facts import Config
 from manifest_common.model.pooling import Pooling
+
+Tensors = Mapping[str, Tensor]
 
 
 class _Given(dict[str, Tensor]):
@@ -35,27 +37,54 @@ def token_logits(streamed: StreamedModel, states: Tensor) -> Tensor:
 
 
 class Pooler:
-    """sentence-transformers' modules, on [rows, tokens, hidden] states with no padding."""
+    """sentence-transformers' modules, on [rows, tokens, hidden] states with no padding.
+
+    It reads their configs by itself, so that it can disagree with a conversion of them.
+    """
 
     def __init__(self, pooling: Pooling) -> None:
         self._pooling = pooling
-        self._dense: Sequence[Any] = [load_file(step.weights) for step in pooling.dense]
-        for step, tensors in zip(pooling.dense, self._dense, strict=True):
-            if not {"linear.weight"} <= set(tensors) <= {"linear.weight", "linear.bias"}:
-                raise ToolError(
-                    f"{step.weights} must hold linear.weight, and at most linear.bias too"
-                )
+        self._stored = [load_file(m.weights) if m.weights else {} for m in pooling.modules]
 
     def __call__(self, states: Tensor) -> Tensor:
-        states = states.float().cpu()
-        pooled = {
-            "cls": states[:, 0],
-            "max": states.amax(1),
-            "mean": states.mean(1),
-            "mean_sqrt_len_tokens": states.sum(1) / states.shape[1] ** 0.5,
-        }
-        x = torch.cat([pooled[mode] for mode in self._pooling.modes], dim=1)
-        for step, tensors in zip(self._pooling.dense, self._dense, strict=True):
-            x = x @ tensors["linear.weight"].float().T + tensors.get("linear.bias", 0)
-            x = getattr(functional, step.activation)(x) if step.activation else x
-        return functional.normalize(x) if self._pooling.normalize else x
+        x = states.float().cpu()
+        for module, stored in zip(self._pooling.modules, self._stored, strict=True):
+            x = _MODULES[module.kind](x, module.config, {k: v.float() for k, v in stored.items()})
+        return x[:, : self._pooling.width]
+
+
+def _pool(x: Tensor, config: Config, _: Tensors) -> Tensor:
+    ranks = torch.arange(1.0, x.shape[1] + 1)
+    pooled = {
+        "cls": x[:, 0],
+        "max": x.amax(1),
+        "mean": x.mean(1),
+        "mean_sqrt_len_tokens": x.sum(1) / x.shape[1] ** 0.5,
+        "weightedmean": ranks @ x / ranks.sum(),
+        "lasttoken": x[:, -1],
+    }
+    switched_on = {key.removeprefix("pooling_mode_") for key, value in config.items() if value}
+    older = [mode for mode in pooled if switched_on & {mode, f"{mode}_token", f"{mode}_tokens"}]
+    modes = config.get("pooling_mode", older or "mean")
+    return torch.cat([pooled[mode] for mode in ([modes] if isinstance(modes, str) else modes)], 1)
+
+
+def _dense(x: Tensor, config: Config, stored: Tensors) -> Tensor:
+    activation = getattr(torch.nn, config.get("activation_function", "Tanh").split(".")[-1])()
+    y: Tensor = activation(functional.linear(x, stored["linear.weight"], stored.get("linear.bias")))
+    if not config.get("use_residual"):
+        return y
+    return y + (x if x.shape == y.shape else x @ stored["residual.weight"].T)
+
+
+def _layer_norm(x: Tensor, _: Config, stored: Tensors) -> Tensor:
+    return functional.layer_norm(x, x.shape[1:], stored["norm.weight"], stored["norm.bias"])
+
+
+_MODULES: dict[str, Callable[[Tensor, Config, Tensors], Tensor]] = {
+    "Pooling": _pool,
+    "Dense": _dense,
+    "LayerNorm": _layer_norm,
+    "Normalize": lambda x, _, __: functional.normalize(x),
+    "Dropout": lambda x, _, __: x,
+}

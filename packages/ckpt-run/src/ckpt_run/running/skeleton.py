@@ -53,6 +53,7 @@ def read_config(checkpoint: Checkpoint) -> Any:
     for part in (settings, *(v for v in settings.values() if isinstance(v, dict))):
         for key in ("quantization_config", "return_dict", "torchscript", "output_attentions"):
             part.pop(key, None)
+        part.pop("chunk_size_feed_forward", None)  # it only fits lengths that it divides
         pad, vocabulary = facts.size_of(part, "pad_token_id"), facts.vocabulary(part)
         if pad and vocabulary and pad >= vocabulary:  # it changes no output
             part["pad_token_id"] = None

@@ -8,21 +8,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ckpt_run.limits import Limit, TotalLimits
 from coreml_run.mlpackage import metadata as keys
 from coreml_run.mlpackage.layout import is_package_folder
-from coreml_w8a8.encoders.conversion_plan import EncoderPlan, Task, plan_encoder
+from coreml_w8a8.commands.options import refuse_idle, total_flags
+from coreml_w8a8.commands.totals import own_loss
+from coreml_w8a8.encoders.conversion_plan import EncoderPlan, Task, plan_encoder, require_all_used
+from coreml_w8a8.policy import Policy
 from coreml_w8a8.writing.artifacts import require_suffix
-from manifest_common import Check, Manifest, Output, Row, open_checkpoint, read_rows
+from manifest_common import Check, Manifest, Output, Row, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.disk.files import StrPath
-from manifest_common.errors import UsageError, require_extra
+from manifest_common.errors import ToolError, require_extra
 from manifest_common.model import facts
 from manifest_common.model.fingerprint import tokenizer_fingerprint
-from manifest_common.model.source import locate_model
+from manifest_common.model.source import ModelSource, locate_model
 from manifest_common.terminal import console
 
 if TYPE_CHECKING:
     from ckpt_run.measuring.reference import Reference
+    from ckpt_run.tokenizer.loading import ModelTokenizer
 
 DEFAULT_MAX_KL = 0.001
 DEFAULT_MIN_COSINE = 0.9995
@@ -38,6 +43,8 @@ def convert(
     data: StrPath | None = None,
     max_kl: float | None = None,
     min_cosine: float | None = None,
+    max_total_kl: Limit = None,
+    min_total_cosine: Limit = None,
     verify: bool = True,
     force: bool = False,
 ) -> Manifest:
@@ -47,14 +54,16 @@ def convert(
     """
     one_stdin(model, data)
     require_suffix(output, bundle=False)
-    if data is not None and not verify:
-        raise UsageError("--data gives the rows to verify on, so it cannot go with --no-verify")
+    limits = TotalLimits.parse(max_total_kl, min_total_cosine)
+    Policy(max_kl=max_kl, min_cosine=min_cosine)  # refuses a limit out of range
+    if not verify:
+        given = {"--data": data, "--max-kl": max_kl, "--min-cosine": min_cosine}
+        refuse_idle(given | total_flags(limits), "--no-verify")
     require_extra("coreml-w8a8", "convert", "convert", "transformers", "safetensors")
     rows = None if data is None else read_rows(data, "evaluation")
     source = locate_model(model, revision)
     plan = plan_encoder(source, task, seq_len)
-    checkpoint = open_checkpoint(source)
-    checkpoint.require_no_extra_weights()
+    checkpoint = plan.checkpoint
     fingerprint = tokenizer_fingerprint(source.folder)
     if rows is not None:
         rows.require_model(facts.vocabulary(checkpoint.require_config()), fingerprint)
@@ -68,31 +77,51 @@ def convert(
 
         import_coremltools()
         from ckpt_run.measuring.reference import Reference
+        from ckpt_run.measuring.total import Total
+        from coreml_run import package_outputs
         from coreml_w8a8.encoders.probe_rows import probe_rows
         from coreml_w8a8.encoders.program import build_program
 
         reference = Reference(checkpoint, task=plan.task, pooling=plan.pooling)
         config = reference.model.config
+        require_all_used(plan, reference.streamed.skeleton.target)
         out.require_space(2 * sum(p.numel() for p in reference.model.parameters()))
-        described = checkpoint.describe()
-        metadata = _metadata(config, plan, fingerprint, described.origin().hub_id)
+        described, tokenizer = checkpoint.describe(), _tokenizer(source)
+        total = None
+        if verify:
+            total = Total(
+                described,
+                limits,
+                data=rows,
+                reference=reference,
+                task=plan.task,
+                pooling=plan.pooling,
+                length=plan.seq_len,
+            )
+        metadata = _metadata(config, plan, tokenizer, fingerprint, described.origin().hub_id)
         save_program(build_program(plan, reference.streamed), out.staging, metadata)
 
         results: dict[str, Any] = {
             "model_type": config.model_type,
             "inputs": plan.input_names,
             "output": plan.output_name,
+            "prompt": plan.text.prompt,
+            "lower_case": plan.text.lower_case,
+            "total": Total.unmeasured("--no-verify was given"),
         }
         if plan.task == "embed":
-            results |= {"pooling": plan.pooling.modes, "normalize": plan.pooling.normalize}
+            results |= plan.pooling.describe()
         else:
             results["labels"] = _labels(config)
         checks: list[Check] = []
-        if verify:
-            judged = rows or probe_rows(source, plan, config.vocab_size, config.pad_token_id)
+        if total:
+            judged = rows or probe_rows(tokenizer, plan, config.vocab_size, config.pad_token_id)
             results["fidelity"], checks = _verify(
                 out.staging, reference, judged, max_kl, min_cosine
             )
+            outputs, own = package_outputs(out.staging), own_loss(checks)
+            results["total"], more = total.measure(outputs, "coreml-w8a8 convert", own)
+            checks += more
         checkpoint.require_unchanged()
         return out.publish(
             "coreml-w8a8",
@@ -104,20 +133,40 @@ def convert(
         )
 
 
+def _tokenizer(source: ModelSource) -> ModelTokenizer | None:
+    from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
+
+    try:
+        return ModelTokenizer(source)
+    except NoTokenizer:
+        return None
+
+
 def _labels(config: Any) -> list[str]:
-    return [name for _, name in sorted(config.id2label.items())]
+    if sorted(config.id2label) != list(range(config.num_labels)):
+        raise ToolError("id2label in config.json must number the labels from 0, without a gap")
+    return [str(name) for _, name in sorted(config.id2label.items())]
 
 
 def _metadata(
-    config: Any, plan: EncoderPlan, fingerprint: str | None, hub_id: str | None
+    config: Any,
+    plan: EncoderPlan,
+    tokenizer: ModelTokenizer | None,
+    fingerprint: str | None,
+    hub_id: str | None,
 ) -> dict[str, str]:
+    cuts_left = tokenizer and tokenizer.truncation_side == "left"
     entries = {
         keys.INTERFACE: "encoder",
         keys.TASK: plan.task,
         keys.TOKENIZER: fingerprint,
         keys.VOCAB_SIZE: config.vocab_size,
-        keys.PAD_ID: config.pad_token_id,
+        keys.PAD_ID: config.pad_token_id and max(config.pad_token_id, 0),
         keys.LABELS: None if plan.task == "embed" else json.dumps(_labels(config)),
+        keys.PROBLEM_TYPE: config.problem_type if plan.task == "classify" else None,
+        keys.TRUNCATION_SIDE: "left" if cuts_left else None,
+        "corefit.prompt": plan.text.prompt or None,
+        "corefit.lower_case": "true" if plan.text.lower_case else None,
         "co.huggingface.exporters.name": hub_id,
     }
     return {name: str(value) for name, value in entries.items() if value is not None}
@@ -151,6 +200,8 @@ def _verify(
     if target.kind == "scores":
         # A few rows may score almost alike, and float16 cannot resolve a tiny spread.
         target = replace(target, spread=max(with_spreads([target], expected)[0].spread or 0, 1.0))
+    if not all(output.isfinite().all() for (output,) in expected):
+        raise ToolError(f"{reference.checkpoint.source.name} itself computes NaN or infinity")
     runner = Runner(source.package, [target])
     fidelity = Fidelity(
         [target],

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ckpt_run.limits import Limit, TotalLimits
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
+from coreml_w8a8.commands.options import refuse_idle, require_effect, total_flags
+from coreml_w8a8.commands.totals import own_loss, package_total
 from coreml_w8a8.policy import Policy
 from coreml_w8a8.writing.artifacts import copy_bundle, require_suffix
-from manifest_common import Check, CheckFailed, Manifest, Output, UsageError, read_rows
+from manifest_common import Check, CheckFailed, Manifest, Output, Row, UsageError, read_rows
 from manifest_common.artifacts.inputs import describe, is_stdin, one_stdin, resolve_path
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.disk.hashing import list_files
+from manifest_common.disk.stamps import Unchanged
 from manifest_common.manifest import find_manifest, manifest_path
 from manifest_common.terminal import console
 
@@ -46,10 +51,13 @@ def quantize(
     report: StrPath | None = None,
     function: str | None = None,
     device: str = "cpu",
+    max_total_kl: Limit = None,
+    min_total_cosine: Limit = None,
     verify: bool = True,
     force: bool = False,
 ) -> Manifest:
-    """Quantize `package`, save it at `output`, and compare the saved result with its source.
+    """Quantize `package`, save it at `output`, and compare the saved result with its source
+    and with the original model.
 
     Raises `ToolError` for bad input, and `CheckFailed` if the result misses a limit of `policy`.
     """
@@ -57,13 +65,17 @@ def quantize(
     one_stdin(package, calib, evaluation)
     if calib is None and policy.recipe != "weights-only":
         raise UsageError("give --calib, or use --recipe weights-only, which needs no data")
-    if evaluation is not None and not verify:
-        raise UsageError("--eval gives the data to verify on, so it cannot go with --no-verify")
+    limits = TotalLimits.parse(max_total_kl, min_total_cosine)
+    require_effect(policy, calib, evaluation, verify)
+    if not verify:
+        refuse_idle(total_flags(limits), "--no-verify")
     path = resolve_path(package)
     given = _locate(calib, "calibration"), _locate(evaluation, "evaluation")
 
-    from coreml_run import open_package
+    from ckpt_run.measuring.total import Total
+    from coreml_run import load, open_package, package_outputs
 
+    guard = Unchanged([path])
     original = open_package(path)
     bundle = original.bundle
     require_suffix(output, bundle is not None)
@@ -80,12 +92,31 @@ def quantize(
         plan = _plan(original, policy, function, stack)
         out.require_space(plan.least_bytes)
         calibration, held_out = _divide(plan, *given, verify)
+        described, total = describe("model", path), None
+        if verify:
+            data = _token_rows(given[1], held_out)
+            fitted = [_token_rows(given[0], calibration)] if calibration else []
+            total = package_total(
+                described, plan.source, limits, data, [*filter(None, fitted)], device
+            )
+        if device != "cpu" and not (calibration or held_out or (total and not total.skipped)):
+            raise UsageError("--device has no effect, since nothing is run; leave it out")
 
         target = out.staging / bundle.package_path.name if bundle else out.staging
         results, checks = _build(plan, original, target, calibration, held_out, device)
+        results["total"] = Total.unmeasured("--no-verify was given")
+        if total:
+
+            def outputs(rows: Sequence[Row]) -> Iterable[Any]:
+                return package_outputs(load(target, function, device=device, stream=True))(rows)
+
+            results["total"], more = total.measure(
+                outputs, "coreml-w8a8 quantize", own_loss(checks)
+            )
+            checks += more
         if bundle:
             activations = policy.activations if results["int8_inputs"] else None
-            copy_bundle(bundle, out.staging, activations)
+            copy_bundle(bundle, out.staging, activations, results["total"])
             if any(bundle.path.glob("*.mlmodelc")):
                 console.note("the compiled float16 model is left out; compile the new bundle")
         size = results["size"]["bytes"] = _size(out.staging)
@@ -93,10 +124,11 @@ def quantize(
             checks.append(Check.at_most("bytes", size, policy.max_bytes))
 
         used = [part.data.source for part in (calibration, held_out) if part is not None]
+        guard.require()
         try:
             manifest = out.publish(
                 "coreml-w8a8",
-                inputs=[describe("model", path), *{id(item): item for item in used}.values()],
+                inputs=[described, *{id(item): item for item in used}.values()],
                 options={
                     **asdict(policy),
                     "max_kl": policy.kl_limit,
@@ -125,6 +157,13 @@ def _locate(spec: StrPath | None, role: str) -> Rows | Path | None:
     return path
 
 
+def _token_rows(given: Rows | Path | None, part: Part | None) -> Rows | None:
+    """What was given, if `part` shows that it holds token rows."""
+    if given is None or part is None or next(iter(part)).row is None:
+        return None
+    return given if isinstance(given, Rows) else read_rows(given, part.data.source.role)
+
+
 def _report_output(
     report: StrPath, out: Output, protected: list[Path | None], force: bool
 ) -> Output:
@@ -140,7 +179,7 @@ def _publish_report(page: Output | None, manifest: Manifest | None) -> None:
         from coreml_w8a8.report.page import render_report
 
         page.staging.write_bytes(render_report(manifest).encode())
-        page.commit()
+        page.publish("coreml-w8a8", inputs=[manifest.as_input()])
 
 
 def _plan(original: Package, policy: Policy, function: str | None, stack: ExitStack) -> Plan:
@@ -175,7 +214,7 @@ def _divide(
         given = evaluation or calib  # Nothing is fitted, so any data is fair to judge on.
         if given is None or not verify:
             if verify:
-                console.note("with no --eval or --calib, the result's fidelity is not measured")
+                console.note("with no --eval or --calib, fidelity to the source is not measured")
             return None, None
         return None, open_data(given, plan.source, "evaluation").whole()
     assert calib is not None

@@ -81,6 +81,7 @@ ACTIVATIONS: dict[str, tuple[str, dict[str, str]]] = {
     "relu": ("relu", {}),
     "silu": ("silu", {}),
     "swish": ("silu", {}),
+    "sigmoid": ("sigmoid", {}),
     "tanh": ("tanh", {}),
 }
 

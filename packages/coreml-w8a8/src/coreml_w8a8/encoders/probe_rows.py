@@ -1,13 +1,10 @@
 """The rows that a converted package is checked on, unless the user gives some."""
 
-from contextlib import suppress
-
 import numpy as np
 
-from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_w8a8.encoders.conversion_plan import EncoderPlan
 from manifest_common import Row
-from manifest_common.model.source import ModelSource
 
 # Model-written.
 _TEXTS = (
@@ -20,11 +17,13 @@ _TEXTS = (
 )
 
 
-def probe_rows(source: ModelSource, plan: EncoderPlan, size: int, pad: int | None) -> list[Row]:
+def probe_rows(
+    tokenizer: ModelTokenizer | None, plan: EncoderPlan, size: int, pad: int | None
+) -> list[Row]:
     """Short texts and pairs, then random ids that reach the last position and token type."""
     rows, random = [], np.random.default_rng(0)
-    with suppress(NoTokenizer):
-        encode = ModelTokenizer(source).backend.encode
+    if tokenizer:
+        encode = tokenizer.backend.encode
         rows = [Row(e.ids, e.attention_mask, e.type_ids) for e in (encode(*t) for t in _TEXTS)]
     vocabulary = np.setdiff1d(np.arange(size), [pad or 0])
     for length in (plan.seq_len // 2, plan.seq_len):

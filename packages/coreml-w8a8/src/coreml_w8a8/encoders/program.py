@@ -6,6 +6,7 @@ names that the user knows.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,7 @@ from ckpt_run.running.loading import StreamedModel
 from coreml_w8a8.encoders.conversion_plan import EncoderPlan
 from coreml_w8a8.encoders.families import ACTIVATIONS
 from manifest_common import ToolError
+from manifest_common.model.pooling import Module
 
 Var = Any  # A MIL variable; coremltools ships no types.
 
@@ -66,6 +68,41 @@ def _norm(x: Var, module: Any, name: str) -> Var:
         epsilon=np.float16(max(module.eps, _SMALLEST_FLOAT16)),
         name=name,
     )
+
+
+def _stored(module: Module, prefix: str, **more: float) -> Any:
+    tensors = load_file(str(module.weights))
+    return SimpleNamespace(
+        weight=tensors[f"{prefix}.weight"], bias=tensors.get(f"{prefix}.bias"), **more
+    )
+
+
+def _dense(x: Var, module: Module, name: str) -> Var:
+    activation = module.config.get("activation_function", "Tanh").rpartition(".")[2].lower()
+    y = _linear(
+        x, _stored(module, "linear"), name, None if activation == "identity" else activation
+    )
+    if not module.config.get("use_residual"):
+        return y
+    if x.shape != y.shape:
+        x = _linear(x, _stored(module, "residual"), f"{name}_residual")
+    return mb.add(x=y, y=x)
+
+
+def _normalize(x: Var, module: Module, name: str) -> Var:
+    # Dividing by the largest element first keeps the sum of squares inside float16.
+    largest = mb.reduce_max(x=mb.abs(x=x), axes=[-1], keep_dims=True)
+    x = mb.real_div(x=x, y=mb.maximum(x=largest, y=np.float16(1e-4)))
+    norm = mb.reduce_l2_norm(x=x, axes=[-1], keep_dims=True)
+    return mb.real_div(x=x, y=mb.maximum(x=norm, y=np.float16(1e-4)), name=name)
+
+
+_HEAD_MODULES: dict[str, Callable[[Var, Module, str], Var]] = {
+    "Dense": _dense,
+    "LayerNorm": lambda x, module, name: _norm(x, _stored(module, "norm", eps=1e-5), name),
+    "Normalize": _normalize,
+    "Dropout": lambda x, module, name: x,
+}
 
 
 class _Encoder:
@@ -151,17 +188,11 @@ class _Encoder:
         pooling = self.plan.pooling
         parts = [self.pool(x, mode) for mode in pooling.modes]
         x = parts[0] if len(parts) == 1 else mb.concat(values=parts, axis=-1)
-        for index, step in enumerate(pooling.dense):
-            stored = load_file(step.weights)
-            module = SimpleNamespace(weight=stored["linear.weight"], bias=stored.get("linear.bias"))
-            x = _linear(x, module, f"dense_{index}", step.activation)
-        if not pooling.normalize:
-            return x
-        # Dividing by the largest element first keeps the sum of squares inside float16.
-        largest = mb.reduce_max(x=mb.abs(x=x), axes=[-1], keep_dims=True)
-        x = mb.real_div(x=x, y=mb.maximum(x=largest, y=np.float16(1e-4)))
-        norm = mb.reduce_l2_norm(x=x, axes=[-1], keep_dims=True)
-        return mb.real_div(x=x, y=mb.maximum(x=norm, y=np.float16(1e-4)))
+        for index, module in enumerate(pooling.modules[1:]):
+            x = _HEAD_MODULES[module.kind](x, module, f"{module.kind.lower()}_{index}")
+        if pooling.width and pooling.width < x.shape[1]:
+            x = mb.slice_by_index(x=x, begin=[0, 0], end=[1, pooling.width])
+        return x
 
     def pool(self, x: Var, mode: str) -> Var:
         length, hidden = x.shape[1:]

@@ -15,7 +15,9 @@ from manifest_common import Check
 def _meter(target: Target) -> LogitMetrics | CosineMetrics:
     if target.kind == "scores":
         return ScoreMetrics(target.spread)
-    return LogitMetrics() if target.metric == "kl" else CosineMetrics()
+    return (
+        LogitMetrics(independent=target.independent) if target.metric == "kl" else CosineMetrics()
+    )
 
 
 class Fidelity:

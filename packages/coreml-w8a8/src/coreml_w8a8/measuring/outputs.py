@@ -35,6 +35,8 @@ class Target:
     """The output is [batch, tokens], as an extractive model's start and end logits are."""
     spread: float | None = None
     """The standard deviation of scores, for judging a sample on its own."""
+    independent: bool = False
+    """Each logit is the odds of its own label, as in a multi-label head."""
 
     @property
     def metric(self) -> str:
@@ -57,8 +59,6 @@ class Target:
             value = value.flatten(1) if self.kind == "vectors" else value.flatten(0, -2)
         if self.kind == "probabilities":
             value = value.clamp_min(_SMALLEST_PROBABILITY).log()
-        if self.metric == "kl" and value.shape[1] == 1:
-            value = torch.cat([value, torch.zeros_like(value)], 1)  # Beside 0 it is its sigmoid.
         return value
 
 
@@ -83,6 +83,7 @@ def find_outputs(source: Source, metric: Metric) -> list[Target]:
     flow, function = source.flow, source.flow.function
     task = source.package.metadata.get(metadata.TASK, "")
     scores = task.startswith("classify") or bool(source.layout and source.layout.is_language_model)
+    problem = source.package.metadata.get(metadata.PROBLEM_TYPE)
     targets: dict[str, Target] = {}
     for name in function.block.outputs:
         op, tensor = flow.producer(name), name
@@ -96,13 +97,15 @@ def find_outputs(source: Source, metric: Metric) -> list[Target]:
         # What our own converter made is known; in a foreign model a width may equal the length.
         over_tokens = source.layout is not None and not task and _is_over_tokens(flow, tensor)
         is_logits = classifies or "logit" in name.lower() or (scores and len(function.outputs) == 1)
-        if single and metric != "kl" and (declared.size == 1 or len(declared.shape) <= 3):
+        single = single and (declared.size == 1 or len(declared.shape) <= 3)
+        if metric != "kl" and (single or problem == "regression"):
             targets[name] = Target(name, tensor, "scores")
         elif softmax is not None and metric != "cosine":
             axis = int(flow.setting(softmax, "axis", -1))
             targets[name] = Target(name, key(softmax), "probabilities", axis, over_tokens)
         elif metric == "kl" or (metric == "auto" and is_logits):
-            targets[name] = Target(name, tensor, "logits", over_tokens=over_tokens)
+            apart = problem == "multi_label_classification"
+            targets[name] = Target(name, tensor, "logits", None, over_tokens, independent=apart)
         else:
             targets[name] = Target(name, tensor, "vectors", over_tokens=over_tokens)
     if not targets:

@@ -8,6 +8,7 @@ product of one weight per position and one per channel.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -133,12 +134,14 @@ def _gradients(
 def _direction(target: Target, output: Tensor, random: torch.Generator) -> Tensor:
     """Random vectors whose covariance is the curvature of the target's loss."""
     signs = torch.empty(output.shape).bernoulli_(generator=random).mul_(2).sub_(1).to(output.device)
+    if target.metric == "kl" and (target.independent or output.shape[1] == 1):
+        return signs * (output.sigmoid() * (-output).sigmoid()).sqrt()
     if target.metric == "kl":
         probabilities = output.softmax(1)
         direction = signs.mul_(probabilities.sqrt())
         return direction - probabilities * direction.sum(1, keepdim=True)
     if target.kind == "scores":
-        return signs / (target.spread or 1.0)
+        return signs / ((target.spread or 1.0) * math.sqrt(output.shape[1]))
     norm: Tensor = output.norm(dim=1, keepdim=True).clamp_min(1e-12)
     unit = output / norm
     return (signs - unit * (signs * unit).sum(1, keepdim=True)) / norm

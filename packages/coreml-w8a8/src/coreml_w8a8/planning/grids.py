@@ -10,7 +10,7 @@ from torch import Tensor
 
 from coreml_w8a8.planning.dataflow import Array
 
-_LARGEST = float(np.finfo(np.float16).max)
+LARGEST = float(np.finfo(np.float16).max)
 _SMALLEST = 2.0**-24
 
 
@@ -25,10 +25,12 @@ class Grid:
     @classmethod
     def covering(cls, low: float, high: float, dtype: str) -> Grid:
         """Asymmetric for uint8 and symmetric for int8. Zero is always on the grid."""
-        low, high = max(min(low, 0.0), -_LARGEST), min(max(high, 0.0), _LARGEST)
+        low, high = max(min(low, 0.0), -LARGEST), min(max(high, 0.0), LARGEST)
         span = max(-low, high) / 127 if dtype == "int8" else (high - low) / 255
         scale = float(_float16_above(np.asarray(span, np.float32)))
-        return cls(scale, 0 if dtype == "int8" else min(round(-low / scale), 255), dtype)
+        zero_point = 0 if dtype == "int8" else min(round(-low / scale), 255)
+        reach = 128 if dtype == "int8" else max(zero_point, 255 - zero_point)
+        return cls(min(scale, _finite_scale(reach)), zero_point, dtype)
 
     @property
     def steps(self) -> tuple[int, int]:
@@ -57,6 +59,12 @@ def _float16_above(scale: Array) -> Array:
     return np.where(rounded < scale, np.nextafter(rounded, np.float16(np.inf)), rounded)
 
 
+def _finite_scale(steps: int) -> float:
+    """The largest scale of which so many steps are still finite in float16."""
+    scale = np.float16(LARGEST / steps)
+    return float(scale if float(scale) * steps <= LARGEST else np.nextafter(scale, np.float16(0)))
+
+
 def to_tensor(array: Array) -> Tensor:
     """A float32 copy. PyTorch converts float16 many times faster than NumPy."""
     return torch.from_numpy(np.array(array)).float()
@@ -76,6 +84,6 @@ def pack(values: Tensor, axis: int | None) -> Packed:
         )
     others = [dim for dim in range(values.ndim) if dim != axis]
     largest = torch.maximum(values.amax(others, keepdim=True), -values.amin(others, keepdim=True))
-    scale = _float16_above(largest.numpy() / 127)
+    scale = _float16_above(np.minimum(largest.numpy() / 127, _finite_scale(127)))
     data = values.div_(to_tensor(scale)).round_().clamp_(-127, 127)
     return Packed(data.to(torch.int8).numpy(), scale, None, axis)

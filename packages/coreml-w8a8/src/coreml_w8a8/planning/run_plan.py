@@ -8,16 +8,12 @@ from typing import Any
 
 from coreml_run import multiply_adds
 from coreml_w8a8.planning.dataflow import Dataflow
-from coreml_w8a8.planning.grids import to_tensor
 from coreml_w8a8.planning.placement import Site, find_sites
 from coreml_w8a8.planning.source import Source, carried_files
 from coreml_w8a8.planning.weights import MIN_ELEMENTS, Kept, Weight, find_weights
 from coreml_w8a8.policy import Policy, matches
 from manifest_common import ToolError, UsageError
 from manifest_common.disk.sizes import format_size
-from manifest_common.terminal import console
-
-_COARSE = 0.1  # The relative error of an embedding that is worth a warning.
 
 
 @dataclass(frozen=True)
@@ -64,13 +60,21 @@ def make_plan(source: Source, policy: Policy) -> Plan:
             f"{source.package.name} has nothing to quantize: no linear, conv, matmul or embedding "
             f"weight of {MIN_ELEMENTS:,} elements or more{' is left by --skip' * bool(policy.skip)}"
         )
-    _warn_of_coarse_tables(weights.values())
+    if policy.recipe != "weights-only":
+        _require_float16(source, weights)
+    _require_table(policy, [*weights.values(), *(w for _, each in others for w in each.values())])
     sites, kept_inputs = find_sites(flow, weights, policy)
 
     products = multiply_adds(source.package, flow.function.name)
     counts = {product.op: product.count for product in products if not product.is_head}
     total = sum(counts.values()) or 1
     shares = {site: sum(counts.get(op, 0) for op in site.layers) / total for site in sites}
+    most = sum(shares.values())
+    if policy.min_int8_share != Policy.min_int8_share and most < policy.min_int8_share - 1e-9:
+        raise UsageError(
+            f"--min-int8-share {policy.min_int8_share:g} cannot be met: with these options at most "
+            f"{most:.1%} can be int8; lower it, or leave it out"
+        )
     least = _least_bytes(source, [(flow, weights), *others])
     if policy.max_bytes is not None and least > policy.max_bytes:
         raise ToolError(
@@ -81,17 +85,24 @@ def make_plan(source: Source, policy: Policy) -> Plan:
     return Plan(source, policy, weights, others, sites, shares, kept_weights + kept_inputs, least)
 
 
-def _warn_of_coarse_tables(weights: Iterable[Weight]) -> None:
-    for weight in weights:
-        if weight.axis is None:
-            table = to_tensor(weight.constant.array())
-            step = float(table.max().clamp_min(0) - table.min().clamp_max(0)) / 255
-            typical = float(table.norm(dim=1).median()) / table.shape[1] ** 0.5
-            if typical and (error := step / 12**0.5 / typical) > _COARSE:
-                console.warn(
-                    f"outliers in {weight.name!r} cost a typical row {min(error, 1):.0%} error on "
-                    "one shared grid; --embeddings per-row avoids that"
-                )
+def _require_float16(source: Source, weights: Iterable[str]) -> None:
+    """The Neural Engine, which W8A8 is for, runs no float32."""
+    for op in (op for name in weights for op in source.flow.readers[name]):
+        if op.type != "gather" and op.outputs[0].type.dtype == "fp32":
+            raise ToolError(
+                f"{source.package.name} computes {op.type} {op.name!r} in float32, which the "
+                "Neural Engine does not run; convert it with compute_precision=FLOAT16, "
+                "or --skip the ops that must stay float32"
+            )
+
+
+def _require_table(policy: Policy, weights: Iterable[Weight]) -> None:
+    roles = {"per-tensor": {"embedding"}, "per-row": {"embedding", "tied"}}.get(policy.embeddings)
+    if roles and not any(weight.role in roles for weight in weights):
+        raise UsageError(
+            f"--embeddings {policy.embeddings} has no effect: no table is quantized, except one "
+            "that is tied to the output head and so is per-row; leave it out"
+        )
 
 
 def _blobs(flow: Dataflow) -> set[tuple[str, int]]:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import torch
 
 from coreml_run.mlpackage.graph import Constant, Op
-from coreml_w8a8.planning.dataflow import FLOATS, Dataflow
-from coreml_w8a8.planning.grids import to_tensor
+from coreml_w8a8.planning.dataflow import FLOATS, Array, Dataflow
+from coreml_w8a8.planning.grids import Grid, pack, to_tensor
 from coreml_w8a8.policy import Policy
 
 MIN_ELEMENTS = 2048
+_COARSE = 0.02  # The relative error of a table's rows up to which one grid will do.
+_MEASURED_VALUES = 2**22  # at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +69,9 @@ def find_weights(
         )
         axis, private = axes.pop(), alone and len(readers) == 1
         if types == {"gather"}:
-            per_row = policy.embeddings == "per-row"
+            per_row = policy.embeddings == "per-row" or (
+                policy.embeddings == "auto" and _needs_row_grids(constant.array(), axis or 0)
+            )
             weights[name] = Weight(name, constant, "embedding", axis if per_row else None, False)
         elif "gather" in types:
             weights[name] = Weight(name, constant, "tied", axis, False)
@@ -75,6 +81,22 @@ def find_weights(
             role: Literal["conv", "linear"] = "conv" if "conv" in types else "linear"
             weights[name] = Weight(name, constant, role, axis, private)
     return _join_tied_tables(weights), kept
+
+
+def _needs_row_grids(table: Array, axis: int) -> bool:
+    """Whether one grid for the table costs its rows much, and more than a grid each would."""
+    rows = np.moveaxis(table, axis, 0)
+    parts = np.array_split(rows, min(len(rows), math.ceil(rows.size / _MEASURED_VALUES)))
+    ends = torch.cat([torch.stack(to_tensor(part).aminmax()) for part in parts])
+    if not ends.isfinite().all():
+        return False
+    shared, errors = Grid.covering(float(ends.min()), float(ends.max()), "uint8"), []
+    for values in map(to_tensor, parts):
+        packed, norms = pack(values.clone(), 0), values.norm(dim=1)
+        both = shared.snap(values), to_tensor(packed.data) * to_tensor(packed.scale)
+        errors.append(torch.stack([(x - values).norm(dim=1) / norms for x in both])[:, norms > 0])
+    one, each = torch.cat(errors, 1).square().mean(1).sqrt().tolist()
+    return bool(one > max(_COARSE, each))
 
 
 def _join_tied_tables(weights: dict[str, Weight]) -> dict[str, Weight]:

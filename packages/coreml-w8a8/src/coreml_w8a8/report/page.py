@@ -13,7 +13,7 @@ import jinja2
 
 from manifest_common import Manifest
 from manifest_common.disk.sizes import format_size
-from manifest_common.terminal.console import format_value
+from manifest_common.terminal.console import format_total, format_value
 
 _MAX_DECADES = 6
 
@@ -61,6 +61,7 @@ def render_report(manifest: Manifest) -> str:
     return environment.from_string(template).render(
         manifest=manifest,
         results=results,
+        total=format_total(results["total"]),
         name=manifest.output.path.name,
         failed=[check for check in manifest.checks if not check.passed],
         limits={check.name: check for check in manifest.checks},

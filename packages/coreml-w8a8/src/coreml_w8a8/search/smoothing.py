@@ -13,7 +13,7 @@ from coreml_w8a8.measuring.ranges import Range
 from coreml_w8a8.measuring.sensitivity import Probe
 from coreml_w8a8.planning.dataflow import Dataflow
 from coreml_w8a8.planning.folding import Fold
-from coreml_w8a8.planning.grids import Grid, to_tensor
+from coreml_w8a8.planning.grids import LARGEST, Grid, to_tensor
 from coreml_w8a8.planning.placement import Site
 from coreml_w8a8.search.rounding import Moments, measure_moments
 
@@ -22,6 +22,7 @@ CLIPS = (1.0, 0.85, 0.7, 0.55, 0.4)
 HEADROOMS = (1.25, 1.5, 2.0, 2.5, 3.0, 4.0)
 # Bounds each factor, so that scaled float16 constants neither overflow nor vanish.
 _MAX_FACTOR = 2.0**8
+_ROOM = 0.9 * LARGEST  # No factor takes a weight or an activation past this.
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def search_choice(
     harm for the sake of a wider grid.
     """
     x = probe.values.float()
-    weights = _Weights(flow, site, probe, x) if smooth else None
+    weights = _Weights(flow, site, probe, x, fold) if smooth else None
 
     def harm(factors: Tensor | None, clips: tuple[float, ...]) -> tuple[float, float]:
         scaled = x if factors is None else x * factors
@@ -188,7 +189,9 @@ def _grid(seen: Range, factors: Tensor | None, clip: float, dtype: str) -> Grid:
 class _Weights:
     """The weights that read a site, and what smoothing adds to their own rounding error."""
 
-    def __init__(self, flow: Dataflow, site: Site, probe: Probe, x: Tensor) -> None:
+    def __init__(
+        self, flow: Dataflow, site: Site, probe: Probe, x: Tensor, fold: Sequence[Fold]
+    ) -> None:
         self._energy = probe.position_cost @ x.square()
         self._layers = []
         for op in site.layers:
@@ -199,13 +202,18 @@ class _Weights:
             # [groups, outputs, inputs], and the cost of an error in each output
             self._layers.append((weight.amax(3), probe.output_cost[op].view(groups, -1) * taps))
         columns = [weight.amax(1).flatten() for weight, _ in self._layers]
-        self._columns = _floored(torch.stack(columns).amax(0))
+        largest = torch.stack(columns).amax(0)
+        self._columns, self._least = _floored(largest), (largest / _ROOM).clamp(max=1)
+        folded = filter(None, (flow.constant(each.op, each.parameter) for each in fold))
+        self._folded = max((float(to_tensor(c.array()).abs().max()) for c in folded), default=0.0)
         self._unsmoothed = self._harm(torch.ones_like(self._energy))
 
     def factors(self, seen: Range, exponent: float) -> Tensor:
         """SmoothQuant's balance of activation and weight ranges, exact in float16."""
         factors = self._columns ** (1 - exponent) / _floored(seen.magnitude) ** exponent
-        return (factors / factors.median()).clamp(1 / _MAX_FACTOR, _MAX_FACTOR).half().float()
+        factors = (factors / factors.median()).clamp(1 / _MAX_FACTOR, _MAX_FACTOR)
+        most = (_ROOM / seen.magnitude.clamp(min=self._folded)).clamp(min=1)
+        return factors.clamp(self._least, most).half().float()
 
     def added_harm(self, factors: Tensor | None) -> float:
         return 0.0 if factors is None else self._harm(factors) - self._unsmoothed

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from coreml_w8a8.planning.source import carried_files
 from manifest_common import UsageError
+from manifest_common.artifacts.headline import write_headline
 from manifest_common.disk.files import StrPath, member, write_json
 
 if TYPE_CHECKING:
@@ -29,8 +31,10 @@ def require_suffix(output: StrPath, bundle: bool) -> None:
         )
 
 
-def copy_bundle(bundle: Bundle, folder: Path, activations: str | None) -> None:
-    """Copy everything around the package, and correct what it says of the weights."""
+def copy_bundle(
+    bundle: Bundle, folder: Path, activations: str | None, total: Mapping[str, Any]
+) -> None:
+    """Copy everything around the package, and correct what it says of weights and total."""
     for name in carried_files(bundle):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(member(bundle.path, name), folder / name)
@@ -40,3 +44,7 @@ def copy_bundle(bundle: Bundle, folder: Path, activations: str | None) -> None:
     if readme.is_file():
         line = "- Weights: int8" + (f", with {activations} activations" if activations else "")
         readme.write_bytes(_WEIGHTS_LINE.sub(line.encode(), readme.read_bytes()))
+        # The reason for an unknown total may name a private path, and a bundle is for passing on.
+        write_headline(
+            readme, {"skipped": "its manifest says why"} if "skipped" in total else total
+        )

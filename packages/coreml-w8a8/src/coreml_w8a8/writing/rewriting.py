@@ -23,7 +23,7 @@ from coreml_run.mlpackage.package import Package
 from coreml_run.mlpackage.saving import WEIGHT_REFERENCE, WeightFile, save_spec
 from coreml_w8a8.planning.dataflow import Dataflow, key
 from coreml_w8a8.planning.folding import Fold
-from coreml_w8a8.planning.grids import Packed, pack, to_tensor
+from coreml_w8a8.planning.grids import LARGEST, Packed, pack, to_tensor
 from coreml_w8a8.planning.weights import Weight
 from coreml_w8a8.search.rounding import Moments, is_small, pack_compensated
 from coreml_w8a8.search.smoothing import Choice
@@ -209,6 +209,8 @@ class _Rewriter:
             dtype = (
                 old.type.dtype if old else self.flow.function.type_of(op.inputs["weight"][0]).dtype
             )
+            if dtype == "fp16":
+                _require_range(f"{op.name} {parameter}", values[values.isfinite()])
             array = (values.half() if dtype == "fp16" else values).numpy()
             messages.bind(message, parameter, self.constant(f"{key(op)}_{parameter}", array))
 
@@ -247,6 +249,7 @@ class _Rewriter:
             moments = moments.scaled(choice.factors) if moments else None
         if "weight" in self.folds.get(op, {}):
             values *= self.folds[op]["weight"]
+        _require_range(weight.name, values)
 
         corrected = [
             (layer, _response(self.flow, layer, values, self.edits.means[layer][0]))
@@ -264,6 +267,14 @@ class _Rewriter:
             )
             self.corrections[layer] = exact - rounded * to_tensor(packed.scale).flatten()
         return packed
+
+
+def _require_range(name: str, values: Tensor) -> None:
+    if values.numel() and (largest := max(float(values.max()), -float(values.min()))) > LARGEST:
+        raise ToolError(
+            f"the weight {name!r} reaches {largest:,.0f}, which overflows float16 (65,504); "
+            "--skip its op"
+        )
 
 
 def _spread(choice: Choice, fold: Fold) -> Tensor:

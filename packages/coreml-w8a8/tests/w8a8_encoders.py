@@ -1,0 +1,69 @@
+"""Tiny seeded Hugging Face encoders, and sentence-transformers folders around them."""
+
+import json
+import string
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+CLASSES = {
+    "classify": "AutoModelForSequenceClassification",
+    "classify-tokens": "AutoModelForTokenClassification",
+    "embed": "AutoModel",
+}
+
+
+def checkpoint(folder, family="bert", task="embed", **changes):
+    sizes = {"vocab_size": 80, "max_position_embeddings": 20, "initializer_range": 0.15}
+    if family == "distilbert":
+        sizes |= {"dim": 48, "n_layers": 2, "n_heads": 4, "hidden_dim": 64}
+    else:
+        sizes |= {
+            "hidden_size": 48,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "intermediate_size": 64,
+        }
+    if "roberta" in family:
+        sizes["type_vocab_size"] = 1
+    labels = {"id2label": {0: "no", 1: "peut-être", 2: "yes"}}
+    config = transformers.AutoConfig.for_model(family, **sizes | labels | changes)
+    torch.manual_seed(0)
+    model = getattr(transformers, CLASSES[task]).from_config(config).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1:
+                parameter += torch.randn_like(parameter) * 0.2
+                if name.endswith("weight"):
+                    parameter[5] *= 3
+    model.save_pretrained(folder)
+    return model
+
+
+def edit(path, **changes):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def edit_tensors(folder, change):
+    file = folder / "model.safetensors"
+    save_file({name: value.clone() for name, value in change(load_file(file)).items()}, file)
+
+
+def letter_tokenizer(folder):
+    letters = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase)]
+    specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    (folder / "vocab.txt").write_text("\n".join([*specials, *letters, *"., ()=:".replace(" ", "")]))
+
+
+def sentence_transformer(folder, pooling, *more):
+    """Each of `more` is a module's kind, config and tensors."""
+    modules = [{"type": "sentence_transformers.models.Transformer", "path": ""}]
+    for index, (kind, config, tensors) in enumerate([("Pooling", pooling, None), *more], 1):
+        modules.append({"type": f"sentence_transformers.models.{kind}", "path": f"{index}_{kind}"})
+        if config is not None:
+            edit(folder / f"{index}_{kind}/config.json", **config)
+        if tensors:
+            save_file(tensors, folder / f"{index}_{kind}/model.safetensors")
+    (folder / "modules.json").write_text(json.dumps(modules))
