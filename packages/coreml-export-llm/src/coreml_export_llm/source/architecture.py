@@ -185,8 +185,8 @@ def _number(fields: Fields, name: str) -> float | None:
     value = fields.get(name)
     if value is None:
         return None
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ToolError(f"{name} must be a positive number, not {value!r}")
+    if not isinstance(value, int | float) or not 1e-30 < value < 1e30:
+        raise ToolError(f"{name} must be a positive number that float32 holds, not {value!r:.60}")
     return float(value)
 
 
