@@ -1,5 +1,7 @@
 """The command line: it parses and prints."""
 
+import atexit
+import gc
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -233,4 +235,11 @@ def _summary(manifest: Manifest) -> dict[str, object]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(app, "coreml-export-llm", argv, flags.bar)
+    # Collecting the frameworks' objects would add a second to the imports, and one to the exit.
+    atexit.register(gc.freeze)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        return command.run(app, "coreml-export-llm", argv, flags.bar)
+    finally:
+        gc.set_threshold(*thresholds)

@@ -21,8 +21,8 @@ QUICK = ("--context", 48, "--no-verify")
 
 @pytest.fixture(scope="module")
 def model():
-    """It repeats itself, and has no rows past its tokenizer, which transformers might choose."""
-    made = models.make_model(vocab_size=models.VOCAB - 4)
+    """It repeats itself."""
+    made = models.make_model()
     made.get_input_embeddings().weight.data *= 3
     return made
 
@@ -55,7 +55,7 @@ GREEDY = {
     "max_new_tokens": lambda new, ids: 3,
     "max_length": lambda new, ids: len(ids) + 2,
     "max_time": lambda new, ids: 0,
-    "stop_strings": lambda new, ids: [models.tokenizer().decode(new[4:6])],
+    "stop_strings": lambda new, ids: [models.tokenizer().decode(new[3:5])],
 }
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import export_calls as calls
 import export_models as models
 import pytest
+import tokenizers
 import transformers
 
 from ckpt_run.tokenizer.loading import ModelTokenizer
@@ -101,6 +102,16 @@ def test_a_character_that_spans_tokens_is_streamed_whole(llama_bundle, monkeypat
     monkeypatch.setattr("coreml_export_llm.commands.generation._continue", lambda *_: ids)
     pieces = list(generate(llama_bundle, "海海", chat=False))
     assert "".join(pieces) == "a 🌊 b" and 1 < len(pieces) < len(ids)
+
+
+def test_a_stray_byte_after_a_character_made_of_bytes(bundle, monkeypatch):
+    vocabulary = {f"<0x{i:02X}>": i for i in range(256)} | {"a": 256}
+    made = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    made.decoder = tokenizers.decoders.ByteFallback()
+    made.save(str(bundle / "tokenizer/tokenizer.json"))
+    ids = [0xC3, 0xA9, 0xF0, 256, 256]
+    monkeypatch.setattr("coreml_export_llm.commands.generation._continue", lambda *_: ids)
+    assert "".join(generate(bundle, "a", chat=False)) == "é\N{REPLACEMENT CHARACTER}aa"
 
 
 def test_a_bundle_from_release_0_1_still_answers(run):

@@ -120,7 +120,11 @@ def _pieces(tokenizer: ModelTokenizer, prompt: list[int], tokens: Iterator[int])
     stream, held = DecodeStream(prompt, skip_special_tokens=True), []
     for token in tokens:
         held.append(token)
-        if piece := stream.step(tokenizer.backend, token):
+        try:
+            piece = stream.step(tokenizer.backend, token)
+        except Exception:  # all that it raises, if a stray byte spoils the bytes already shown
+            stream, piece = DecodeStream([token], True), tokenizer.backend.decode(held)
+        if piece:
             held.clear()
             yield piece
     if rest := tokenizer.backend.decode(held):  # the answer ends inside a character
@@ -159,7 +163,10 @@ def _continue(
         logits = np.array(last[-1])
         if len(logits) != metadata["logits_width"]:
             raise ToolError("metadata.json has no valid logits_width; export it again")
-        logits[metadata["vocab_size"] :] = -np.inf  # a table may have rows that are no token
+        # A table may have rows that are no token. A model's own settings are followed exactly as
+        # transformers follows them, and it leaves those rows in.
+        if not metadata.get("generation"):
+            logits[metadata["vocab_size"] :] = -np.inf
         if np.isnan(logits).any() or not np.isfinite(logits.max()):
             raise ToolError("the package gave NaN or infinity; export with --calib rows like this")
         token = chooser.pick(ids, logits)
