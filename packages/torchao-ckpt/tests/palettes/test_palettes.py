@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import scipy.linalg
 import torch
 import transformers
 from ckpt_models import FAMILIES, save_tiny, save_tokenizer, tiny, token_ids
@@ -42,6 +43,8 @@ def as_documented(tensors, metadata, name):
                 values = part["palette" + mark][row // group][places]
             rows.append(values.astype(float) * part.get("scale" + mark, np.ones(count))[row])
     matrix = np.array(rows)[part.get("order", slice(None))]
+    block = scipy.linalg.hadamard(data["rotation"]) / data["rotation"] ** 0.5
+    matrix = matrix @ np.kron(np.eye(width // len(block)), block)
     matrix = matrix @ part["mixing"] if "mixing" in part else matrix * part["columns"]
     return torch.tensor(matrix.T if data["transposed"] else matrix).float()
 
@@ -185,6 +188,6 @@ def test_a_palette_of_normal_values_is_as_good_as_lloyd_and_maxs(bits, best):
     values, ones = torch.randn(64, 2048), torch.ones(2048)
     rows = Rows(values, torch.ones(64), ones, 64, row_scales=False)
     assert 2 * rows.loss(bits) / values.numel() == pytest.approx(best, rel=0.06)
-    parts = rows.round(bits, Feedback(torch.eye(2048)), ones)
+    parts = rows.round(bits, Feedback(torch.eye(2048)))
     restored = parts["palette"][0].float()[unpack(parts["qdata"].numpy(), bits, 2048).astype(int)]
     assert (restored - values).square().mean().item() == pytest.approx(best, rel=0.06)

@@ -15,6 +15,12 @@ Array = NDArray[Any]
 _CHUNK = 2**19  # values
 
 
+def hadamard(size: int) -> NDArray[np.float32]:
+    """Sylvester's matrix, scaled to be its own inverse."""
+    odd = np.bitwise_count(np.arange(size)[:, None] & np.arange(size)) % 2
+    return np.where(odd, -(size**-0.5), size**-0.5).astype(np.float32)
+
+
 def pack(indices: Array, bits: int) -> Array:
     """Rows of indices as bytes, the first index in the lowest bits. A row fills whole bytes."""
     spread = np.unpackbits(indices.astype(np.uint8)[..., None], 2, bits, "little")
@@ -77,6 +83,8 @@ class PaletteValues:
             start += tier.rows
         if self.layout.transform == "mixing":
             return np.asarray(values @ self._transform)
+        size = self.layout.rotation
+        values = (values.reshape(-1, size) @ hadamard(size)).reshape(values.shape)
         values *= self._transform
         return values
 

@@ -1,7 +1,7 @@
 """The layout of a palette weight: runs of rows that each have a width, and what scales them.
 
-With `v` the palettes' values, row r of the weight is `scale[r] * v[r] * columns`, or that times
-`mixing`. With `order`, the weight's row i is the stored row `order[i]`.
+With `v` the palettes' values, row r of the weight is `scale[r] * v[r]`, rotated in blocks and times
+`columns`, or else times `mixing`. With `order`, the weight's row i is the stored row `order[i]`.
 """
 
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from typing import Any, Literal
 from ckpt_run.format.schemes import PALETTE_TENSOR, Shape
 
 WIDTHS = (3, 4, 6, 8)
+ROTATIONS = (1, 2, 4, 8, 16, 32, 64)
 INT8_BITS = 8  # this width has no palette: its values are signed integers
 
 Transform = Literal["columns", "mixing"]
@@ -39,6 +40,7 @@ class PaletteLayout:
     row_scales: bool = True
     ordered: bool = False
     transposed: bool = False
+    rotation: int = 1  # the size of its Hadamard blocks
 
     @property
     def rows(self) -> int:
@@ -79,6 +81,7 @@ class PaletteLayout:
             "shape": self.shape,
             "tiers": [astuple(tier) for tier in self.tiers],
             "row_scales": self.row_scales,
+            "rotation": self.rotation,
             "transposed": self.transposed,
             "dtype": {"_type": "torch.dtype", "_data": dtype},
         }
@@ -96,11 +99,18 @@ class PaletteLayout:
             data["row_scales"] is True,
             "order" in names,
             transposed,
+            data["rotation"],
         )
-        numbers = [layout.width, *(number for tier in tiers for number in astuple(tier))]
+        numbers = [
+            layout.width,
+            layout.rotation,
+            *(number for tier in tiers for number in astuple(tier)),
+        ]
         if (
             not all(type(number) is int and number > 0 for number in numbers)
             or any(tier.bits not in WIDTHS or tier.rows % tier.group for tier in tiers)
+            or layout.rotation not in ((1,) if "mixing" in names else ROTATIONS)
+            or layout.width % layout.rotation
             or list(layout.shape) != list(data["shape"])
         ):
             raise ValueError("the tiers do not fit the shape")

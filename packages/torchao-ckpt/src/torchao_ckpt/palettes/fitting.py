@@ -16,10 +16,7 @@ _FLOAT16_SMALLEST = 2.0**-24
 
 
 class Rows:
-    """A run of rows, with the cost of a squared error in each row and in each column.
-
-    `values` are already divided by their columns' scales.
-    """
+    """A run of rows, with the cost of a squared error in each row and in each column."""
 
     def __init__(
         self, values: Tensor, row_costs: Tensor, column_costs: Tensor, group: int, row_scales: bool
@@ -84,27 +81,22 @@ class Rows:
         nearest = levels.gather(1, torch.searchsorted(_midpoints(levels), means))
         return float((mass * ((means - nearest).square() + widths.square() / 12)).sum()) / 2
 
-    def round(self, bits: int, feedback: Feedback, columns: Tensor) -> dict[str, Tensor]:
-        """The stored parts. `feedback` is for the values times `columns`, their scales."""
-        factors = columns.tolist()
+    def round(self, bits: int, feedback: Feedback) -> dict[str, Tensor]:
+        """The stored parts."""
         if bits == INT8_BITS:
             scale = self._int8_scale
-
-            def whole(index: int, column: Tensor) -> Tensor:
-                return column.div(factors[index]).round_().clamp_(-127, 127).mul_(factors[index])
-
-            values = feedback.round(self._values / scale * columns, whole) / columns
-            return {"qdata": values.round_().to(torch.int8), "scale": scale.half().flatten()}
+            values = feedback.round(self._values / scale, lambda _, x: x.round().clamp_(-127, 127))
+            return {"qdata": values.to(torch.int8), "scale": scale.half().flatten()}
 
         palette = self._palettes(bits)
-        levels = palette.float().to(columns.device)
+        levels = palette.float().to(self._values.device)
         bounds = _midpoints(levels)
 
-        def nearest(index: int, column: Tensor) -> Tensor:
-            places = torch.searchsorted(bounds, (column / factors[index]).view(self._groups, -1))
-            return levels.gather(1, places).view(-1).mul_(factors[index])
+        def nearest(_: int, column: Tensor) -> Tensor:
+            places = torch.searchsorted(bounds, column.view(self._groups, -1))
+            return levels.gather(1, places).view(-1)
 
-        values = feedback.round(self._values / self._scale * columns, nearest).div_(columns)
+        values = feedback.round(self._values / self._scale, nearest)
         indices = torch.searchsorted(bounds, values.view(self._groups, -1), out_int32=True)
         qdata = torch.from_numpy(pack(indices.view_as(values).cpu().numpy(), bits))
         scales = {"scale": self._scale.half().flatten()} if self._row_scales else {}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ckpt_run.format.palette_values import hadamard
 from ckpt_run.format.palettes import PaletteLayout, Tier
 from ckpt_run.rounding.feedback import Feedback
 from ckpt_run.running.stored import StoredWeights
@@ -16,7 +17,6 @@ from torchao_ckpt.palettes.sensitivity import Sensitivity
 DAMPING = 0.15
 TABLE_DAMPING = 0.15
 _COLUMN_RANGE = 32.0
-COLUMN_POWER = 0.25
 # The model's own text uses fewer rare tokens than real text does.
 FLATTENING = 0.6
 _SLAB_VALUES = 2**22
@@ -40,20 +40,32 @@ class Matrix:
         if is_table:
             flat = self.costs.pow(FLATTENING)
             self.costs = (self.costs + flat / flat.sum()) / 2
+        identity = torch.eye(layout.width, device=self._device)
+        # Damped first: after a table's mixing, one direction would set the mean.
+        damping = TABLE_DAMPING if is_table else DAMPING
+        hessian = hessian + damping * hessian.diagonal().mean() * identity
         self._unmix: Tensor | None = None
         if layout.transform == "mixing":
-            self.transform = self._whitening(hessian, seed)
+            self.transform = self._whitening(seed)
             self._unmix = torch.linalg.inv(self.transform.double()).float().to(self._device)
-            self._feedback, unit = _feedback(hessian, self.transform.float().to(self._device))
-            self._columns = torch.ones_like(hessian[0])
+            mixing = self.transform.float().to(self._device)
+            hessian = mixing @ hessian @ mixing.T
         else:
-            self._feedback, unit = Feedback(hessian, DAMPING), hessian.diagonal().mean()
-            energy = sum(_unit_rows(rows).square().sum(0) for rows in self._slabs())
-            self.transform = _column_scales(
-                self._feedback.importance, torch.as_tensor(energy)
-            ).half()
-            self._columns = self.transform.float()
-        self._column_costs = self._feedback.importance * unit * self._columns.square()
+            # Columns of one size, rotated together, are nearly normal: no outlier wastes a level.
+            sizes = (
+                torch.stack([_unit_rows(rows).square().sum(0) for rows in self._slabs()])
+                .sum(0)
+                .sqrt()
+            )
+            self.transform = (sizes / sizes.max()).nan_to_num(1).clamp(min=1 / _COLUMN_RANGE).half()
+            columns = self.transform.float()
+            hessian = self._rotated(self._rotated(hessian * columns).T * columns)
+        self._feedback = Feedback(hessian, 1e-5)
+        self._column_costs = self._feedback.importance * hessian.diagonal().mean()
+
+    def _rotated(self, values: Tensor) -> Tensor:
+        block = torch.from_numpy(hadamard(self._layout.rotation)).to(self._device)
+        return (values.reshape(-1, len(block)) @ block).view(values.shape)
 
     def _slabs(self) -> Iterator[Tensor]:
         """The [out, in] matrix."""
@@ -64,14 +76,14 @@ class Matrix:
                 values = self._stored.read(self._key).T[rows].contiguous()
             else:
                 values = self._stored.read(self._key, [rows])
-            if not values.abs().max() <= torch.finfo(torch.float16).max / _COLUMN_RANGE:
+            if not values.abs().max() <= torch.finfo(torch.float16).max / _COLUMN_RANGE / 8:
                 raise ToolError(
                     f"{self._key} holds NaN, infinity or values too large to quantize; "
                     "repair the checkpoint or --exclude that layer"
                 )
             yield values.to(self._device, torch.float32)
 
-    def _whitening(self, hessian: Tensor, seed: int) -> Tensor:
+    def _whitening(self, seed: int) -> Tensor:
         """A table's rows share a few strong directions, which would use up every palette's range.
 
         The table is stored with those taken out and the rest rotated. This matrix puts them back.
@@ -80,9 +92,7 @@ class Matrix:
         energy, axes = torch.linalg.eigh(moments.cpu().double())
         root = axes * energy.clamp(min=1e-4 * float(energy[-1]) + 1e-30).sqrt() @ axes.T
         noise = torch.randn(root.shape, generator=torch.Generator().manual_seed(seed))
-        mixing = (torch.linalg.qr(noise).Q @ root.float()).to(self._device)
-        importance = _feedback(hessian, mixing)[0].importance
-        mixing = (_column_scales(importance, torch.ones_like(importance))[:, None] * mixing).cpu()
+        mixing = torch.linalg.qr(noise).Q @ root.float()
         # It enlarges no vector, so the head's input still fits float16.
         return torch.as_tensor(mixing / torch.linalg.matrix_norm(mixing, 2)).half()
 
@@ -95,7 +105,11 @@ class Matrix:
             held, start = torch.cat([held, slab[wanted.to(self._device)]]), start + len(slab)
             while len(held) >= size or (len(held) and given + len(held) == len(ids)):
                 values, held = held[:size], held[size:]
-                values = values / self._columns if self._unmix is None else values @ self._unmix
+                values = (
+                    self._rotated(values / self.transform)
+                    if self._unmix is None
+                    else values @ self._unmix
+                )
                 costs = self.costs[ids[given : given + len(values)].to(self._device)]
                 given += len(values)
                 # A row that the text never uses still shapes its palette a little.
@@ -104,26 +118,8 @@ class Matrix:
 
     def round(self, ids: Tensor, tier: Tier) -> Iterator[dict[str, Tensor]]:
         for rows in self.rows(ids, tier.group):
-            yield rows.round(tier.bits, self._feedback, self._columns)
-
-
-def _feedback(hessian: Tensor, mixing: Tensor) -> tuple[Feedback, Tensor]:
-    """Damped before the mixing, after which one direction would set the mean."""
-    identity = torch.eye(len(hessian), device=hessian.device)
-    mixed = mixing @ (hessian + TABLE_DAMPING * hessian.diagonal().mean() * identity) @ mixing.T
-    return Feedback(mixed, 1e-5), mixed.diagonal().mean()
+            yield rows.round(tier.bits, self._feedback)
 
 
 def _unit_rows(values: Tensor) -> Tensor:
     return torch.nn.functional.normalize(values, dim=1)
-
-
-def _column_scales(importance: Tensor, energy: Tensor) -> Tensor:
-    """At most 1. A column that is stored larger is rounded more finely, at the others' cost.
-
-    The rounding step follows the mean energy of the columns, so this minimises the product of that
-    energy and of the summed importance.
-    """
-    scales = ((energy + 0.01 * energy.mean() + 1e-30) / importance).pow(COLUMN_POWER)
-    scales = scales.clamp(max=2 * scales.median())
-    return (scales / scales.max()).clamp(min=1 / _COLUMN_RANGE)

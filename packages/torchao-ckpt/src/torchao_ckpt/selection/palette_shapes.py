@@ -1,10 +1,11 @@
 """The parts of a model that each get a width, and the layouts that widths give. From headers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
-from ckpt_run.format.palettes import INT8_BITS, WIDTHS, PaletteLayout, Tier
+from ckpt_run.format.palettes import INT8_BITS, ROTATIONS, WIDTHS, PaletteLayout, Tier
 from manifest_common.model.headers import TensorSpec
 from torchao_ckpt.selection.layers import CONV1D, Layer, Role
 
@@ -26,7 +27,7 @@ class Target:
     free: bool
 
 
-TARGETS = {"gpu": Target(WIDTHS, 32, True), "neural-engine": Target((4, 6, 8), 8, False)}
+TARGETS = {"gpu": Target(WIDTHS, 64, True), "neural-engine": Target((4, 6, 8), 8, False)}
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,13 @@ def shape_of(layer: Layer, target: Target) -> Shape:
     tiers = tuple(Tier(n, INT8_BITS, n if n % target.group else target.group) for n in sizes)
     mixed = is_table and rows >= _ROWS_TO_MIX * width
     widest = PaletteLayout(
-        width, tiers, "mixing" if mixed else "columns", target.free, target.free, transposed
+        width,
+        tiers,
+        "mixing" if mixed else "columns",
+        target.free,
+        target.free,
+        transposed,
+        1 if mixed else math.gcd(width, max(ROTATIONS)),
     )
     return Shape(layer.name, widest, is_table, target)
 
