@@ -9,7 +9,7 @@ from ckpt_run.limits import Limit, TotalLimits
 from manifest_common import ToolError, UsageError
 
 Interface = Literal["stateful", "swift-transformers", "logits"]
-Weights = Literal["fp16", "int8", "int4"]
+Weights = Literal["fp16", "int8", "int4", "palette"]
 Backend = Literal["torch", "coreml"]
 ComputeUnits = Literal["all", "cpu-only", "cpu-and-gpu", "cpu-and-ne"]
 

@@ -73,13 +73,13 @@ def decode(g: Graph, sequence: Sequence, scales: list[Scales]) -> Value:
 
 def logits(g: Graph, x: Value) -> Value:
     """The head's input to logits [1, Q, vocabulary]."""
-    x = g.linear(name="lm_head", x=x, weight=g.tensors.head)
+    x = g.product(x, g.tensors.head, "lm_head")
     return g.soft_cap(x, g.arch.logit_cap) if g.arch.logit_cap else x
 
 
 def _embed(g: Graph, sequence: Sequence, held: float) -> Value:
     arch = g.arch
-    x = g.gather(x=g.tensors.table, indices=sequence.ids, axis=0)
+    x = g.lookup(g.tensors.table, sequence.ids)
     x = g.scaled(x, arch.embedding_scale * held)
     if learned := arch.family.names.positions:
         table = g.vector(f"{learned}.weight", arch.max_positions, arch.hidden)[: sequence.context]

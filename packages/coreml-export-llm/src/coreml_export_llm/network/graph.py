@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coreml_export_llm.network import palettes
 from coreml_export_llm.source.architecture import ACTIVATIONS, Architecture
-from coreml_export_llm.source.tensors import Matrix, Tensors
+from coreml_export_llm.source.tensors import Matrix, Palette, Tensors
 
 Value = Any  # a MIL variable, or a numpy array when measuring
 
@@ -30,11 +31,15 @@ class Graph(ABC):
 
     @abstractmethod
     def op(self, kind: str, /, name: str | None = None, **inputs: Any) -> Value:
-        """Apply one op. An input may be a value, a constant or a ``Matrix``."""
+        """Apply one op. An input may be a value, a constant, a ``Matrix`` or a ``Tier``."""
 
     @abstractmethod
     def watch(self, site: str, value: Value) -> None:
         """Mark a value of the current branch whose size decides how it is held."""
+
+    def keeps(self, weight: Palette) -> bool:
+        """Whether a palette weight stays one. If not, it is a matrix like any other."""
+        return True
 
     def __getattr__(self, kind: str) -> Callable[..., Value]:
         return partial(self.op, kind)
@@ -55,7 +60,18 @@ class Graph(ABC):
             self.prefix + module, (width, x.shape[-1]), self.arch.family.transposed
         )
         offset = self.vector(f"{module}.bias", width) * np.float32(bias) if bias else None
-        return self.op("linear", name=module, x=x, weight=weight, bias=offset)
+        return self.product(x, weight, module, offset)
+
+    def product(self, x: Value, weight: Matrix, name: str, bias: Value = None) -> Value:
+        if isinstance(weight, Palette) and self.keeps(weight):
+            x = palettes.product(self, x, weight, name)
+            return x if bias is None else self.add(x=x, y=bias)
+        return self.linear(name=name, x=x, weight=weight, bias=bias)
+
+    def lookup(self, table: Matrix, ids: Value) -> Value:
+        if isinstance(table, Palette) and self.keeps(table):
+            return palettes.lookup(self, table, ids)
+        return self.gather(x=table, indices=ids, axis=0)
 
     def activate(self, x: Value) -> Value:
         kind, parameters = ACTIVATIONS[self.arch.activation]

@@ -17,7 +17,7 @@ from coreml_export_llm.network.decoder import Scales, decode
 from coreml_export_llm.network.graph import Graph, Value
 from coreml_export_llm.network.sequence import Sequence
 from coreml_export_llm.source.architecture import Architecture
-from coreml_export_llm.source.tensors import Matrix, Tensors
+from coreml_export_llm.source.tensors import Matrix, Tensors, Tier
 from manifest_common import ToolError
 
 # Other text will peak higher than the text measured, so a value is rescaled once it comes within
@@ -29,14 +29,15 @@ _WIDE_SCORES = 128.0  # float16 steps by 1/8 from here, which moves an attention
 Peaks = Mapping[tuple[int, str], float]
 
 
-def _linear(x: Value, weight: Matrix, bias: Value = None) -> Value:
+def _linear(x: Value, weight: Matrix | Tier, bias: Value = None) -> Value:
     y = np.concatenate([weight.floats(rows) @ x[0].T for rows in weight.spans()]).T[None]
     return y if bias is None else y + bias
 
 
 def _gather(x: Value, indices: Value, axis: int) -> Value:
-    if not isinstance(x, Matrix):
-        return x[indices].astype(np.float32)
+    if not isinstance(x, Matrix | Tier):
+        found = x.take(indices, axis)
+        return found.astype(np.float32) if found.dtype.kind == "f" else found
     return np.concatenate([x.floats(slice(row, row + 1)) for row in indices[0]])[None]
 
 
@@ -97,6 +98,7 @@ _OPS: Mapping[str, Callable[..., Value]] = {
     "reduce_sum": lambda x, axes, keep_dims: x.sum(tuple(axes), keepdims=keep_dims),
     "relu": lambda x: np.maximum(x, 0),
     "reshape": lambda x, shape: x.reshape(shape),
+    "select": lambda cond, a, b: np.where(cond, a, b),
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "slice_by_index": _slice,

@@ -50,7 +50,7 @@ def build_program(
     from coreml_export_llm.program.mil_graph import MilGraph
 
     kinds = {policy.weights, *(policy.format(m).kind for m in (tensors.table, tensors.head))}
-    opset = 18 if signature.states or "int4" in kinds else 17
+    opset = 18 if signature.states or kinds & {"int4", "palette"} else 17
     declared = _declare(ct, signature)
     placeholders = {
         item.name: mil.Builder.placeholder(item.shape.symbolic_shape, item.dtype)

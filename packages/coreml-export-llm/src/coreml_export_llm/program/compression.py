@@ -19,6 +19,7 @@ from manifest_common import ToolError, UsageError
 
 # These make one value per head, which decides what the delta rule forgets, and weigh nothing.
 _GATES = ("in_proj_a", "in_proj_b")
+_CARRIED: tuple[Weights, ...] = ("palette", "int4", "int8")
 _SMALLEST_SCALE = 2.0**-24
 _ERROR_STRIDE = 16  # the rounding error is taken on one row in this many
 
@@ -44,16 +45,25 @@ class Policy:
     @classmethod
     def choose(cls, options: ExportOptions, tensors: Tensors) -> Policy:
         found = tensors.stored_formats()
-        stored: Weights = "int4" if "int4" in found else "int8" if "int8" in found else "fp16"
-        weights = options.weights or stored
+        weights = options.weights or next((kind for kind in _CARRIED if kind in found), "fp16")
+        for flag, kind, has in (
+            ("--weights", options.weights, found),
+            ("--embedding-weights", options.embedding_weights, {tensors.table.stored}),
+        ):
+            if kind == "palette" and kind not in has:
+                raise ToolError(
+                    f"{flag} palette copies a checkpoint's palettes, and this one has none to "
+                    "copy; make them with `torchao-ckpt quantize --type palette`"
+                )
         if options.group_size and "int4" not in (weights, options.embedding_weights):
             raise UsageError("--group-size is for int4; add --weights int4")
-        return cls(weights, options.weights, options.embedding_weights, options.group_size)
+        asked = None if options.weights == "palette" else options.weights
+        return cls(weights, asked, options.embedding_weights, options.group_size)
 
     def _wanted(self, matrix: Matrix, own: Weights) -> Weights:
         if matrix.is_table:
             if self.asked_tables:
-                return self.asked_tables
+                return own if self.asked_tables == "palette" else self.asked_tables
             if self.weights == "int4":  # a float16 table would be half of a small model
                 return "int8" if own == "fp16" else own
         elif matrix.name.endswith(_GATES) and self.asked not in (None, own):
@@ -63,7 +73,7 @@ class Policy:
     def format(self, matrix: Matrix) -> Format:
         own = _own_format(matrix)
         kind = self._wanted(matrix, own)
-        if kind == own != "fp16" and (kind == "int8" or self.group_size in (None, matrix.group)):
+        if kind == own != "fp16" and (kind != "int4" or self.group_size in (None, matrix.group)):
             return Format(kind, matrix.group, exact=True)
         group = self.group_size or DEFAULT_GROUP_SIZE
         if kind == "int4" and matrix.shape[1] % group == 0:
@@ -105,7 +115,7 @@ class Policy:
 
 
 def _own_format(matrix: Matrix) -> Weights:
-    return matrix.stored if matrix.stored in ("int8", "int4") else "fp16"
+    return next((kind for kind in _CARRIED if kind == matrix.stored), "fp16")
 
 
 class Conversion:

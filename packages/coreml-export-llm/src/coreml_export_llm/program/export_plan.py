@@ -117,8 +117,10 @@ def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
     for notice in policy.notices(formats):
         console.note(notice)
     if signature.interface == "logits" and program.opset > 17:
+        kinds = {target.kind for target in formats.values()}
         console.note(
-            "int4 needs iOS 18 or macOS 15, so the package's target is raised from iOS 17."
+            f"{'A palette' if 'palette' in kinds else 'int4'} needs iOS 18 or macOS 15, "
+            "so the package's target is raised from iOS 17."
         )
     tensors.require_all_used()
     if refused := decoding.refused(settings):

@@ -10,14 +10,21 @@ import numpy as np
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import types
 
+from ckpt_run.format.palettes import INT8_BITS
 from coreml_export_llm.network.graph import Graph, Value
 from coreml_export_llm.program.compression import Conversion, Policy
 from coreml_export_llm.source.architecture import Architecture
-from coreml_export_llm.source.tensors import FP16_MAX, Matrix, Tensors
+from coreml_export_llm.source.tensors import FP16_MAX, Matrix, Palette, Tensors, Tier
 from coreml_run.mlpackage.saving import Chunks, WeightFile
 from manifest_common import ToolError
 
-_PLACEHOLDERS = {"fp16": np.float16, "int8": np.int8, "uint4": types.np_uint4_dtype}
+_PLACEHOLDERS = {
+    "fp16": np.float16,
+    "int8": np.int8,
+    "uint3": types.np_uint3_dtype,
+    "uint4": types.np_uint4_dtype,
+    "uint6": types.np_uint6_dtype,
+}
 # A layer's own parameters are never shared, so that a later tool can change one layer's.
 _PARAMETERS = ("gamma", "beta", "bias", "weight")
 
@@ -36,6 +43,9 @@ class MilGraph(Graph):
 
     def watch(self, site: str, value: Value) -> None:
         """Nothing is computed here, so there is nothing to measure."""
+
+    def keeps(self, weight: Palette) -> bool:
+        return self._policy.format(weight).kind == "palette"
 
     def op(self, kind: str, /, name: str | None = None, **inputs: Any) -> Value:
         name = self._name(name or kind, numbered=name is None)
@@ -59,10 +69,12 @@ class MilGraph(Graph):
         if isinstance(value, tuple):
             return [self._bind(item, f"{name}_{i}", private) for i, item in enumerate(value)]
         key: Hashable = value
-        if not isinstance(value, Matrix | str):
+        if not isinstance(value, Matrix | Tier | str):
             value = self._narrow(np.asarray(value), name)
             key = name if private else (value.dtype.char, value.shape, value.tobytes())
-        if key not in self._shared:
+        if key not in self._shared and isinstance(value, Tier):
+            self._shared[key] = self._tier(value)
+        elif key not in self._shared:
             is_matrix = isinstance(value, Matrix)
             self._shared[key] = self._matrix(value) if is_matrix else mb.const(val=value, name=name)
         return self._shared[key]
@@ -77,11 +89,40 @@ class MilGraph(Graph):
             array = array.astype(np.int32)
         return array if array.ndim else array[()]
 
+    def _stem(self, matrix: Matrix) -> str:
+        return matrix.name.removeprefix(self.tensors.prefix).replace(".", "_") + "_weight"
+
+    def _tier(self, tier: Tier) -> Value:
+        owner, rows = tier.owner, tier.shape[0]
+        if not tier.number:
+            self.conversions.append(Conversion(owner, self._policy.format(owner)))
+        name = self._stem(owner) + tier.suffix
+
+        def stored(kind: str, *shape: int) -> Value:
+            return self._deferred(
+                f"{name}_{kind}",
+                "fp16",
+                shape,
+                lambda: [owner.part(kind, tier.number).astype(np.float16)],
+            )
+
+        data = self._deferred(
+            f"{name}_data",
+            "int8" if tier.bits == INT8_BITS else f"uint{tier.bits}",
+            tier.shape,
+            lambda: (owner.values.indices(tier.number, span) for span in tier.spans()),
+        )
+        if tier.bits == INT8_BITS:
+            scale = stored("scale", rows, 1)
+            return mb.constexpr_blockwise_shift_scale(data=data, scale=scale, name=name)
+        lut = stored("palette", rows // tier.group, 1, 2**tier.bits, 1)
+        return mb.constexpr_lut_to_dense(indices=data, lut=lut, name=name)
+
     def _matrix(self, matrix: Matrix) -> Value:
         target = self._policy.format(matrix)
         source = Conversion(matrix, target)
         self.conversions.append(source)
-        name = matrix.name.removeprefix(self.tensors.prefix).replace(".", "_") + "_weight"
+        name = self._stem(matrix)
         if target.kind == "fp16":
             return self._deferred(name, "fp16", matrix.shape, source.data)
         rows, columns = matrix.shape

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ckpt_run import weights
-from ckpt_run.format.records import quantized_weights, some
+from ckpt_run.format.palette_values import PaletteValues
+from ckpt_run.format.palettes import INT8_BITS, PaletteLayout
+from ckpt_run.format.records import QuantizedWeight, quantized_weights, some
 from ckpt_run.weights import FLOAT_TYPES, Floats, read_floats, read_raw
 from coreml_export_llm.source.architecture import Architecture
 from manifest_common import Checkpoint, ToolError
@@ -45,6 +49,94 @@ class Matrix(weights.Matrix):
     def scales(self, rows: slice = slice(None)) -> Floats:
         return _within_float16(super().scales(rows), f"{self.name}._weight_scale")
 
+    def stored_names(self) -> list[str]:
+        return [part.name for part in (self.data, self.scale, self.zero) if part]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Palette(Matrix):
+    """A weight in tiers of rows. ``floats`` gives its values with every factor applied."""
+
+    values: PaletteValues = field(compare=False)
+    names: tuple[str, ...]
+
+    @property
+    def layout(self) -> PaletteLayout:
+        return self.values.layout
+
+    @property
+    def tiers(self) -> list[Tier]:
+        return [Tier(self, number) for number in range(len(self.layout.tiers))]
+
+    @property
+    def transform(self) -> Floats:
+        return self.part(self.layout.transform)
+
+    @property
+    def order(self) -> NDArray[np.int32]:
+        return self.values.order.astype(np.int32)
+
+    def part(self, kind: str, tier: int = 0, rows: slice = slice(None)) -> Floats:
+        values = self.values.part(kind, tier, rows).astype(np.float32)
+        return _within_float16(values, f"{self.name}._weight_{kind}")
+
+    def floats(self, rows: slice) -> Floats:
+        return _within_float16(self.values.floats(rows), f"{self.name}.weight")
+
+    def stored_names(self) -> list[str]:
+        return list(self.names)
+
+
+@dataclass(frozen=True)
+class Tier:
+    """One constant of a package: a palette's values, or int8 values times their row scales."""
+
+    owner: Palette
+    number: int
+
+    @property
+    def bits(self) -> int:
+        return self.owner.layout.tiers[self.number].bits
+
+    @property
+    def group(self) -> int:
+        return self.owner.layout.tiers[self.number].group
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.owner.layout.tiers[self.number].rows, self.owner.layout.width
+
+    @property
+    def suffix(self) -> str:
+        return f"_tier{self.number}" if self.number else ""
+
+    @property
+    def scale_after(self) -> Floats | None:
+        """The row scales that the constant itself leaves out."""
+        apart = self.bits != INT8_BITS and self.owner.layout.row_scales
+        return self.owner.part("scale", self.number) if apart else None
+
+    def spans(self) -> Iterator[slice]:
+        return self.owner.values.spans(self.number)
+
+    def floats(self, rows: slice) -> Floats:
+        indices = self.owner.values.indices(self.number, rows)
+        if self.bits == INT8_BITS:
+            return np.asarray(indices * self.owner.part("scale", self.number, rows)[:, None])
+        groups = np.arange(rows.start, rows.stop, dtype=np.int32) // self.group
+        palettes = self.owner.part("palette", self.number, slice(groups[0], groups[-1] + 1))
+        return np.asarray(palettes.take(indices + ((groups - groups[0]) << self.bits)[:, None]))
+
+
+def _quantized(checkpoint: Checkpoint, weight: QuantizedWeight) -> Matrix:
+    if weight.palette is None:
+        return Matrix.of(checkpoint, weight)
+    values, data = weights.palette_values(checkpoint, weight), weight.parts["qdata"]
+    names = tuple(weight.parts.values())
+    return Palette(
+        weight.name, values.shape, checkpoint.tensors[data], "palette", values=values, names=names
+    )
+
 
 class Tensors:
     """``matrices`` and ``arrays`` hold what has been asked for so far, by stored name."""
@@ -55,7 +147,7 @@ class Tensors:
         if any(weight.scheme.type.dynamic for weight in quantized):
             console.note("The checkpoint also quantizes activations; the package does not.")
         self._quantized = {
-            w.name.removesuffix(".weight"): Matrix.of(checkpoint, w) for w in quantized
+            w.name.removesuffix(".weight"): _quantized(checkpoint, w) for w in quantized
         }
         self._arch, self._source = arch, checkpoint.source.name
         self.matrices: dict[str, Matrix] = {}
@@ -110,6 +202,11 @@ class Tensors:
 
     def _matrix(self, module: str, shape: tuple[int, int], transposed: bool) -> Matrix:
         if found := self._quantized.get(module):
+            if isinstance(found, Palette) and found.layout.transposed != transposed:
+                raise ToolError(
+                    f"the record of {found.name} has the wrong `transposed` for "
+                    f"{self._arch.family.title}; quantize the model again"
+                )
             _require_shape(found.name, found.shape, shape)
             return replace(found, name=module)
         info = self._floats(f"{module}.weight", shape[::-1] if transposed else shape)
@@ -129,15 +226,15 @@ class Tensors:
         return info
 
     def stored_formats(self) -> set[str]:
-        """The quantized formats in the checkpoint, its tables aside, from the headers."""
+        """The quantized formats in the checkpoint, from the headers. Tables count if palettes."""
         tables = (self.prefix + self._arch.family.names.table, *_HEADS)
-        return {m.stored for module, m in self._quantized.items() if module not in tables}
+        stored = ((module, m.stored) for module, m in self._quantized.items())
+        return {kind for module, kind in stored if module not in tables or kind == "palette"}
 
     def require_all_used(self) -> None:
         """Refuse stored tensors that the decoder did not ask for: they may well be trained."""
         matrices = (*self.matrices.values(), *self._copies)
-        parts = (part for m in matrices for part in (m.data, m.scale, m.zero))
-        used = {part.name for part in parts if part} | self.arrays.keys()
+        used = {name for m in matrices for name in m.stored_names()} | self.arrays.keys()
         unused = sorted(n for n in self._stored if n not in used and not _UNNEEDED.search(n))
         layer = re.compile(
             rf"{re.escape(self.prefix + self._arch.family.names.layers)}\.(\d{{1,9}})\."

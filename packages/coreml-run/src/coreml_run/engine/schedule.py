@@ -45,30 +45,58 @@ def constant_ops(ops: Sequence[Op], varying: Collection[str] = ()) -> dict[str, 
 
 
 def head_ops(function: Function, output: str, constants: Collection[str]) -> list[Op]:
-    """The last product behind an output and the ops after it, if they treat positions alike.
+    """The last products behind an output and the ops after them, if they treat positions alike.
 
-    Each op reads the one before it as `x`, and otherwise only constants.
+    Several products, as for a table in tiers, must share one input. The first op reads it as `x`.
     """
-    head: list[Op] = []
-    name: str | Constant | None = output
-    while isinstance(name, str) and (op := function.producers.get(name)) and op not in head:
-        name = op.input("x")
-        others = [b for p, bound in op.inputs.items() if p != "x" for b in bound]
-        if name in constants or any(isinstance(b, str) and b not in constants for b in others):
-            break
-        head.insert(0, op)
-        ranks = [len(function.type_of(binding).shape) for binding in others]
+    head: set[Op] = set()
+    inputs: set[str | Constant] = set()
+    pending: list[str | Constant] = [output]
+    while pending:
+        name = pending.pop()
+        if not isinstance(name, str) or name in constants or name not in function.producers:
+            return []
+        if (op := function.producers[name]) in head:
+            continue
+        head.add(op)
+        data = "values" if op.type == "concat" else "x"
+        others = [b for p, bound in op.inputs.items() if p != data for b in bound]
+        if not op.inputs.get(data) or any(
+            isinstance(b, str) and b not in constants for b in others
+        ):
+            return []
         if op.type == "linear" or (op.type == "matmul" and _is_projection(function, op)):
-            return head if isinstance(name, str) else []
-        if op.type not in _AFTER_HEAD or any(rank > 1 for rank in ranks):
-            break
-    return []
+            inputs.update(op.inputs[data])
+        elif any(len(function.type_of(binding).shape) > 1 for binding in others):
+            return []
+        elif op.type in _AFTER_HEAD or _moves_columns(function, op):
+            pending += op.inputs[data]
+        else:
+            return []
+    if len(inputs) != 1 or not isinstance(name := inputs.pop(), str) or name in constants:
+        return []
+    return [op for op in function.block.ops if op in head]
+
+
+def _setting(function: Function, op: Op, parameter: str) -> object:
+    """A scalar argument: 0 if it is left out, and None if it is not a plain constant."""
+    if (value := op.input(parameter)) is None:
+        return 0
+    value = function.constants.get(value) if isinstance(value, str) else value
+    return value.array().item() if isinstance(value, Constant) and value.type.size == 1 else None
+
+
+def _moves_columns(function: Function, op: Op) -> bool:
+    return (
+        op.type in ("concat", "gather")
+        and _setting(function, op, "axis") == -1
+        and _setting(function, op, "batch_dims") == 0
+        and all(len(function.type_of(b).shape) == 1 for b in op.inputs.get("indices", ()))
+    )
 
 
 def _is_projection(function: Function, op: Op) -> bool:
-    flag, matrix = op.input("transpose_x"), op.input("y")
-    flag = function.constants.get(flag, flag) if isinstance(flag, str) else flag
-    upright = flag is None or (isinstance(flag, Constant) and not flag.array().any())
+    upright, matrix = _setting(function, op, "transpose_x") == 0, op.input("y")
     return upright and matrix is not None and len(function.type_of(matrix).shape) == 2
 
 

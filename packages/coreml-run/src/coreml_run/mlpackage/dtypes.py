@@ -56,9 +56,25 @@ def decode(data: NDArray[np.uint8], dtype: str, count: int) -> NDArray[Any]:
         for index in range(8 // bits):
             values[:, index] = (data >> (index * bits)) & (2**bits - 1)
     else:
-        stream = np.unpackbits(data, count=count * bits, bitorder="little")
-        values = np.packbits(stream.reshape(count, bits), axis=1, bitorder="little")
+        values = _spread_triples(data, bits)
     flat = values.reshape(-1)[:count]
     if numpy == "int8":
         return (flat << (8 - bits)).view(np.int8) >> (8 - bits)
     return flat
+
+
+def _spread_triples(data: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """Three bytes hold 8 fields of 3 bits, or 4 of 6. Halves move apart until each has a byte."""
+    count, lanes = -(-len(data) // 3), 24 // bits
+    padded = np.zeros(3 * count + 8, np.uint8)
+    padded[: len(data)] = data
+    words = np.ndarray(count, f"<u{lanes}", padded, strides=3) & 0xFFFFFF
+    half = lanes // 2
+    while half:
+        lower = sum((2 ** (half * bits) - 1) << 8 * lane for lane in range(0, lanes, 2 * half))
+        upper = words & (lower << half * bits)
+        upper <<= half * (8 - bits)
+        words &= lower
+        words |= upper
+        half //= 2
+    return np.asarray(words.view(np.uint8))

@@ -110,6 +110,12 @@ def _pack(values: NDArray[Any], bits: int) -> NDArray[Any]:
     raw = values.view(np.uint8)
     if bits == 4 and raw.size % 2 == 0:  # the common case, several times faster
         return np.asarray((raw[0::2] & 15) | (raw[1::2] << 4))
+    if bits in (3, 6) and raw.size % 8 == 0:  # three bytes hold a whole number of these
+        fields = raw.reshape(-1, 24 // bits)
+        words = np.zeros(len(fields), "<u4")
+        for place in range(24 // bits):
+            words |= (fields[:, place] & (2**bits - 1)).astype("<u4") << place * bits
+        return words.view(np.uint8).reshape(-1, 4)[:, :3].flatten()
     spread = np.unpackbits(raw[:, None], axis=1, count=bits, bitorder="little")
     return np.packbits(spread, bitorder="little")
 

@@ -30,6 +30,11 @@ def open_source(path: Path | Package, function: str | None = None) -> Source:
     package = open_package(path)
     for name in package.functions:
         for op in package.function(name).block.walk():
+            if op.type.startswith("constexpr_lut_"):
+                raise ToolError(
+                    f"{package.name} is already quantized or compressed: it has palette weights "
+                    f"({op.name!r}); start from the float16 package"
+                )
             if op.type in ("quantize", "dequantize") or op.type.startswith("constexpr_"):
                 raise ToolError(
                     f"{package.name} is already quantized or compressed ({op.type} {op.name!r}); "

@@ -88,6 +88,8 @@ def constexpr_lut_to_dense(
     counts, (entries, width) = lut.shape[:-2], lut.shape[-2:]
     starts = torch.arange(counts.numel(), dtype=torch.int32, device=lut.device) * entries
     rows = _blocks(indices, counts) + _blocks(starts.reshape(counts), counts)
+    if width == 1:  # the common case, several times faster
+        return lut.flatten().index_select(0, rows.flatten()).reshape(indices.shape)
     vectors = lut.reshape(-1, width)[rows.reshape(indices.shape)]
     axis = vector_axis % indices.dim()
     return vectors.movedim(-1, axis + 1).flatten(axis, axis + 1)
