@@ -14,22 +14,26 @@ from shell import ROOT, TOOLS, sh
 
 JOBS = {
     "manifest-common": "manifest-common verify int8",
+    "ckpt-run": "ckpt-run --help",
     "calib-data": "calib-data build chats.jsonl --tokenizer $M -o out.jsonl",
     "ckpt-prune": "ckpt-prune prune $M --layers 2 -o out",
-    "torchao-ckpt": "torchao-ckpt quantize $M --eval calib.jsonl -o out",
+    "torchao-ckpt": "torchao-ckpt quantize $M --eval calib.jsonl -o out"
+    "\ntorchao-ckpt quantize $M --type palette --bits 4 --samples 4 -o palette",
     "coreml-run": "coreml-run predict fp16.mlpackage --data queries.jsonl -o out.npz",
     "coreml-export-llm": "coreml-export-llm export $M --context 64 -o out"
     " | coreml-export-llm generate - Hello --max-new-tokens 2",
     "coreml-w8a8": "coreml-w8a8 quantize fp16.mlpackage --calib queries.jsonl -o out.mlpackage",
 }
 EXTRA_JOBS = {
+    "ckpt-run": "ckpt-run sample $M --samples 4 | ckpt-run compare $M int8 --data -",
+    "coreml-run": "coreml-run compare $ENCODER fp16.mlpackage",
     "calib-data": "python -c 'from pyarrow import csv, parquet;"
     ' parquet.write_table(csv.read_csv("queries.csv"), "q.parquet")\''
     "\ncalib-data build q.parquet --tokenizer $M -o extra.jsonl",
     "ckpt-prune": "ckpt-prune prune $M --drop 1 --calib calib.jsonl -o extra",
     "coreml-w8a8": "coreml-w8a8 convert $ENCODER -o extra.mlpackage",
 }
-WITHOUT_TORCH = ("manifest-common", "calib-data", "ckpt-prune")
+WITHOUT_TORCH = ("manifest-common", "ckpt-run", "calib-data", "ckpt-prune")
 # uv ignores this variable of pip, and would fetch a CUDA torch in place of a local CPU build.
 LINKS = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
 CONSTRAINTS = ROOT / "tools/constraints.txt"
@@ -132,6 +136,10 @@ def test_lower_bounds(tool, dist, venv, stocked):
     lines += [
         line for more in project(tool).get("optional-dependencies", {}).values() for line in more
     ]
+    # A sibling's extra, as in `ckpt-run[run]`, brings more.
+    for wanted in map(Requirement, list(lines)):
+        for extra in wanted.extras if wanted.name in TOOLS else ():
+            lines += project(wanted.name)["optional-dependencies"][extra]
     assert all(">=" in line for line in lines), "every dependency needs a lower bound"
     wheels = [built(dist, name, ".whl") for name in with_siblings(tool)]
     outside = [line for line in lines if Requirement(line).name not in TOOLS]

@@ -11,6 +11,7 @@ from shell import ENCODER, LLAMA, ROOT, attempt, contents, errors, finish, start
 HOOKS = ROOT / "tests-integration/hooks"
 WRITERS = {
     "calib-data build": ("notes.txt --tokenizer $M", ".jsonl"),
+    "ckpt-run sample": ("$M --samples 8 --seq-len 16", ".jsonl"),
     "ckpt-prune prune": ("$M --layers 2", ""),
     "torchao-ckpt quantize": ("$M", ""),
     "torchao-ckpt dequantize": ("int8", ""),

@@ -2,7 +2,8 @@ import json
 import shutil
 import zipfile
 
-from shell import attempt, contents, errors, sh, sh_json
+import pytest
+from shell import LLAMA, attempt, contents, errors, sh, sh_json
 
 LLM = """
 calib-data build notes.txt --tokenizer $M --pack --seq-len 128 --samples 64 -o calib.jsonl
@@ -42,6 +43,11 @@ def test_prune_quantize_export(world):
     manifest = run_twice(LLM, world)
     assert manifest["output"]["path"] == str(world / "bundle")
     assert "kl" in [check["name"] for check in manifest["checks"]]
+    totals = [step["total"] for step in sh_json("manifest-common verify bundle", world)["totals"]]
+    assert [total["against"]["path"] for total in totals] == [str(world / LLAMA)] * 3
+    # The package loses what the checkpoints before it lost, though it matches its own input.
+    assert totals[0]["kl"] == pytest.approx(totals[1]["kl"], rel=0.02)
+    assert totals[0]["kl"] > 20 * manifest["results"]["fidelity"]["kl"]
     assert lineage("bundle", world) == [
         "coreml-export-llm",
         "torchao-ckpt",

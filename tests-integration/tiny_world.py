@@ -38,8 +38,8 @@ DECODER = {
 
 
 def build(folder):
-    for name in ("notes.txt", "queries.csv"):
-        shutil.copy(ROOT / "tools/demo" / name, folder)
+    for name in ("tests-integration/notes.txt", "tools/demo/queries.csv"):  # both model-written
+        shutil.copy(ROOT / name, folder)
     paragraphs = (folder / "notes.txt").read_text().strip().split("\n\n")
     chats = (
         {"messages": [{"role": "user", "content": first}, {"role": "assistant", "content": rest}]}

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from harness import LM, MIB, Bench, Result, Run, main, measure, write_rows
+from models import plain_kl, transformers_logits, write_large_model
 
 import coreml_run
 from coreml_export_llm import ExportOptions, export
@@ -156,44 +157,6 @@ def compression_speed(bench: Bench) -> Iterator[Result]:
             )
 
 
-def write_large_model(
-    folder: Path, hidden: int, mlp: int, layers: int, vocab: int, kv: int, tied: bool = True
-) -> Path:
-    """A Llama in bfloat16 with SmolLM2's tokenizer: one block of noise, repeated."""
-    shapes = {"model.embed_tokens": (vocab, hidden), "model.norm": (hidden,)}
-    shapes |= {} if tied else {"lm_head": (vocab, hidden)}
-    layer = {
-        "input_layernorm": (hidden,),
-        "post_attention_layernorm": (hidden,),
-        **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (hidden, hidden)),
-        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (kv, hidden)),
-        **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (mlp, hidden)),
-        "mlp.down_proj": (hidden, mlp),
-    }
-    shapes |= {f"model.layers.{i}.{k}": s for i in range(layers) for k, s in layer.items()}
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        span = [end, end := end + 2 * math.prod(shape)]
-        header[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": span}
-    noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(np.float32)
-    block = (noise.view(np.uint32) >> 16).astype(np.uint16).tobytes()
-    folder.mkdir(exist_ok=True)
-    with (folder / "model.safetensors").open("wb") as file:
-        text = json.dumps(header).encode()
-        file.write(len(text).to_bytes(8, "little") + text)
-        for start in range(0, end, len(block)):
-            file.write(block[: end - start])
-    source = locate_model(LM).folder
-    config = json.loads((source / "config.json").read_text())
-    config |= {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers}
-    config |= {"num_attention_heads": 32, "num_key_value_heads": 32 * kv // hidden}
-    config |= {"head_dim": hidden // 32, "vocab_size": vocab, "tie_word_embeddings": tied}
-    (folder / "config.json").write_text(json.dumps(config))
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(source / name, folder / name)
-    return folder
-
-
 def memory(bench: Bench) -> Iterator[Result]:
     large, bundle = bench.work / "large", bench.work / "bundle"
     write_large_model(large, 2048, 5632, 30, 49152, 256)
@@ -283,7 +246,6 @@ def check_speed(bench: Bench) -> Iterator[Result]:
 
 def total(bench: Bench) -> Iterator[Result]:
     """Three layers dropped, calibrated int4, export."""
-    import torch
 
     cut, small, calib = bench.work / "cut", bench.work / "cut-int4", bench.lm_rows("valid", 32)
     lifted = ("--max-total-kl", "none")
@@ -291,35 +253,22 @@ def total(bench: Bench) -> Iterator[Result]:
         measure(["ckpt-prune", "prune", LM, "--drop", 3, "--calib", calib, "-o", cut, *lifted])
         flags = ["--type", "int4-weight-only", "--group-size", 32, "--calib", calib, *lifted]
         measure(["torchao-ckpt", "quantize", cut, "-o", small, *flags])
-    chats = chat_rows(bench)
+    chats = bench.chats()
     data = write_rows(bench.work / "chats.jsonl", chats)
     shown, on_data = (
         checked_export(bench, small, *lifted, *flags)[1]["total"]
         for flags in ((), ("--data", data))
     )
     run_export(small, bench.work / "bundle")
-    package, each = coreml_run.load(bench.work / "bundle"), []
-    for row, logits in zip(chats, reference(bench, chats, 192), strict=True):
-        sides = (logits, coreml_run.Session(package).feed(row))
-        p, q = (torch.tensor(np.array(side)).double().log_softmax(-1) for side in sides)
-        each.append(float((p.exp() * (p - q)).sum(-1).mean()))
-    true = float(np.mean(each))
+    package = coreml_run.load(bench.work / "bundle")
+    true = plain_kl(
+        transformers_logits(reference_model()),
+        lambda row: coreml_run.Session(package).feed(row),
+        chats,
+    )
     detail = f"{shown['kl']:.3f} on {shown['worst']}, against {true:.3f}"
     yield Result("shown / Chat protocol", shown["kl"] / true, 2, 0.5, detail)
     yield Result("with --data / independent", on_data["kl"] / true, 1.03, 0.97)
-
-
-def chat_rows(bench: Bench) -> list[list[int]]:
-    """Chat protocol: the last 16 conversations that open differently, cut to 192 tokens."""
-    from transformers import PreTrainedTokenizerFast
-
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(locate_model(LM).folder)
-    chats: dict[str, Any] = {}
-    with bench.file("oasst-en-chat.jsonl").open(encoding="utf-8") as file:
-        for messages in (json.loads(line)["messages"] for line in file):
-            chats.setdefault(messages[0]["content"], messages)
-    rows = (tokenizer.apply_chat_template(chat)["input_ids"] for chat in chats.values())
-    return [row[:192] for row in rows if len(row) >= 192][-16:]
 
 
 def compression(bench: Bench) -> Iterator[Result]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import palettes
 from harness import LM, MIB, Bench, Result, Run, main, measure
 
 from torchao_ckpt import Recipe, inspect_checkpoint, quantize_checkpoint
@@ -177,5 +178,6 @@ if __name__ == "__main__":
             "int4": int4,
             "other-types": other_types,
             "speed": speed,
+            **palettes.CASES,
         }
     )

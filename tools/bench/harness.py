@@ -22,6 +22,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from manifest_common.model.source import locate_model
 from manifest_common.terminal.console import format_table, format_value
@@ -58,6 +59,18 @@ class Bench:
         """The same windows as a file of calibration rows."""
         path = self.work / f"wikitext-{split}-{count}x{length}.jsonl"
         return path if path.exists() else write_rows(path, self.lm_windows(split, count, length))
+
+    def chats(self) -> list[list[int]]:
+        """Chat protocol: the last 16 conversations that open differently, cut to 192 tokens."""
+        from transformers import PreTrainedTokenizerFast
+
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(locate_model(LM).folder)
+        chats: dict[str, Any] = {}
+        with self.file("oasst-en-chat.jsonl").open(encoding="utf-8") as file:
+            for messages in (json.loads(line)["messages"] for line in file):
+                chats.setdefault(messages[0]["content"], messages)
+        rows = (tokenizer.apply_chat_template(chat)["input_ids"] for chat in chats.values())
+        return [row[:192] for row in rows if len(row) >= 192][-16:]
 
     def banking_queries(self, split: str) -> list[str]:
         """Encoder protocol: 256 evenly spaced `train` queries, or every sixth `test` query."""

@@ -18,7 +18,7 @@ _CHUNK = 2**19  # values
 def hadamard(size: int) -> NDArray[np.float32]:
     """Sylvester's matrix, scaled to be its own inverse."""
     odd = np.bitwise_count(np.arange(size)[:, None] & np.arange(size)) % 2
-    return np.where(odd, -(size**-0.5), size**-0.5).astype(np.float32)
+    return np.asarray(np.where(odd, -1, 1) / size**0.5, np.float32)
 
 
 def pack(indices: Array, bits: int) -> Array:

@@ -1,0 +1,122 @@
+"""Palettes: what a size loses on the exported package, and what that takes."""
+
+import json
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+from harness import LM, MIB, Bench, Result, Run, measure
+from models import plain_kl, transformers_logits
+
+import coreml_run
+from manifest_common.model.source import locate_model
+
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PALETTE = ("--type", "palette", "--max-bytes")
+
+
+def quantize(model: object, output: Path, *flags: object) -> tuple[Run, dict[str, Any]]:
+    shutil.rmtree(output, ignore_errors=True)
+    run = measure(["torchao-ckpt", "quantize", model, "-o", output, *flags])
+    return run, json.loads(run.stdout)
+
+
+def on_protocols(
+    bench: Bench, model: str, candidate: Callable[[list[int]], Any]
+) -> dict[str, float]:
+    reference = transformers_logits(model)
+    rows = {"LM": bench.lm_windows("test", 16), "Chat": bench.chats()}
+    return {name: plain_kl(reference, candidate, some) for name, some in rows.items()}
+
+
+def exported(bench: Bench, model: str, checkpoint: Path) -> tuple[dict[str, float], int]:
+    """The stateful package's KL on both protocols, and its size."""
+    bundle = bench.work / "palette-bundle"
+    flags = ("-o", bundle, "--force", "--no-verify", "--no-compile")
+    results = json.loads(measure(["coreml-export-llm", "export", checkpoint, *flags]).stdout)[
+        "results"
+    ]
+    package = coreml_run.load(bundle)
+    return on_protocols(bench, model, lambda row: coreml_run.Session(package).feed(row)), results[
+        "package_bytes"
+    ]
+
+
+def at_budget(bench: Bench, megabytes: int, targets: tuple[float, float]) -> Iterator[Result]:
+    output = bench.work / f"palette-{megabytes}"
+    run, manifest = quantize(LM, output, *PALETTE, f"{megabytes}MB")
+    found, size = exported(bench, LM, output)
+    for (name, kl), target in zip(found.items(), targets, strict=True):
+        yield Result(f"{name} protocol: KL", kl, at_most=target)
+    results, folder = manifest["results"], manifest["output"]["bytes"]
+    yield Result("total shown", results["total"]["kl"], detail=f"on {results['total']['worst']}")
+    yield Result(
+        "checkpoint MB", folder / 1e6, megabytes, detail=f"{results['bits']} bits a weight"
+    )
+    yield Result("package MB", size / 1e6, megabytes)
+    forward, rows = transformers_logits(LM), bench.lm_windows("valid", 8, 160)
+    forward(rows[0])
+    start = time.perf_counter()
+    for row in rows:
+        forward(row)
+    passes = run.seconds / (time.perf_counter() - start) * 8 * 160 / results["calibration_tokens"]
+    yield Result("seconds", run.seconds, 300, detail=f"{passes:.1f} forward passes over its rows")
+    yield Result("peak MiB", run.peak_bytes / MIB, 2560)
+
+
+def palette_95(bench: Bench) -> Iterator[Result]:
+    return at_budget(bench, 95, (0.040, 0.023))
+
+
+def palette_75(bench: Bench) -> Iterator[Result]:
+    return at_budget(bench, 75, (0.16, 0.095))
+
+
+def palette_360m(bench: Bench) -> Iterator[Result]:
+    """At the size of that model's calibrated int4 checkpoint, with its table in int8."""
+    int4, ours = bench.work / "int4-360m", bench.work / "palette-360m"
+    flags = ("--type", "int4-weight-only", "--group-size", 32, "--embeddings", "int8")
+    size = quantize(LARGER, int4, *flags, "--calib", bench.lm_rows("valid", 128))[1]["output"][
+        "bytes"
+    ]
+    run, _ = quantize(LARGER, ours, *PALETTE, size)
+    theirs, found = (exported(bench, LARGER, checkpoint)[0] for checkpoint in (int4, ours))
+    for name, kl in found.items():
+        detail = f"{kl:.4f} against {theirs[name]:.4f}"
+        yield Result(f"{name} protocol: KL / int4's", kl / theirs[name], 0.6, detail=detail)
+    yield Result("seconds", run.seconds, detail=f"{size / 1e6:.1f} MB, {run.peak_bytes // MIB} MiB")
+
+
+def palette_memory(bench: Bench) -> Iterator[Result]:
+    fifth, rows = bench.work / "fifth", ("--samples", 0, "--calib", bench.lm_rows("valid", 16))
+    measure(["ckpt-prune", "prune", LM, "--layers", 6, "-o", fifth, "--force"])
+    whole, few = (
+        quantize(model, bench.work / "palette", *PALETTE, size, *rows, "--max-total-kl", "none")[
+            0
+        ].peak_bytes
+        / MIB
+        for model, size in ((LM, "95MB"), (fifth, "40MB"))
+    )
+    yield Result("peak, 30 layers / 6", whole / few, 1.2, detail=f"{whole:.0f} and {few:.0f} MiB")
+
+
+def beside_llama_cpp(bench: Bench) -> Iterator[Result]:
+    if not shutil.which("llama-quantize"):
+        print("llama.cpp is not installed, so it is left out")
+        return
+    for kind in ("Q4_K_M", "IQ4_XS"):
+        model, size = llama_cpp.quantized(bench, locate_model(LM).folder, kind)
+        for name, kl in on_protocols(bench, LM, transformers_logits(model)).items():
+            yield Result(f"{kind}, {name} protocol: KL", kl, detail=f"{size / 1e6:.1f} MB")
+
+
+CASES = {
+    "palette-95": palette_95,
+    "palette-75": palette_75,
+    "palette-360m": palette_360m,
+    "palette-memory": palette_memory,
+    "llama-cpp": beside_llama_cpp,
+}
