@@ -11,7 +11,6 @@ import typer
 
 from calib_data.options import (
     DEFAULT_SAMPLES,
-    DEFAULT_SEQ_LEN,
     BosPolicy,
     Format,
     Options,
@@ -67,7 +66,7 @@ def build(
         _option(
             "--seq-len",
             "N",
-            f"Longest row. Default: {DEFAULT_SEQ_LEN}, or the model's limit if lower.",
+            "Longest row. Default: the model's max_seq_length, or up to 512.",
         ),
     ] = None,
     seed: Annotated[int, _option("--seed", "N", "Seed of the sample.")] = 0,
@@ -117,6 +116,9 @@ def build(
         list[str] | None,
         _option("--text-column", "COL[,COL]", "The column to read, or two for pairs."),
     ] = None,
+    ignore_column: Annotated[
+        list[str] | None, _option("--ignore-column", "COL,...", "Columns that are not the text.")
+    ] = None,
     template: Annotated[
         str | None, _option("--template", "TEXT", "Make text from columns: '{a} {b[0].c}'.")
     ] = None,
@@ -163,6 +165,7 @@ def build(
         max_records=max_records,
         skip_invalid=skip_invalid,
         text_column=",".join(text_column or ()),
+        ignore_column=",".join(ignore_column or ()),
         template=_unescape(template),
         as_chat=as_chat,
         chat_template=chat_template,
@@ -185,13 +188,17 @@ def build(
         order=order,
     )
     weighted = _weighted(sources, weights)
+    output = None if output == "-" else output
+    if as_json and output is None:
+        raise UsageError("--json needs -o FILE: rows on stdout have no manifest")
+    if preview < 0:
+        raise UsageError(f"--preview must be a whole number from 0, not {preview}")
     if any(source.startswith("hf:") for source in (*sources, *(exclude or ()))):
         os.environ["USE_TORCH"] = "0"  # or datasets imports torch wherever it is installed
 
     from calib_data.commands.publishing import run_build
     from calib_data.rows.writers import write_jsonl
 
-    output = None if output == "-" else output
     rows, manifest = run_build(
         weighted, tokenizer, revision, options, output, holdout_output, force
     )
@@ -245,7 +252,10 @@ def _weighted(sources: list[str], weights: str | None) -> list[Source]:
         raise UsageError(
             f"--weights takes one number for each source ({len(sources)} here), as in 3,1"
         ) from None
-    return [Source(*pair) for pair in pairs]
+    weighted = [Source(*pair) for pair in pairs]
+    if len(weighted) == 1:
+        raise UsageError("--weights needs two sources or more")
+    return weighted
 
 
 def _unescape(text: str | None) -> str | None:

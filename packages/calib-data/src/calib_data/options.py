@@ -3,7 +3,7 @@
 import codecs
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
@@ -16,7 +16,18 @@ Order = Literal["read", "ascending", "descending", "shuffled"]
 Side = Literal["left", "right"]
 
 DEFAULT_SAMPLES = 256
-DEFAULT_SEQ_LEN = 512
+_NEEDS = {
+    "format": "files and pipes",
+    "encoding": "text, JSON and tables",
+    "text_unit": "plain text files, and --format text reads any file as one",
+    "config": "hf: sources that name no config",
+    "split": "hf: sources that name no split, and saved DatasetDicts",
+    "text_column": "rows with columns, and --format csv reads a text file as a table",
+    "template": "rows with columns, and a line of a text file is {text}",
+    "as_chat": "text, not token ids",
+    "chat_template": "chats, and --as-chat makes one of plain text",
+    "clean": "text, not token ids",
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,7 @@ class Options:
     skip_invalid: bool = False
 
     text_column: Sequence[str] = ()
+    ignore_column: Sequence[str] = ()
     template: str | None = None
     as_chat: bool = False
     chat_template: str | os.PathLike[str] | None = None
@@ -69,7 +81,7 @@ class Options:
 
     def __post_init__(self) -> None:
         # A lone string is a Sequence too, and would be taken letter by letter.
-        for name in ("text_column", "stratify"):
+        for name in ("text_column", "ignore_column", "stratify"):
             value = getattr(self, name)
             names = value.split(",") if isinstance(value, str) else value
             object.__setattr__(self, name, tuple(n.strip() for n in names if n.strip()))
@@ -118,12 +130,23 @@ class Options:
                 ) from None
 
     def _check_combinations(self) -> None:
+        everything = self.samples == "all" and not self.holdout
         conflicts = [
             (
                 len(self.text_column) > 2,
                 "--text-column takes one column, or two for pairs; use --template for more",
             ),
             (self.text_column and self.template, "give --text-column or --template, not both"),
+            (
+                self.ignore_column and (self.text_column or self.template),
+                "--ignore-column cannot go with --text-column or --template, which name the text",
+            ),
+            (self.template == "", "--template is empty"),
+            (self.exact and everything, "--exact needs a number of --samples, or --holdout"),
+            (
+                self.seed and everything and self.order != "shuffled",
+                "--seed does nothing under --samples all without --holdout or --order shuffled",
+            ),
             (self.separator is not None and not self.pack, "--separator needs --pack"),
             (self.bos != "row" and not self.pack, "--bos needs --pack"),
             (self.keep_tail and not self.pack, "--keep-tail needs --pack"),
@@ -135,6 +158,15 @@ class Options:
         for conflict, message in conflicts:
             if conflict:
                 raise UsageError(message)
+
+    def require_applied(self, applied: Collection[str]) -> None:
+        """Refuse an option that none of the data, now read, had a use for."""
+        for name, need in _NEEDS.items():
+            if getattr(self, name) != getattr(Options, name) and name not in applied:
+                raise UsageError(f"{_flag(name)} does nothing here: it is for {need}")
+        for column in self.ignore_column:
+            if f"ignore_column {column.casefold()}" not in applied:
+                raise UsageError(f"--ignore-column: no source has a column {column!r}")
 
     @property
     def wanted_rows(self) -> int | None:

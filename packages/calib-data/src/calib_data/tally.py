@@ -16,6 +16,8 @@ _CHANGES = {
     "text_fallback": "taken as plain text, because the tokenizer has no chat template",
     "tools_omitted": "rendered without their tool definitions, which the chat template ignores",
     "tool_turns_as_text": "rendered with tool turns as text: the template has no form for them",
+    "reasoning_as_text": "rendered with reasoning as text: the template has no form for it",
+    "system_as_text": "rendered with the system prompt in the question: the template skips it",
     "media_omitted": "rendered without their images, audio or video",
     "decomposed_accents": "with decomposed (NFD) accents; --clean composes them",
 }
@@ -29,6 +31,7 @@ class Tally:
     read: Counter[int] = field(default_factory=Counter)  # by the source's position
     dropped: Counter[str] = field(default_factory=Counter)
     tokenized: int = 0
+    applied: set[str] = field(default_factory=set)  # the options that met data they are for
     first_invalid: str | None = None
     _notices: dict[str, Callable[[str], None]] = field(default_factory=dict)
 

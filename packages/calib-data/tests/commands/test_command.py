@@ -120,6 +120,17 @@ def test_stats(run, llama):
     assert json.loads(run("-", "--tokenizer", str(llama), stdin=rows, command="stats")[1]) == report
 
 
+@pytest.mark.parametrize("summary", [5, {"special_ids": 5}, {"vocab_size": "many"}])
+def test_stats_names_a_malformed_manifest(run, summary):
+    run("notes.txt", "-o", "c.jsonl")
+    path = Path("c.jsonl.manifest.json")
+    manifest = json.loads(path.read_text())
+    manifest["results"]["tokenizer"] = summary
+    path.write_text(json.dumps(manifest))
+    code, _, err = run("c.jsonl", command="stats")
+    assert (code, "results.tokenizer" in err) == (1, True)
+
+
 @pytest.mark.parametrize(
     ("args", "code", "message"),
     [
@@ -138,6 +149,21 @@ def test_stats(run, llama):
         ("notes.txt --holdout 1", 2, "go together"),
         ("notes.txt --holdout 1 --holdout-output c.jsonl -o ./c.jsonl", 2, "the same file"),
         ("notes.txt --separator eos", 2, "needs --pack"),
+        ("notes.txt --weights 2", 2, "two sources"),
+        ("notes.txt --json", 2, "--json needs -o"),
+        ("notes.txt --force", 2, "--force needs -o"),
+        ("notes.txt --preview -1", 2, "--preview must"),
+        ("notes.txt --pad -o c.txt", 2, "--pad does nothing"),
+        ("notes.txt --padding-side left", 2, "needs --pad"),
+        ("notes.txt --samples all --exact", 2, "--exact needs"),
+        ("notes.txt --samples all --seed 1", 2, "--seed does nothing"),
+        ("notes.txt --pack --seq-len 2000", 2, "the model takes 1024"),
+        ("notes.txt --split test -o c.jsonl", 2, "--split does nothing"),
+        ("notes.txt --config en", 2, "--config does nothing"),
+        ("notes.txt --text-column body", 2, "--text-column does nothing"),
+        ("notes.txt --ignore-column body", 2, "no source has a column 'body'"),
+        ("notes.txt --template {body}", 2, "--template does nothing"),
+        ("notes.txt --chat-template old.jsonl", 2, "--chat-template does nothing"),
         ("notes.txt --encoding hex", 2, "not a known text encoding"),
     ],
 )

@@ -159,7 +159,7 @@ def test_columns_templates_and_wrapping(llama):
     assert texts([row, "line"], llama, template="{a}|{b[0].c}|{n}|{{}}") == ["x y|z w|3|{}", "line"]
     assert texts([row], llama, text_column="a", as_chat=True) == ["user:x y</s>"]
     assert texts([" e\u0301\xa0x "], llama, clean=True) == ["\xe9 x"]
-    with pytest.raises(ToolError, match="found no text column among 'a', 'B', 'n'"):
+    with pytest.raises(ToolError, match="found no text column among 'a', 'b', 'n'"):
         texts([row], llama)
     with pytest.raises(ToolError, match=r"no column 'a\.__class__'"):
         texts([row], llama, template="{a.__class__}")
@@ -251,24 +251,6 @@ def test_responses_api_parts_are_text(llama):
         {"role": "assistant", "content": [{"type": "output_text", "text": "Yo"}]},
     ]
     assert texts([turns], llama) == [RENDERED]
-
-
-@pytest.mark.parametrize(
-    ("row", "options", "remark"),
-    [
-        ({"context": "A long passage of prose.", "question": "Why so?"}, {}, "'context' is not"),
-        ({"prompt": "Why so?", "chosen": "It has to be so."}, {}, "'chosen' is not used"),
-        ("1,Hi there", {"text_column": "body"}, "--text-column does not apply"),
-        ("Hi there", {"template": "Q: {question}"}, "--template does not apply"),
-        ("Hi there", {"template": "Q: {text}"}, None),
-        ({"text": "Where is my card?", "label": "lost card"}, {}, None),
-        ({"context": "A long passage of prose.", "question": "Why?", "answer": "So."}, {}, None),
-    ],
-)
-def test_unused_text_and_unused_flags_are_pointed_out(llama, caplog, row, options, remark):
-    caplog.set_level("INFO", "corefit")
-    prepare([row], llama, **options)
-    assert remark in caplog.text if remark else not caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import io
 import json
 import lzma
 import sys
@@ -10,7 +11,7 @@ import pytest
 from calib_fixtures import ids, jsonl, texts, write
 
 from calib_data import Source, prepare
-from calib_data.sources import textfiles
+from calib_data.sources import npz, textfiles
 from manifest_common import ToolError, UsageError
 
 TEXTS = ["Where is my card?", 'A café, "£5" … why', "Top up; now", "It failed again", "Help me"]
@@ -271,3 +272,73 @@ def test_ambiguous_python_data_is_refused(llama, data):
 )
 def test_one_line_of_json_is_a_wrapper_or_a_record_under_any_name(llama, tmp_path, name, content):
     assert texts(write(tmp_path / name, content), llama) == ["a"]
+
+
+MESSAGES = ["see you at noon", "the parcel is at the door", "call me when you land", "it is late"]
+
+
+@pytest.mark.parametrize(
+    "labels", ["0101", ["ham", "spam"] * 2, ["question", "remark"] * 2, ["1.5", "2", "3", "4"]]
+)
+def test_a_table_with_no_header_keeps_its_first_row(llama, tmp_path, labels):
+    rows = zip(labels, MESSAGES, strict=True)
+    path = write(tmp_path / "a.tsv", "".join(f"{label}\t{text}\n" for label, text in rows))
+    assert texts(path, llama) == texts(path, llama, text_column="2") == MESSAGES
+
+
+@pytest.mark.parametrize("header", ["0,1", "Frage,Art", "Request text,2024"])
+def test_an_unusual_header_is_no_record(llama, tmp_path, header):
+    path = write(tmp_path / "a.csv", header + "".join(f"\n{text},a" for text in MESSAGES))
+    assert texts(path, llama) == MESSAGES
+
+
+def test_a_first_row_that_may_be_data_stops_the_command(llama, tmp_path):
+    with pytest.raises(ToolError, match="line 1: this looks like data"):
+        texts(write(tmp_path / "a.csv", "\n".join(MESSAGES)), llama)
+
+
+def test_stray_quotes_join_no_rows(llama, tmp_path, monkeypatch):
+    cells = ["fine", "good", '"best lamp ever', "so so", 'the shade is 12"']
+    content = "text\tlabel\n" + "".join(f"{cell}\t{n % 2}\n" for n, cell in enumerate(cells))
+    assert texts(write(tmp_path / "a.tsv", content), llama) == cells
+    with pytest.raises(ToolError, match="line 4: a double quote joins"):
+        texts(write(tmp_path / "a.csv", content.replace("\t", ",")), llama)
+    letter = 'text,label\nhello,a\n"Dear Al,\nthanks",b\n'
+    assert texts(write(tmp_path / "b.csv", letter), llama) == ["hello", "Dear Al,\nthanks"]
+    monkeypatch.setattr(textfiles, "HEAD_CHARS", 25)
+    with pytest.raises(ToolError, match="line 4: a double quote joins"):
+        texts(tmp_path / "a.tsv", llama)
+
+
+@pytest.mark.parametrize("header", ["text,", "note,note"])
+def test_a_column_with_no_name_of_its_own_is_not_passed_over(llama, tmp_path, header):
+    path = write(tmp_path / "a.csv", header + "".join(f"\n{m} 1,{m} 2" for m in MESSAGES))
+    with pytest.raises(ToolError, match="--text-column"):
+        texts(path, llama)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", json.dumps([{"role": "user", "content": "a"}] * 20, indent=0)),
+        ("a.json", json.dumps([1] * 200, indent=0)),
+        ("a.csv", "text,n\n" + "a,1\n" * 9 + '"a\nb",' * 99),
+    ],
+)
+def test_a_record_of_many_lines_has_the_same_limit(llama, tmp_path, monkeypatch, name, content):
+    monkeypatch.setattr(textfiles, "MAX_RECORD_CHARS", 200)
+    with pytest.raises(ToolError, match="one record is over 200"):
+        texts(write(tmp_path / name, content), llama)
+
+
+def test_an_archive_may_not_expand_without_end(llama, tmp_path, monkeypatch):
+    path = write(tmp_path / "a.txt.gz", gzip.compress(b"\n" * (1 << 20)) * 9)
+    with pytest.raises(ToolError, match="expands past the limit of 200 times"):
+        texts(path, llama)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(path.read_bytes())))
+    with pytest.raises(ToolError, match="stdin expands past"):
+        texts(Source("-"), llama)
+    monkeypatch.setattr(npz, "_FREE_BYTES", 1000)
+    np.savez_compressed(tmp_path / "a.npz", input_ids=np.zeros((999, 999), np.int32))
+    with pytest.raises(ToolError, match="expands past"):
+        texts(tmp_path / "a.npz", llama)

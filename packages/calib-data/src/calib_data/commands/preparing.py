@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-from calib_data.options import DEFAULT_SEQ_LEN, Options, Source
+from calib_data.options import Options, Source
 from calib_data.records.chats import Chat, Message
 from calib_data.rows import shaping
 from calib_data.rows.calibration_set import CalibrationSet
@@ -20,11 +20,13 @@ from calib_data.tally import Tally, counted
 from calib_data.tokens.chat_template import ChatRenderer
 from calib_data.tokens.encoding import Encoder
 from ckpt_run.tokenizer.loading import ModelTokenizer
+from ckpt_run.tokenizer.settings import set_lowercase
 from manifest_common import ToolError, UsageError
 from manifest_common.artifacts import inputs
 from manifest_common.disk.files import StrPath
 from manifest_common.manifest import Input
 from manifest_common.model.source import locate_model
+from manifest_common.model.text_settings import default_length, read_text_settings
 from manifest_common.terminal import console
 
 MAX_SEQ_LEN = 1 << 24
@@ -46,20 +48,31 @@ def conversations(data: Data, batch_size: int = 1, **options: Any) -> Iterator[l
     Content is always a list of typed parts, media included, and plain text becomes a user turn.
     Of `Options`, those that read and select apply.
     """
-    for name in ("holdout", "min_length", "seq_len", "pack", "pad", "padding_side"):
+    for name in (
+        "holdout",
+        "min_length",
+        "seq_len",
+        "pack",
+        "pad",
+        "padding_side",
+        "chat_template",
+    ):
         if name in options:
             raise UsageError(f"{name} applies to tokenized rows; use prepare()")
     if batch_size < 1:
         raise UsageError("batch_size must be at least 1")
-    settings = dataclasses.replace(Options(**options), as_chat=True)
+    asked = Options(**options)
+    settings = dataclasses.replace(asked, as_chat=True)
     given, tally = as_sources(data), Tally(settings.skip_invalid)
     sources = [open_source(source, settings) for source in given]
     any_id, wanted = 2**31, settings.wanted_rows
-    screen = ChatScreen(Exclusions(settings, can_chat=True, vocab_size=any_id), tally)
+    exclusions = Exclusions(settings, can_chat=True, vocab_size=any_id)
+    screen = ChatScreen(exclusions, tally)
     sampler = Sampler(settings, _weights(given, settings), screen, tally, wanted)
     sampler.fill(read_entries(sources, settings, tally, can_chat=True, vocab_size=any_id))
     chosen = sampler.drain(iter) if wanted is None else _entries(sampler.draw(wanted))
     _require_rows(len(chosen), wanted, "--samples", settings, tally)
+    asked.require_applied(tally.applied | exclusions.applied)
     tally.report(Counter())
     chosen = shaping.ordered(chosen, settings, lambda e: e, lambda e: e.record.size)
     chats = [[_with_parts(m) for m in cast(Chat, e.record.content).messages] for e in chosen]
@@ -85,6 +98,9 @@ class Job:
         self._weights = _weights(given, options)
         self.sources = [open_source(source, options) for source in given]
         self.tokenizer = ModelTokenizer(locate_model(model, revision))
+        self._text_settings = read_text_settings(self.tokenizer.source)
+        if self._text_settings.lower_case:
+            set_lowercase(self.tokenizer.backend, True)
         self._renderer = ChatRenderer(self.tokenizer, options.chat_template)
         if options.as_chat and not self._renderer.available:
             raise ToolError(
@@ -97,8 +113,13 @@ class Job:
     def _seq_len(self) -> int:
         asked, limit = self.options.seq_len, self.tokenizer.position_limit or MAX_SEQ_LEN
         if asked and asked > limit:
+            if self.options.pack:
+                raise UsageError(f"--pack cannot fill --seq-len {asked}: the model takes {limit}")
             self._tally.warn(f"--seq-len {asked} is past the model's positions; using {limit}")
-        seq_len, specials = min(asked or DEFAULT_SEQ_LEN, limit), self.tokenizer.single.size
+        seq_len, specials = (
+            min(asked or default_length(self.tokenizer.source), limit),
+            self.tokenizer.single.size,
+        )
         if seq_len <= specials:
             raise UsageError(f"--seq-len {seq_len} leaves no room beside {specials} special tokens")
         return seq_len
@@ -108,7 +129,10 @@ class Job:
         self._exclusions = Exclusions(
             options, can_chat=self._renderer.available, vocab_size=tokenizer.vocab_size
         )
-        encoder = Encoder(tokenizer, self._renderer, None if options.pack else self.seq_len)
+        # Any other separator takes the place of a line's break.
+        breaks = options.pack and options.separator in (None, "\n")
+        length = None if options.pack else self.seq_len
+        encoder = Encoder(tokenizer, self._renderer, length, self._text_settings.prompt, breaks)
         screen = TokenScreen(encoder, self._packer, self._exclusions, options, tally)
         per_row = self._packer.capacity if self._packer else 1
         wanted = options.wanted_rows
@@ -122,6 +146,8 @@ class Job:
             vocab_size=tokenizer.vocab_size,
         )
         sampler.fill(console.track(entries, "Reading"))
+        if sampler.pools:
+            options.require_applied(tally.applied | self._exclusions.applied)
 
         if wanted is None:
             held = self._shape(sampler.draw(options.holdout * per_row, leave_one=True))
@@ -152,7 +178,7 @@ class Job:
     @property
     def libraries(self) -> list[str]:
         """The distributions whose versions can change the rows."""
-        return ["tokenizers", "transformers"] if self._renderer.used else ["tokenizers"]
+        return ["tokenizers", "jinja2"] if self._renderer.used else ["tokenizers"]
 
     def describe_inputs(self) -> list[Input]:
         """Hash what `run` read."""

@@ -52,6 +52,15 @@ def run_build(
     }
     if len({os.path.realpath(path).casefold() for path, _ in targets.values()}) < len(targets):
         raise UsageError("--holdout-output and --output name the same file")
+    if force and not targets:
+        raise UsageError("--force needs -o FILE: rows on stdout replace nothing")
+    kinds = {writer for _, writer in targets.values()} | (
+        {writers.write_jsonl} if output is None else set()
+    )
+    if options.pad and kinds == {writers.write_text}:
+        raise UsageError("--pad does nothing to a .txt output")
+    if options.padding_side and not options.pad and writers.write_npz not in kinds:
+        raise UsageError("--padding-side needs --pad, or an .npz output")
 
     job = Job(data, tokenizer, revision, options)
     model = job.tokenizer.source

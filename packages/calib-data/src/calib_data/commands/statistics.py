@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from calib_data.sources.npz import read_npz
-from manifest_common import Row, ToolError, read_rows
+from manifest_common import Row, ToolError, UsageError, read_rows
 from manifest_common.artifacts import inputs
 from manifest_common.disk.files import StrPath
 from manifest_common.terminal import console
@@ -78,6 +78,8 @@ class Stats:
 def stats(file: StrPath, tokenizer: StrPath | None = None, *, revision: str | None = None) -> Stats:
     """Describe `.jsonl` or `.npz` rows, or `-`. The tokenizer defaults to the manifest's."""
     inputs.one_stdin(file, tokenizer)
+    if revision is not None and tokenizer is None:
+        raise UsageError("--revision needs --tokenizer")
     rows: Iterable[Row]
     if Path(file).suffix.lower() == ".npz":
         path = inputs.resolve_path(file)
@@ -86,6 +88,8 @@ def stats(file: StrPath, tokenizer: StrPath | None = None, *, revision: str | No
         rows = opened = read_rows(file)
         source = opened.source
     known: dict[str, Any] = source.manifest.results.get("tokenizer", {}) if source.manifest else {}
+    if not _is_summary(known):
+        raise ToolError(f"results.tokenizer in the manifest of {file} is malformed; build it again")
     if tokenizer is not None:
         from ckpt_run.tokenizer.loading import ModelTokenizer
         from manifest_common.model.source import locate_model
@@ -124,6 +128,13 @@ def stats(file: StrPath, tokenizer: StrPath | None = None, *, revision: str | No
         special_share=special / real if vocab_size else None,
         unknown_share=counts[known.get("unknown_id", -1)] / real if vocab_size else None,
     )
+
+
+def _is_summary(known: Any) -> bool:
+    if not isinstance(known, dict) or not isinstance(ids := known.get("special_ids", []), list):
+        return False
+    numbers = (*ids, known.get("vocab_size") or 0, known.get("unknown_id") or 0)
+    return all(isinstance(number, int) for number in numbers)
 
 
 def _histogram(lengths: list[int]) -> tuple[Bin, ...]:

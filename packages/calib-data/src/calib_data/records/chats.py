@@ -1,11 +1,12 @@
 """Bring the usual chat dialects to the one form that transformers' templates read."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from calib_data.tally import BadRow
+from ckpt_run.tokenizer.chat import REASONING_FIELDS
 
 Message = dict[str, Any]
 
@@ -19,6 +20,14 @@ _ROLES = {
     "ipython": "ipython",
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")  # the last two are OpenAI's Responses API's
+_REASONING_PARTS = ("thinking", "reasoning")
+_CALL_PARTS = ("tool_use", "tool_call", "function_call")
+_RESULT_PARTS = ("tool_result", "function_call_output")
+_MEDIA_PARTS = (
+    "image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url",
+    "file", "input_file", "redacted_thinking",
+)  # fmt: skip
+_PART_KINDS = (*_TEXT_PARTS, *_REASONING_PARTS, *_CALL_PARTS, *_RESULT_PARTS, *_MEDIA_PARTS)
 _SPELLINGS = ("role", "from", "content", "value", "text", "function_call")
 
 
@@ -39,9 +48,12 @@ def normalise(turns: Any, *, system: Any = None, tools: Any = None) -> Chat:
     turns = from_cell(turns)
     if not isinstance(turns, list | tuple):
         raise BadRow(f"a conversation is a list of messages, not {type(turns).__name__}")
-    messages = [_message(turn, number) for number, turn in enumerate(turns, 1)]
-    if messages and isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
+    messages = [m for number, turn in enumerate(turns, 1) for m in _messages(turn, number)]
+    if messages and isinstance(system, str) and system.strip():
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        elif system.strip() not in text_of(messages[0]):
+            _append(messages[0], system)
     return Chat(messages, _tools(tools))
 
 
@@ -55,6 +67,68 @@ def text_of(message: Message) -> str:
 def spoken(chat: Chat) -> list[str]:
     """The text of the user's and the assistant's turns."""
     return [text_of(m) for m in chat.messages if m["role"] in ("user", "assistant")]
+
+
+def reasoning_of(message: Message) -> str:
+    return next((t for f in REASONING_FIELDS if isinstance(t := message.get(f), str) and t), "")
+
+
+def has_content(message: Message) -> bool:
+    return bool(message["content"] or "tool_calls" in message or reasoning_of(message))
+
+
+def joined(chat: Chat, joint: str) -> str:
+    """The chat as plain text, with `joint` before each answer."""
+    gaps = (joint if message["role"] == "assistant" else "\n\n" for message in chat.messages[1:])
+    return "".join(gap + text_of(m) for gap, m in zip(("", *gaps), chat.messages, strict=False))
+
+
+def add_text(chat: Chat, role: str, text: str) -> None:
+    """Add to the first question or to the closing answer, or make that turn."""
+    messages = chat.messages
+    turns = messages if role == "user" else messages[-1:]
+    if found := next((message for message in turns if message["role"] == role), None):
+        _append(found, text)
+    else:
+        at = sum(m["role"] == "system" for m in messages[:1]) if role == "user" else len(messages)
+        messages.insert(at, {"role": role, "content": text})
+
+
+def _append(message: Message, text: str) -> None:
+    content, more = message["content"], "\n\n" * bool(text_of(message)) + text
+    message["content"] = content + (more if isinstance(content, str) else [_text_part(more)])
+
+
+def rewrite(chat: Chat, change: Callable[[str], str]) -> None:
+    for message in chat.messages:
+        if isinstance(message["content"], str):
+            message["content"] = change(message["content"])
+        elif all(part["type"] == "text" for part in message["content"]):
+            message["content"] = change(text_of(message))
+
+
+def history(value: Any) -> list[Any]:
+    """Earlier turns, which Alpaca-style files give as pairs of a question and its answer."""
+    turns = []
+    for item in _listed(None if isinstance(value, float) else value):
+        item = item.tolist() if hasattr(item, "tolist") else item
+        if isinstance(item, list | tuple) and len(item) == 2:
+            turns += [
+                {"role": "user", "content": item[0]},
+                {"role": "assistant", "content": item[1]},
+            ]
+        else:
+            turns.append(item)
+    return turns
+
+
+def repeats_prompt(prompt: list[Any], answer: list[Any]) -> bool:
+    """Some preference files give each answer as a whole conversation."""
+    asked, whole = (
+        [text_of(m).strip() for m in normalise(turns).messages if m["role"] != "assistant"]
+        for turns in (prompt, answer)
+    )
+    return bool(asked) and all(text in whole for text in asked)
 
 
 def from_cell(value: Any) -> Any:
@@ -72,7 +146,8 @@ def _present(mapping: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in mapping.items() if value is not None}
 
 
-def _message(turn: Any, number: int) -> Message:
+def _messages(turn: Any, number: int) -> list[Message]:
+    """One message, after the tool results that it holds as parts."""
     if not isinstance(turn, Mapping):
         raise BadRow(f"message {number} is not an object with a role and content")
     turn = _present(turn)
@@ -85,37 +160,76 @@ def _message(turn: Any, number: int) -> Message:
     calls = turn.get("tool_calls", turn.get("function_call"))
     if role == "function_call":
         role, calls, content = "assistant", content, None
-    if content is None and not calls:
+    if content is None and not calls and not reasoning_of(turn):
         raise BadRow(f"message {number} has no content")
     message = {"role": role, "content": _content(content, role, number)}
     message.update((key, value) for key, value in turn.items() if key not in _SPELLINGS)
-    message.pop("tool_calls", None)
-    if calls := _listed(calls):
+    message["tool_calls"] = _listed(calls)
+    results = _lift_parts(message, number) if isinstance(message["content"], list) else []
+    if calls := message.pop("tool_calls"):
         message["tool_calls"] = [_tool_call(call, number) for call in calls]
-    return message
+    return [*results, message] if has_content(message) or not results else results
 
 
 def _content(content: Any, role: str, number: int) -> str | list[dict[str, Any]]:
     if content is None or isinstance(content, str):
         return content or ""
-    if isinstance(content, list | tuple) and all(map(_is_part, content)):
-        return [_part(part) for part in content]
+    parts = content.tolist() if hasattr(content, "tolist") else content
+    if isinstance(parts, list | tuple):
+        parts = [_text_part(part) if isinstance(part, str) else part for part in parts]
+        kinds = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
+        unknown = [kind for kind in kinds if kind not in _PART_KINDS]
+        if not unknown:
+            return [_present(part) for part in parts]
+        if role != "tool" and isinstance(unknown[0], str):
+            raise BadRow(
+                f"message {number} has a part of the unknown type {unknown[0]!r}; "
+                "rewrite it as a part of type text"
+            )
     if role == "tool":
         return json.dumps(content, ensure_ascii=False, default=str)
     raise BadRow(f"the content of message {number} is neither text nor a list of typed parts")
 
 
-def _part(part: str | Mapping[str, Any]) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    return _present(part) | ({"type": "text"} if part["type"] in _TEXT_PARTS else {})
+def _text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
 
 
-def _is_part(part: Any) -> bool:
-    if not isinstance(part, Mapping):
-        return isinstance(part, str)
-    kind = part.get("type")
-    return isinstance(part.get("text"), str) if kind in _TEXT_PARTS else isinstance(kind, str)
+def _lift_parts(message: Message, number: int) -> list[Message]:
+    """Leave only text and media in the content: templates look for the rest beside it."""
+    kept, results = [], []
+    for part in message["content"]:
+        kind = part["type"]
+        value = next(
+            (part[k] for k in (kind, "text", "value", "content", "output") if k in part), None
+        )
+        if kind in _CALL_PARTS:
+            call = part if value is None else from_cell(value)
+            if isinstance(call, Mapping) and "function" not in call:
+                arguments = call.get("arguments", call.get("input"))
+                function = {"name": call.get("name"), "arguments": arguments}
+                call = {"id": part.get("id", part.get("call_id")), "function": function}
+            message["tool_calls"].append(
+                {**call, "type": "function"} if isinstance(call, Mapping) else call
+            )
+        elif kind in _RESULT_PARTS:
+            answers = part.get("tool_use_id", part.get("call_id"))
+            result = {
+                "role": "tool",
+                "content": "" if value is None else value,
+                "tool_call_id": answers,
+            }
+            results += _messages(result, number)
+        elif kind in _MEDIA_PARTS:
+            kept.append(part)
+        elif not isinstance(value, str):
+            raise BadRow(f"a part of type {kind!r} in message {number} has no text")
+        elif kind in _REASONING_PARTS:
+            message["reasoning_content"] = "\n\n".join(filter(None, (reasoning_of(message), value)))
+        else:
+            kept.append(part | _text_part(value))
+    message["content"] = kept or ""
+    return results
 
 
 def _listed(value: Any) -> list[Any]:
@@ -135,7 +249,8 @@ def _function(entry: Any, what: str) -> dict[str, Any]:
 def _tool_call(entry: Any, number: int) -> dict[str, Any]:
     call = _function(entry, f"a tool call in message {number}")
     # OpenAI stores arguments as JSON text, which a template would quote a second time.
-    call["function"]["arguments"] = from_cell(call["function"].get("arguments")) or {}
+    given = (call["function"].get(key) for key in ("arguments", "parameters", "args", "input"))
+    call["function"]["arguments"] = from_cell(next(filter(None, given), None)) or {}
     return call
 
 

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from calib_data.tally import BadRow
@@ -52,7 +52,7 @@ def _follow(value: Any, route: tuple[str, ...]) -> Any:
     return value
 
 
-def listing(row: Mapping[Any, Any]) -> str:
+def listing(row: Iterable[Any]) -> str:
     names = [repr(str(name)[:40]) for name in row]
     return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "") or "no columns"
 

@@ -6,45 +6,31 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from calib_data.options import Options
-from calib_data.records import chats, columns
+from calib_data.records import chats, columns, layouts
 from calib_data.records.chats import Chat
+from calib_data.records.layouts import Layout
 from calib_data.records.token_ids import ReadyIds, ready_ids
 from calib_data.tally import BadRow
 
 Content = str | tuple[str, str] | Chat | ReadyIds
 
-_CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
-_TEXT_COLUMNS = (
-    "text", "content", "sentence", "document", "article", "body", "query", "question", "prompt",
-    "utterance",
-)  # fmt: skip
-_PAIRS = (
-    ("text", "text_pair"),
-    ("sentence1", "sentence2"),
-    ("question1", "question2"),
-    ("premise", "hypothesis"),
-)
-_EXCHANGES = (
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("question", "answer"),
-    ("question", "response"),
-)
-_BESIDE_EXCHANGE = ("input", "context", "system", "system_prompt", "tools", "text")
+MAX_RECORD_CHARS = 64 << 20
 # A table holds a list as text. A transcript may start with a bracket too, as in "[Amy]: Hi".
 _HOLDS_LIST = re.compile(r"""\s*\[\s*[]{"']""")
 _HOLDS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
-KNOWN_COLUMNS = frozenset(
-    ("input_ids", *_CHAT_COLUMNS, *_TEXT_COLUMNS, *(pair[0] for pair in _PAIRS + _EXCHANGES))
-)
+
+
+class Line(NamedTuple):
+    """A line or paragraph of a text file that will be packed, with the line breaks after it."""
+
+    text: str
+    ending: str
+    continues: bool  # it is not the file's first
 
 
 @dataclass(slots=True)
@@ -54,6 +40,9 @@ class Record:
     size: int  # in bytes
     notes: tuple[str, ...] = ()  # how it was changed, as counted in the manifest
     parts: tuple[str, ...] = ()  # the cells or the question that its text was made from
+    line: Line | None = None
+    joined: bool = False  # a pair that we made, which needs a gap if the tokenizer leaves none
+    subjects: set[bytes] | None = None  # kept in place of a long record's content
 
 
 class Parser:
@@ -64,35 +53,34 @@ class Parser:
     ) -> None:
         self._options, self._can_chat, self._vocab_size = options, can_chat, vocab_size
         self._template = columns.Template(options.template) if options.template else None
-        named = options.text_column or options.template
-        self._guessed = None if named else _guess_column(head)
-        self._columns = (self._guessed,) if self._guessed else options.text_column
-        self._head = head
-
-    def remarks(self) -> Iterator[str]:
-        """What the file's first rows show that a user may not expect."""
-        if self._guessed:
-            yield f"the text is taken from {self._guessed!r}"
-        elif self._columns or self._template:
-            fits = self._template and set(self._template.columns) == {"text"}
-            if not fits and any(isinstance(row, str) for row in self._head):
-                flag = "--template" if self._template else "--text-column"
-                yield f"read as plain text, so {flag} does not apply; --format csv reads a table"
-        elif unused := _unused_prose(self._head):
-            yield f"the text in {unused} is not used; --text-column or --template can take it"
+        self._ignored = frozenset(map(columns.fold, options.ignore_column))
+        self._layouts = layouts.Layouts(head, options.stratify)
+        self.applied: set[str] = set()  # the options that have met a row they are for
+        self.remarks: dict[str, None] = {}  # what a user may not expect
 
     def parse(self, row: Any) -> list[Record]:
-        """No records for a blank row, and several for a batch of ids."""
+        """No records for a blank row, and several for a batch of ids or for candidate answers."""
         if isinstance(row, BadRow):
             raise row
+        if isinstance(row, Line):
+            found = self._plain(row.text)
+            for record in found:
+                record.line = row if isinstance(record.content, str) else None
+            return found
         if isinstance(row, str):
-            # A template written for another source's columns leaves plain lines alone.
-            if self._template and set(self._template.columns) == {"text"}:
-                return self._filled(self._template, {"text": row})
-            return self._text(row)
+            return self._plain(row)
         if isinstance(row, Mapping):
             return self._mapping(row)
         return self._value(row, {})
+
+    def _plain(self, text: str) -> list[Record]:
+        # A template written for another source's columns leaves plain lines alone.
+        if self._template and set(self._template.columns) == {"text"}:
+            return self._filled(self._template, {"text": text})
+        if self._template or self._options.text_column:
+            flag = "--template" if self._template else "--text-column"
+            self.remarks[f"read as plain text, so {flag} does not apply"] = None
+        return self._text(text)
 
     def _value(self, value: Any, row: Mapping[str, Any]) -> list[Record]:
         """A row or a named column, recognised by its shape."""
@@ -116,26 +104,25 @@ class Parser:
         if self._template:
             return self._filled(self._template, row)
         folded = dict(zip(_folded(tuple(row)), row.values(), strict=True))
-        if self._columns:
-            values = [columns.lookup(row, name) for name in self._columns]
+        if named := self._options.text_column:
+            self.applied.add("text_column")
+            values = [columns.lookup(row, name) for name in named]
             if len(values) == 2:
                 return self._pair(*values)
-            if columns.fold(self._columns[0]) == "input_ids":
-                return self._read_ids(folded, "input_ids")
+            if columns.fold(named[0]) == "input_ids":
+                return self._ids(values[0], folded)
             if isinstance(values[0], str) and _HOLDS_MESSAGES.match(values[0]):
                 return self._chat(values[0], folded)
             return self._value(values[0], folded)
-        # In a table of mixed rows, the columns that a row does not use are null or empty.
+        for name in self._ignored.intersection(folded) if self._ignored else ():
+            self.applied.add(f"ignore_column {name}")
+            del folded[name]
         used = tuple(name for name, value in folded.items() if not _is_blank(value))
-        if layout := _layout(used) or _layout(tuple(folded)):
-            read, names = layout
-            return [] if set(names).isdisjoint(used) else read(self, folded, *names)
-        raise BadRow(
-            f"found no text column among {columns.listing(row)}; "
-            "name one with --text-column, or combine some with --template '{a} {b[0].c}'"
-        )
+        layout = self._layouts.of(folded, used)
+        return self._read(layout, folded) if layout else []
 
     def _filled(self, template: columns.Template, row: Mapping[Any, Any]) -> list[Record]:
+        self.applied.add("template")
         text, cells = template.fill(row)
         return [dataclasses.replace(record, parts=cells) for record in self._text(text)]
 
@@ -143,6 +130,7 @@ class Parser:
         if not (text := self._string(value)):
             return []
         if self._options.as_chat:
+            self.applied |= {"as_chat", "chat_template"}
             return [_record(Chat([{"role": "user", "content": text}]))]
         return [_record(text)]
 
@@ -152,6 +140,7 @@ class Parser:
         if not isinstance(value, str):
             raise BadRow(f"expected text, found {value!r:.40}; --template takes any value")
         if self._options.clean:
+            self.applied.add("clean")
             return unicodedata.normalize("NFC", value).replace("\xa0", " ").strip()
         return "" if value.isspace() else value
 
@@ -162,78 +151,116 @@ class Parser:
         return [_record(pair)]
 
     def _ids(self, ids: Any, row: Mapping[str, Any]) -> list[Record]:
+        if _is_blank(ids):
+            return []
         mask, types = row.get("attention_mask"), row.get("token_type_ids")
         found = ready_ids(ids, mask, types, self._vocab_size)
         return [_record(ready) for ready in found if ready.ids.size]
 
-    def _chat(self, turns: Any, row: Mapping[str, Any], plain: str = "") -> list[Record]:
+    def _chat(
+        self,
+        turns: Any,
+        row: Mapping[str, Any],
+        beside: Sequence[str] = (),
+        joint: str | None = None,
+    ) -> list[Record]:
+        """With no template, the turns are joined by `joint`, if there is one."""
         system = row.get("system") or row.get("system_prompt")
         chat = chats.normalise(turns, system=system, tools=row.get("tools"))
-        if not any(message["content"] or "tool_calls" in message for message in chat.messages):
+        said, whole = chats.spoken(chat), row.get("text")
+        for name in beside:
+            text = _cell_text(row[name])
+            # A `text` beside a chat is usually the same chat, as some template writes it.
+            if name == "text" and (any(s in text for s in said) or layouts.count_words(text) < 4):
+                continue
+            if not any(text.strip() in chats.text_of(message) for message in chat.messages):
+                chats.add_text(chat, "assistant" if name in layouts.ANSWERS else "user", text)
+                whole = None if name == "text" else whole
+        if not any(map(chats.has_content, chat.messages)):
             return []
         if self._can_chat:
+            self.applied |= {"as_chat", "chat_template"}
+            if self._options.clean:
+                chats.rewrite(chat, self._string)
             return [_record(chat)]
-        if text := self._string(row.get("text")) or self._string(plain):
+        plain = "" if joint is None else chats.joined(chat, joint)
+        if text := self._string(whole) or self._string(plain):
             record = _record(text, ("text_fallback",))
-            return [dataclasses.replace(record, parts=tuple(chats.spoken(chat)[:1]))]
+            return [dataclasses.replace(record, parts=tuple(said[:1]))]
         raise BadRow(
             "this is a chat, the tokenizer has no chat template and the row has no 'text'; "
             "use the model's instruct tokenizer, --chat-template or --template"
         )
 
-    def _read_ids(self, row: Mapping[str, Any], name: str) -> list[Record]:
-        return [] if _is_blank(row[name]) else self._ids(row[name], row)
-
-    def _read_chat(self, row: Mapping[str, Any], name: str) -> list[Record]:
-        value = row[name]
-        if isinstance(value, str) and not _HOLDS_LIST.match(value):
-            return self._text(value)  # a transcript
-        return self._chat(value, row)
-
-    def _read_text(self, row: Mapping[str, Any], name: str) -> list[Record]:
-        value = row[name]
+    def _read(self, layout: Layout, row: Mapping[str, Any]) -> list[Record]:
+        kind, names, beside = layout.kind, layout.names, layout.beside
+        value = row.get(names[0])
+        if kind == "ids":
+            return self._ids(value, row)
+        if kind in ("exchange", "preference"):
+            return [r for reply in names[1:] for r in self._exchange(row, names[0], reply, beside)]
+        if kind == "chat" and not (isinstance(value, str) and not _HOLDS_LIST.match(value)):
+            return self._chat(value, row, beside)
         if isinstance(value, list) and value and chats.is_message(value[0]):
-            return self._chat(value, row)
-        return self._text(value)
+            return self._chat(value, row, beside)
+        if layout.guessed or beside:
+            self.remarks[f"the text is taken from {columns.listing((*names, *beside))}"] = None
+        if beside or (layout.guessed and not isinstance(value, str)):
+            return self._texts(layout, row)
+        return self._pair(value, row[names[1]]) if kind == "pair" else self._text(value)
 
-    def _read_pair(self, row: Mapping[str, Any], first: str, second: str) -> list[Record]:
-        return self._pair(row[first], row[second])
+    def _texts(self, layout: Layout, row: Mapping[str, Any]) -> list[Record]:
+        """Several texts: a heading goes above the body, and two bodies make a pair."""
+        read = _cell_text if layout.guessed else self._string
+        cells = {name: read(row[name]) for name in layout.names}
+        for name in layout.beside:
+            text = _cell_text(row[name])
+            if text not in cells.values():
+                cells[name] = text
+        names = [name for name in (cells if layout.kind == "pair" else row) if cells.get(name)]
+        names.sort(key=lambda name: layout.kind != "pair" and name not in layouts.ASKS)
+        above = [cells[name] for name in names if name in layouts.HEADINGS]
+        bodies = [cells[name] for name in names if name not in layouts.HEADINGS]
+        first = bodies.pop(0) if len(bodies) > 1 else ""
+        found = self._pair(first, "\n\n".join(above + bodies))
+        for record in found:
+            record.parts = tuple(t for n, t in cells.items() if n not in layouts.HEADINGS)
+            record.joined = layout.kind != "pair"
+        return found
 
-    def _read_exchange(self, row: Mapping[str, Any], ask: str, reply: str) -> list[Record]:
-        prompt, answer = row[ask], row[reply]
-        if not isinstance(answer, list) or not all(map(chats.is_message, answer)):
-            answer = (
-                [{"role": "assistant", "content": text}]
-                if (text := self._string(columns.as_text(answer)))
-                else []
-            )
-        if isinstance(prompt, list):
-            return self._chat([*prompt, *answer], row)
-        context = columns.as_text(row.get("input")) or columns.as_text(row.get("context"))
-        asked = "\n\n".join(filter(None, (self._string(prompt), self._string(context))))
-        if not asked:
-            return []
-        turns = [{"role": "user", "content": asked}, *answer]
+    def _exchange(
+        self, row: Mapping[str, Any], ask: str, reply: str, beside: Sequence[str]
+    ) -> list[Record]:
+        prompt, answer = _turns(row.get(ask)), _turns(row[reply])
+        plain = not prompt and not answer
+        if not answer and (text := self._string(columns.as_text(row[reply]))):
+            answer = [{"role": "assistant", "content": text}]
+        if not prompt:
+            more = (columns.as_text(row.get(n)) for n in ("input", "context") if n != ask)
+            texts = map(self._string, (row.get(ask), *more))
+            if asked := "\n\n".join(filter(None, texts)):
+                prompt = [*chats.history(row.get("history")), {"role": "user", "content": asked}]
+            elif plain and not beside:  # such as a whole transcript
+                return self._text(columns.as_text(row[reply]))
+            beside = [name for name in beside if name not in ("input", "context")]
+        if answer and prompt and chats.repeats_prompt(prompt, answer):
+            prompt = []
         # A completion continues its prompt, so it brings its own leading space or none.
         joint = "" if reply == "completion" else "\n\n"
-        return self._chat(turns, row, joint.join(columns.as_text(t.get("content")) for t in turns))
+        return self._chat([*prompt, *answer], row, beside, joint if plain else None)
 
 
-_Layout = tuple[Callable[..., list[Record]], tuple[str, ...]]
-
-# The first layout whose columns are all present wins.
-_LAYOUTS: list[_Layout] = [
-    (Parser._read_ids, ("input_ids",)),
-    *((Parser._read_chat, (name,)) for name in _CHAT_COLUMNS),
-    *((Parser._read_exchange, names) for names in _EXCHANGES),
-    *((Parser._read_pair, names) for names in _PAIRS),
-    *((Parser._read_text, (name,)) for name in _TEXT_COLUMNS),
-]
+def _turns(value: Any) -> list[Any]:
+    """The messages that a cell holds, if it does."""
+    if hasattr(value, "tolist") or (isinstance(value, str) and _HOLDS_MESSAGES.match(value)):
+        value = chats.from_cell(value)
+    if chats.is_message(value):
+        return [value]
+    return value if isinstance(value, list) and any(map(chats.is_message, value)) else []
 
 
-@functools.lru_cache(maxsize=256)
-def _layout(names: tuple[str, ...]) -> _Layout | None:
-    return next((layout for layout in _LAYOUTS if set(layout[1]) <= set(names)), None)
+def _cell_text(value: Any) -> str:
+    return "\n".join(dict.fromkeys(layouts.strings_in(value)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -245,43 +272,6 @@ def _is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return columns.is_missing(value) or (isinstance(value, list) and not value)
-
-
-def _guess_column(head: Sequence[Any]) -> str | None:
-    """The one column that holds prose, in a file whose column names say nothing."""
-    rows = [row for row in head if isinstance(row, Mapping)]
-    if not rows or any(_layout(_folded(tuple(row))) for row in rows):
-        return None
-    prose = [n for n in rows[0] if 2 * sum(_is_prose(row.get(n)) for row in rows) > len(rows)]
-    if len(prose) == 1 and isinstance(rows[0][prose[0]], str):
-        return str(prose[0])
-    return None
-
-
-def _unused_prose(head: Sequence[Any]) -> str:
-    """Columns with more text than those that are read, such as a passage beside its question."""
-    rows = [{columns.fold(k): v for k, v in r.items()} for r in head if isinstance(r, Mapping)]
-    read, others = 0, Counter[str]()
-    for row in rows:
-        layout = _layout(tuple(name for name, value in row.items() if not _is_blank(value)))
-        if layout is None or layout[0] in (Parser._read_ids, Parser._read_chat):
-            continue
-        beside = _BESIDE_EXCHANGE if layout[0] is Parser._read_exchange else ()
-        for name, value in row.items():
-            if name in (*layout[1], *beside):
-                read += len(columns.as_text(value))
-            elif _is_prose(value):
-                others[name] += len(columns.as_text(value))
-    return ", ".join(repr(name) for name, size in others.items() if size > read)
-
-
-def _is_prose(value: Any, depth: int = 0) -> bool:
-    if isinstance(value, str):
-        return bool(re.search(r"[^\W\d] +\w|[^\x00-\u024f]{4}", value))
-    if depth < 4 and isinstance(value, Mapping | list):
-        items = value.values() if isinstance(value, Mapping) else value
-        return any(_is_prose(item, depth + 1) for item in items)
-    return False
 
 
 def _record(content: Content, notes: tuple[str, ...] = ()) -> Record:
@@ -297,6 +287,8 @@ def _record(content: Content, notes: tuple[str, ...] = ()) -> Record:
             )
         except (TypeError, ValueError, RecursionError) as error:
             raise BadRow(f"the conversation is not plain data: {error}") from None
+    if len(content if isinstance(content, str) else data) > MAX_RECORD_CHARS:
+        raise BadRow(f"one record is over {MAX_RECORD_CHARS:,} characters; split it")
     return Record(content, hashlib.sha256(data).digest()[:16], len(data), notes)
 
 

@@ -33,7 +33,8 @@ class Exclusions:
 
     def __init__(self, options: Options, *, can_chat: bool, vocab_size: int) -> None:
         self._digests: set[bytes] = set()
-        self._vocab_size = vocab_size
+        self._vocab_size, self.holds_ids = vocab_size, False
+        self.applied: set[str] = set()
         self.inputs = [self._add_file(spec, options, can_chat) for spec in options.exclude]
         # A template's fixed lines are in every record on both sides.
         self._digests -= _digests(map(_folded, (options.template or "").split("\n")))
@@ -42,7 +43,7 @@ class Exclusions:
         if not self._digests:
             return False
         # An excluded text may be just one cell of a template, or half of a pair.
-        parts = record.content if isinstance(record.content, tuple) else record.parts
+        parts = (*(record.content if isinstance(record.content, tuple) else ()), *record.parts)
         found = {record.digest} | _marks(record) | _digests(map(_folded, parts))
         return not self._digests.isdisjoint(found)
 
@@ -57,6 +58,7 @@ class Exclusions:
             config=options.config,
             split=options.split,
             skip_invalid=options.skip_invalid,
+            ignore_column=options.ignore_column,
         )
         alike = dataclasses.replace(
             plain, text_column=options.text_column, template=options.template
@@ -75,6 +77,9 @@ class Exclusions:
             [source], options, tally, can_chat=can_chat, vocab_size=self._vocab_size
         ):
             self._digests.update(_marks(entry.record))
+            self.holds_ids |= isinstance(entry.record.content, ReadyIds)
+        self.applied |= tally.applied & {"encoding", "text_unit", "config", "split"}
+        self.applied |= {name for name in tally.applied if name.startswith("ignore_column")}
         if tally.dropped.total() == tally.read.total():
             problem = tally.first_invalid or f"{spec} holds only blank rows"
             raise ToolError(f"--exclude found nothing to keep out: {problem}")
@@ -89,6 +94,8 @@ class Exclusions:
 
 def subjects(record: Record) -> set[bytes]:
     """What a record is known by, ignoring case and spacing: its text, or its opening question."""
+    if record.subjects is not None:
+        return record.subjects
     content = record.content
     if isinstance(content, ReadyIds):
         return {ids_digest(content.ids)}

@@ -10,7 +10,7 @@ from calib_data.options import Options
 from calib_data.records.token_ids import IdArray
 from calib_data.selection.scanning import Entry
 from ckpt_run.tokenizer.loading import ModelTokenizer
-from manifest_common import ToolError
+from manifest_common import ToolError, UsageError
 
 # A sample takes this many rows' worth of a document before it turns to the next document.
 _ROWS_PER_SPAN = 4
@@ -37,12 +37,20 @@ class Packer:
             if per_document
             else _arrays([], separator)
         )
-        self._overhead = len(self._before) + len(self._after)
+        self._closing = np.array(closing * per_document, np.int32)
+        if per_document and not opening + closing:
+            raise UsageError(
+                "--bos document does nothing, as this tokenizer adds no special tokens; "
+                "--separator eos marks the documents"
+            )
         self.capacity = seq_len - sum(map(len, self._row_frame))
         self.span = _ROWS_PER_SPAN * self.capacity
 
     def worth(self, entry: Entry) -> int:
-        return len(entry.tokens.ids) + self._overhead
+        return len(self._before) + len(entry.tokens.ids) + len(self._ending(entry))
+
+    def _ending(self, entry: Entry) -> IdArray:
+        return self._closing if entry.tokens.ended else self._after
 
     def whole(self, entry: Entry) -> Piece:
         return Piece(entry, 0, len(entry.tokens.ids), self.worth(entry))
@@ -61,7 +69,8 @@ class Packer:
 
     def _piece(self, entry: Entry, size: int) -> Piece:
         total = len(entry.tokens.ids)
-        length = min(total, size - self._overhead if size > self._overhead else size)
+        overhead = self.worth(entry) - total
+        length = min(total, size - overhead if size > overhead else size)
         start = 0
         if total > self.span:
             chance = int.from_bytes(hashlib.sha256(entry.key).digest()[:8])
@@ -76,7 +85,8 @@ class Packer:
             if piece.size == len(body):
                 parts.append(body)
             else:
-                parts.append(np.concatenate([self._before, body, self._after])[: piece.size])
+                whole = np.concatenate([self._before, body, self._ending(piece.entry)])
+                parts.append(whole[: piece.size])
         stream = np.concatenate(parts) if parts else np.zeros(0, np.int32)
         count, tail = divmod(len(stream), self.capacity)
         opening, closing = self._row_frame

@@ -16,7 +16,7 @@ from typing import Protocol
 
 from calib_data.options import Options
 from calib_data.selection.allocation import apportion
-from calib_data.selection.scanning import Entry
+from calib_data.selection.scanning import Entry, repeats_freely
 from calib_data.tally import Tally
 from manifest_common import ToolError
 
@@ -87,7 +87,7 @@ class Sampler:
             pool = self._pool(entry)
             pool.population += 1
             identity = entry.record.digest
-            if self._options.keep_duplicates:
+            if self._options.keep_duplicates or repeats_freely(entry, self._options):
                 identity = entry.position.to_bytes(8)
             entry.key = self._key(identity)
             if entry.key in self._held:

@@ -39,6 +39,11 @@ class Entry:
         return self.part.where(self.line)
 
 
+def repeats_freely(entry: Entry, options: Options) -> bool:
+    """A repeated line of a packed file, such as a closing brace, is text and no duplicate."""
+    return entry.record.line is not None and options.text_unit != "file"
+
+
 def read_entries(
     sources: Sequence[OpenSource],
     options: Options,
@@ -62,8 +67,6 @@ def read_entries(
             parser = Parser(
                 options, can_chat=can_chat, vocab_size=vocab_size, head=[row for _, row in head]
             )
-            for remark in parser.remarks():
-                tally.note(f"{source.name}: {remark}")
             for line, row in itertools.chain(head, rows):
                 if left is not None:
                     left -= 1
@@ -82,6 +85,9 @@ def read_entries(
                     tally.dropped["empty"] += 1
                 for record in found:
                     yield Entry(record, index, part, line, stratum, next(position))
+            for remark in parser.remarks:
+                tally.note(f"{source.name}: {remark}")
+            tally.applied |= parser.applied | source.applied
             if left == 0:
                 break
         if not tally.read[index]:

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 
 from calib_data.options import Options
 from calib_data.records.chats import Chat
-from calib_data.selection.exclusion import Exclusions, ids_digest
+from calib_data.records.recognition import Record
+from calib_data.selection.exclusion import Exclusions, ids_digest, subjects
 from calib_data.selection.packing import Packer
-from calib_data.selection.scanning import Entry
+from calib_data.selection.scanning import Entry, repeats_freely
 from calib_data.tally import BadRow, Tally
 from calib_data.tokens.encoding import Encoded, Encoder
 
 # A stratum is present in a packed set once it has about a sentence there.
 _LEAST_TOKENS = 32
+_LONG_BYTES = 1 << 16
 
 
 class TokenScreen:
@@ -47,14 +49,21 @@ class TokenScreen:
         reason = self._reason(entry, entry.tokens)
         if reason:
             self._tally.dropped[reason] += 1
+        elif (record := entry.record).size > _LONG_BYTES:  # its text is needed no more
+            known_by = subjects(record) if self._options.holdout else set()
+            line = record.line and record.line._replace(text="")
+            entry.record = Record("", record.digest, record.size, line=line, subjects=known_by)
         return reason is None
 
     def _reason(self, entry: Entry, tokens: Encoded) -> str | None:
         if self._exclusions.has_record(entry.record) or self._exclusions.has_ids(tokens.ids):
             return "excluded"
+        text = entry.record.content if self._packer and self._exclusions.holds_ids else None
+        if isinstance(text, str) and self._exclusions.has_ids(self._encoder.unpacked_ids(text)):
+            return "excluded"
         if tokens.real < self._options.min_length:
             return "too_short"
-        if not self._options.keep_duplicates:
+        if not (self._options.keep_duplicates or repeats_freely(entry, self._options)):
             # Records that differ only in case, or only past the cut, give the same row.
             digest = ids_digest(tokens.ids)
             if digest in self._rows:

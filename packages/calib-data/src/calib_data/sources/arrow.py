@@ -5,11 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from calib_data.sources.textfiles import NumberedRows
+from calib_data.sources.textfiles import NumberedRows, check_expansion
 from manifest_common import ToolError
 from manifest_common.errors import require_extra
 
 _BATCH_ROWS = 256
+_BATCH_BYTES = 64 << 20
 
 
 def _require(module: str, purpose: str) -> Any:
@@ -25,7 +26,13 @@ def read_arrow(path: Path, name: str, *, parquet: bool) -> NumberedRows:
                 reader = _require("pyarrow.parquet", name).ParquetFile(
                     file, buffer_size=1 << 20, pre_buffer=False
                 )
-                batches = reader.iter_batches(_BATCH_ROWS, use_threads=False)
+                groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+                sizes = [(group.total_byte_size, group.num_rows) for group in groups]
+                if (size := sum(size for size, _ in sizes)) > _BATCH_BYTES:
+                    check_expansion(name, path.stat().st_size, size)
+                widest = max((size // max(count, 1) for size, count in sizes), default=0)
+                count = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(widest, 1)))
+                batches = reader.iter_batches(count, use_threads=False)
             elif file.peek(6).startswith(b"ARROW1"):
                 reader = pyarrow.ipc.open_file(file)
                 batches = map(reader.get_batch, range(reader.num_record_batches))

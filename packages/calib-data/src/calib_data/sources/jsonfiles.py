@@ -8,7 +8,7 @@ import orjson
 
 from calib_data.records.chats import is_message
 from calib_data.records.columns import fold
-from calib_data.records.recognition import KNOWN_COLUMNS
+from calib_data.records.layouts import KNOWN_COLUMNS
 from calib_data.sources.textfiles import NumberedRows, TextFile
 from calib_data.tally import BadRow
 from manifest_common import ToolError
@@ -86,7 +86,7 @@ class _Document:
 
     def __init__(self, file: TextFile) -> None:
         self._file, self._chunks = file, file.chunks()
-        self._text, self._at, self._line = "", 0, 1
+        self._text, self._at, self._line, self._passed = "", 0, 1, 0
         self._decode = json.JSONDecoder().raw_decode
 
     def records(self) -> NumberedRows:
@@ -98,11 +98,15 @@ class _Document:
                 yield from ((line, item) for item in _unwrapped(value))
 
     def _array(self) -> NumberedRows:
-        start, items = self._line, self._items()
+        start, before, items = self._line, self._passed, self._items()
         for line, first in items:
             # An array of ids or of messages is one record, not many.
             if isinstance(first, int) or is_message(first):
-                yield start, [first, *(item for _, item in items)]
+                whole = [first]
+                for _, item in items:
+                    self._file.check_size(self._passed - before, start)
+                    whole.append(item)
+                yield start, whole
             else:
                 yield line, first
                 yield from items
@@ -151,7 +155,7 @@ class _Document:
 
     def _advance(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)
-        self._at = to
+        self._at, self._passed = to, self._passed + to - self._at
 
     def _refill(self) -> bool:
         self._file.check_size(len(self._text) - self._at, self._line)

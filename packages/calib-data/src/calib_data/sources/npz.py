@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from calib_data.sources.textfiles import check_expansion
 from manifest_common import ToolError
 
 _ARRAYS = ("input_ids", "attention_mask", "token_type_ids")
+_FREE_BYTES = 256 << 20  # padding shrinks a thousand times
 
 
 def read_npz(path: Path) -> Iterator[dict[str, Any]]:
     problem = f"{path} is not an .npz that holds integer input_ids of shape [rows, length]"
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            if (size := sum(member.file_size for member in archive.zip.infolist())) > _FREE_BYTES:
+                check_expansion(str(path), path.stat().st_size, size)
             arrays = {name: archive[name] for name in _ARRAYS if name in archive}
         ids = arrays["input_ids"]
     except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:

@@ -15,9 +15,9 @@ from typing import Any, cast
 
 from calib_data.options import Format, Options, Source
 from calib_data.records import columns
-from calib_data.records.recognition import KNOWN_COLUMNS
+from calib_data.records.layouts import KNOWN_COLUMNS
 from calib_data.sources import arrow, jsonfiles, npz, tables
-from calib_data.sources.textfiles import NumberedRows, TextFile, read_text
+from calib_data.sources.textfiles import NumberedRows, TextFile, read_lines, read_text
 from manifest_common import ToolError, UsageError
 from manifest_common.artifacts import inputs
 from manifest_common.disk.files import absolute
@@ -65,6 +65,9 @@ class OpenSource(ABC):
     path: Path | None = None
     passed_over: tuple[str, ...] = ()
 
+    def __init__(self) -> None:
+        self.applied: set[str] = set()  # the options that it has had a use for
+
     @abstractmethod
     def parts(self) -> Iterator[Part]: ...
 
@@ -99,7 +102,12 @@ def open_source(source: Source, options: Options) -> OpenSource:
         return _Files(path, options) if path.is_file() or path.is_dir() else _Pipe(path, options)
     if match := _HUB.fullmatch(spec):
         name, revision, config, split = match.groups()
-        return _Hub(name, revision, config or options.config, split or options.split)
+        hub = _Hub(name, revision, config or options.config, split or options.split)
+        own = {"config": config, "split": split}
+        hub.applied = {
+            key for key, value in own.items() if value in (None, "", getattr(options, key))
+        }
+        return hub
     could_be_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", spec) and not _format_of(path)
     hint = f"; for the Hub data set of that name, write hf:{spec}" if could_be_hub else ""
     raise ToolError(f"{spec or repr(spec)} does not exist{hint}")
@@ -109,6 +117,7 @@ class _Objects(OpenSource):
     name = "python"
 
     def __init__(self, data: Iterable[Any]) -> None:
+        super().__init__()
         if isinstance(data, Mapping):
             if "input_ids" not in data:
                 raise UsageError(
@@ -130,6 +139,7 @@ class _Objects(OpenSource):
 
 class _Hub(OpenSource):
     def __init__(self, name: str, revision: str | None, config: str | None, split: str) -> None:
+        super().__init__()
         self.name = f"hf:{name}:{config or ''}:{split}"
         self._id, self._revision, self._config, self._split = name, revision, config, split
 
@@ -146,10 +156,11 @@ class _Pipe(OpenSource, io.RawIOBase):
     """Stdin or a named pipe. It can be read only once, so it is hashed on the way."""
 
     def __init__(self, fifo: Path | None, options: Options) -> None:
+        super().__init__()
         self.name = fifo.name if fifo else "stdin"
         self._options, self._hash, self._complete = options, hashlib.sha256(), False
         self._stream = fifo.open("rb") if fifo else inputs.stdin_bytes()
-        self._owned = fifo is not None
+        self._owned, self._position = fifo is not None, 0
         self._first = self._stream.read(1)
         if not self._first:
             raise ToolError(f"{fifo} is empty" if fifo else inputs.NOTHING_UPSTREAM)
@@ -157,16 +168,22 @@ class _Pipe(OpenSource, io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def tell(self) -> int:
+        return self._position
+
     def readinto(self, buffer: Any) -> int:
         data, self._first = self._first + self._stream.read(len(buffer) - len(self._first)), b""
         self._hash.update(data)
+        self._position += len(data)
         self._complete, buffer[: len(data)] = not data, data
         return len(data)
 
     def parts(self) -> Iterator[Part]:
         try:
             stream: io.BufferedReader = io.BufferedReader(self)
-            yield Part(self.name, "line", _read_stream(stream, self.name, self._options))
+            yield Part(
+                self.name, "line", _read_stream(stream, self.name, self._options, self.applied)
+            )
         finally:
             if self._owned:
                 self._stream.close()
@@ -179,11 +196,15 @@ class _Files(OpenSource):
     path: Path
 
     def __init__(self, path: Path, options: Options) -> None:
+        super().__init__()
         self.path, self.name, self._options = path, absolute(path).name, options
         self._files = [path]
         if path.is_dir():
             saved = arrow.saved_dataset_files(path, options.split)
             self._files = self._data_files() if saved is None else saved
+            if (path / "dataset_dict.json").is_file():
+                self.applied.add("split")
+        self.applied.add("format")
 
     def _data_files(self) -> list[Path]:
         names = [
@@ -216,7 +237,11 @@ class _Files(OpenSource):
                 )
             else:
                 with file.open("rb") as stream:
-                    yield Part(str(file), "line", _read_stream(stream, str(file), self._options))
+                    yield Part(
+                        str(file),
+                        "line",
+                        _read_stream(stream, str(file), self._options, self.applied),
+                    )
 
     def describe(self, role: str) -> Input:
         if self.path.is_file():
@@ -234,13 +259,17 @@ def _format_of(path: Path) -> Format | None:
     return _FORMATS.get(_suffix(path))
 
 
-def _read_stream(stream: io.BufferedReader, name: str, options: Options) -> NumberedRows:
+def _read_stream(
+    stream: io.BufferedReader, name: str, options: Options, applied: set[str]
+) -> NumberedRows:
+    applied |= {"format", "encoding"}
     try:
         file = TextFile(stream, name, options.encoding)
         known = _column_names(options)
         kind = options.format or _format_by_content(file, _format_of(Path(name)), known)
         if kind == "text":
-            yield from read_text(file, options.text_unit)
+            applied.add("text_unit")
+            yield from (read_lines if options.pack else read_text)(file, options.text_unit)
         elif kind == "json":
             yield from jsonfiles.read_json(file, lines_expected=_suffix(Path(name)) != ".json")
         elif kind in ("csv", "tsv"):
@@ -269,5 +298,5 @@ def _format_by_content(file: TextFile, named: Format | None, known: frozenset[st
 def _column_names(options: Options) -> frozenset[str]:
     """Names that mark a row of a table as its header."""
     template = columns.Template(options.template).columns if options.template else ()
-    asked = itertools.chain(options.text_column, options.stratify, template)
+    asked = itertools.chain(options.text_column, options.ignore_column, options.stratify, template)
     return KNOWN_COLUMNS | set(map(columns.fold, asked))

@@ -4,16 +4,19 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from calib_data.records.columns import fold
-from calib_data.sources.textfiles import MAX_RECORD_CHARS, NumberedRows, TextFile
+from calib_data.records.layouts import count_words, is_column_name, is_prose
+from calib_data.records.recognition import MAX_RECORD_CHARS
+from calib_data.sources.textfiles import NumberedRows, TextFile
 from calib_data.tally import BadRow
 from manifest_common import ToolError
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_LINES = 60
+_NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class _Header:
     separator: str
     recognised: bool  # it names a column that we know or that the user asked for
     agreement: float  # the share of the rows below it that have its width
+    below: list[list[str]]  # those rows
 
 
 def looks_like_table(file: TextFile, known: Collection[str]) -> bool:
@@ -37,31 +41,95 @@ def read_table(file: TextFile, separator: str, known: Collection[str]) -> Number
     header = _find_header(file, separator, known)
     if header is None:
         return
-    sentences = (len(n.split()) > 4 or re.search(r"\w \w.*[.?!]$", n) for n in header.names)
-    if not header.recognised and any(sentences):
-        raise ToolError(
-            f"{file.name} line {header.line}: this is data, not a header row; "
-            "add a first line that names the columns, or pass --format text"
-        )
-    names = [name.strip() for name in header.names]
+    names, start, width = [name.strip() for name in header.names], header.line, len(header.names)
+    if is_data := _is_data(header, f"{file.name} line {header.line}", known):
+        names, start = [str(number + 1) for number in range(width)], 1
     for name, count in Counter(map(fold, names)).items():
         if count > 1 and name in known:
             raise ToolError(f"{file.name} line {header.line}: two columns are named {name!r}")
-    spaced = len(names) > 1 and all(name.startswith(" ") for name in header.names[1:] if name)
-    lines = itertools.islice(file.lines(), header.line - 1, None)
+    spaced = width > 1 and all(name.startswith(" ") for name in header.names[1:] if name)
     # Most TSV is written with no quoting at all, and a quote in it is only a quote.
-    literal = header.separator == "\t" and _has_bare_quotes(file.head)
-    rows = _split(lines, header.separator, spaced=spaced, literal=literal)
-    next(rows)
+    literal = header.separator == "\t" and (
+        _has_bare_quotes(file.head) or _has_stray_quotes(file.head, header)
+    )
+    lines = itertools.islice(file.lines(), start - 1, None)
+    rows = _split(lines, header.separator, spaced=spaced, literal=literal, file=file, first=start)
+    if not is_data:
+        next(rows)
+    keys = _distinct(names)
     for offset, cells in rows:
-        number = header.line + offset
         if isinstance(cells, BadRow):
-            yield number, cells
-        elif any(cell.strip() for cell in cells):
-            yield number, _named(names, cells, header.separator)
+            yield start + offset, cells
+        elif _joins_rows(cells, header):
+            problem = "a double quote joins this row to the next ones; quote the cell and double it"
+            yield start + offset, BadRow(problem)
+        elif any(cell.strip() for cell in cells) and (is_data or cells != header.names):
+            yield start + offset, _named(names, keys, cells, header.separator)
 
 
-def _named(names: list[str], cells: list[str], separator: str) -> dict[str, str] | BadRow:
+def _is_data(header: _Header, where: str, known: Collection[str]) -> bool:
+    """Whether the table has no header row. If that cannot be told, it is an error."""
+    names = [name.strip() for name in header.names]
+    if names == [str(at) for at in range(len(names))]:  # pandas numbers unnamed columns
+        return False
+    below = [cells for cells in header.below if cells != header.names]
+    columns = [[cells[at].strip() for cells in below] for at in range(len(names))]
+    like_below = unlike_below = wordy = False
+    for name, column in zip(names, columns, strict=True):
+        if not name or not column:
+            continue
+        numbers = all(_NUMBER.fullmatch(cell) for cell in column if cell) and any(column)
+        prose = 2 * sum(map(is_prose, column)) > len(column)
+        is_number = bool(_NUMBER.fullmatch(name))
+        like_below |= name in column or (numbers and is_number)
+        unlike_below |= numbers and not is_number
+        if prose and fold(name) not in known and not is_column_name(name):
+            wordy |= count_words(name) >= min(3, *(max(count_words(cell), 2) for cell in column))
+    named = header.recognised or any(map(is_column_name, names))
+    sure = header.recognised or any(is_column_name(name) and " " not in name for name in names)
+    if like_below and not unlike_below and (wordy or not sure):
+        return True
+    sentences = any(len(n.split()) > 4 or re.search(r"\w \w.*[.?!]$", n) for n in names)
+    if not header.recognised and not unlike_below and (sentences or (wordy and not named)):
+        raise ToolError(
+            f"{where}: this looks like data, not a header row; add a first line that names the "
+            "columns, name the text's column with --text-column, or pass --format text"
+        )
+    return False
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A column with no name, or with another's, goes by its number."""
+    folded = [fold(name) for name in names]
+    return [
+        name if name and fold(name) not in folded[:at] else f"{name} {at + 1}".strip()
+        for at, name in enumerate(names)
+    ]
+
+
+def _joins_rows(cells: Sequence[str], header: _Header) -> bool:
+    """Whether a cell of several lines is really rows, between two stray quotes."""
+    separator, width = header.separator, len(header.names)
+    if width == 1 or "\n" not in (text := separator.join(cells)):
+        return False
+    rows = [line.split(separator) for line in text.split("\n") if line.strip()]
+    if len(rows) == 1 or any(len(row) != width for row in rows):
+        return False
+    # Prose holds commas, so there a column must also look like the table's.
+    return separator == "\t" or any(
+        all(cell.isdecimal() or any(cell == seen[at] for seen in header.below) for cell in column)
+        for at, column in enumerate(zip(*rows, strict=True))
+    )
+
+
+def _has_stray_quotes(head: str, header: _Header) -> bool:
+    rows = _split(head.split("\n"), header.separator) if '"' in head else ()
+    return any(isinstance(cells, list) and _joins_rows(cells, header) for _, cells in rows)
+
+
+def _named(
+    names: list[str], keys: list[str], cells: list[str], separator: str
+) -> dict[str, str] | BadRow:
     if cells[0].startswith("```") and len(cells) == 1 and len(cells[0]) < 8:
         return BadRow("remove the Markdown code fence")
     if any(cell.strip() for cell in cells[len(names) :]):
@@ -71,22 +139,38 @@ def _named(names: list[str], cells: list[str], separator: str) -> dict[str, str]
         )
     if any(names[len(cells) :]):
         return BadRow(f"only {len(cells)} of the header's {len(names)} fields")
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    return {k: cell for k, name, cell in zip(keys, names, cells, strict=False) if name or cell}
 
 
 def _split(
-    lines: Iterable[str], separator: str, *, spaced: bool = False, literal: bool = False
+    lines: Iterable[str],
+    separator: str,
+    *,
+    spaced: bool = False,
+    literal: bool = False,
+    file: TextFile | None = None,
+    first: int = 1,
 ) -> Iterator[tuple[int, list[str] | BadRow]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    offset = size = 0
+
+    def measured() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            size += len(line) + 1
+            if file:
+                file.check_size(size, first + offset)
+            yield line + "\n"
+
     reader = csv.reader(
-        (line + "\n" for line in lines),
+        measured(),
         delimiter=separator,
         skipinitialspace=spaced,
         quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
         strict=True,  # or an unclosed quote swallows the rows after it
     )
     while True:
-        offset = reader.line_num
+        offset, size = reader.line_num, 0
         try:
             yield offset, next(reader)
         except StopIteration:
@@ -139,7 +223,9 @@ def _header_under(separator: str, sample: list[str], known: Collection[str]) -> 
     near = [at for at in named if at <= first_full or _is_set_apart(rows, at, known)]
     at = next((at for at in near if filled[at] >= usual), near[0] if near else first_full)
     line, names = rows[at]
-    return _Header(line, names, separator, bool(near), agreement if len(names) == width else 0.0)
+    below = [cells for _, cells in rows[at + 1 :] if len(cells) == len(names)]
+    agreement = agreement if len(names) == width else 0.0
+    return _Header(line, names, separator, bool(near), agreement, below)
 
 
 def _is_set_apart(rows: list[tuple[int, list[str]]], at: int, known: Collection[str]) -> bool:

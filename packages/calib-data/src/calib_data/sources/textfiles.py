@@ -10,10 +10,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from calib_data.options import TextUnit
+from calib_data.records.recognition import MAX_RECORD_CHARS, Line
 from manifest_common import ToolError
 
-MAX_RECORD_CHARS = 64 << 20
 HEAD_CHARS = 1 << 20
+# Past either size, an archive may expand only so many times. Text does so about 4 times.
+MAX_EXPANSION = 200
+_FREE_CHARS, _FREE_LINES = 64 << 20, 1_000_000
 
 # Each row comes with its line number. One that cannot be parsed comes as a BadRow.
 NumberedRows = Iterator[tuple[int, Any]]
@@ -39,7 +42,8 @@ class TextFile:
     """A text stream whose first lines can be looked at before it is read."""
 
     def __init__(self, stream: io.BufferedReader, name: str, encoding: str | None) -> None:
-        self.name, stream = name, _decompressed(stream)
+        self.name, self._stored, stream = name, stream, _decompressed(stream)
+        self._compressed = stream is not self._stored
         for magic, what in _NOT_TEXT.items():
             if stream.peek().startswith(magic):
                 raise ToolError(f"{name} is {what}")
@@ -54,9 +58,14 @@ class TextFile:
             raise ToolError(f"{name} is binary, not text; if it is text, name its --encoding")
 
     def chunks(self) -> Iterator[str]:
-        yield self.head
-        while chunk := self._text.read(HEAD_CHARS):
+        chunk, chars, lines = self.head, 0, 0
+        while chunk:
             yield chunk
+            if self._compressed:
+                chars, lines = chars + len(chunk), lines + chunk.count("\n")
+                if chars > _FREE_CHARS or lines > _FREE_LINES:
+                    check_expansion(self.name, self._stored.tell(), chars)
+            chunk = self._text.read(HEAD_CHARS)
 
     def lines(self) -> Iterator[str]:
         """Lines without their ends. Only CR and LF end one, unlike in `str.splitlines`."""
@@ -81,6 +90,40 @@ class TextFile:
                 f"{self.name} line {line}: one record is over {MAX_RECORD_CHARS:,} characters; "
                 "split it, or check --format and --text-unit"
             )
+
+
+def check_expansion(name: str, stored: int, expanded: int) -> None:
+    if expanded > MAX_EXPANSION * stored:
+        raise ToolError(
+            f"{name} expands past the limit of {MAX_EXPANSION} times its size; "
+            "if it is really that large, unpack it first"
+        )
+
+
+def read_lines(file: TextFile, unit: TextUnit) -> NumberedRows:
+    """As `read_text`, but each record comes with the blank lines after it, for packing."""
+    start, size, continues = 0, 0, False
+    block: list[str] = []
+    blanks: list[str] = []
+    for number, line in enumerate(file.lines(), 1):
+        if line and not line.isspace():
+            if block and unit == "file":
+                block += blanks
+                blanks = []
+            elif block and (blanks or unit == "line"):
+                yield start, Line("\n".join(block), "\n".join(("", *blanks, "")), continues)
+                block, continues = [], True
+            if not block:
+                start, size, blanks = number, 0, []
+            block.append(line)
+        elif block:
+            blanks.append(line)
+        else:
+            continue
+        size += len(line) + 1
+        file.check_size(size, start)
+    if block:
+        yield start, Line("\n".join(block), "\n".join(("", *blanks, "")), continues)
 
 
 def read_text(file: TextFile, unit: TextUnit) -> NumberedRows:

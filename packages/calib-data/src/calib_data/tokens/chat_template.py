@@ -4,9 +4,15 @@ import functools
 import json
 from typing import Any
 
-from calib_data.records.chats import Chat, Message, text_of
+from calib_data.records.chats import Chat, Message, reasoning_of, text_of
 from calib_data.tally import BadRow
-from ckpt_run.tokenizer.chat import PROBE, ChatTemplate, RejectedChat, load_template
+from ckpt_run.tokenizer.chat import (
+    PROBE,
+    REASONING_FIELDS,
+    ChatTemplate,
+    RejectedChat,
+    load_template,
+)
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import ToolError
 from manifest_common.disk.files import StrPath
@@ -37,6 +43,7 @@ class ChatRenderer:
 class _Fitter:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
+        self._call_shapes: dict[tuple[bool, int], bool] = {}
 
     def _knows(self, role: str) -> bool:
         return f"'{role}'" in self._template.source or f'"{role}"' in self._template.source
@@ -53,25 +60,36 @@ class _Fitter:
         )
         if any(part["type"] != "text" for part in parts):
             notes.append("media_omitted")
-        if any("tool_calls" in m or m["role"] == "tool" for m in messages):
-            fitted = [self._fit_tool_turn(message) for message in messages]
-            if fitted != messages:
-                notes.append("tool_turns_as_text")
-            messages = fitted
+        fits = {
+            "reasoning_as_text": self._fit_reasoning,
+            "tool_turns_as_text": self._fit_tool_turn,
+        }
+        for note, fit in fits.items():
+            if (fitted := [fit(message) for message in messages]) != messages:
+                notes.append(note)
+                messages = fitted
+        if [m["role"] for m in messages[:2]] == ["system", "user"] and not self._shows_system:
+            notes.append("system_as_text")
+            system, first, *later = messages
+            messages = [first | {"content": _together(system["content"], first["content"])}, *later]
         if chat.tools and not self._shows_tools:
             notes.append("tools_omitted")
         return self._template.text(messages, tools=chat.tools), notes
 
+    def _fit_reasoning(self, message: Message) -> Message:
+        if not (thought := reasoning_of(message)) or self._shows_reasoning:
+            return message
+        plain = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+        return plain | {"content": _together(thought, message["content"])}
+
     def _fit_tool_turn(self, message: Message) -> Message:
-        if "tool_calls" in message and not self._shows_calls:
+        if "tool_calls" in message and not self._shows_calls(message):
             calls = (
                 json.dumps(c["function"], ensure_ascii=False, default=str)
                 for c in message["tool_calls"]
             )
-            return {
-                "role": "assistant",
-                "content": "\n".join(filter(None, (message["content"], *calls))),
-            }
+            text = "\n".join(filter(None, (message["content"], *calls)))
+            return {k: v for k, v in message.items() if k != "tool_calls"} | {"content": text}
         if message["role"] == "tool" and not self._shows_results:
             return {"role": "user", "content": message["content"]}
         return message
@@ -81,8 +99,24 @@ class _Fitter:
         return self._template.shows(_QUESTION, tools=[_tool(PROBE)])
 
     @functools.cached_property
-    def _shows_calls(self) -> bool:
-        return self._template.shows(_QUESTION, _call(PROBE), tools=[_tool("f")])
+    def _shows_system(self) -> bool:
+        return self._template.shows({"role": "system", "content": PROBE}, _QUESTION)
+
+    @functools.cached_property
+    def _shows_reasoning(self) -> bool:
+        answer = {"role": "assistant", "content": "!", "reasoning_content": PROBE}
+        return self._template.shows(_QUESTION, answer)
+
+    def _shows_calls(self, message: Message) -> bool:
+        """Some templates show one call only, or drop the text beside a call."""
+        shape = bool(message["content"].strip()), min(len(message["tool_calls"]), 2)
+        if shape not in self._call_shapes:
+            turns = [_call(*["x"] * (shape[1] - 1), PROBE)]
+            turns += [_call("x") | {"content": PROBE}] * shape[0]
+            self._call_shapes[shape] = all(
+                self._template.shows(_QUESTION, turn, tools=[_tool("f")]) for turn in turns
+            )
+        return self._call_shapes[shape]
 
     @functools.cached_property
     def _shows_results(self) -> bool:
@@ -98,6 +132,11 @@ def _tool(name: str) -> dict[str, Any]:
     }
 
 
-def _call(name: str) -> Message:
-    call = {"type": "function", "id": _CALL_ID, "function": {"name": name, "arguments": {}}}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+def _call(*values: str) -> Message:
+    functions = ({"name": "f", "arguments": {"a": value}} for value in values)
+    calls = [{"type": "function", "id": _CALL_ID, "function": f} for f in functions]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _together(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))

@@ -1,19 +1,22 @@
 """Tokenize records so that special tokens appear once and survive truncation."""
 
+import functools
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from calib_data.records.chats import Chat
 from calib_data.records.recognition import Record
 from calib_data.records.token_ids import IdArray, ReadyIds
 from calib_data.tally import BadRow
 from calib_data.tokens.chat_template import ChatRenderer
-from ckpt_run.tokenizer.framing import Frame
+from calib_data.tokens.windows import WINDOW_CHARS, encode_long
+from ckpt_run.tokenizer import settings
+from ckpt_run.tokenizer.framing import kept_spans
 from ckpt_run.tokenizer.loading import ModelTokenizer
-from manifest_common import UsageError
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,46 +28,93 @@ class Encoded:
     real: int  # tokens that are not special, before any cut
     trimmed: int
     notes: tuple[str, ...]
+    ended: bool = False  # by its own line break, so it needs no separator
+
+
+@dataclass(slots=True)
+class _Texts:
+    texts: Sequence[str]
+    notes: tuple[str, ...]
+    ended: bool = False
+    continues: bool = False
 
 
 class Encoder:
-    """`seq_len` is None when the records will be packed."""
+    """`seq_len` is None when the records will be packed. `prompt` goes before each plain text.
+
+    With `line_breaks`, a line of a text file keeps what ends it.
+    """
 
     def __init__(
-        self, tokenizer: ModelTokenizer, renderer: ChatRenderer, seq_len: int | None
+        self,
+        tokenizer: ModelTokenizer,
+        renderer: ChatRenderer,
+        seq_len: int | None,
+        prompt: str = "",
+        line_breaks: bool = False,
     ) -> None:
         self._tokenizer, self._renderer, self._seq_len = tokenizer, renderer, seq_len
+        self._prompt = prompt
         self._opening, self._closing = tokenizer.single.specials
         self._with_types = tokenizer.makes_type_ids and seq_len is not None
+        # To BERT's and T5's tokenizers a line break is a space, which they put between texts.
+        encode = tokenizer.backend.encode
+        self._line_breaks = line_breaks and encode("a\nb").ids != encode("a b").ids
 
     def encode(self, records: Sequence[Record]) -> list[Encoded | BadRow]:
         texts = [self._texts(record) for record in records]
-        flat = [text for found in texts if not isinstance(found, BadRow) for text in found[0]]
-        encodings = self._tokenizer.backend.encode_batch_fast(flat, add_special_tokens=False)
-        tokens = (np.fromiter(e.ids, np.int32, len(e)) for e in encodings)
+        good = [found for found in texts if isinstance(found, _Texts)]
+        tokens = [
+            _ids(
+                self._unspaced if continues else self._tokenizer.backend,
+                [text for found in good if found.continues == continues for text in found.texts],
+            )
+            for continues in (False, True)[: 1 + self._line_breaks]
+        ]
         return [
             found
             if isinstance(found, BadRow)
-            else self._finish(record, [next(tokens) for _ in found[0]], found[1])
+            else self._finish(record, [next(tokens[found.continues]) for _ in found.texts], found)
             for record, found in zip(records, texts, strict=True)
         ]
 
-    def _texts(self, record: Record) -> tuple[Sequence[str], tuple[str, ...]] | BadRow:
+    def unpacked_ids(self, text: str) -> IdArray:
+        """The row that a text has by itself, uncut."""
+        body = self._bare(next(_ids(self._tokenizer.backend, [self._prompt + text])))
+        return np.array(self._opening + body.tolist() + self._closing, np.int32)
+
+    @functools.cached_property
+    def _unspaced(self) -> Tokenizer:
+        """For text that goes on from other text, where SentencePiece must add no space."""
+        backend = self._tokenizer.backend
+        if not settings.adds_prefix_space(backend):
+            return backend
+        copy: Tokenizer = Tokenizer.from_str(backend.to_str())
+        copy.encode_special_tokens = backend.encode_special_tokens
+        settings.set_prefix_space(copy, False)
+        return copy
+
+    def _texts(self, record: Record) -> _Texts | BadRow:
         content, notes = record.content, record.notes
         if isinstance(content, ReadyIds):
-            return (), notes
+            return _Texts((), notes)
         if isinstance(content, Chat):
             try:
                 text, changes = self._renderer.render(content)
             except BadRow as problem:
                 return problem
-            return (text,), (*notes, *changes)
-        texts = (content,) if isinstance(content, str) else content
+            return _Texts((text,), (*notes, *changes))
+        texts = [content] if isinstance(content, str) else list(content)
         if not all(unicodedata.is_normalized("NFC", text) for text in texts):
             notes = (*notes, "decomposed_accents")
-        return texts, notes
+        texts[0] = self._prompt + texts[0]
+        if record.line and self._line_breaks:
+            return _Texts((texts[0] + record.line.ending,), notes, True, record.line.continues)
+        if record.joined and len(texts) == 2 and not self._tokenizer.pair.specials[1]:
+            texts[0] += "\n\n"
+        return _Texts(texts, notes)
 
-    def _finish(self, record: Record, bodies: list[IdArray], notes: tuple[str, ...]) -> Encoded:
+    def _finish(self, record: Record, bodies: list[IdArray], found: _Texts) -> Encoded:
         content = record.content
         # A template writes its own special tokens, and ready ids have theirs.
         complete = isinstance(content, ReadyIds | Chat)
@@ -74,57 +124,53 @@ class Encoder:
             len(p) - int(np.count_nonzero(self._tokenizer.is_special.take(p))) for p in parts
         )
         if complete and self._seq_len is not None:
-            ids, types, trimmed = self._cut_complete(parts[0], given_types, self._seq_len)
+            ids, types, trimmed = self._cut(parts[0], given_types, self._seq_len)
         elif self._seq_len is not None:
-            frame = self._tokenizer.single if len(parts) == 1 else self._tokenizer.pair
-            ids, types, trimmed = _framed([self._bare(p) for p in parts], frame, self._seq_len)
+            ids, types, trimmed = self._framed([self._bare(p) for p in parts], self._seq_len)
         else:
             ids, types, trimmed = self._bare(parts[0]), None, 0
             if len(parts) == 2:
                 between = np.array(self._tokenizer.pair.specials[1], np.int32)
                 ids = np.concatenate([ids, between, self._bare(parts[1])])
-        notes = (*notes, "truncated") if trimmed else notes
-        return Encoded(ids, types if self._with_types else None, real, trimmed, notes)
+        notes = (*found.notes, "truncated") if trimmed else found.notes
+        return Encoded(ids, types if self._with_types else None, real, trimmed, notes, found.ended)
 
     def _bare(self, ids: IdArray) -> IdArray:
         """Without the frame that text rendered elsewhere may already spell out."""
         if self._opening and ids[: len(self._opening)].tolist() == self._opening:
             ids = ids[len(self._opening) :]
-        return ids[: len(ids) - self._closing_length(ids)]
+        if self._closing and ids[-len(self._closing) :].tolist() == self._closing:
+            ids = ids[: -len(self._closing)]
+        return ids
 
-    def _closing_length(self, ids: IdArray) -> int:
-        size = len(self._closing)
-        return size if size and ids[-size:].tolist() == self._closing else 0
-
-    def _cut_complete(
+    def _cut(
         self, ids: IdArray, types: IdArray | None, seq_len: int
     ) -> tuple[IdArray, IdArray, int]:
-        types = np.zeros_like(ids) if types is None else types
-        if len(ids) <= seq_len:
-            return ids, types, 0
-        closing = self._closing_length(ids)
-        removed = slice(seq_len - closing, len(ids) - closing)
-        return np.delete(ids, removed), np.delete(types, removed), len(ids) - seq_len
+        trimmed = max(len(ids) - seq_len, 0)
+        if trimmed:
+            given = None if types is None else types.tolist()
+            kept, kept_types = self._tokenizer.cut(ids.tolist(), seq_len, given)
+            ids = np.array(kept, np.int32)
+            types = None if kept_types is None else np.array(kept_types, np.int32)
+        return ids, np.zeros_like(ids) if types is None else types, trimmed
+
+    def _framed(self, parts: list[IdArray], seq_len: int) -> tuple[IdArray, IdArray, int]:
+        frame = self._tokenizer.single if len(parts) == 1 else self._tokenizer.pair
+        lengths = [len(part) for part in parts]
+        spans = kept_spans(lengths, frame.size, seq_len, self._tokenizer.truncation_side)
+        ids, types = list(frame.specials[0]), list(frame.special_types[0])
+        for at, (part, span) in enumerate(zip(parts, spans, strict=True)):
+            ids += part[span].tolist() + frame.specials[at + 1]
+            types += [frame.text_types[at]] * len(part[span]) + frame.special_types[at + 1]
+        trimmed = sum(lengths) + frame.size - len(ids)
+        return np.array(ids, np.int32), np.array(types, np.int32), trimmed
 
 
-def _framed(parts: list[IdArray], frame: Frame, seq_len: int) -> tuple[IdArray, IdArray, int]:
-    room = seq_len - frame.size
-    if room < len(parts):
-        raise UsageError(
-            f"--seq-len {seq_len} leaves no room for text beside {frame.size} special tokens"
-        )
-    lengths = _fit([len(part) for part in parts], room)
-    ids, types = list(frame.specials[0]), list(frame.special_types[0])
-    for at, (part, length) in enumerate(zip(parts, lengths, strict=True)):
-        ids += part[:length].tolist() + frame.specials[at + 1]
-        types += [frame.text_types[at]] * length + frame.special_types[at + 1]
-    return np.array(ids, np.int32), np.array(types, np.int32), sum(map(len, parts)) - sum(lengths)
-
-
-def _fit(lengths: list[int], room: int) -> list[int]:
-    """Shorten the longer text of a pair first, as tokenizers' `longest_first` does."""
-    if len(lengths) == 1:
-        return [min(lengths[0], room)]
-    shorter = min(*lengths, room // 2)
-    longer = min(max(lengths), room - shorter)
-    return [longer, shorter] if lengths[0] > lengths[1] else [shorter, longer]
+def _ids(tokenizer: Tokenizer, texts: list[str]) -> Iterator[IdArray]:
+    short = [text for text in texts if len(text) <= WINDOW_CHARS]
+    encodings = iter(tokenizer.encode_batch_fast(short, add_special_tokens=False))
+    for text in texts:
+        if len(text) > WINDOW_CHARS:
+            yield encode_long(tokenizer, text)
+        else:
+            yield np.array(next(encodings).ids, np.int32)
