@@ -99,7 +99,7 @@ def test_texts_beside_a_chat(llama, row, expected):
     assert texts([row], llama) == [expected]
 
 
-@pytest.mark.parametrize("name", ["remarks", "review_title"])
+@pytest.mark.parametrize("name", ["remarks", "review_title", "user_note"])
 def test_text_in_an_unknown_column_stops_the_command_wherever_it_starts(llama, name):
     rows = [*({"text": f"row {n}"} for n in range(40)), {"text": A, name: P}]
     with pytest.raises(ToolError, match=f"item 40: the column '{name}' holds text too"):

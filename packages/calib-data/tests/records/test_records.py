@@ -47,6 +47,7 @@ WITH_IMAGE = [
     [
         TURNS,
         {"messages": TURNS, "text": "unused"},
+        [TURNS[0] | {"role": " User "}, TURNS[1]],
         {"Messages": json.dumps(TURNS)},
         {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, TURNS[1]]},

@@ -232,6 +232,8 @@ def test_exclude_takes_rows_built_earlier(llama, tmp_path, name, pack):
         ({"a": "my card", "b": "x"}, "My card", {"template": "{b} {a}"}),
         ({"text": "my card", "text_pair": "x"}, "My card", {}),
         ({"question": "my card", "answer": "x"}, "My card", {}),
+        ({"text": "my card"}, {"query": "My card", "passage": "x"}, {}),
+        ({"title": "x", "text": "my card"}, "My card", {}),
         ({"text": "my card"}, {"question": "My card", "answer": "x"}, {}),
     ],
 )

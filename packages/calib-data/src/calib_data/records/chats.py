@@ -41,7 +41,7 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, Mapping):
         return False
     role = value.get("role", value.get("from"))
-    return isinstance(role, str) and role.lower() in _ROLES
+    return isinstance(role, str) and role.strip().lower() in _ROLES
 
 
 def normalise(turns: Any, *, system: Any = None, tools: Any = None) -> Chat:
@@ -152,7 +152,7 @@ def _messages(turn: Any, number: int) -> list[Message]:
         raise BadRow(f"message {number} is not an object with a role and content")
     turn = _present(turn)
     written = turn.get("role", turn.get("from"))
-    if (role := _ROLES.get(str(written).lower())) is None:
+    if (role := _ROLES.get(str(written).strip().lower())) is None:
         raise BadRow(
             f"message {number} has the role {written!r}; expected system, user, assistant or tool"
         )

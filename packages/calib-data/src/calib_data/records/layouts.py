@@ -47,11 +47,11 @@ _MORE_TEXTS = frozenset((
 ))  # fmt: skip
 _NUMBERED = re.compile(r"(text|sentence|sent|question|answer|option|choice|ending)[ _]?[\dabcd]")
 _CANDIDATE = re.compile(r"(chosen|rejected)(_response)?|response_?(chosen|rejected|[\dabjk])")
-# A column with one of these words in its name describes a record, and is no part of its text.
+# A column whose name ends in one of these words describes a record, and is no part of its text.
 _ABOUT = frozenset((
     "id", "ids", "idx", "index", "label", "labels", "class", "category", "categories", "intent",
     "topic", "tag", "tags", "type", "kind", "sentiment", "score", "rating", "split", "lang",
-    "language", "url", "link", "path", "file", "filename", "name", "author", "authors", "user",
+    "language", "url", "link", "path", "file", "filename", "name", "author", "authors",
     "date", "time", "timestamp", "created", "license", "meta", "metadata", "parse", "dataset",
 ))  # fmt: skip
 _SENTENCE_WORDS = 4
@@ -147,7 +147,7 @@ class Layouts:
         worded = {n: p for n, p in profiles.items() if p.lettered}
         varied = {n: p for n, p in worded.items() if not p.repeated} or worded
         found = [n for n, p in varied.items() if p.sentences]
-        found = found or [n for n in varied if _ABOUT.isdisjoint(_words_of(n))]
+        found = found or [n for n in varied if not _is_about(n)]
         alone = len(found) == 1 and varied[found[0]].prose
         if alone and isinstance(row[found[0]], str | float | None):
             return (found[0],)
@@ -178,11 +178,15 @@ def _is_text(name: str, profile: _Profile) -> bool:
 
 
 def _may_be_text(name: str, profile: _Profile) -> bool:
-    words = _words_of(name)
-    if not _ABOUT.isdisjoint(words):
+    if _is_about(name):
         return False
-    named_as_text = not _MORE_TEXTS.isdisjoint(words[-1:])  # such as review_title
+    named_as_text = not _MORE_TEXTS.isdisjoint(_words_of(name)[-1:])  # such as review_title
     return profile.sentences or (named_as_text and profile.prose and not profile.repeated)
+
+
+def _is_about(name: str) -> bool:
+    words = _words_of(name) or [""]
+    return words[-1] in _ABOUT or words[0] in ("label", "class", "category", "intent", "created")
 
 
 def _words_of(name: str) -> list[str]:

@@ -41,7 +41,7 @@ class Record:
     notes: tuple[str, ...] = ()  # how it was changed, as counted in the manifest
     parts: tuple[str, ...] = ()  # the cells or the question that its text was made from
     line: Line | None = None
-    joined: bool = False  # a pair that we made, which needs a gap if the tokenizer leaves none
+    joined: bool = False  # from several columns, so a pair needs a gap if the tokenizer has none
     subjects: set[bytes] | None = None  # kept in place of a long record's content
 
 
@@ -224,7 +224,7 @@ class Parser:
         first = bodies.pop(0) if len(bodies) > 1 else ""
         found = self._pair(first, "\n\n".join(above + bodies))
         for record in found:
-            record.parts = tuple(t for n, t in cells.items() if n not in layouts.HEADINGS)
+            record.parts = tuple(cells[name] for name in layout.names)
             record.joined = layout.kind != "pair"
         return found
 

@@ -101,7 +101,7 @@ def subjects(record: Record) -> set[bytes]:
         return {ids_digest(content.ids)}
     texts = _texts(content)
     wholes = texts[:1] if isinstance(content, Chat) else ["\n".join(texts)]
-    question = record.parts if "text_fallback" in record.notes else ()
+    question = record.parts if record.joined or "text_fallback" in record.notes else ()
     return _digests(map(_folded, (*wholes, *question)))
 
 

@@ -103,6 +103,8 @@ class Encoder:
                 text, changes = self._renderer.render(content)
             except BadRow as problem:
                 return problem
+            if not unicodedata.is_normalized("NFC", text):
+                changes.append("decomposed_accents")
             return _Texts((text,), (*notes, *changes))
         texts = [content] if isinstance(content, str) else list(content)
         if not all(unicodedata.is_normalized("NFC", text) for text in texts):

@@ -88,6 +88,7 @@ def _limit(seconds: float, memory: int) -> None:
         return
     import resource
 
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_PROF, seconds)  # unhandled, so it ends even a loop in C
     with contextlib.suppress(ValueError, OSError):  # a lower limit is in force, or none can be
         resource.setrlimit(resource.RLIMIT_AS, (memory, resource.getrlimit(resource.RLIMIT_AS)[1]))
