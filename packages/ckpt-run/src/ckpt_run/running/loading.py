@@ -4,7 +4,6 @@ A block is loaded on entry, and the one before it is freed. A large table is rea
 a call needs. Whatever is not loaded holds NaN, so that no use of it can go unnoticed.
 """
 
-import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ckpt_run.running.modules import compute_buffers
+from ckpt_run.running.pages import Pages
 from ckpt_run.running.skeleton import Skeleton
 from ckpt_run.running.stored import StoredWeights
 from manifest_common import Checkpoint
@@ -63,6 +63,7 @@ class StreamedModel:
                     self.keys = dict.fromkeys(skeleton.ties.get(name, ()), key) | self.keys
                     self.keys[name] = key
         self._replaced: dict[str, Tensor] = {}
+        self._pages = Pages()
         self._loaded: set[str] = set()
         room = RESIDENT_BYTES
         if self.device.type == "cuda":
@@ -98,8 +99,9 @@ class StreamedModel:
     def load(self, path: str) -> nn.Module:
         """A block with its weights. They last until another block is loaded."""
         if path not in self._loaded:
-            self.release()
-            self._fill(lambda name: name.startswith(f"{path}."))
+            with self._pages.reused():
+                self.release()
+                self._fill(lambda name: name.startswith(f"{path}."))
             self._loaded.add(path)
         return self.blocks[path]
 
@@ -148,7 +150,7 @@ class StreamedModel:
             old = getattr(module, leaf)
             if key not in shared:
                 value = self._replaced[name] if name in self._replaced else self.stored.read(key)
-                shared[key] = _copy(value, self.device, old.dtype)
+                shared[key] = self._pages.copy(value, self.device, old.dtype)
             new = shared[key]
             setattr(module, leaf, _frozen(new) if isinstance(old, nn.Parameter) else new)
         if keys := [key for key, name in self._rearranged.items() if wanted(name)]:
@@ -181,14 +183,6 @@ class StreamedModel:
             rows = slice(start, start + step)
             logits[..., rows] = nn.functional.linear(x, self.stored.read(key, [rows]).to(x))
         return logits if head.bias is None else logits.add_(head.bias)
-
-
-def _copy(value: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A large weight gets pages of its own. Freed into the heap, each block's could stay there."""
-    if device.type != "cpu" or value.numel() < 2**16:
-        return value.to(device, dtype, copy=True)
-    pages = mmap.mmap(-1, value.numel() * dtype.itemsize, access=mmap.ACCESS_COPY)
-    return torch.frombuffer(pages, dtype=dtype).view(value.shape).copy_(value)
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

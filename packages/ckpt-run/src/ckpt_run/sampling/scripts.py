@@ -19,7 +19,7 @@ _OPENINGS = (
     "<div", "The church was built", "Shares of", "Ingredients:", "def", "El",
 )  # fmt: skip
 # Real text has names and terms that the model would never choose.
-SURPRISE = 0.04
+_SURPRISE = 0.04
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Script:
     def next(self, sampled: int) -> int:
         if self.forced:
             return self.forced.popleft()
-        if self._random and self._random.random() < SURPRISE:
+        if self._random and self._random.random() < _SURPRISE:
             return self._random.choice(self._words)
         return sampled
 

@@ -13,12 +13,11 @@ from manifest_common import ToolError
 from torchao_ckpt.palettes.fitting import Rows
 from torchao_ckpt.palettes.sensitivity import Sensitivity
 
-# Far more than GPTQ's usual 0.01: the rows are few, and other text will come.
-DAMPING = 0.15
-TABLE_DAMPING = 0.15
+# More than GPTQ's usual 0.01: the rows are few, and other text will come.
+_DAMPING, _TABLE_DAMPING = 0.05, 0.15
 _COLUMN_RANGE = 32.0
 # The model's own text uses fewer rare tokens than real text does.
-FLATTENING = 0.6
+_FLATTENING = 0.6
 _SLAB_VALUES = 2**22
 
 
@@ -38,11 +37,11 @@ class Matrix:
         self._device, hessian = sensitivity.hessian.device, sensitivity.hessian
         self.costs = sensitivity.rows
         if is_table:
-            flat = self.costs.pow(FLATTENING)
+            flat = self.costs.pow(_FLATTENING)
             self.costs = (self.costs + flat / flat.sum()) / 2
         identity = torch.eye(layout.width, device=self._device)
         # Damped first: after a table's mixing, one direction would set the mean.
-        damping = TABLE_DAMPING if is_table else DAMPING
+        damping = _TABLE_DAMPING if is_table else _DAMPING
         hessian = hessian + damping * hessian.diagonal().mean() * identity
         self._unmix: Tensor | None = None
         if layout.transform == "mixing":
