@@ -191,3 +191,18 @@ def test_a_package_is_a_candidate_on_every_interface(path, interface):
     np.testing.assert_allclose(found, np.concatenate([lm_reference(r) for r in ids]), atol=0.02)
     with pytest.raises(InputError, match="a row has 17 tokens"):
         list(outputs([Row([1] * 17, [1] * 17)]))
+
+
+def test_a_regression_head_is_matched_with_its_score(tmp_path, path):
+    kind = transformers.LlamaForSequenceClassification
+    model, table = save(tmp_path / "m", kind, num_labels=1, problem_type="regression")
+    scores = table @ model.score.weight.numpy().astype(np.float16)[0]
+
+    def body(input_ids):
+        last = mb.slice_by_size(x=lookup(scores, input_ids), begin=[0, 1], size=[1, 1])
+        return mb.identity(x=last, name="logits")
+
+    rows = write_lines(tmp_path / "rows.jsonl", *({"input_ids": [5, i]} for i in range(10, 20)))
+    package = build(path, body, ints(1, 2))
+    report = compare_with_checkpoint(tmp_path / "m", package, data=rows, min_cosine=0.999)
+    assert report.task == "classify" and report.passed

@@ -110,9 +110,10 @@ def _matched(
     config = saved.model.config.get_text_config()
     words = saved.task == "causal" or type(saved.model).__name__.endswith("ForMaskedLM")
     scores = facts.vocabulary(config.to_dict()) if words else saved.model.config.num_labels
+    has_head = saved.task != "embed"
     # Dense modules may change the width of an embedding model's vectors.
-    sizes: dict[Task, int | None] = {saved.task: scores} if saved.gives_kl else {}
-    sizes |= {"embed": config.hidden_size if saved.gives_kl else None, "hidden": config.hidden_size}
+    sizes: dict[Task, int | None] = {saved.task: scores} if has_head else {}
+    sizes |= {"embed": config.hidden_size if has_head else None, "hidden": config.hidden_size}
     for task, size in sizes.items():
         # BERT's pooler is a leftover of its training, and not how its embeddings are made.
         others = ("logits", "pooler") if task in ("embed", "hidden") else ()
@@ -126,7 +127,7 @@ def _matched(
             return reference, layout.output if layout.output in fitting else fitting[0]
     listed = ", ".join(f"{name} {list(graph.types[name].shape)}" for name in graph.outputs)
     each = "row" if saved.task == "classify" else "token"
-    expected = f"{scores:,} logits for each {each}" if saved.gives_kl else "an embedding"
+    expected = f"{scores:,} logits for each {each}" if has_head else "an embedding"
     raise InputError(
         f"no output of {package.name} ({listed}) matches {checkpoint.source.name}, which gives "
         f"{expected}, or hidden states {config.hidden_size:,} wide"
