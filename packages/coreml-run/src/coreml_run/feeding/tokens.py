@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from coreml_run.errors import PackageError
-from coreml_run.feeding.cutting import cut_row
+from coreml_run.feeding.cutting import Frames, cut_row, read_frames
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Array, Feature, Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
@@ -59,6 +59,7 @@ class TokenLayout:
     pooled_outputs: frozenset[str] = frozenset()
     """The outputs that hold one vector, however many tokens a call has."""
     truncation_side: str = "right"
+    frames: Frames | None = None
 
     @property
     def is_language_model(self) -> bool:
@@ -76,7 +77,7 @@ class TokenLayout:
         if len(real.input_ids) <= self.context:
             return real
         if not self.is_language_model:
-            return cut_row(real, self.context, self.truncation_side)
+            return cut_row(real, self.context, self.truncation_side, self.frames)
         types = real.token_type_ids and real.token_type_ids[: self.context]
         return Row(real.input_ids[: self.context], [1] * self.context, types)
 
@@ -204,6 +205,7 @@ def token_layout(package: PackageLike, function: str | None = None) -> TokenLayo
         fingerprint=package.metadata.get(metadata.TOKENIZER) or None,
         output=output,
         truncation_side=side,
+        frames=read_frames(package),
         pooled_outputs=frozenset(
             name for name in arrays if query > 1 and graph.types[name].shape[-2:-1] in ((), (1,))
         ),

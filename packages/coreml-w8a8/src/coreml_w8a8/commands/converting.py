@@ -156,6 +156,11 @@ def _metadata(
     hub_id: str | None,
 ) -> dict[str, str]:
     cuts_left = tokenizer and tokenizer.truncation_side == "left"
+    specials = tokenizer and {
+        "single": tokenizer.single.specials,
+        "pair": tokenizer.pair.specials,
+        "types": tokenizer.pair.text_types,
+    }
     entries = {
         keys.INTERFACE: "encoder",
         keys.TASK: plan.task,
@@ -164,6 +169,7 @@ def _metadata(
         keys.PAD_ID: config.pad_token_id and max(config.pad_token_id, 0),
         keys.LABELS: None if plan.task == "embed" else json.dumps(_labels(config)),
         keys.PROBLEM_TYPE: config.problem_type if plan.task == "classify" else None,
+        keys.SPECIAL_TOKENS: json.dumps(specials) if specials else None,
         keys.TRUNCATION_SIDE: "left" if cuts_left else None,
         "corefit.prompt": plan.text.prompt or None,
         "corefit.lower_case": "true" if plan.text.lower_case else None,
