@@ -1,24 +1,18 @@
 """The plans of a palette checkpoint, and the sizes of its folder and of its exported package."""
 
 import json
-import re
 from collections.abc import Mapping
 
 from ckpt_run.running.skeleton import Skeleton
 from manifest_common import Checkpoint, ToolError
 from manifest_common.disk.sizes import format_size
-from manifest_common.model import facts
 from manifest_common.model.headers import encode_header
 from manifest_common.model.layout import CONFIG
 from torchao_ckpt.palettes.widths import choose_widths
 from torchao_ckpt.selection.palette_shapes import Part, parts_of, shape_of
 from torchao_ckpt.selection.recipe import Recipe, select
 from torchao_ckpt.streaming.file_plan import Plan, find_layers, make_plan
-
-# Bounds on what coreml-export-llm's stateful package holds besides the weights.
-_CONTEXT = 2048
-_GRAPH_BYTES, _LAYER_BYTES = 65_536, 40_000
-_ROTARY_TABLES = 4  # cosines and sines, of at most two kinds
+from torchao_ckpt.streaming.package_size import package_bytes
 
 Losses = Mapping[Part, Mapping[int, float]]
 
@@ -65,7 +59,7 @@ class Budget:
 
     def size(self, plan: Plan) -> int:
         """The checkpoint's folder or its package, whichever is larger."""
-        return max(self._folder_bytes(plan), self._package_bytes(plan))
+        return max(self._folder_bytes(plan), package_bytes(*self._arguments[:2], plan))
 
     def _folder_bytes(self, plan: Plan) -> int:
         source = self._arguments[0].source
@@ -76,23 +70,6 @@ class Budget:
             if len(plan.shards) > 1:  # its lines in the index
                 size += 100 + sum(len(spec.name) + len(name) + 12 for spec in specs)
         return size + plan.bytes
-
-    def _package_bytes(self, plan: Plan) -> int:
-        skeleton = self._arguments[1]
-        config = facts.text_config(skeleton.model.config.to_dict())
-        heads = facts.size_of(config, "num_attention_heads", "n_head") or 1
-        head = (
-            config.get("head_dim") or (facts.size_of(config, "hidden_size", "n_embd") or 0) // heads
-        )
-        context = min(_CONTEXT, facts.positions(config) or _CONTEXT)
-        size = _GRAPH_BYTES + _LAYER_BYTES * (facts.depth(config) or 0)
-        size += plan.bytes + 2 * _ROTARY_TABLES * context * head
-        for name, spec in plan.copied.items():
-            target = skeleton.target(name)
-            used = target and not re.search(skeleton.towers, target)
-            # In float16, and a norm's weight twice.
-            size += (4 if len(spec.shape) == 1 else 2) * spec.numel * bool(used) - spec.nbytes
-        return int(size)
 
     def choose(self, losses: Losses | None = None) -> dict[Part, int]:
         """The widths that lose least. Without `losses`, every weight is taken to matter alike."""

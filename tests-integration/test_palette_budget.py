@@ -1,0 +1,103 @@
+"""torchao-ckpt's byte budget against the packages that coreml-export-llm really writes."""
+
+import json
+import shutil
+
+import export_calls as calls
+import export_models as models
+import numpy as np
+import pytest
+import torch
+
+import coreml_run
+import torchao_ckpt
+from coreml_export_llm import ExportOptions, export
+from coreml_export_llm.commands import exporting
+from coreml_export_llm.network.decoder import Scales
+from manifest_common import open_checkpoint
+from manifest_common.model.headers import encode_header
+from torchao_ckpt.selection.recipe import Recipe
+from torchao_ckpt.streaming import package_size
+from torchao_ckpt.streaming.budget import Budget
+from torchao_ckpt.streaming.file_plan import find_skeleton
+
+LONG = {"max_position_embeddings": 4096}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [2.0] * 6}
+CASES = {
+    **{family: (family, {}) for family in models.FAMILIES},
+    "longrope": ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 20}),
+    "deep": ("gemma3", {"num_hidden_layers": 12, "layer_types": models.ALTERNATING * 6}),
+    "large key bias": ("qwen2", {}),
+    "mixed table": ("llama", {"vocab_size": 9000}),
+    "untied table": ("qwen3", {"vocab_size": 9000}),
+}
+
+
+def package_bytes(bundle):
+    return sum(file.stat().st_size for file in bundle.glob("*.mlpackage/**/*") if file.is_file())
+
+
+def write_blank(plan, source, folder):
+    """The planned checkpoint with no rounding done. No two scales are alike, or would be shared."""
+    shutil.copytree(source, folder)
+    (folder / "config.json").write_text(json.dumps(plan.config))
+    original, random = open_checkpoint(source).tensors, np.random.default_rng(0)
+    ((name, specs),) = plan.shards.items()
+    with (folder / name).open("wb") as file:
+        file.write(encode_header(specs, plan.metadata))
+        for spec in specs:
+            if stored := original.get(spec.name):
+                file.write(np.fromfile(stored.file, np.uint8, spec.nbytes, offset=stored.offset))
+            elif spec.dtype == "I32":
+                file.write(random.permutation(spec.numel).astype(np.int32))
+            elif spec.dtype == "F16":
+                file.write(random.uniform(0.01, 0.1, spec.numel).astype(np.float16))
+            else:
+                file.write(bytes(spec.nbytes))
+
+
+def rescale_everything(arch, peaks):
+    return [Scales(2.0 ** -(1 + n % 2), 2.0**-n, True) for n in range(2 * len(arch.layers))]
+
+
+def bound_and_size(case, folder):
+    family, own = CASES[case]
+    model = models.make_model(family, **LONG, **own)
+    if case == "large key bias":
+        model.model.layers[1].self_attn.k_proj.bias.data[0] = 100
+    checkpoint = open_checkpoint(models.save(model, folder / "m"))
+    recipe = Recipe("palette", bits=4)
+    skeleton = find_skeleton(checkpoint)
+    budget = Budget(checkpoint, skeleton, recipe, None, 2**30, None)
+    plan = budget.plan({part: (8, 6, 4, 3)[n % 4] for n, part in enumerate(budget.narrowest)})
+    write_blank(plan, folder / "m", folder / "q")
+    export(folder / "q", folder / "b", ExportOptions(verify=False, compile=False))
+    return package_size.package_bytes(checkpoint, skeleton, plan), package_bytes(folder / "b")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_bound_is_true_and_close(case, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "choose_scales", rescale_everything)
+    bound, size = bound_and_size(case, tmp_path)
+    assert size <= bound < size + 80_000
+
+
+@pytest.mark.parametrize(("family", "target"), [("gpt2", "gpu"), ("qwen3.5", "neural-engine")])
+def test_a_quantized_model_exports_within_its_budget_and_unchanged(family, target, tmp_path):
+    model = models.make_model(family)
+    model.get_input_embeddings().weight.data.clamp_(max=4)
+    source = models.save(model, tmp_path / "m")
+    recipe = Recipe("palette", target=target, samples=0)
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("".join(json.dumps({"input_ids": models.tokens(32, n)}) + "\n" for n in (1, 2)))
+    asked = {"calib": rows, "max_bytes": "1GB"}
+    limit = torchao_ckpt.plan_quantization(source, recipe, **asked).smallest_bytes + 20_000
+    asked["max_bytes"] = str(limit)
+    torchao_ckpt.quantize_checkpoint(source, tmp_path / "q", recipe, max_total_kl="none", **asked)
+    export(tmp_path / "q", tmp_path / "b", ExportOptions(verify=False, compile=False))
+    assert package_bytes(tmp_path / "b") <= limit
+
+    ids = models.tokens(40)
+    loaded = torchao_ckpt.load(tmp_path / "q", dtype=torch.float32)
+    found = calls.stateful(coreml_run.load(tmp_path / "b"), ids, [30, 1, 9])
+    assert models.kl(models.expected(loaded, ids), found).mean() < 2e-4
