@@ -58,7 +58,7 @@ def measure(model: Model, revision: Revision = None, as_json: Json = False) -> N
 @app.command(epilog=command.examples("ckpt-prune score ./model --calib calib.jsonl"))
 def score(
     model: Model,
-    calib: Annotated[str, _option("FILE", _CALIB)],
+    calib: Annotated[str | None, _option("FILE", f"{_CALIB} Default: the model's own.")] = None,
     device: Device = "cpu",
     dtype: Dtype = Precision.FLOAT32,
     revision: Revision = None,
@@ -85,7 +85,9 @@ def prune(
     drop_layers: Annotated[
         list[str] | None, _option("LIST", "Drop these layers, counted from 0: 3,7-9.")
     ] = None,
-    drop: Annotated[int | None, _option("N", "Drop the N least harmful; needs --calib.")] = None,
+    drop: Annotated[
+        int | None, _option("N", "Drop the N least harmful, on --calib or the model's own rows.")
+    ] = None,
     min_params: MinParams = None,
     max_params: MaxParams = None,
     calib: Annotated[str | None, _option("FILE", f"{_CALIB} Measures and repairs the cut.")] = None,
@@ -97,7 +99,7 @@ def prune(
     max_total_kl: MaxTotalKl = None,
     min_total_cosine: MinTotalCosine = None,
     no_verify: Annotated[
-        bool, typer.Option("--no-verify", help="With --calib: no reload, and no total.")
+        bool, typer.Option("--no-verify", help="With --calib or --drop: no reload, and no total.")
     ] = False,
     keep_vision: Annotated[
         bool, typer.Option("--keep-vision", help="Keep a multimodal model multimodal.")

@@ -107,7 +107,11 @@ def quantize(
     ] = None,
     calib: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Token rows (- for a pipe), an .npz file, or images."),
+        typer.Option(
+            metavar="FILE",
+            help="Token rows (- for a pipe), an .npz file, or images. "
+            "Default for a language model: its own rows.",
+        ),
     ] = None,
     evaluation: Annotated[
         str | None,

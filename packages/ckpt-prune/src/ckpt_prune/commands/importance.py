@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ckpt_prune.commands.pruning import open_prunable
-from ckpt_prune.scoring.calibration import count_tokens, usable_rows
+from ckpt_prune.scoring.calibration import count_tokens, own_rows, require_author, usable_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import read_rows
 from manifest_common.disk.files import StrPath
@@ -37,16 +37,18 @@ class Scores:
 
 def score(
     model: StrPath,
-    calib: StrPath,
+    calib: StrPath | None = None,
     *,
     revision: str | None = None,
     device: str = "cpu",
     dtype: str = "float32",
 ) -> Scores:
-    """Run the model on calibration rows and score its layers. Needs the `[score]` extra."""
+    """Run the model on `calib`, or else on its own rows, and score its layers. Needs `[score]`."""
     one_stdin(model, calib)
     anatomy = open_prunable(model, revision)
-    rows = usable_rows(anatomy, read_rows(calib))
+    if calib is None:
+        require_author(anatomy, "score")
+    rows = usable_rows(anatomy, own_rows(anatomy, device) if calib is None else read_rows(calib))
 
     from ckpt_prune.scoring.influence import boundary_distances
     from ckpt_prune.scoring.states import open_stack

@@ -24,10 +24,6 @@ class Options:
     verify: bool
 
     def __post_init__(self) -> None:
-        if self.calib is None and self.selection.drop is not None:
-            raise UsageError(
-                "--drop needs --calib to score the layers; or name them with --drop-layers"
-            )
         need_rows = {
             "--max-kl": self.max_kl is not None,
             "--no-repair": not self.repair,
@@ -35,7 +31,7 @@ class Options:
             "--device": self.device != "cpu" and not self._asks_for_total,
             "--dtype": self.dtype != "float32",
         }
-        if self.calib is None and (flag := next(filter(need_rows.get, need_rows), None)):
+        if not self.has_rows and (flag := next(filter(need_rows.get, need_rows), None)):
             raise UsageError(f"{flag} needs --calib: without it, the layers are only copied")
         if self._asks_for_total and not self.verify:
             raise UsageError(
@@ -46,13 +42,18 @@ class Options:
             raise UsageError(f"--max-kl must be at least 0, not {self.max_kl}")
 
     @property
+    def has_rows(self) -> bool:
+        """`--drop` cannot do without rows, so the model writes them if none are given."""
+        return self.calib is not None or self.selection.drop is not None
+
+    @property
     def _asks_for_total(self) -> bool:
         return self.data is not None or self.limits.named
 
     @property
     def measures_total(self) -> bool:
         """A cut by position runs a model only if it is given rows or a limit for the total."""
-        return self._asks_for_total or (self.calib is not None and self.verify)
+        return self._asks_for_total or (self.has_rows and self.verify)
 
     def require_apply(self, anatomy: Anatomy) -> None:
         name = anatomy.checkpoint.source.name

@@ -1,6 +1,6 @@
 """`prune`: decide, write, validate, measure, publish."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ckpt_prune.commands.options import Options
@@ -10,7 +10,7 @@ from ckpt_prune.copying.writer import write_checkpoint
 from ckpt_prune.cuts.candidates import Drop
 from ckpt_prune.cuts.cut_plan import Plan, make_plan, require_prunable
 from ckpt_prune.cuts.selection import Search, Selection, select
-from ckpt_prune.scoring.calibration import Split, split, usable_rows
+from ckpt_prune.scoring.calibration import Split, own_rows, require_author, split, usable_rows
 from ckpt_prune.structure.anatomy import Anatomy
 from ckpt_run.limits import Limit, TotalLimits
 from manifest_common.artifacts.inputs import one_stdin
@@ -49,6 +49,13 @@ class _Job:
     split: Split | None
     data: Rows | None
     asked: Options
+
+    def with_rows(self) -> "_Job":
+        """With the model's own rows, if it needs some and was given none. This is slow."""
+        if self.rows is not None or not self.asked.has_rows:
+            return self
+        rows = own_rows(self.anatomy, self.asked.device)
+        return replace(self, rows=rows, split=split(usable_rows(self.anatomy, rows), rows.name))
 
     def reader(self, checkpoint: Checkpoint) -> Reader:
         copied = [tensor.source for shard in self.draft.shards.values() for tensor in shard]
@@ -117,7 +124,7 @@ def plan(
         selection, calib, repair, keep_vision, size, device, dtype, data, max_kl, limits, verify
     )
     job = _prepare(model, revision, asked)
-    return job.decide()[0] if isinstance(job.wanted, Search) else job.draft
+    return job.with_rows().decide()[0] if isinstance(job.wanted, Search) else job.draft
 
 
 def prune(
@@ -148,14 +155,15 @@ def prune(
         selection, calib, repair, keep_vision, size, device, dtype, data, max_kl, limits, verify
     )
     job = _prepare(model, revision, asked)
-    checkpoint, given = job.anatomy.checkpoint, [rows for rows in (job.rows, job.data) if rows]
-    inputs = [*checkpoint.files, *(rows.path for rows in given)]
+    checkpoint = job.anatomy.checkpoint
+    inputs = [*checkpoint.files, *(rows.path for rows in (job.rows, job.data) if rows)]
     with Output(
         output, "checkpoint", force=force, inputs=inputs, folder=is_checkpoint_folder
     ) as out:
         out.require_space(job.draft.nbytes)
         if checkpoint.source.hub_id:
             checkpoint = open_checkpoint(checkpoint.source)
+        job = job.with_rows()
         reader = job.reader(checkpoint)
         described = in_background(reader.describe)
         total = job.total(described.result(), checkpoint) if asked.measures_total else None
@@ -189,7 +197,7 @@ def prune(
         checkpoint.require_unchanged()
         manifest = out.publish(
             "ckpt-prune",
-            inputs=[source, *(rows.source for rows in given)],
+            inputs=[source, *(rows.source for rows in (job.rows, job.data) if rows)],
             options=options,
             libraries=["torch", "transformers"] if outcome or measured else [],
             results=results,
@@ -208,7 +216,9 @@ def _prepare(model: StrPath, revision: str | None, asked: Options) -> _Job:
     anatomy = open_prunable(model, revision)
     anatomy.checkpoint.source.refuse_pickles()
     asked.require_apply(anatomy)
-    wanted = select(anatomy, asked.selection, rows is not None, keep_vision)
+    if rows is None and asked.has_rows:
+        require_author(anatomy, "--drop")
+    wanted = select(anatomy, asked.selection, asked.has_rows, keep_vision)
     example = wanted.example if isinstance(wanted, Search) else wanted
     draft = make_plan(anatomy, example, keep_vision, asked.shard_bytes)
     parts = None if rows is None else split(usable_rows(anatomy, rows), rows.name)

@@ -7,9 +7,9 @@ from functools import cache
 
 from ckpt_prune.structure import quantized
 from ckpt_prune.structure.anatomy import Anatomy
-from manifest_common import Row
+from manifest_common import Row, open_checkpoint
 from manifest_common.artifacts.rows import Rows
-from manifest_common.errors import ToolError, require_extra
+from manifest_common.errors import ToolError, UsageError, require_extra
 from manifest_common.model import facts
 from manifest_common.model.fingerprint import tokenizer_fingerprint
 from manifest_common.terminal import console
@@ -28,14 +28,38 @@ class Split:
     held_out: list[Row]
 
 
-def usable_rows(anatomy: Anatomy, rows: Rows) -> list[Row]:
-    """Return the distinct rows as this model takes them, or say why it cannot be scored."""
+def _require_scorable(anatomy: Anatomy) -> None:
     require_extra("ckpt-prune", "score", "scoring layers", "torch", "transformers")
     if method := quantized.method(anatomy.checkpoint):
         raise ToolError(
             f"{anatomy.checkpoint.source.name} is quantized with {method}, so it can only be cut "
-            "by position; to use --calib, prune the unquantized model, then quantize it"
+            "by position; to score it, prune the unquantized model, then quantize it"
         )
+
+
+def require_author(anatomy: Anatomy, step: str) -> None:
+    """Refuse a model that cannot write the rows that `step` was not given."""
+    if not anatomy.is_generative:
+        raise UsageError(
+            f"{step} needs --calib to score the layers of {anatomy.checkpoint.source.name}: "
+            "only a causal language model can write its own rows"
+        )
+    _require_scorable(anatomy)
+
+
+def own_rows(anatomy: Anatomy, device: str) -> Rows:
+    from ckpt_run import sample_rows
+    from ckpt_run.tokenizer.loading import NoTokenizer
+
+    try:
+        return sample_rows(open_checkpoint(anatomy.checkpoint.source), device=device)
+    except NoTokenizer as error:
+        raise UsageError(f"give --calib, since the model cannot write its rows: {error}") from None
+
+
+def usable_rows(anatomy: Anatomy, rows: Rows) -> list[Row]:
+    """Return the distinct rows as this model takes them, or say why it cannot be scored."""
+    _require_scorable(anatomy)
     if not anatomy.is_generative and not anatomy.config.get("architectures"):
         console.note("config.json names no `architectures`, so the model is judged as an encoder")
     fingerprint = tokenizer_fingerprint(anatomy.checkpoint.source.folder)

@@ -18,7 +18,8 @@ SUPPORTED = ("torchao", "fp8")
 _LINKS = ("alias_of", "tied_to")
 
 _TORCHAO_PART = re.compile(
-    r"(.+)\._(\w+?)_(qdata|scale_and_zero|per_tensor_scale|act_pre_scale|zero_point|scale)"
+    r"(.+)\._(\w+?)_(qdata|scale_and_zero|per_tensor_scale|act_pre_scale|zero_point|scale"
+    r"|columns|mixing|order|(?:qdata|scale|palette)[0-9]*)"  # a palette weight's, by tier
 )
 _FP8_SCALE = re.compile(r"(?:_scale_inv|\.(?:weight|input|activation)_scale)$")
 _DOTTED_NAME = re.compile(r"[\w.]+")

@@ -34,6 +34,21 @@ def open_original(source: Input, opened: Checkpoint | None) -> Checkpoint:
     return original
 
 
+def nearest_checkpoint(made: Input) -> Checkpoint:
+    """The last checkpoint on the way to a package that is still as it was then."""
+    reason = "it has no manifest that names a checkpoint"
+    while made.manifest and (
+        item := next((i for i in made.manifest.inputs if i.role == "model"), None)
+    ):
+        made = item
+        if not (item.manifest and item.manifest.kind != "checkpoint"):
+            try:
+                return _intact(item, "its checkpoint")
+            except ToolError as error:
+                reason = str(error)
+    raise ToolError(reason)
+
+
 def _intact(item: Input, what: str) -> Checkpoint:
     try:
         checkpoint = open_checkpoint(item.hub_id or item.path or "", item.revision)

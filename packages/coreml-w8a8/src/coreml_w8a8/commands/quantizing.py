@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ckpt_run.limits import Limit, TotalLimits
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
 from coreml_w8a8.commands.options import refuse_idle, require_effect, total_flags
+from coreml_w8a8.commands.own_rows import own_rows
 from coreml_w8a8.commands.totals import own_loss, package_total
 from coreml_w8a8.policy import Policy
 from coreml_w8a8.writing.artifacts import copy_bundle, require_suffix
@@ -57,14 +58,12 @@ def quantize(
     force: bool = False,
 ) -> Manifest:
     """Quantize `package`, save it at `output`, and compare the saved result with its source
-    and with the original model.
+    and with the original model. Without `calib`, a language model's checkpoint writes the rows.
 
     Raises `ToolError` for bad input, and `CheckFailed` if the result misses a limit of `policy`.
     """
     policy = policy or Policy()
     one_stdin(package, calib, evaluation)
-    if calib is None and policy.recipe != "weights-only":
-        raise UsageError("give --calib, or use --recipe weights-only, which needs no data")
     limits = TotalLimits.parse(max_total_kl, min_total_cosine)
     require_effect(policy, calib, evaluation, verify)
     if not verify:
@@ -91,8 +90,10 @@ def quantize(
             stack.enter_context(page)
         plan = _plan(original, policy, function, stack)
         out.require_space(plan.least_bytes)
-        calibration, held_out = _divide(plan, *given, verify)
         described, total = describe("model", path), None
+        if calib is None and policy.recipe != "weights-only":
+            given = own_rows(described, plan.source, device), given[1]
+        calibration, held_out = _divide(plan, *given, verify)
         if verify:
             data = _token_rows(given[1], held_out)
             fitted = [_token_rows(given[0], calibration)] if calibration else []
