@@ -94,9 +94,9 @@ def round_weight(weight: Tensor, scheme: Scheme) -> Parts:
 
 
 def require_finite_scales(name: str, parts: Parts) -> None:
-    """A NaN or an infinity in a weight always shows in its scales."""
-    scales = parts["scale"] if "scale" in parts else parts["scale_and_zero"]
-    if not scales.isfinite().all():
+    """A NaN or an infinity in a weight always shows in its scales or its palettes."""
+    scales = (part for kind, part in parts.items() if kind.startswith(("scale", "palette")))
+    if not all(part.isfinite().all() for part in scales):
         raise ToolError(
             f"{name} holds NaN, infinity or values too large to quantize; "
             "repair the checkpoint or --exclude that layer"

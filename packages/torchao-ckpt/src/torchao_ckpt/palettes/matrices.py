@@ -75,11 +75,8 @@ class Matrix:
                 values = self._stored.read(self._key).T[rows].contiguous()
             else:
                 values = self._stored.read(self._key, [rows])
-            if not values.abs().max() <= torch.finfo(torch.float16).max / _COLUMN_RANGE / 8:
-                raise ToolError(
-                    f"{self._key} holds NaN, infinity or values too large to quantize; "
-                    "repair the checkpoint or --exclude that layer"
-                )
+            if not values.isfinite().all():
+                raise ToolError(f"{self._key} holds NaN or infinity; repair the checkpoint")
             yield values.to(self._device, torch.float32)
 
     def _whitening(self, seed: int) -> Tensor:

@@ -34,8 +34,7 @@ def write_checkpoint(
     writer = ShardWriter(folder, plan.shards, plan.metadata)
 
     def put(name: str, parts: backend.Parts) -> None:
-        if name not in plan.palettes:
-            backend.require_finite_scales(name, parts)
+        backend.require_finite_scales(name, parts)
         for part, tensor in parts.items():
             writer.append(stored_name(name, part), tensor)
 
