@@ -126,3 +126,10 @@ def test_what_does_not_fit_is_refused(tmp_path, path):
         token_layout(other)
     with pytest.raises(PackageError, match="not a whole number"):
         token_layout(encoder(tmp_path / "odd.mlpackage", {metadata.PAD_ID: "None"}))
+
+
+@pytest.mark.parametrize("pad", [-1, VOCAB, 2**70])
+def test_a_pad_id_outside_the_table_is_not_used(path, pad):
+    encoder(path)
+    (path.parent / "metadata.json").write_text(f'{{"pad_token_id": {pad}}}')
+    np.testing.assert_allclose(run_row(Model(path.parent), [4]), TABLE[4])

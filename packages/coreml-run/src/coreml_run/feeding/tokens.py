@@ -195,13 +195,16 @@ def token_layout(package: PackageLike, function: str | None = None) -> TokenLayo
     if (side := package.metadata.get(metadata.TRUNCATION_SIDE) or "right") not in ("left", "right"):
         raise PackageError(f"{package.name} declares the unknown truncation side {side!r}")
     bundled_pad = package.bundle and package.bundle.metadata.get("pad_token_id")
+    pad = _number(package, metadata.PAD_ID) or bundled_pad
+    vocab_size = _number(package, metadata.VOCAB_SIZE) or table_rows
+    # Padding is masked, so any id does in place of one that the table lacks, such as -1.
+    usable = isinstance(pad, int) and 0 <= pad < min(vocab_size or _UNBOUNDED, _UNBOUNDED)
     return TokenLayout(
         interface,
         context,
         max_query=min(query, context, _number(package, metadata.MAX_QUERY) or query),
-        pad_id=_number(package, metadata.PAD_ID)
-        or (bundled_pad if isinstance(bundled_pad, int) else 0),
-        vocab_size=_number(package, metadata.VOCAB_SIZE) or table_rows,
+        pad_id=int(pad or 0) if usable else 0,
+        vocab_size=vocab_size,
         fingerprint=package.metadata.get(metadata.TOKENIZER) or None,
         output=output,
         truncation_side=side,
