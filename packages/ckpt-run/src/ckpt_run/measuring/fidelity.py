@@ -90,7 +90,8 @@ class Stream:
         pieces = []
         while count:
             if not len(self._rest):
-                self._rest = np.empty((0, 0))  # lets go of the last array before the next is made
+                # Let go of the last array before the next is made. A view would keep all of it.
+                pieces, self._rest = [piece.copy() for piece in pieces], np.empty((0, 0))
                 self._rest = next(self._arrays)
             pieces.append(self._rest[:count])
             self._rest, count = self._rest[count:], count - len(pieces[-1])
@@ -128,6 +129,7 @@ def compare_outputs(
                 raise ToolError("the reference computes NaN or infinity; its weights are damaged")
             if observe:
                 observe(number, start, a, b)
+            del a, b  # or their slabs would last while the next ones are made
         each_row.append(np.concatenate(values))
         tokens += len(row.input_ids)
     figures = logits.as_dict() if logits.count else {"cosine": vectors.mean}

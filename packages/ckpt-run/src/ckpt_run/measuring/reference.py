@@ -31,6 +31,7 @@ from manifest_common.model import facts
 from manifest_common.model.pooling import Pooling, read_pooling
 from manifest_common.terminal import console
 
+_BATCH_VALUES = 2**20  # a wide model takes fewer tokens at once, for the same memory
 _WORTH_A_READ = 256  # positions
 
 
@@ -139,7 +140,8 @@ class Reference:
         starts = [0, *accumulate(positions(row, self.task) for row in rows)]
         # A classifier with no pad token refuses more than one row at a time.
         alone = self.task == "classify" and getattr(self.model.config, "pad_token_id", None) is None
-        groups = group_rows(rows, 1 if alone else BATCH_TOKENS)
+        width = getattr(self.model.config.get_text_config(), "hidden_size", None) or 1
+        groups = group_rows(rows, 1 if alone else min(BATCH_TOKENS, _BATCH_VALUES // width))
         # Reading the weights again costs little beside a large batch.
         self.streamed.keep = self._small and starts[-1] < _WORTH_A_READ * len(groups)
         for group in console.track(groups, "Running the checkpoint"):

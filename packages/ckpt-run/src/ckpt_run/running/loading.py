@@ -4,6 +4,7 @@ A block is loaded on entry, and the one before it is freed. A large table is rea
 a call needs. Whatever is not loaded holds NaN, so that no use of it can go unnoticed.
 """
 
+import ctypes
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -113,7 +114,9 @@ class StreamedModel:
     def release(self) -> None:
         """Free the loaded blocks, unless `keep` is set."""
         while self._loaded and not self.keep:
-            self._blank(self._loaded.pop())
+            self._blank(path := self._loaded.pop())
+            if sum(p.nbytes for p in self.blocks[path].parameters()) > RESIDENT_BYTES // 8:
+                _trim_heap()
 
     def close(self) -> None:
         """Free every weight now: the model and this object refer to each other."""
@@ -183,6 +186,12 @@ class StreamedModel:
             rows = slice(start, start + step)
             logits[..., rows] = nn.functional.linear(x, self.stored.read(key, [rows]).to(x))
         return logits if head.bias is None else logits.add_(head.bias)
+
+
+def _trim_heap() -> None:
+    """glibc keeps the pages of a wide block's freed activations, and adds to them at each batch."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

@@ -28,13 +28,13 @@ def to_verify(arch: Architecture, signature: Signature, parameters: int, longest
     """A small model is held whole, and a large one a layer at a time. Logits come in slabs."""
     layer = 4 * arch.hidden * (3 * arch.mlp + 4 * arch.heads * arch.head_dim)
     whole = 4 * parameters
-    weights = 3 * whole if whole <= _HELD_WHOLE else 2 * layer
+    weights = 2 * whole if whole <= _HELD_WHOLE else 3 * layer // 2
     positions = signature.context if signature.interface == "logits" else longest
     one_call = 12 * positions * (2 * arch.mlp + arch.heads * positions)
     # Only the part of a state that a row reaches takes memory.
     states = 2 * signature.state_bytes(*signature.states) * longest // signature.context
-    slabs = 3 * 4 * SLAB_POSITIONS * arch.vocab
-    return to_export(arch, signature) + 450 * _MIB + weights + one_call + states + slabs
+    slabs = 2 * 4 * SLAB_POSITIONS * arch.vocab
+    return to_export(arch, signature) + 250 * _MIB + weights + one_call + states + slabs
 
 
 def available() -> int:

@@ -24,7 +24,7 @@ from manifest_common.terminal.console import warn
 from manifest_common.terminal.devices import require_device
 
 _MAX_PLANS = 16
-_SLAB_VALUES = 2**24
+_SLAB_VALUES = 2**23
 
 
 class Model:
