@@ -87,7 +87,7 @@ class Stream:
         self._arrays, self._rest = iter(arrays), np.empty((0, 0))
 
     def take(self, count: int) -> Array:
-        pieces = []
+        pieces: list[Array] = []
         while count:
             if not len(self._rest):
                 # Let go of the last array before the next is made. A view would keep all of it.
