@@ -8,6 +8,7 @@ import scipy.linalg
 import torch
 import transformers
 from ckpt_models import FAMILIES, save_tiny, save_tokenizer, tiny, token_ids
+from safetensors.torch import save_file
 from torchao_models import outputs, read_file, relative_error, run
 
 import torchao_ckpt
@@ -119,6 +120,21 @@ def test_sensitivities_predict_the_loss_of_a_small_error(family, tmp_path):
             weight -= error
             predicted = found[key].rows @ ((error @ found[key].hessian) * error).sum(1) / 2
             assert 0.6 < predicted / true < 1.6, key
+
+
+def test_a_tied_table_that_is_stored_twice_still_counts_as_the_head(tmp_path):
+    folder, key = save_tiny(tmp_path / "m"), "model.embed_tokens.weight"
+    rows = [Row(row, [1] * 12) for row in token_ids().tolist()]
+
+    def hessian():
+        streamed = StreamedModel(open_checkpoint(folder), keep=False)
+        return dict(sensitivity.measure(streamed, rows, [key], tmp_path, 0))[key].hessian
+
+    once = hessian()
+    tensors = {name: t.clone() for name, t in read_file(folder / "model.safetensors")[0].items()}
+    tensors["lm_head.weight"] = tensors[key].clone()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    torch.testing.assert_close(hessian(), once)
 
 
 def test_widths_go_where_they_save_most():

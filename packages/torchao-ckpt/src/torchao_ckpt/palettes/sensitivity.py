@@ -113,6 +113,8 @@ class _Tables:
         names = {module: f"{path}.weight" for path, module in streamed.model.named_modules()}
         ends = streamed.model.get_input_embeddings(), streamed.model.get_output_embeddings()
         self._table, self._head = (streamed.keys[names[module]] for module in ends)
+        if names[ends[1]] in streamed.skeleton.ties[names[ends[0]]]:
+            self._head = self._table  # some checkpoints store a tied weight under both names
         self._size, width = streamed.stored.shapes[self._head]
         step = max(1, _HEAD_ROWS // width)
         self._spans = [slice(start, start + step) for start in range(0, self._size, step)]
