@@ -9,9 +9,10 @@ from ckpt_models import roughen, save_tiny, tiny, token_ids, write_rows
 from torch.nn import functional
 
 import torchao_ckpt
-from ckpt_run import cli, compare_checkpoints
+from ckpt_run import Reference, cli, compare_checkpoints
+from ckpt_run.measuring.comparison import require_figures
 from ckpt_run.running.loading import StreamedModel
-from manifest_common import ToolError, open_checkpoint
+from manifest_common import ToolError, UsageError, open_checkpoint, read_rows
 
 ROWS = [row[: 7 + 19 * (i % 4)] for i, row in enumerate(token_ids(9, 64).tolist())]
 
@@ -113,3 +114,53 @@ def test_rows_past_the_positions_that_roberta_can_use_are_refused(rows, tmp_path
     )
     with pytest.raises(ToolError, match="62 positions"):
         compare_checkpoints(tmp_path / "m", tmp_path / "m", rows)
+
+
+def test_a_reranker_has_a_kl_and_a_regression_is_refused_one_at_once(rows, tmp_path):
+    model = roughen(transformers.BertForSequenceClassification(tiny("bert", num_labels=1).config))
+    chances = []
+    for name in "ab":
+        model.float().save_pretrained(tmp_path / name)
+        chances.append(torch.distributions.Bernoulli(logits=torch.stack(logits(model))))
+        model.classifier.bias.data += 2
+    expected = torch.distributions.kl_divergence(*chances).mean().item()
+    found = compare_checkpoints(tmp_path / "a", tmp_path / "b", rows)
+    assert (found.kl, found.cosine) == (pytest.approx(expected, rel=1e-3), 1)
+    model.config.problem_type = "regression"
+    with pytest.raises(UsageError, match="use --min-cosine"):
+        require_figures(model, 0.1, None)
+    model.save_pretrained(tmp_path / "c")
+    found = compare_checkpoints(tmp_path / "c", tmp_path / "a", rows)
+    assert found.kl is None and found.cosine < 0.9
+
+
+def save_embedder(folder, second):
+    save_tiny(folder, "bert")
+    modules = {"": "Transformer", "1_Pooling": second}
+    listed = [{"path": p, "type": f"sentence_transformers.models.{t}"} for p, t in modules.items()]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode": "cls"}')
+    return folder
+
+
+def test_a_candidate_with_no_modules_is_pooled_as_the_model_is(rows, tmp_path):
+    source, bare = save_embedder(tmp_path / "a", "Pooling"), save_tiny(tmp_path / "b", "bert")
+    assert compare_checkpoints(source, bare, rows).cosine == 1
+
+
+def test_modules_that_cannot_be_run_leave_the_mean_token_and_no_total(rows, tmp_path):
+    source, bare = save_embedder(tmp_path / "a", "Router"), save_tiny(tmp_path / "b", "bert")
+    found = torchao_ckpt.quantize_checkpoint(source, tmp_path / "q", eval_data=rows).results
+    assert "Router" in found["total"]["skipped"]
+    plain = torchao_ckpt.quantize_checkpoint(bare, tmp_path / "plain", eval_data=rows).results
+    assert found["fidelity"] == plain["fidelity"]
+
+
+@pytest.mark.parametrize(("change", "words"), [(-1, "fewer"), (1, "more")])
+def test_a_runtime_that_gives_other_positions_is_refused(change, words, rows, tmp_path):
+    def runtime(rows):
+        return (torch.zeros(len(row.input_ids) + change, 96).numpy() for row in rows)
+
+    with pytest.raises(ToolError, match=words):
+        Reference(open_checkpoint(save_tiny(tmp_path / "m"))).measure(read_rows(rows), runtime)

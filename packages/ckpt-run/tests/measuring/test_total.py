@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,10 +14,11 @@ import ckpt_prune
 import torchao_ckpt
 from ckpt_run import compare_checkpoints
 from ckpt_run.limits import TotalLimits
-from ckpt_run.measuring import cache
+from ckpt_run.measuring import cache, lineage
 from ckpt_run.measuring.reference import Reference
 from ckpt_run.measuring.texts import built_in_rows
-from manifest_common import CheckFailed, ToolError, UsageError, open_checkpoint
+from ckpt_run.measuring.total import Total
+from manifest_common import CheckFailed, ToolError, UsageError, open_checkpoint, read_rows
 
 INT4 = torchao_ckpt.Recipe("int4-weight-only", group_size=32)
 
@@ -175,3 +177,22 @@ def test_a_model_that_overflows_the_type_that_it_is_saved_in_fails(chain):
         torchao_ckpt.quantize_checkpoint("original", "half", dtype="float16", **options)
     with torch.no_grad():
         assert not torchao_ckpt.load("half.rejected")(token_ids()).logits.isfinite().all()
+
+
+def test_a_package_in_the_originals_folder_does_not_hide_it(chain):
+    (chain / "original/model.mlpackage").mkdir()
+    assert Total(open_checkpoint("cut").describe(), TotalLimits()).skipped is None
+
+
+def test_an_earlier_kl_is_not_set_against_a_cosine(chain):
+    cut = open_checkpoint("cut").describe()
+    cut = replace(cut, manifest=replace(cut.manifest, results={"total": {"kl": 0.4, "rows": "x"}}))
+    total = {"cosine": 0.9, "rows": "x"}
+    assert lineage.lost_most(cut, "convert", total, None, lambda _: 0.01) == "convert"
+
+
+def test_long_rows_are_cut_for_an_encoder_with_no_tokenizer(tmp_path):
+    source = open_checkpoint(save_tiny(tmp_path / "m", "bert")).describe()
+    data = read_rows(write_rows(tmp_path / "rows.jsonl", token_ids(2, 12)))
+    rows = Total(source, TotalLimits(), data=data, length=8).kinds["data"]
+    assert [row.input_ids for row in rows] == token_ids(2, 12)[:, :8].tolist()

@@ -34,7 +34,7 @@ from torchao_ckpt.selection.recipe import Recipe, Skip, summarize_skips
 
 app = typer.Typer(
     **command.app_settings(
-        "Quantize safetensors checkpoints with torchao, tensor by tensor.",
+        "Quantize safetensors checkpoints to palettes or torchao's types, without loading them.",
         "torchao-ckpt quantize MODEL -o int8",
     )
 )

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from ckpt_run.measuring.fidelity import Fidelity, worst_of
+from ckpt_run.measuring.fidelity import Fidelity, compare_outputs, require_limits_apply, worst_of
 from ckpt_run.measuring.texts import built_in_rows
 from ckpt_run.tokenizer.loading import NoTokenizer
 from manifest_common import Checkpoint, Row, ToolError, open_checkpoint, read_rows
@@ -12,7 +13,8 @@ from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import require_extra
 from manifest_common.model.fingerprint import tokenizer_fingerprint
-from manifest_common.model.pooling import Pooling
+from manifest_common.model.pooling import Pooling, read_pooling
+from manifest_common.terminal import console
 
 
 def compare_checkpoints(
@@ -30,13 +32,37 @@ def compare_checkpoints(
     return measure(open_checkpoint(model, revision), open_checkpoint(quantized), rows, device)
 
 
+def require_figures(model: Any, max_kl: float | None, min_cosine: float | None) -> None:
+    """Refuse, before the slow work, a limit on a figure that `measure` will not give."""
+    from ckpt_run.measuring.reference import task_of
+
+    task = task_of(model)
+    gives_kl = task != "embed" and not _is_regression(model)
+    require_limits_apply(gives_kl, task != "causal", max_kl, min_cosine)
+
+
+def _is_regression(model: Any) -> bool:
+    from ckpt_run.measuring.reference import task_of
+
+    return task_of(model) == "classify" and model.config.problem_type == "regression"
+
+
 def measure(
     reference: Checkpoint, candidate: Checkpoint, rows: Rows | None, device: object
 ) -> Fidelity:
     from ckpt_run.measuring.reference import Reference
     from ckpt_run.running.batches import require_rows_fit
 
-    theirs = Reference(reference, device)
+    try:
+        pooling, refusal = read_pooling(reference.source), None
+    except ToolError as error:
+        pooling, refusal = Pooling(), error
+    shared = pooling if refusal or not candidate.source.modules else None
+    theirs = Reference(reference, device, pooling=shared)
+    if refusal and theirs.task == "embed":
+        console.note(f"the cosine is that of the mean token, without the modules: {refusal}")
+    elif shared and theirs.task == "embed":
+        console.note(f"{candidate.source.name} has no modules.json, so it is pooled as MODEL is")
     ours = theirs.counterpart(candidate)
     if len({tokenizer_fingerprint(c.source.folder) for c in (reference, candidate)} - {None}) > 1:
         raise ToolError(
@@ -45,9 +71,12 @@ def measure(
         )
 
     def on(rows: Sequence[Row]) -> Fidelity:
-        found = theirs.measure(rows, ours.outputs)
-        if theirs.task in ("causal", "embed") or theirs.gives_scores:
-            return found
+        if theirs.task in ("causal", "embed") or _is_regression(theirs.model):
+            return theirs.measure(rows, ours.outputs)
+        if theirs.gives_scores:  # a lone logit, as a reranker's
+            found = compare_outputs(rows, "classify", theirs.outputs(rows), ours.outputs(rows))
+        else:
+            found = theirs.measure(rows, ours.outputs)
         under = Reference(reference, device, "embed", Pooling())
         return replace(
             found, cosine=under.measure(rows, under.counterpart(candidate).outputs).cosine

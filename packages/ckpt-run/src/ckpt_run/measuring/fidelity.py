@@ -92,10 +92,18 @@ class Stream:
             if not len(self._rest):
                 # Let go of the last array before the next is made. A view would keep all of it.
                 pieces, self._rest = [piece.copy() for piece in pieces], np.empty((0, 0))
-                self._rest = next(self._arrays)
+                if (following := next(self._arrays, None)) is None:
+                    raise ToolError("a model gave fewer outputs than the rows call for")
+                self._rest = following
+                del following
             pieces.append(self._rest[:count])
             self._rest, count = self._rest[count:], count - len(pieces[-1])
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def require_spent(self) -> None:
+        """Outputs for padding would have been matched with the next row's."""
+        if len(self._rest) or any(map(len, self._arrays)):
+            raise ToolError("a model gave more outputs than the rows call for; leave out padding")
 
 
 def positions(row: Row, task: Task) -> int:
@@ -132,6 +140,7 @@ def compare_outputs(
             del a, b  # or their slabs would last while the next ones are made
         each_row.append(np.concatenate(values))
         tokens += len(row.input_ids)
+    ours.require_spent()
     figures = logits.as_dict() if logits.count else {"cosine": vectors.mean}
     # Five significant digits: the rest changes with the order of summation.
     rounded: dict[str, Any] = {name: float(f"{value:.5g}") for name, value in figures.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ckpt_run.format.records import quantized_weights
@@ -23,15 +24,19 @@ def open_original(source: Input, opened: Checkpoint | None) -> Checkpoint:
         )
     if origin is source and opened is not None:
         original = opened
-    elif origin.path and (
-        origin.path.suffix == ".mlpackage" or any(origin.path.glob("*.mlpackage"))
-    ):
+    elif origin.path and _is_core_ml(origin.path):
         raise ToolError(f"{name} has no manifest that names its original")
     else:
         original = _intact(origin, "the original")
     if quantized_weights(original):
         raise ToolError(f"{name} is quantized, and has no manifest that names its original")
     return original
+
+
+def _is_core_ml(path: Path) -> bool:
+    """A package or a bundle. A checkpoint's folder may hold a package too."""
+    bundle = any(path.glob("*.mlpackage")) and not any(path.glob("*.safetensors"))
+    return bundle or path.suffix == ".mlpackage"
 
 
 def nearest_checkpoint(made: Input) -> Checkpoint:
@@ -113,7 +118,8 @@ def lost_most(
     item: Input | None = source
     while item and (made := item.manifest):
         recorded = made.results.get("total")
-        recorded = recorded if isinstance(recorded, dict) else {}
+        if not isinstance(recorded, dict) or ("kl" in recorded) != ("kl" in total):
+            recorded = {}  # a KL cannot be set against a cosine
         loss = loss_of(recorded)
         if made.kind == "checkpoint" and recorded.get("rows") != total["rows"]:
             with suppress(ToolError):

@@ -150,10 +150,13 @@ def _fitted(rows: Rows, original: Checkpoint, length: int | None, causal: bool) 
     limit = min(filter(None, (length, facts.positions(config))), default=None)
     if limit is None or all(sum(row.attention_mask) <= limit for row in rows):
         return rows
-    tokenizer = None if causal else ModelTokenizer(original.source)
+    try:
+        tokenizer = None if causal else ModelTokenizer(original.source)
+    except NoTokenizer:
+        tokenizer = None
     fitted = []
     for row in map(Row.unpadded, rows):
-        ids, types = row.input_ids[:limit], None
+        ids, types = row.input_ids[:limit], row.token_type_ids and row.token_type_ids[:limit]
         if tokenizer:
             ids, types = tokenizer.cut(row.input_ids, limit, row.token_type_ids)
         fitted.append(Row(ids, [1] * len(ids), types))

@@ -84,7 +84,7 @@ def quantize_checkpoint(
     ) as out:
         # Hashing the source takes about as long as the imports below.
         source = in_background(checkpoint.describe)
-        from ckpt_run.measuring import fidelity, reference
+        from ckpt_run.measuring import comparison
         from ckpt_run.measuring.total import Total
         from torchao_ckpt.commands import verification
         from torchao_ckpt.streaming import writing
@@ -93,8 +93,7 @@ def quantize_checkpoint(
         job = prepare(checkpoint, recipe, both, dtype, device, shard_bytes, budget)
         plan, target = job.plan, job.device
         if job.skeleton:
-            task = reference.task_of(job.skeleton.model)
-            fidelity.require_limits_apply(task != "embed", task != "causal", max_kl, min_cosine)
+            comparison.require_figures(job.skeleton.model, max_kl, min_cosine)
         out.require_space(plan.bytes)
         total = None
         if all_rows or limits.named or job.budget:

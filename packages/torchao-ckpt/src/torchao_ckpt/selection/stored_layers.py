@@ -11,7 +11,7 @@ from torchao_ckpt.selection.layers import FUSED_EXPERTS, Layer, Role, layers_of_
 
 
 def _loads_quantized(skeleton: Skeleton, key: str) -> bool:
-    """Whether the parts of this weight would reach the same module as the weight itskeleton."""
+    """Whether the parts of this weight would reach the same module as the weight itself."""
     whole, part = skeleton.renamed(key), skeleton.renamed(stored_name(key, "qdata"))
     return not skeleton.rearranges(key) and part == stored_name(whole, "qdata")
 

@@ -73,7 +73,7 @@ class Budget:
 
     def choose(self, losses: Losses | None = None) -> dict[Part, int]:
         """The widths that lose least. Without `losses`, every weight is taken to matter alike."""
-        if self.limit is None or self._arguments[2].bits:
+        if self.limit is None:
             return dict(self.narrowest)
         options = {
             part: {
