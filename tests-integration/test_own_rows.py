@@ -21,7 +21,6 @@ MINMAX = coreml_w8a8.Policy(recipe="minmax")
 @pytest.fixture
 def model(tmp_path):
     made = models.make_model(num_hidden_layers=3, max_position_embeddings=24, vocab_size=1610)
-    made.get_input_embeddings().weight.data.clamp_(max=4)
     for projection in (made.model.layers[1].self_attn.o_proj, made.model.layers[1].mlp.down_proj):
         projection.weight.data *= 0.01  # the layer to drop
     return models.save(made, tmp_path / "m")

@@ -85,7 +85,6 @@ def test_the_bound_is_true_and_close(case, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("family", "target"), [("gpt2", "gpu"), ("qwen3.5", "neural-engine")])
 def test_a_quantized_model_exports_within_its_budget_and_unchanged(family, target, tmp_path):
     model = models.make_model(family)
-    model.get_input_embeddings().weight.data.clamp_(max=4)
     source = models.save(model, tmp_path / "m")
     recipe = Recipe("palette", target=target, samples=0)
     rows = tmp_path / "rows.jsonl"

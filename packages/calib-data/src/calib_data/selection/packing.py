@@ -108,7 +108,7 @@ def _separator(tokenizer: ModelTokenizer, text: str | None) -> list[int]:
         end = tokenizer.token_id("eos")
         found = tokenizer.single.specials[-1][:1] if end is None else [end]
     else:
-        found = tokenizer.backend.encode(text, add_special_tokens=False).ids
+        found = tokenizer.encode(text)
     if not found:
         raise ToolError(
             f"this tokenizer has no token for --separator {text!r}; choose another or leave it out"

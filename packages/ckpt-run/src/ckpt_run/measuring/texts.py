@@ -34,17 +34,13 @@ def built_in_rows(checkpoint: Checkpoint, causal: bool, length: int | None) -> d
     return {kind: [Row(ids, [1] * len(ids)) for ids in rows] for kind, rows in kinds.items()}
 
 
-def _encode(tokenizer: ModelTokenizer, text: str) -> list[int]:
-    return list(tokenizer.backend.encode(text, add_special_tokens=False).ids)
-
-
 def _windows(
     tokenizer: ModelTokenizer, passages: Iterable[str], size: int, tokens: int
 ) -> Iterator[list[int]]:
     """The start of each passage, then what follows in each, until there are enough tokens."""
     before, after = tokenizer.single.specials
     step = max(1, size - len(before) - len(after))
-    encoded = [_encode(tokenizer, passage) for passage in passages]
+    encoded = [tokenizer.encode(passage) for passage in passages]
     pieces = ([ids[at : at + step] for at in range(0, len(ids), step)] for ids in encoded)
     for piece in filter(None, chain(*zip_longest(*pieces))):
         if tokens > 0:
@@ -63,7 +59,7 @@ def _chats(tokenizer: ModelTokenizer, chats: list[list[str]], size: int) -> Iter
         except RejectedChat:  # a template for another job, such as ranking
             return
         # A long system prompt must not crowd the conversation out.
-        opening = len(_encode(tokenizer, text.partition(turns[0])[0])) if turns[0] in text else 0
-        ids = _encode(tokenizer, text)
+        opening = len(tokenizer.encode(text.partition(turns[0])[0])) if turns[0] in text else 0
+        ids = tokenizer.encode(text)
         skipped = max(0, opening - size // 2)
         yield (ids[:1] + ids[1 + skipped :])[:size]

@@ -85,14 +85,10 @@ def read_markers(tokenizer: ModelTokenizer, length: int) -> Markers | None:
         return None
     if (len(first), len(later)) != (2, 4):
         return None
-    opening, to_answer, to_question = (_encode(tokenizer, text) for text in (*first, later[2]))
+    opening, to_answer, to_question = (tokenizer.encode(text) for text in (*first, later[2]))
     # A long system prompt must not crowd the conversation out.
     opening = opening[:1] + opening[1:][-(length // 3) :]
     return Markers(opening, to_answer, to_question) if opening else None
-
-
-def _encode(tokenizer: ModelTokenizer, text: str) -> list[int]:
-    return list(tokenizer.backend.encode(text, add_special_tokens=False).ids)
 
 
 def make_scripts(
@@ -112,7 +108,7 @@ def make_scripts(
             scripts.append(Chat(markers, stops))
             continue
         # Most vocabularies list their commonest tokens first.
-        start = _encode(tokenizer, openings.pop()) if openings else []
+        start = tokenizer.encode(openings.pop()) if openings else []
         start = start or [chance.choice(words[: max(len(words) // 8, 64)])]
         scripts.append(Script([*tokenizer.single.specials[0], *start], chance, words))
     return scripts

@@ -185,7 +185,7 @@ class ModelTokenizer:
         """The token with which the chat template closes an answer."""
         template, added = load_template(self), self.backend.get_added_tokens_decoder()
         for ending in template.turn_endings() if template else ():
-            ids = self.backend.encode(ending, add_special_tokens=False).ids
+            ids = self.encode(ending)
             marks = [
                 i for i in ids if i in added and added[i].content.strip() and i != self.unknown_id
             ]
@@ -238,6 +238,10 @@ class ModelTokenizer:
         if self.unknown_id is not None and self.unknown_id != self.token_id("eos"):
             table[self.unknown_id] = False
         return table
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text, with no special tokens added."""
+        return list(self.backend.encode(text, add_special_tokens=False).ids)
 
     def decode(self, ids: list[int]) -> str:
         text: str = self.backend.decode(ids, skip_special_tokens=False)

@@ -146,7 +146,7 @@ def encode_prompt(
     messages = [{"role": "system", "content": system}] if system is not None else []
     messages.append({"role": "user", "content": prompt})
     text = template.text(messages, add_generation_prompt=True, today=True)
-    return list(tokenizer.backend.encode(text, add_special_tokens=False).ids)  # it has its own BOS
+    return tokenizer.encode(text)  # it has its own BOS
 
 
 def _continue(
