@@ -27,6 +27,8 @@ _EXCHANGES = (
     ("prompt", "response"),
     ("question", "answer"),
     ("question", "response"),
+    ("query", "response"),
+    ("inputs", "targets"),
 )
 KNOWN_COLUMNS = frozenset(("input_ids", *CHATS, *_TEXTS, *(p[0] for p in _PAIRS + _EXCHANGES)))
 
@@ -39,13 +41,15 @@ ANSWERS = (
 )  # fmt: skip
 # These hold text in one data set, and a label or a data set's name in the next.
 _DOUBTFUL = ("source", "src", "target", "tgt")
+_CHAT_PARTS = ("tools", "history")
 _MORE_TEXTS = frozenset((
     *_TEXTS, *HEADINGS, *ASKS, *ANSWERS, *_DOUBTFUL, *(n for pair in _PAIRS for n in pair),
     "passage", "passages", "context", "contexts", "paragraph", "abstract", "evidence", "review",
     "message", "description", "caption", "story", "positive", "negative", "negatives", "pos", "neg",
-    "choices", "options", "endings", "documents",
+    "choices", "options", "endings", "documents", *_CHAT_PARTS,
 ))  # fmt: skip
 _NUMBERED = re.compile(r"(text|sentence|sent|question|answer|option|choice|ending)[ _]?[\dabcd]")
+_OPTIONS = ("abcde", ("opa", "opb", "opc", "opd"))  # of a multiple-choice question
 _CANDIDATE = re.compile(r"(chosen|rejected)(_response)?|response_?(chosen|rejected|[\dabjk])")
 # A column whose name ends in one of these words describes a record, and is no part of its text.
 _ABOUT = frozenset((
@@ -96,7 +100,7 @@ class Layouts:
 
     def __init__(self, head: Sequence[Any], labels: Collection[str]) -> None:
         self._head = [{fold(k): v for k, v in r.items()} for r in head if isinstance(r, Mapping)]
-        self._labels = {*map(fold, labels), "tools", "history"}
+        self._labels = set(map(fold, labels))
         self._known: dict[tuple[str, ...], Layout | None] = {}
 
     def of(self, row: Mapping[str, Any], used: tuple[str, ...]) -> Layout | None:
@@ -121,11 +125,14 @@ class Layouts:
             asks = (*CHATS, *ASKS, *_TEXTS, "context")
             kind, names = "preference", (next((n for n in asks if n in used), ""), *candidates)
         beside = [n for n, p in others.items() if n not in names and _is_text(n, p)]
+        for options in _OPTIONS:
+            if names and set(options[:3]) <= set(used):
+                beside += [name for name in options if name in others and _varies(others[name])]
         doubtful = [name for name in others if name in _DOUBTFUL]
         if len(doubtful) == 2 and all(others[n].prose and not others[n].repeated for n in doubtful):
             beside = [name for name in others if name in (*beside, *doubtful)]
         if kind == "chat":  # an exported chat's title is no part of it
-            beside = [name for name in beside if name not in HEADINGS]
+            beside = [name for name in beside if name in SYSTEMS or name not in HEADINGS]
         if not names:
             names = tuple(beside[:1]) or self._guess(row, profiles)
             beside = beside[1:]

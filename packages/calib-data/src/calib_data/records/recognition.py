@@ -169,6 +169,8 @@ class Parser:
         chat = chats.normalise(turns, system=system, tools=row.get("tools"))
         said, whole = chats.spoken(chat), row.get("text")
         for name in beside:
+            if name == "tools":
+                continue
             text = _cell_text(row[name])
             # A `text` beside a chat is usually the same chat, as some template writes it.
             if name == "text" and (any(s in text for s in said) or layouts.count_words(text) < 4):
@@ -240,6 +242,7 @@ class Parser:
             texts = map(self._string, (row.get(ask), *more))
             if asked := "\n\n".join(filter(None, texts)):
                 prompt = [*chats.history(row.get("history")), {"role": "user", "content": asked}]
+                beside = [name for name in beside if name != "history"]
             elif plain and not beside:  # such as a whole transcript
                 return self._text(columns.as_text(row[reply]))
             beside = [name for name in beside if name not in ("input", "context")]
