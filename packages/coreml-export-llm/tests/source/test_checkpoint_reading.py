@@ -140,9 +140,9 @@ def test_a_stored_copy_of_a_tied_head_is_dropped_only_if_equal(run, editable, fa
     assert results["matrices"] == {"fp16": matrices}
 
 
-def test_tensors_that_the_config_leaves_out_get_a_warning(run, editable):
+def test_tensors_that_the_config_leaves_out_are_refused(run, editable):
     models.edit_config(editable, num_hidden_layers=1)
-    assert "warning: 9 stored tensors" in run("export", editable, "-o", "b", *QUICK).err
+    run("export", editable, "-o", "b", *QUICK).refused("model.layers.1.")
 
 
 @pytest.mark.parametrize(

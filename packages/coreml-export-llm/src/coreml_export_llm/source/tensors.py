@@ -236,19 +236,10 @@ class Tensors:
         matrices = (*self.matrices.values(), *self._copies)
         used = {name for m in matrices for name in m.stored_names()} | self.arrays.keys()
         unused = sorted(n for n in self._stored if n not in used and not _UNNEEDED.search(n))
-        layer = re.compile(
-            rf"{re.escape(self.prefix + self._arch.family.names.layers)}\.(\d{{1,9}})\."
-        )
-        depth = len(self._arch.layers)
-        if extra := [n for n in unused if not ((at := layer.match(n)) and int(at[1]) >= depth)]:
-            raise ToolError(
-                f"{self._source} holds {some(extra)}, for which config.json has no place, so the "
-                "package would lack that; correct the config, or save the model without it"
-            )
         if unused:
-            console.warn(
-                f"{len(unused)} stored tensors, such as {unused[0]}, are past the {depth} layers "
-                "of config.json; like transformers, export leaves them out"
+            raise ToolError(
+                f"{self._source} holds {some(unused)}, for which config.json has no place, so the "
+                "package would lack that; correct the config, or save the model without it"
             )
 
 
