@@ -100,6 +100,7 @@ def test_heads_and_labels_are_passed_on_and_copies_of_the_model_are_not(model):
     beside = {"value_config.json", "head/config.json", "labels.txt", "id2label.json", "probe.npz"}
     add(model, *beside, "value.pt", "train_labels.csv", "calib.npz", INDEX)
     add(model, "pytorch_model.bin", "consolidated.safetensors", "model-00001-of-00002.safetensors")
+    add(model, "pytorch_model_fsdp.bin", "optimizer.bin", "rust_model.ot", "onnx/model.onnx")
     add(model, "training_args.bin", "optimizer.pt", "rng_state_0.pth", "step-9/model.safetensors")
     assert passed_on(model) == heads | beside | {"encoder_and_head.safetensors"}
     with pytest.raises(ToolError, match=r"encoder_and_head\.safetensors may hold a trained head"):

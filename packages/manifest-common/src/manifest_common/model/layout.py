@@ -69,7 +69,7 @@ _HEAD_ELSEWHERE = re.compile(
 # The model itself in another format or precision, and a trainer's state.
 _NO_HEAD = re.compile(
     r"(model|consolidated)(\.(b?fp?\d+|\d+))?\.safetensors|consolidated\.[\d.]*pth?"
-    r"|pytorch_model(\.b?fp?\d+)?\.bin|(openvino|ggml).*|.*tokenizer.*|.*_args\.\w+"
+    r"|pytorch_model(\.b?fp?\d+|_fsdp(_\d+)?)?\.bin|(openvino|ggml).*|.*tokenizer.*|.*_args\.\w+"
     r"|(optimizer|scheduler|scaler|sampler|rng_state|random_states|trainer_state).*"
 )
 
