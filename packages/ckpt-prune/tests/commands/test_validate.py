@@ -5,6 +5,8 @@ import json
 import pytest
 from prune_files import LLAMA, llama_shapes, run, write_checkpoint
 
+from ckpt_prune import validate
+
 
 def prefixed(prefix):
     return {prefix + name: shape for name, shape in llama_shapes().items()}
@@ -60,6 +62,15 @@ def test_config_against_tensors(config, shapes, message, tmp_path, capsys):
     model = write_checkpoint(tmp_path / "in", LLAMA | config, shapes)
     assert message in run(capsys, "validate", model).error()
     assert message in run(capsys, "prune", model, "--layers", 2, "-o", tmp_path / "out").error()
+
+
+@pytest.mark.parametrize(("family", "head"), [("rwkv", "head"), ("git", "output")])
+def test_a_head_under_a_name_of_its_family(family, head, tmp_path):
+    config = LLAMA | {"model_type": family}
+    shapes = without("lm_head")
+    assert not validate(write_checkpoint(tmp_path / "lacks", config, shapes)).valid
+    shapes[f"{head}.weight"] = (50, 8)
+    assert validate(write_checkpoint(tmp_path / "has", config, shapes)).valid
 
 
 def rewrite_header(shard, change):

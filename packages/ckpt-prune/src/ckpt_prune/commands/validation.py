@@ -132,10 +132,15 @@ def _prefixes(anatomy: Anatomy) -> Iterator[str]:
 
 def _tables(anatomy: Anatomy) -> Iterator[str]:
     table, head = anatomy.token_table, anatomy.output_table
-    if anatomy.is_generative and head is None and not anatomy.is_tied:
-        yield "the head is not tied to the embeddings (tie_word_embeddings), and lm_head is missing"
     architecture = (anatomy.config.get("architectures") or [""])[0]
     beside = [p for p in anatomy.tensors if p.part in (Part.HEAD, Part.OTHER)]
+    # Some families have their own name for it, such as RWKV's `head` and GIT's `output`.
+    vocabulary = size_of(anatomy.text_config, "vocab_size")
+    renamed = anatomy.family not in shapes.KNOWN_FAMILIES and any(
+        shapes.fits(p.shape or (), (vocabulary, None)) for p in beside
+    )
+    if anatomy.is_generative and head is None and not (anatomy.is_tied or renamed):
+        yield "the head is not tied to the embeddings (tie_word_embeddings), and lm_head is missing"
     trained = any(p is not head and "pooler." not in p.name for p in beside)
     if architecture.endswith(("Classification", "QuestionAnswering")) and not trained:
         yield f"the head of {architecture} is missing"
