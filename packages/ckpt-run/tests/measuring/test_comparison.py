@@ -8,6 +8,7 @@ import transformers
 from ckpt_models import roughen, save_tiny, tiny, token_ids, write_rows
 from torch.nn import functional
 
+import ckpt_prune
 import torchao_ckpt
 from ckpt_run import Reference, cli, compare_checkpoints
 from ckpt_run.measuring.comparison import require_figures
@@ -127,21 +128,47 @@ def test_a_reranker_has_a_kl_and_a_regression_is_refused_one_at_once(rows, tmp_p
     found = compare_checkpoints(tmp_path / "a", tmp_path / "b", rows)
     assert (found.kl, found.cosine) == (pytest.approx(expected, rel=1e-3), 1)
     model.config.problem_type = "regression"
-    with pytest.raises(UsageError, match="use --min-cosine"):
-        require_figures(model, 0.1, None)
     model.save_pretrained(tmp_path / "c")
+    with pytest.raises(UsageError, match="use --min-cosine"):
+        require_figures(open_checkpoint(tmp_path / "c"), model, 0.1, None)
     found = compare_checkpoints(tmp_path / "c", tmp_path / "a", rows)
     assert found.kl is None and found.cosine < 0.9
 
 
 def save_embedder(folder, second):
-    save_tiny(folder, "bert")
+    return add_modules(save_tiny(folder, "bert"), second)
+
+
+def add_modules(folder, second="Pooling", mode="cls"):
     modules = {"": "Transformer", "1_Pooling": second}
     listed = [{"path": p, "type": f"sentence_transformers.models.{t}"} for p, t in modules.items()]
     (folder / "modules.json").write_text(json.dumps(listed))
     (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling/config.json").write_text('{"pooling_mode": "cls"}')
+    (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": mode}))
     return folder
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_embedder_that_names_a_causal_class_is_judged_by_its_embeddings(tied, rows, tmp_path):
+    source, cut = tmp_path / "a", tmp_path / "cut"
+    model = tiny("llama", tie_word_embeddings=tied).float()
+    model.model.save_pretrained(source)
+    model.config.architectures = ["LlamaForCausalLM"]
+    model.config.save_pretrained(source)
+    add_modules(source, mode="lasttoken")
+    first = ckpt_prune.Selection(layers=1)
+    found = ckpt_prune.prune(source, cut, first, data=rows, min_total_cosine="none").results
+    with torch.no_grad():
+        a, b = (
+            torch.stack([side(torch.tensor([row]))[0][0, -1] for row in ROWS])
+            for side in (model.model, transformers.AutoModel.from_pretrained(cut))
+        )
+    expected = functional.cosine_similarity(a, b).mean().item()
+    assert found["total"]["cosine"] == pytest.approx(expected, abs=1e-4)
+    found = torchao_ckpt.quantize_checkpoint(
+        source, tmp_path / "q", eval_data=rows, min_cosine=0.99
+    ).results
+    assert 0.99 < found["total"]["cosine"] <= 1
 
 
 def test_a_candidate_with_no_modules_is_pooled_as_the_model_is(rows, tmp_path):

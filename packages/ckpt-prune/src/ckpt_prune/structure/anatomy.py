@@ -148,7 +148,7 @@ class Anatomy:
     def is_generative(self) -> bool:
         """Whether the model predicts the next token."""
         if architectures := self.config.get("architectures"):
-            return bool(architectures[0].endswith(_GENERATIVE))
+            return architectures[0].endswith(_GENERATIVE) and not self.checkpoint.is_pooled_decoder
         if self.output_table is not None:
             return "cls." not in self.output_table.name
         return self.is_tied and _DECODERS.match(self.family) is not None

@@ -32,11 +32,13 @@ def compare_checkpoints(
     return measure(open_checkpoint(model, revision), open_checkpoint(quantized), rows, device)
 
 
-def require_figures(model: Any, max_kl: float | None, min_cosine: float | None) -> None:
+def require_figures(
+    checkpoint: Checkpoint, model: Any, max_kl: float | None, min_cosine: float | None
+) -> None:
     """Refuse, before the slow work, a limit on a figure that `measure` will not give."""
     from ckpt_run.measuring.reference import task_of
 
-    task = task_of(model)
+    task = "embed" if checkpoint.is_pooled_decoder else task_of(model)
     gives_kl = task != "embed" and not _is_regression(model)
     require_limits_apply(gives_kl, task != "causal", max_kl, min_cosine)
 

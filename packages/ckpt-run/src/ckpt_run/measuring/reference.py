@@ -71,6 +71,7 @@ class Reference:
         pooling: Pooling | None = None,
     ) -> None:
         self.checkpoint = checkpoint
+        task = task or ("embed" if checkpoint.is_pooled_decoder else None)
         self.streamed = StreamedModel(
             checkpoint, device, task="embed" if task == "hidden" else task
         )

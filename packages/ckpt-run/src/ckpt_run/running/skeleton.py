@@ -123,7 +123,8 @@ class Skeleton:
             ) from error
         # Embedders are often saved without a head, and name the pretrained class or their own.
         guessed = model_class.__name__ not in (config.architectures or ())
-        headless = guessed and skeleton.model.can_generate() and not skeleton.has_tied_head
+        unsure = guessed or checkpoint.is_pooled_decoder
+        headless = unsure and skeleton.model.can_generate() and not skeleton.has_tied_head
         if not task and (headless or model_class.__name__.endswith(("MaskedLM", "PreTraining"))):
             names = filter(None, map(skeleton.target, checkpoint.tensors))
             if all(name.startswith(f"{skeleton.model.base_model_prefix}.") for name in names):

@@ -41,6 +41,16 @@ class Checkpoint:
         """Every file of the checkpoint: what to protect as `Output(inputs=...)`."""
         return [self.source.folder / name for name in self._names()]
 
+    @property
+    def is_pooled_decoder(self) -> bool:
+        """Whether it is an embedder that still names the language model it was tuned from."""
+        named = ((self.config or {}).get("architectures") or [""])[0]
+        return (
+            named.endswith(("ForCausalLM", "LMHeadModel"))
+            and any(module["type"].endswith(".Pooling") for module in self.source.modules)
+            and not any(name.startswith(("lm_head.", "embed_out.")) for name in self.tensors)
+        )
+
     def _names(self) -> list[str]:
         return [*self.headers, *self.source.side_files(), *([self.index] if self.index else [])]
 

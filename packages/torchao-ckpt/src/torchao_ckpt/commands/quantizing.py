@@ -93,7 +93,7 @@ def quantize_checkpoint(
         job = prepare(checkpoint, recipe, both, dtype, device, shard_bytes, budget)
         plan, target = job.plan, job.device
         if job.skeleton:
-            comparison.require_figures(job.skeleton.model, max_kl, min_cosine)
+            comparison.require_figures(checkpoint, job.skeleton.model, max_kl, min_cosine)
         out.require_space(plan.bytes)
         total = None
         if all_rows or limits.named or job.budget:
