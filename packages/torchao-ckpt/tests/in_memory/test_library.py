@@ -12,6 +12,7 @@ from torch import nn
 from torchao import quantization as ao
 from torchao_models import (
     ALL_TYPES,
+    EIGHT_BIT,
     SPEECH_CORE,
     Speech,
     from_pretrained,
@@ -206,7 +207,7 @@ def test_each_fault_has_its_own_error(damage, error, words, tmp_path):
         torchao_ckpt.load(tmp_path / "bad.safetensors", Speech())
 
 
-@pytest.mark.parametrize("kind", [t.long_name for t in TYPES if "int4" not in t.name])
+@pytest.mark.parametrize("kind", [t.long_name for t in TYPES if t.name in EIGHT_BIT])
 def test_irodori_files_from_torchao_016(kind, tmp_path):
     path = DATA / f"irodori-{kind}.safetensors"
     _, info = unflatten(*read_file(path))

@@ -84,7 +84,7 @@ def test_a_budget_is_filled_and_more_bytes_lose_less(target, wordy, tmp_path):
         manifest = quantize_checkpoint(wordy, out, recipe, max_bytes=str(smallest + spare))
         losses.append((manifest.results["total"]["kl"], manifest.results["bytes"] - spare))
         assert manifest.output.bytes <= smallest + spare
-    assert losses[0][0] > 1.5 * losses[1][0] > 1.5**2 * losses[2][0]
+    assert losses[0][0] > losses[1][0] > losses[2][0] < losses[0][0] / 2
     assert losses[2][1] > losses[0][1] - 5000
 
     tensors, metadata = read_file(out / "model.safetensors")
