@@ -85,7 +85,7 @@ def test_a_budget_is_filled_and_more_bytes_lose_less(target, wordy, tmp_path):
         losses.append((manifest.results["total"]["kl"], manifest.results["bytes"] - spare))
         assert manifest.output.bytes <= smallest + spare
     assert losses[0][0] > losses[1][0] > losses[2][0] < losses[0][0] / 2
-    assert losses[2][1] > losses[0][1] - 5000
+    assert losses[2][1] > losses[0][1] - 1024 * 64 // 4  # less is left than a tier's next step
 
     tensors, metadata = read_file(out / "model.safetensors")
     name = "model.embed_tokens.weight"
