@@ -24,6 +24,7 @@ from manifest_common.terminal.devices import require_device
 # Blocks that together are no larger stay in memory, and so does a table of a quarter of this.
 RESIDENT_BYTES = 512 * 2**20
 _TOKEN_TABLE = re.compile(r"embed_(tokens|in)|word_embeddings|tok_embeddings|wte")
+_TRIMMED_BYTES = 16 * 2**20  # after a smaller block, trimming the heap costs more than it saves
 _SLAB_VALUES = 2**21
 _GATHERED_ROWS = 64  # at a time, since the system maps far more than the pages that are read
 
@@ -115,7 +116,7 @@ class StreamedModel:
         """Free the loaded blocks, unless `keep` is set."""
         while self._loaded and not self.keep:
             self._blank(path := self._loaded.pop())
-            if sum(p.nbytes for p in self.blocks[path].parameters()) > RESIDENT_BYTES // 8:
+            if sum(p.nbytes for p in self.blocks[path].parameters()) > _TRIMMED_BYTES:
                 _trim_heap()
 
     def close(self) -> None:

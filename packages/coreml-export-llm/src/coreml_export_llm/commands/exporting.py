@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import coreml_run
 from ckpt_run.limits import TotalLimits
 from ckpt_run.measuring.total import Total
+from ckpt_run.running.quiet import quiet_libraries
 from coreml_export_llm.bundle import compiling, contents
 from coreml_export_llm.bundle.usage import bundle_readme
 from coreml_export_llm.network.measuring import choose_scales, measure_peaks, unscaled
@@ -182,7 +183,8 @@ def _rows_to_check(plan: Plan, options: ExportOptions, data: Rows | None) -> lis
 
 
 def _reference(plan: Plan) -> Reference:
-    from ckpt_run.measuring.reference import Reference
+    with quiet_libraries():
+        from ckpt_run.measuring.reference import Reference
 
     return Reference(plan.checkpoint, task="causal")
 
