@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from ckpt_run.limits import Limit, TotalLimits
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
 from coreml_w8a8.commands.options import refuse_idle, require_effect, total_flags
 from coreml_w8a8.commands.own_rows import own_rows
-from coreml_w8a8.commands.totals import own_loss, package_total
+from coreml_w8a8.commands.totals import package_total
 from coreml_w8a8.policy import Policy
 from coreml_w8a8.writing.artifacts import copy_bundle, require_suffix
 from manifest_common import Check, CheckFailed, Manifest, Output, Row, UsageError, read_rows
@@ -108,11 +109,11 @@ def quantize(
         results["total"] = Total.unmeasured("--no-verify was given")
         if total:
 
-            def outputs(rows: Sequence[Row]) -> Iterable[Any]:
-                return package_outputs(load(target, function, device=device, stream=True))(rows)
+            def outputs(at: Path, rows: Sequence[Row]) -> Iterable[Any]:
+                return package_outputs(load(at, function, device=device, stream=True))(rows)
 
             results["total"], more = total.measure(
-                outputs, "coreml-w8a8 quantize", own_loss(checks)
+                partial(outputs, target), "coreml-w8a8 quantize", before=partial(outputs, path)
             )
             checks += more
         if bundle:
