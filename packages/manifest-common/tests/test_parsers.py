@@ -99,7 +99,7 @@ def test_configs(config):
 @seeded
 @given(mutated(MANIFEST))
 def test_manifests(data):
-    base = Path("/work/folder")
+    base = Path("/some/folder")
     try:
         manifest = Manifest.from_json(data, base, "m")
     except ToolError:
