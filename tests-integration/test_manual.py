@@ -1,4 +1,4 @@
-"""The manual is true: its commands run, it names every flag, and its links lead somewhere."""
+"""The manual is true: its commands run, it names every command, and its links lead somewhere."""
 
 import argparse
 import re
@@ -11,7 +11,7 @@ import pytest
 import typer
 from shell import ROOT, TOOLS, sh
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("packages/*/README.md")]
 PAGES = sorted(page.relative_to(ROOT).as_posix() for page in PAGES)
 FRAMEWORKS = {"numpy", "torch", "transformers", "coremltools", "huggingface_hub", "tokenizers"}
 
@@ -30,15 +30,17 @@ def module(tool, name=""):
 
 
 def commands(tool):
-    """Command name -> its long flags, and its text after the options."""
+    """Command name -> the help of each of its parameters, and its text after the options."""
     cli = module(tool, ".cli")
     if hasattr(cli, "app"):
         return {
-            name: ([flag for p in c.params for flag in (*p.opts, *p.secondary_opts)], c.epilog)
+            name: ({p.name: p.help for p in c.params}, c.epilog)
             for name, c in typer.main.get_command(cli.app).commands.items()
         }
     (group,) = (a for a in cli.parser()._actions if isinstance(a, argparse._SubParsersAction))
-    return {name: (list(c._option_string_actions), c.epilog) for name, c in group.choices.items()}
+    return {
+        name: ({a.dest: a.help for a in c._actions}, c.epilog) for name, c in group.choices.items()
+    }
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if shell_blocks(page)])
@@ -50,12 +52,13 @@ def test_documented_commands_run(page, world):
 
 @pytest.mark.parametrize("tool", TOOLS)
 def test_every_command_flag_and_public_name_is_documented(tool):
-    manual = read(f"packages/{tool}/README.md")
-    words = set(re.findall(r"[\w-]+", manual))
-    for name, (flags, epilog) in commands(tool).items():
-        assert f"{tool} {name}" in manual
+    readme = read(f"packages/{tool}/README.md")
+    for name, (helps, epilog) in commands(tool).items():
+        assert f"{tool} {name}" in readme
         assert f"{tool} {name}" in epilog, "--help needs an example"
-        assert {flag for flag in flags if flag.startswith("--")} - {"--help"} - words == set()
+        assert [parameter for parameter, text in helps.items() if not text] == []
+    reference = f"docs/reference/{tool}.md"
+    words = set(re.findall(r"\w+", readme + (read(reference) if reference in PAGES else "")))
     package = module(tool)
     assert set(package.__all__) - words == set()
     assert all(hasattr(package, name) for name in package.__all__)
