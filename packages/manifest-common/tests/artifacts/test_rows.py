@@ -95,3 +95,14 @@ def test_the_fingerprint_follows_the_vocabulary_not_its_file(tmp_path, files):
         (tmp_path / name).write_bytes(text.encode())
     assert tokenizer_fingerprint(tmp_path) == fingerprint_vocabulary({"a": 0, "b": 1, "<s>": 2})
     assert tokenizer_fingerprint(tmp_path) != fingerprint_vocabulary({"a": 1, "b": 0, "<s>": 2})
+
+
+def test_a_label_and_its_texts_stay_with_the_row(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text(
+        '{"input_ids":[4,0],"attention_mask":[1,0],"label":0,"text":"a","text_pair":"b"}\n'
+        '{"input_ids":[5],"text":["no", "text"],"text_pair":"b"}\n'
+    )
+    rows = read_rows(path)
+    assert rows[0].unpadded() == Row([4], [1], None, 0, ("a", "b"))
+    assert (rows[1], rows.labelled) == (Row([5], [1]), 1)

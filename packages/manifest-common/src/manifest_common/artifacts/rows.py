@@ -1,4 +1,4 @@
-"""Reading calibration rows: JSON Lines of `input_ids` and `attention_mask`."""
+"""Reading calibration rows: JSON Lines of `input_ids`, `attention_mask` and perhaps a label."""
 
 import hashlib
 import io
@@ -7,8 +7,9 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import IO, Any, overload
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import IO, Any, cast, overload
 
 from manifest_common.artifacts.inputs import (
     NOTHING_UPSTREAM,
@@ -23,6 +24,7 @@ from manifest_common.errors import ToolError
 from manifest_common.manifest import Input
 
 KIND = "calibration-rows"
+TEXT_KEYS = ("text", "text_pair")
 OWN_ROWS = "own-rows"  # the role of rows that a step had its model write
 MAX_ROW_BYTES = 64 * 2**20
 
@@ -34,6 +36,10 @@ class Row:
     input_ids: list[int]
     attention_mask: list[int]
     token_type_ids: list[int] | None = None
+    label: Any = None
+    """The right answer, as the file has it: a class name or number, a list of them, or a score."""
+    texts: tuple[str, ...] = ()
+    """The text or the pair behind the ids, uncut and with no prompt, if the file has it."""
 
     def unpadded(self) -> "Row":
         """The real tokens alone, for a consumer that pads to its own shape."""
@@ -41,13 +47,15 @@ class Row:
             return self
         real = [index for index, keep in enumerate(self.attention_mask) if keep]
         types = self.token_type_ids and [self.token_type_ids[index] for index in real]
-        return Row([self.input_ids[index] for index in real], [1] * len(real), types)
+        ids = [self.input_ids[index] for index in real]
+        return replace(self, input_ids=ids, attention_mask=[1] * len(ids), token_type_ids=types)
 
 
 class Rows(Sequence[Row]):
     """Validated rows, read from disk on each access so that memory does not grow with them.
 
     `source` records them for a manifest; `path` is None if they came through a pipe.
+    `labelled` counts the rows that have a label.
     """
 
     def __init__(self, file: IO[bytes], name: str, source: Input) -> None:
@@ -58,11 +66,13 @@ class Rows(Sequence[Row]):
         self.path = source.path
         self._offsets: list[int] = []
         self._largest = (-1, 0)  # id, and the line that has it
+        self.labelled = 0
         start = 0
         for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES + 1), ""), 1):
             if line.strip():
                 row = _parse_row(line, f"{name}, line {number}")
                 self._offsets.append(start)
+                self.labelled += row.label is not None
                 if max(row.input_ids) > self._largest[0]:
                     self._largest = (max(row.input_ids), number)
             start = text.tell()
@@ -107,18 +117,19 @@ class Rows(Sequence[Row]):
 def read_rows(spec: StrPath, role: str = "calibration") -> Rows:
     """Open and validate a file of rows. `-` takes rows, or the manifest of a file of rows."""
     if is_stdin(spec):
-        return _read_stream(stdin_bytes(), "stdin", role)
+        return read_row_stream(stdin_bytes(), "stdin", role)
     path = resolve_path(spec)
     if path.is_dir():
         raise ToolError(f"{path} is a folder, not a file of rows; {_HOW_TO_MAKE}")
     if not path.is_file():  # a named pipe, as from the shell's <(...)
         with path.open("rb") as stream:
-            return _read_stream(stream, str(path), role)
+            return read_row_stream(stream, str(path), role)
     source = describe(role, path)
     return Rows(path.open("rb"), str(path), source)
 
 
-def _read_stream(stream: IO[bytes], name: str, role: str) -> Rows:
+def read_row_stream(stream: IO[bytes], name: str, role: str) -> Rows:
+    """Rows that can be read only once, or the manifest of a file of them."""
     spool = tempfile.SpooledTemporaryFile(max_size=8 * 2**20)  # noqa: SIM115
     shutil.copyfileobj(stream, spool)
     spool.seek(0)
@@ -160,7 +171,8 @@ def _parse_row(line: str, where: str) -> Row:
     for key, values in (("attention_mask", mask), ("token_type_ids", types)):
         if values is not None and len(values) != len(ids):
             raise ToolError(f"{where}: `{key}` has {len(values)} values for {len(ids)} ids")
-    row = Row(ids, mask or [1] * len(ids), types)
+    texts = tuple(takewhile(lambda text: isinstance(text, str), map(record.get, TEXT_KEYS)))
+    row = Row(ids, mask or [1] * len(ids), types, record.get("label"), cast(tuple[str, ...], texts))
     if not any(row.attention_mask):
         raise ToolError(f"{where} has no real tokens; remove the row")
     return row

@@ -1,0 +1,79 @@
+"""A text or a pair as an encoder's row, with the place of each token in its text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckpt_run.tokenizer.framing import kept_spans
+from ckpt_run.tokenizer.loading import ModelTokenizer
+from ckpt_run.tokenizer.settings import set_lowercase
+from manifest_common import Row
+from manifest_common.model.text_settings import TextSettings, read_text_settings
+
+# The tokenizer needs over a hundred bytes a character, and no row reaches this far.
+MAX_CHARS = 1 << 19
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    start: int
+    end: int
+    """In characters of the text. A token of the prompt ends at 0 or before."""
+    word: int | None
+
+
+@dataclass(frozen=True)
+class Framed:
+    row: Row
+    parts: list[list[Token]]
+    """The tokens that the row has of each text."""
+    starts: list[int]
+    """Where each of those begins in the row."""
+    cut: bool
+
+
+class TextEncoder:
+    """`settings` default to those in the tokenizer's folder. Their lowercasing is set on it."""
+
+    def __init__(self, tokenizer: ModelTokenizer, settings: TextSettings | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.settings = settings or read_text_settings(tokenizer.source)
+        self._typed = tokenizer.makes_type_ids
+        if self.settings.lower_case:
+            set_lowercase(tokenizer.backend, True)
+
+    def row(self, texts: Sequence[str], length: int) -> Row:
+        return self.encode(texts, length).row
+
+    def encode(self, texts: Sequence[str], length: int, prompt: str | None = None) -> Framed:
+        """Cut as the tokenizer would. The prompt, or the default one, goes before the first."""
+        parts = [self.tokens(text, "" if at else prompt) for at, text in enumerate(texts)]
+        frame = self.tokenizer.single if len(texts) == 1 else self.tokenizer.pair
+        sizes = [len(part) for part in parts]
+        spans = kept_spans(sizes, frame.size, length, self.tokenizer.truncation_side)
+        cut = sum(sizes) + frame.size > length or max(map(len, texts)) > MAX_CHARS
+        return self.frame([part[span] for part, span in zip(parts, spans, strict=True)], cut)
+
+    def tokens(self, text: str, prompt: str | None = None) -> list[Token]:
+        prompt = self.settings.prompt if prompt is None else prompt
+        first = max(len(text) - MAX_CHARS, 0) if self.tokenizer.truncation_side == "left" else 0
+        found = self.tokenizer.backend.encode(
+            prompt + text[first : first + MAX_CHARS], add_special_tokens=False
+        )
+        shift = first - len(prompt)
+        return [
+            Token(token, start + shift, end + shift, word)
+            for token, (start, end), word in zip(
+                found.ids, found.offsets, found.word_ids, strict=True
+            )
+        ]
+
+    def frame(self, parts: list[list[Token]], cut: bool = False) -> Framed:
+        """Put the special tokens around the tokens of one text or two."""
+        frame = self.tokenizer.single if len(parts) == 1 else self.tokenizer.pair
+        ids, types, starts = list(frame.specials[0]), list(frame.special_types[0]), []
+        for at, part in enumerate(parts):
+            starts.append(len(ids))
+            ids += [token.id for token in part] + frame.specials[at + 1]
+            types += [frame.text_types[at]] * len(part) + frame.special_types[at + 1]
+        return Framed(Row(ids, [1] * len(ids), types if self._typed else None), parts, starts, cut)
