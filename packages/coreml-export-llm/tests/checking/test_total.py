@@ -33,7 +33,7 @@ def write_rows(rows):
 
 
 def headline(bundle):
-    return Path(bundle, "README.md").read_text().splitlines()[2]
+    return Path(bundle, "README.md").read_text().partition("**Total loss:** ")[2].splitlines()[0]
 
 
 def test_it_is_against_the_original_while_the_own_check_is_not(run, cut, llama_model, monkeypatch):

@@ -99,10 +99,10 @@ def test_a_bundle_comes_out_as_a_truthful_bundle(command, bundle, rows, tmp_path
         "uint8",
         "tiny",
     )
-    assert (out / "README.md").read_text() == (
-        "# tiny\n**Total loss:** unknown: its manifest says why\n\n"
-        "- Weights: int8, with uint8 activations\n- Context: 32\n"
-    )
+    card = (out / "README.md").read_text()
+    assert "# tiny\n\n**Total loss:** unknown: its manifest says why\n" in card
+    assert "- Weights: int8, with uint8 activations\n- Context: 32\n" in card
+    assert card.startswith("---\nlicense: unknown\n") and "coreml-w8a8 quantize" in card
     assert open_package(out).metadata["corefit.weights"] == "int8"
     assert command("quantize", bundle, "--recipe", "weights-only", "-o", out, "--force").code == 0
     assert json.loads((out / "metadata.json").read_text())["activations"] == "fp16"

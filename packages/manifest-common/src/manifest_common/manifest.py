@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -70,6 +70,7 @@ class Input:
 
     `unsure` marks a model that changed after a tool wrote it, when its manifest cannot tell
     whether the weights did. It may be an original or not, so no total is measured against it.
+    `card` is what a model's own card says of its licence and languages.
     """
 
     role: str
@@ -80,6 +81,7 @@ class Input:
     manifest: "Manifest | None" = None
     weights_sha256: str | None = None
     unsure: bool = False
+    card: Mapping[str, Sequence[str]] | None = None
 
     def origin(self) -> "Input":
         """The first input of this role in the lineage: for a model, the one it all began with."""
@@ -171,6 +173,9 @@ class Manifest:
 
         def entry(item: object) -> Input:
             path, earlier = text(item, "path"), get(item, "manifest", dict, {})
+            card = get(item, "card", dict, {})
+            if None in card.values() or wrong_type(card, {ANY_KEY: [str]}):
+                raise malformed("card")
             return Input(
                 get(item, "role", str),
                 location(path) if path else None,
@@ -180,6 +185,7 @@ class Manifest:
                 cls.from_json(earlier, base, name) if earlier else None,
                 text(item, "weights_sha256"),
                 get(item, "unsure", bool, False),
+                card or None,
             )
 
         if (schema := get(data, "schema", int)) > SCHEMA:

@@ -20,7 +20,6 @@ KIND = "bundle"
 ZIP_KIND = "bundle-zip"
 METADATA = "metadata.json"
 TOKENIZER_DIR = "tokenizer"
-README = "README.md"
 _DECODER = "token_decoder.json"
 
 

@@ -85,7 +85,7 @@ _CODE = {
 _SYSTEMS = {"iOS17": "iOS 17 or macOS 14", "iOS18": "iOS 18 or macOS 15"}
 
 
-def bundle_readme(metadata: Mapping[str, Any]) -> str:
+def usage(metadata: Mapping[str, Any]) -> str:
     name = metadata["bundle_name"]  # already limited to letters, digits and " .-_"
     choices = min(metadata["vocab_size"], metadata["logits_width"])
     code = Template(_CODE[metadata["interface"]]).substitute(
@@ -108,7 +108,7 @@ def bundle_readme(metadata: Mapping[str, Any]) -> str:
             "on a new state"
         )
     return (
-        f"# {name}\n\n"
+        "## Use\n\n"
         "A Core ML language model. `metadata.json` describes it, and `tokenizer/` holds its "
         "tokenizer.\n\n" + "".join(f"- {fact}\n" for fact in facts) + "\n"
         f"If `{name}.mlmodelc` is not here yet, make it on a Mac with Xcode. Use "

@@ -14,7 +14,7 @@ from ckpt_run.limits import TotalLimits
 from ckpt_run.measuring.total import Total
 from ckpt_run.running.quiet import quiet_libraries
 from coreml_export_llm.bundle import compiling, contents
-from coreml_export_llm.bundle.usage import bundle_readme
+from coreml_export_llm.bundle.usage import usage
 from coreml_export_llm.network.measuring import choose_scales, measure_peaks, unscaled
 from coreml_export_llm.options import ExportOptions
 from coreml_export_llm.program import memory
@@ -32,13 +32,13 @@ from coreml_export_llm.source import samples
 from coreml_run.mlpackage.layout import is_bundle_folder
 from coreml_run.mlpackage.saving import save_spec
 from manifest_common import Check, Manifest, Output, Row, UsageError, read_rows
-from manifest_common.artifacts.headline import write_headline
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.background import in_background
-from manifest_common.disk.files import StrPath, write_json
+from manifest_common.disk.files import StrPath, read_json_object, write_json
 from manifest_common.manifest import Input
 from manifest_common.model.source import ModelSource, locate_model
+from manifest_common.publishing.card import Step, write_card
 from manifest_common.terminal import console
 
 if TYPE_CHECKING:
@@ -130,14 +130,7 @@ def export(
             results |= measured
         elif error := results["weight_error"]:
             console.note(f"Rounding moved weights by {error:.2%}; --no-verify left KL unmeasured.")
-        write_headline(out.staging / contents.README, results["total"])
         plan.checkpoint.require_unchanged()
-        passed = all(check.passed for check in checks)
-        results["compiled"] = compiled and passed
-        if results["compiled"]:
-            compiling.compile_package(package)
-        if archive and passed:
-            contents.write_zip(out.staging, archive.staging)
         settled = replace(
             options,
             context=plan.signature.context,
@@ -147,9 +140,26 @@ def export(
             model_id=model_id,
             max_kl=max_kl if check_rows else None,
         )
+        results["defaulted"] = [k for k, v in vars(settled).items() if v != getattr(options, k)]
+        inputs = [described, *(rows.source for rows in given)]
+        write_card(
+            out.staging,
+            Step(compiling.TOOL, inputs, vars(settled), results, checks),
+            source=source,
+            title=name,
+            pipeline="text-generation",
+            usage=usage(read_json_object(out.staging / contents.METADATA)),
+            model_id=options.model_id,
+        )
+        passed = all(check.passed for check in checks)
+        results["compiled"] = compiled and passed
+        if results["compiled"]:
+            compiling.compile_package(package)
+        if archive and passed:
+            contents.write_zip(out.staging, archive.staging)
         manifest = out.publish(
             compiling.TOOL,
-            inputs=[described, *(rows.source for rows in given)],
+            inputs=inputs,
             options=vars(settled),
             libraries=[
                 "coremltools",
@@ -231,7 +241,6 @@ def _write(plan: Plan, folder: Path, name: str, model_id: str, runtime: str) -> 
     contents.write_tokenizer(plan.tokenizer, folder / contents.TOKENIZER_DIR)
     metadata = contents.bundle_metadata(plan, name, model_id, runtime)
     write_json(folder / contents.METADATA, metadata)
-    (folder / contents.README).write_bytes(bundle_readme(metadata).encode())
     return package
 
 

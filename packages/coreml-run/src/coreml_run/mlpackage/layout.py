@@ -13,7 +13,7 @@ from coreml_run.errors import PackageError
 from manifest_common.disk import files
 from manifest_common.disk.hashing import list_files
 from manifest_common.errors import ToolError
-from manifest_common.model.layout import CONFIG, TOKENIZER_FILES
+from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, is_legal
 
 MAX_SPECIFICATION_BYTES = 2**31 - 1  # protobuf's own limit
 
@@ -70,6 +70,7 @@ def is_bundle_folder(folder: Path) -> bool:
     return all(
         file.partition("/")[0] in own or any(fnmatchcase(file, known) for known in tokenizer)
         for file in list_files(folder)
+        if not is_legal(file)
     )
 
 

@@ -24,6 +24,7 @@ from manifest_common.disk.files import StrPath
 from manifest_common.disk.hashing import list_files
 from manifest_common.disk.stamps import Unchanged
 from manifest_common.manifest import find_manifest, manifest_path
+from manifest_common.publishing.card import Step
 from manifest_common.terminal import console
 
 if TYPE_CHECKING:
@@ -116,29 +117,32 @@ def quantize(
                 partial(outputs, target), "coreml-w8a8 quantize", before=partial(outputs, path)
             )
             checks += more
+        used = [part.data.source for part in (calibration, held_out) if part is not None]
+        inputs = [described, *{id(item): item for item in used}.values()]
+        options = {
+            **asdict(policy),
+            "max_kl": policy.kl_limit,
+            "min_cosine": policy.cosine_limit,
+            "function": function,
+            "device": device,
+            "verify": verify,
+        }
         if bundle:
+            step = Step("coreml-w8a8", inputs, options, results, checks)
             activations = policy.activations if results["int8_inputs"] else None
-            copy_bundle(bundle, out.staging, activations, results["total"])
+            copy_bundle(bundle, out.staging, activations, step)
             if any(bundle.path.glob("*.mlmodelc")):
                 console.note("the compiled float16 model is left out; compile the new bundle")
         size = results["size"]["bytes"] = _size(out.staging)
         if policy.max_bytes is not None:
             checks.append(Check.at_most("bytes", size, policy.max_bytes))
 
-        used = [part.data.source for part in (calibration, held_out) if part is not None]
         guard.require()
         try:
             manifest = out.publish(
                 "coreml-w8a8",
-                inputs=[described, *{id(item): item for item in used}.values()],
-                options={
-                    **asdict(policy),
-                    "max_kl": policy.kl_limit,
-                    "min_cosine": policy.cosine_limit,
-                    "function": function,
-                    "device": device,
-                    "verify": verify,
-                },
+                inputs=inputs,
+                options=options,
                 libraries=["coreml-run", "coremltools", "numpy", "torch"],
                 results=results,
                 checks=checks,

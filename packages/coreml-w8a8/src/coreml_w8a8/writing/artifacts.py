@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from coreml_w8a8.planning.source import carried_files
 from manifest_common import UsageError
-from manifest_common.artifacts.headline import write_headline
 from manifest_common.disk.files import StrPath, member, write_json
+from manifest_common.publishing.card import Step, renew_card
 
 if TYPE_CHECKING:
     from coreml_run.mlpackage.layout import Bundle
@@ -31,10 +30,8 @@ def require_suffix(output: StrPath, bundle: bool) -> None:
         )
 
 
-def copy_bundle(
-    bundle: Bundle, folder: Path, activations: str | None, total: Mapping[str, Any]
-) -> None:
-    """Copy everything around the package, and correct what it says of weights and total."""
+def copy_bundle(bundle: Bundle, folder: Path, activations: str | None, step: Step) -> None:
+    """Copy everything around the package, and correct what it says of itself."""
     for name in carried_files(bundle):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(member(bundle.path, name), folder / name)
@@ -44,7 +41,4 @@ def copy_bundle(
     if readme.is_file():
         line = "- Weights: int8" + (f", with {activations} activations" if activations else "")
         readme.write_bytes(_WEIGHTS_LINE.sub(line.encode(), readme.read_bytes()))
-        # The reason for an unknown total may name a private path, and a bundle is for passing on.
-        write_headline(
-            readme, {"skipped": "its manifest says why"} if "skipped" in total else total
-        )
+        renew_card(folder, step)

@@ -51,12 +51,15 @@ SIDE_FILES = (
     "decision_config.json",
     "judge_config.json",
     "calibration.json",
-    "LICENSE*",
-    "NOTICE*",
 )
 SHARD = re.compile(r"-\d+-of-0*(\d+)\.(safetensors|bin)$")
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".joblib")
 
+_LEGAL = re.compile(
+    r"(LICENSE|NOTICE)[^/]*"
+    r"|(?i:([\w .-]*[-_ ])?(licen[cs]es?|notices?|copying|use[-_ ]policy|terms[-_ ]of[-_ ]use)"
+    r"([-_ ][\w -]*)?(\.(md|txt|rst|pdf|html|adapter))*)"
+)
 _LABELS = re.compile(
     r"(labels?|class(es)?|class_labels|id(2|_to_)label|label(2|_to_)id|tags)"
     r"([_-]?(map|mapping|names|list|encoder))?\.(json|txt|csv|tsv|ya?ml|npy)"
@@ -80,6 +83,11 @@ def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     return sorted(
         n for n in names if any(n.count("/") == d and fnmatchcase(n, p) for p, d in depths)
     )
+
+
+def is_legal(name: str) -> bool:
+    """Whether a file at the top of a model's folder is its licence, a notice or a use policy."""
+    return _LEGAL.fullmatch(name) is not None
 
 
 def read_modules(folder: Path) -> list[dict[str, Any]]:
@@ -118,9 +126,9 @@ def local_names(folder: Path) -> list[str]:
 
 
 def fixed_parts(folder: Path, names: Collection[str]) -> list[str]:
-    """The settings, tokenizer, labels and modules among a model's file `names`."""
+    """The settings, tokenizer, labels, licence and modules among a model's file `names`."""
     modules = _module_folders(folder)
-    listed = [name for name in names if name.startswith(modules) or _LABELS.fullmatch(name)]
+    listed = [n for n in names if n.startswith(modules) or _LABELS.fullmatch(n) or is_legal(n)]
     return _without_twins({*matching(names, SIDE_FILES), *listed}, names)
 
 

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from manifest_common.model import hub, layout
 from manifest_common.model.config import WEIGHTS_FIELD, check_config
 from manifest_common.model.headers import Header, read_header
 from manifest_common.model.layout import CONFIG, MODULES, PICKLES
+from manifest_common.model.source_card import README, read_card
 from manifest_common.model.weight_files import (
     WeightFiles,
     choose_weights,
@@ -155,7 +156,7 @@ class ModelSource:
         """Record the named files of this model for a manifest, hashing those not `known`."""
         digest = tree_digest(file_digests(self.folder, names, known))
         if self.hub_id:
-            return Input(
+            described = Input(
                 role,
                 None,
                 self.hub_id,
@@ -163,7 +164,16 @@ class ModelSource:
                 digest.sha256,
                 weights_sha256=digest.weights_sha256,
             )
-        return describe(role, self.file or self.folder, digest)
+        else:
+            described = describe(role, self.file or self.folder, digest)
+        return replace(described, card=self._card() or None)
+
+    def _card(self) -> dict[str, list[str]]:
+        """A card that cannot be read stops no step. The one that writes a bundle says why."""
+        try:
+            return read_card(self.fetch([README])[0]) if README in self._names() else {}
+        except ToolError:
+            return {}
 
 
 def is_hub_id(spec: StrPath) -> bool:

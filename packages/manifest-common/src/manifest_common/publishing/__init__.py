@@ -1,0 +1,1 @@
+"""What makes a bundle fit to publish: its model card, from its lineage."""

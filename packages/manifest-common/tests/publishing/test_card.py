@@ -1,0 +1,154 @@
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from common_samples import write_weights
+from huggingface_hub import ModelCard
+
+from manifest_common import Check, Output, open_checkpoint
+from manifest_common.artifacts.inputs import describe
+from manifest_common.manifest import Input
+from manifest_common.model.layout import is_checkpoint_folder, is_legal
+from manifest_common.model.shards import copy_files
+from manifest_common.publishing.card import Step, renew_card, write_card
+from manifest_common.publishing.commands import commands
+
+EXPORT = "coreml-export-llm"
+
+
+def model(folder, front=None, files=()):
+    write_weights(folder / "model.safetensors", folder.name)
+    (folder / "config.json").write_text("{}")
+    if front is not None:
+        (folder / "README.md").write_text(f"---\n{front}\n---\n# A model\n")
+    for name in files:
+        (folder / name).write_text(f"the text of {name}")
+    return folder
+
+
+def step(tool, output, options, **sources):
+    opened = {role: open_checkpoint(path) for role, path in sources.items()}
+    with Output(output, "checkpoint", folder=is_checkpoint_folder) as out:
+        source = next(iter(opened.values())).source
+        copy_files(source, source.side_files(), out.staging)
+        write_weights(out.staging / "model.safetensors", output.name)
+        out.publish(tool, inputs=[c.describe(role) for role, c in opened.items()], options=options)
+    return output
+
+
+def card(source, inputs=None, results=None, **given):
+    folder, opened = source.with_name("b"), open_checkpoint(source)
+    (folder / "m.mlpackage").mkdir(parents=True)
+    (folder / "m.mlpackage/weight.bin").write_bytes(bytes(2048))
+    made = Step(EXPORT, inputs or [opened.describe()], {"interface": "logits"}, results or {})
+    given = {"title": "m", "pipeline": "text-generation", "usage": "## Use\n\nCall it.", **given}
+    write_card(folder, made, source=opened.source, **given)
+    return ModelCard.load(folder / "README.md")
+
+
+def test_the_licence_outlives_the_original_and_no_folder_is_named(tmp_path):
+    legal = ("LICENSE.txt", "Notice", "USE_POLICY.md")
+    original = model(tmp_path / "llama", "license: llama3.2\nlanguage: [en, no, English]", legal)
+    cut = step("ckpt-prune", tmp_path / "cut", {"layers": 4, "repair": False}, model=original)
+    shutil.rmtree(original)
+    made = card(cut, results={"total": {"skipped": f"{original} is gone"}}, model_id="org/llama")
+    assert made.data.to_dict() == {
+        "license": "llama3.2",
+        "base_model": "org/llama",
+        "base_model_relation": "quantized",
+        "language": ["en", "no"],
+        "library_name": "coreml",
+        "pipeline_tag": "text-generation",
+        "tags": ["coreml", "corefit"],
+    }
+    assert all((tmp_path / "b" / name).read_text() == f"the text of {name}" for name in legal)
+    assert "2,048 bytes" in made.text and tmp_path.name not in made.content
+    assert made.text.endswith(
+        "ckpt-prune prune llama --layers 4 --no-repair -o pruned\n"
+        "coreml-export-llm export pruned --interface logits -o bundle\n```\n"
+    )
+
+
+def test_a_merge_names_its_base_and_both_licences(tmp_path):
+    base = model(tmp_path / f"models--org--base/snapshots/{'a' * 40}", "license: mit")
+    adapter = model(tmp_path / "tuned", "license: cc-by-nc-4.0")
+    made = card(step("ckpt-run", tmp_path / "m", {}, base=base, adapter=adapter))
+    assert (made.data.base_model, made.data.base_model_relation) == ("org/base", "finetune")
+    assert made.data.license == ["mit", "cc-by-nc-4.0"] and "ckpt-run merge tuned" in made.text
+
+
+@pytest.mark.parametrize(
+    ("front", "wanted"),
+    [
+        (None, ("unknown", None, None)),
+        ("license:\ntags: [a", ("unknown", None, None)),
+        ("license: [a", ("unknown", None, None)),
+        ("tags: [a\nlicense:\n- MIT", ("mit", None, None)),
+        ("license: My Own Terms", ("other", "my-own-terms", None)),
+        (
+            "license: other\nlicense_name: lfm1.0\nlicense_link: LICENSE",
+            ("other", "lfm1.0", "LICENSE"),
+        ),
+        ("license: other\nlicense_link: /home/me/LICENSE", ("other", None, None)),
+        ("license: other\nlicense_link: https://me:key@example.org/l", ("other", None, None)),
+    ],
+)
+def test_what_a_card_says_becomes_what_the_hub_takes(tmp_path, front, wanted):
+    made = card(model(tmp_path / "m", front, ["LICENSE"]))
+    assert (made.data.license, made.data.license_name, made.data.license_link) == wanted
+    assert ("Licence: unknown" in made.text) == (wanted[0] == "unknown")
+    assert made.data.base_model is None and "me/" not in made.text and "key" not in made.text
+
+
+def test_a_card_saved_on_windows_and_a_lineage_that_did_not_record_it(tmp_path):
+    source = model(tmp_path / "m")
+    (source / "README.md").write_bytes(b"\xef\xbb\xbf---\r\nlicense: mit\r\n---\r\ncaf\xe9")
+    assert card(source, [Input("model", source)]).data.license == "mit"
+
+
+def test_names_stay_text(tmp_path):
+    name = "-a'\n```\n<b>$(x) [l](u)\\"
+    made = card(model(tmp_path / name), title="_x_ a_b")
+    assert "# \\_x\\_ a_b\n" in made.text and "\\<b\\>" in made.text
+    line = made.text.splitlines()[-2].replace(EXPORT, "printf '%s\\0'")
+    words = subprocess.run(["bash", "-c", line], capture_output=True, text=True, check=True).stdout
+    assert words.split("\0")[:2] == ["export", f"./{name}"]
+
+
+def test_a_later_step_renews_the_figures_and_keeps_the_owners_words(tmp_path):
+    card(model(tmp_path / "m", "license: mit"))
+    readme = tmp_path / "b/README.md"
+    readme.write_text(readme.read_text() + "\n## Mine\n\n```sh\nls\n```\n")
+    (tmp_path / "b/m.mlpackage/weight.bin").write_bytes(bytes(1024))
+    options, total = {"recipe": "minmax", "max_kl": 0.02}, {"total": {"kl": 0.25}}
+    renew_card(
+        readme.parent, Step("coreml-w8a8", [describe("model", readme.parent)], options, total)
+    )
+    made = ModelCard.load(readme)
+    assert made.data.license == "mit" and "1,024 bytes" in made.text and "KL 0.25" in made.text
+    assert made.text.endswith(
+        "coreml-w8a8 quantize b --recipe minmax --max-total-kl none -o w8a8\n```\n"
+        "\n## Mine\n\n```sh\nls\n```\n"
+    )
+
+
+def test_flags_come_from_options_roles_and_checks():
+    inputs = [
+        Input("model", None, "org/m", "abc"),
+        Input("calibration", Path("/home/me/a b.jsonl")),
+    ]
+    options = {"type": "palette", "exclude": ("*.0.*", "x"), "device": "cuda", "seed": 0}
+    checks = [Check.at_most("bytes", 1, 85_000_000), Check.at_most("total_kl", 0.1, 0.5)]
+    (line,) = commands(Step("torchao-ckpt", inputs, options, {"total": {"kl": 0.1}}, checks))
+    assert shlex.split(line) == [
+        *("torchao-ckpt", "quantize", "org/m", "--calib", "a b.jsonl", "--revision", "abc"),
+        *("--type", "palette", "--exclude", "*.0.*", "--exclude", "x"),
+        *("--max-bytes", "85000000", "-o", "quantized"),
+    ]
+
+
+def test_which_files_are_legal():
+    assert all(map(is_legal, ("LICENSE-MIT", "licence.md", "MODEL_LICENSE", "LICENSE.adapter")))
+    assert not any(map(is_legal, ("license_head.safetensors", "notice.py", "a/LICENSE")))
