@@ -170,7 +170,9 @@ def _total_line(step: Step) -> str:
     total = step.results.get("total")
     if total and re.search(r"[/\\]", total.get("skipped") or ""):  # it names a path
         total = {"skipped": "its manifest says why"}
-    return _TOTAL + escape(console.format_total(total))
+    return _TOTAL + escape(console.format_total(total)).replace(
+        "\\`", "`"
+    )  # it may quote a command
 
 
 def _size_line(folder: Path) -> str:
