@@ -36,7 +36,14 @@ BundleArgument = Annotated[
 BackendOption = Annotated[
     Backend, Option(help="torch simulates Core ML anywhere; coreml is Apple's runtime, on macOS.")
 ]
-UnitsOption = Annotated[ComputeUnits, Option(help="What --backend coreml may run on.")]
+UnitsOption = Annotated[
+    ComputeUnits,
+    Option(
+        help="What --backend coreml may run on. "
+        "auto is cpu-and-gpu for a package with states, "
+        "cpu-and-ne for an anemll bundle, and otherwise all."
+    ),
+]
 ZipOption = Annotated[bool, Option("--zip", help="Also write the bundle as <folder>.zip.")]
 
 
@@ -82,7 +89,7 @@ def export(
     max_total_kl: flags.MaxTotalKl = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Skip the check and the total.")] = False,
     backend: BackendOption = "torch",
-    compute_units: UnitsOption = "all",
+    compute_units: UnitsOption = "auto",
     zip_: ZipOption = False,
     no_compile: Annotated[
         bool, Option("--no-compile", help="Do not compile, even on a Mac.")
@@ -163,7 +170,7 @@ def generate(
         int | None, Option(metavar="N", help="The seed for sampling. Default: 0.")
     ] = None,
     backend: BackendOption = "torch",
-    compute_units: UnitsOption = "all",
+    compute_units: UnitsOption = "auto",
     as_json: Annotated[bool, Option("--json", help="Print one JSON object at the end.")] = False,
 ) -> None:
     """Stream a bundle's answer to a prompt."""

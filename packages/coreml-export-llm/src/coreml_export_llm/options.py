@@ -11,7 +11,7 @@ from manifest_common import ToolError, UsageError
 Interface = Literal["stateful", "swift-transformers", "logits"]
 Weights = Literal["fp16", "int8", "int4", "palette"]
 Backend = Literal["torch", "coreml"]
-ComputeUnits = Literal["all", "cpu-only", "cpu-and-gpu", "cpu-and-ne"]
+ComputeUnits = Literal["auto", "all", "cpu-only", "cpu-and-gpu", "cpu-and-ne"]
 
 DEFAULT_CONTEXT = {"stateful": 2048, "swift-transformers": 2048, "logits": 512}
 DEFAULT_GROUP_SIZE = 32
@@ -41,7 +41,7 @@ class ExportOptions:
     verify_tokens: int | None = None
     max_kl: float | None = None
     backend: Backend = "torch"
-    compute_units: ComputeUnits = "all"
+    compute_units: ComputeUnits = "auto"
     max_total_kl: Limit = None
 
     def __post_init__(self) -> None:

@@ -38,8 +38,12 @@ Backend = Annotated[
     Literal["torch", "coreml"], typer.Option(help="PyTorch, or Apple's runtime (macOS only).")
 ]
 ComputeUnits = Annotated[
-    Literal["all", "cpu-only", "cpu-and-gpu", "cpu-and-ne"],
-    typer.Option(help="For coreml: the hardware that it may use."),
+    Literal["auto", "all", "cpu-only", "cpu-and-gpu", "cpu-and-ne"],
+    typer.Option(
+        help="For coreml: the hardware that it may use. "
+        "auto is cpu-and-gpu for a package with states, "
+        "cpu-and-ne for an anemll bundle, and otherwise all."
+    ),
 ]
 SampleLimit = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Use only the first N samples.")
@@ -75,7 +79,7 @@ def predict(
     function: Function = None,
     backend: Backend = "torch",
     device: flags.Device = "cpu",
-    compute_units: ComputeUnits = "all",
+    compute_units: ComputeUnits = "auto",
     as_json: flags.Json = False,
 ) -> None:
     """Run a package on data, one JSON line per sample."""
@@ -162,7 +166,7 @@ def compare(
     function: Function = None,
     backend: Backend = "torch",
     device: flags.Device = "cpu",
-    compute_units: ComputeUnits = "all",
+    compute_units: ComputeUnits = "auto",
     as_json: flags.Json = False,
 ) -> None:
     """Measure a package against a checkpoint, or against another package op by op."""

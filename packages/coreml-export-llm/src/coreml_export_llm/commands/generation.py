@@ -43,7 +43,7 @@ def generate(
     system: str | None = None,
     chat: bool = True,
     backend: Backend = "torch",
-    compute_units: ComputeUnits = "all",
+    compute_units: ComputeUnits = "auto",
 ) -> Iterator[str]:
     """The answer to ``prompt``, piece by piece. With no chat template, its continuation."""
     coreml_run.check_backend(backend, compute_units=compute_units)

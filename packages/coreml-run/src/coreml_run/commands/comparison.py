@@ -55,7 +55,7 @@ def compare(
     function: str | None = None,
     backend: str = "torch",
     device: str = "cpu",
-    compute_units: str = "all",
+    compute_units: str = "auto",
     samples: int | None = None,
     resize: str = "crop",
     tolerance: float | None = None,

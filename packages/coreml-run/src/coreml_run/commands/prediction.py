@@ -48,7 +48,7 @@ def predict(
     function: str | None = None,
     backend: str = "torch",
     device: str = "cpu",
-    compute_units: str = "all",
+    compute_units: str = "auto",
     samples: int | None = None,
     resize: str = "crop",
     keep_state: bool = False,

@@ -49,7 +49,7 @@ def compare_with_checkpoint(
     function: str | None = None,
     backend: str = "torch",
     device: str = "cpu",
-    compute_units: str = "all",
+    compute_units: str = "auto",
     samples: int | None = None,
     max_kl: Limit = None,
     min_cosine: Limit = None,

@@ -41,13 +41,13 @@ class Runner(Protocol):
     def predict(self, data: Mapping[str, Any], state: Any = None) -> dict[str, Any]: ...
 
 
-def check_backend(backend: str, device: str = "cpu", compute_units: str = "all") -> None:
+def check_backend(backend: str, device: str = "cpu", compute_units: str = "auto") -> None:
     """Refuse a choice that cannot work here. It loads nothing, so call it before slow work."""
     if backend not in BACKENDS:
         raise UsageError(f"unknown backend {backend!r}; use {' or '.join(BACKENDS)}")
-    if compute_units not in COMPUTE_UNITS:
-        raise UsageError(f"unknown compute units {compute_units!r}; use {', '.join(COMPUTE_UNITS)}")
-    if backend == "torch" and compute_units != "all":
+    if compute_units not in (known := ("auto", *COMPUTE_UNITS)):
+        raise UsageError(f"unknown compute units {compute_units!r}; use {', '.join(known)}")
+    if backend == "torch" and compute_units not in ("auto", "all"):
         raise UsageError("--compute-units needs --backend coreml")
     if backend == "coreml" and device != "cpu":
         raise UsageError("--device is for the torch backend; with coreml use --compute-units")
@@ -61,7 +61,7 @@ def load(
     *,
     backend: str = "torch",
     device: str = "cpu",
-    compute_units: str = "all",
+    compute_units: str = "auto",
     precision: Precision = "declared",
     stream: bool = False,
 ) -> Runner:
@@ -83,6 +83,9 @@ class AppleModel:
     def __init__(self, package: Package, function: str | None, compute_units: str) -> None:
         self.package = package
         self.function = package.function(function)
+        if compute_units == "auto":
+            # Stateful language models are reported not to load once the Neural Engine is allowed.
+            compute_units = "cpu-and-gpu" if self.function.states else "all"
         ct = import_coremltools()
         # coremltools reports a model that will not compile as a warning, and fails only later.
         with warnings.catch_warnings(record=True) as caught, TemporaryDirectory() as empty:
