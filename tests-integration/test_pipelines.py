@@ -9,7 +9,7 @@ LLM = """
 calib-data build notes.txt --tokenizer $M --pack --seq-len 128 --samples 64 -o calib.jsonl
 ckpt-prune prune $M --drop 3 --calib calib.jsonl -o pruned \\
   | torchao-ckpt quantize - --type int4-weight-only --group-size 32 --calib calib.jsonl -o int4 \\
-  | coreml-export-llm export - -o bundle --zip
+  | coreml-export-llm export - -o bundle --zip --no-compile
 """
 ENCODER = """
 calib-data build queries.csv --tokenizer $ENCODER --stratify category --seq-len 64 \\

@@ -20,11 +20,12 @@ from run_packages import (
 )
 
 from coreml_run import InputError, Model, Package, PackageError, compare, load
+from manifest_common.terminal.devices import works
 
 KINDS = ["dense", "classifier", "encoder", "logits", "stateful", "swift-transformers"]
 on_macos = pytest.mark.skipif(sys.platform != "darwin", reason="needs Apple's runtime")
 on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-on_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an MPS device")
+on_mps = pytest.mark.skipif(not works("mps", torch), reason="needs an MPS device")
 
 
 def package_and_data(folder, kind):
@@ -112,6 +113,24 @@ def test_calls_reach_the_bridge_in_the_form_it_takes(tmp_path, proxy, kind):
     )
     assert report.passed and report.candidate.endswith("on Core ML")
     assert proxy.units == "CPU_AND_NE"
+
+
+@pytest.mark.parametrize(
+    ("kind", "units"),
+    [("stateful", "CPU_AND_GPU"), ("swift-transformers", "CPU_AND_GPU"), ("encoder", "ALL")],
+)
+def test_the_default_units_keep_states_off_the_neural_engine(tmp_path, proxy, kind, units):
+    load(package_and_data(tmp_path, kind)[0], backend="coreml")
+    assert proxy.units == units
+
+
+def test_a_gpu_that_is_listed_but_cannot_allocate_is_not_available(monkeypatch):
+    def refuse(*arguments, **options):
+        raise RuntimeError("MPS backend out of memory")
+
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", refuse)
+    assert not works("mps", torch)
 
 
 def test_a_specification_in_memory_needs_no_weights_folder(tmp_path, proxy):

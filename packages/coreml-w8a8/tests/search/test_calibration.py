@@ -22,6 +22,7 @@ from coreml_w8a8.search.recipes import searched_choices
 from coreml_w8a8.search.smoothing import layer_means
 from coreml_w8a8.writing.rewriting import Edits, write_package
 from manifest_common import CheckFailed
+from manifest_common.terminal.devices import works
 
 LOOSE = {"max_kl": 1e6, "min_cosine": -1}
 
@@ -324,9 +325,7 @@ def test_weights_with_subnormal_scales_are_not_clipped():
     )
 
 
-@pytest.mark.skipif(
-    not (torch.cuda.is_available() or torch.backends.mps.is_available()), reason="no GPU"
-)
+@pytest.mark.skipif(not (torch.cuda.is_available() or works("mps", torch)), reason="no GPU")
 def test_calibrating_on_a_gpu_meets_the_same_limit(encoder, rows, out):
     device = "cuda" if torch.cuda.is_available() else "mps"
     assert quantize(encoder, out, rows, device=device).results["fidelity"]["cosine"] > 0.997

@@ -1,12 +1,10 @@
 """Devices and dtypes as users name them."""
 
-from contextlib import suppress
-
 import torch
 
 from ckpt_run.format.metadata import COMPUTE_DTYPES
 from manifest_common import UsageError
-from manifest_common.terminal.devices import require_device
+from manifest_common.terminal.devices import require_device, works
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -29,9 +27,5 @@ def dtype_name(dtype: str | torch.dtype) -> str:
 
 
 def best_device() -> torch.device:
-    """A GPU if one works. Some virtual Macs list one on which nothing can be allocated."""
-    for kind in ("cuda", "mps"):
-        with suppress(RuntimeError):
-            if getattr(torch, kind).device_count() and torch.ones(1, device=kind).item():
-                return torch.device(kind)
-    return torch.device("cpu")
+    """A GPU if one works."""
+    return torch.device(next((kind for kind in ("cuda", "mps") if works(kind, torch)), "cpu"))
