@@ -42,6 +42,7 @@ def _option(flag: str, metavar: str | None, text: str) -> Any:
     epilog=command.examples(
         "calib-data build notes.txt --tokenizer MODEL --pack --seq-len 128 -o calib.jsonl",
         "calib-data build queries.csv --tokenizer MODEL --stratify category -o calib.npz",
+        "calib-data build test.csv --tokenizer MODEL --label-column category -o test.jsonl",
         "calib-data build chats.jsonl notes.txt --weights 3,1 --tokenizer MODEL -o imatrix.txt",
         "calib-data build hf:allenai/c4:en --max-records 50000 --tokenizer MODEL > c4.jsonl",
     )
@@ -51,7 +52,12 @@ def build(
         list[str],
         typer.Argument(metavar="SOURCE...", help="Files, folders, - or hf:NAME[:CONFIG[:SPLIT]]."),
     ],
-    tokenizer: Annotated[str, _option("--tokenizer", "MODEL", "Hub id or folder of the model.")],
+    tokenizer: Annotated[
+        str,
+        _option(
+            "--tokenizer", "MODEL", "Hub id, model folder, or - for the previous step's output."
+        ),
+    ],
     revision: flags.Revision = None,
     output: Annotated[
         str | None,
@@ -59,7 +65,11 @@ def build(
     ] = None,
     samples: Annotated[
         str | None,
-        _option("--samples", "N|all", f"Rows to write. Default: up to {DEFAULT_SAMPLES}."),
+        _option(
+            "--samples",
+            "N|all",
+            f"Rows to write. Default: up to {DEFAULT_SAMPLES}, sampled; all with --label-column.",
+        ),
     ] = None,
     seq_len: Annotated[
         int | None,
@@ -80,15 +90,20 @@ def build(
         bool, _option("--exact", None, "Fail, not warn, when there are too few rows.")
     ] = False,
     min_length: Annotated[
-        int, _option("--min-length", "N", "Drop records with fewer real tokens.")
+        int, _option("--min-length", "N", "Drop records with fewer tokens, special ones aside.")
     ] = 1,
     keep_duplicates: Annotated[
-        bool, _option("--keep-duplicates", None, "Keep repeated records.")
+        bool,
+        _option(
+            "--keep-duplicates", None, "Keep repeated records, and those with the same tokens."
+        ),
     ] = False,
     exclude: Annotated[
         list[str] | None, _option("--exclude", "FILE", "Keep this file's text out. Repeatable.")
     ] = None,
-    holdout: Annotated[int, _option("--holdout", "N", "Rows of a disjoint evaluation set.")] = 0,
+    holdout: Annotated[
+        int, _option("--holdout", "N", "Rows of a disjoint set, for --holdout-output.")
+    ] = 0,
     holdout_output: Annotated[
         str | None, _option("--holdout-output", "FILE", "Where the evaluation set goes.")
     ] = None,
@@ -97,7 +112,11 @@ def build(
     ] = False,
     separator: Annotated[
         str | None,
-        _option("--separator", "TEXT|eos", r"Put after each packed record, such as '\n'."),
+        _option(
+            "--separator",
+            "TEXT|eos",
+            r"With --pack: put after each record, such as '\n'. Default: nothing.",
+        ),
     ] = None,
     bos: Annotated[
         BosPolicy, _option("--bos", None, "What the tokenizer's special tokens wrap when packing.")
@@ -107,10 +126,12 @@ def build(
     ] = False,
     pad: Annotated[bool, _option("--pad", None, "Pad every row to --seq-len.")] = False,
     padding_side: Annotated[
-        Side | None, _option("--padding-side", None, "Default: the tokenizer's.")
+        Side | None,
+        _option("--padding-side", None, "For --pad or an .npz. Default: the tokenizer's."),
     ] = None,
     order: Annotated[
-        Order, _option("--order", None, "Order of the records; two of these go by length.")
+        Order,
+        _option("--order", None, "Order of the records; ascending and descending go by length."),
     ] = "read",
     text_column: Annotated[
         list[str] | None,
@@ -118,6 +139,15 @@ def build(
     ] = None,
     ignore_column: Annotated[
         list[str] | None, _option("--ignore-column", "COL,...", "Columns that are not the text.")
+    ] = None,
+    label_column: Annotated[
+        str | None,
+        _option(
+            "--label-column",
+            "COL",
+            "Carry this column's class or score, and the text, for the accuracy that "
+            "coreml-run compare reports. Repeated records stay, except under --holdout.",
+        ),
     ] = None,
     template: Annotated[
         str | None, _option("--template", "TEXT", "Make text from columns: '{a} {b[0].c}'.")
@@ -131,7 +161,8 @@ def build(
         bool, _option("--clean", None, "Trim text, compose accents, replace no-break spaces.")
     ] = False,
     source_format: Annotated[
-        Format | None, _option("--format", None, "Default: by ending and content.")
+        Format | None,
+        _option("--format", None, "How to read the sources. Default: by ending and content."),
     ] = None,
     encoding: Annotated[
         str | None, _option("--encoding", "NAME", "For files that are not Unicode, such as cp1252.")
@@ -166,6 +197,7 @@ def build(
         skip_invalid=skip_invalid,
         text_column=",".join(text_column or ()),
         ignore_column=",".join(ignore_column or ()),
+        label_column=label_column,
         template=_unescape(template),
         as_chat=as_chat,
         chat_template=chat_template,
@@ -212,6 +244,11 @@ def build(
         write_jsonl(rows, sys.stdout.buffer)
         if sys.stderr.isatty():
             console.note(console.format_table(_summary(rows).items()))
+        elif rows.results["dropped"]:  # no manifest will say so
+            summary = _summary(rows)
+            console.note(
+                f"{summary['records']} records are in the rows; left out: {summary['dropped']}"
+            )
 
 
 @app.command(

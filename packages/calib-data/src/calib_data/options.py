@@ -56,6 +56,7 @@ class Options:
 
     text_column: Sequence[str] = ()
     ignore_column: Sequence[str] = ()
+    label_column: str | None = None
     template: str | None = None
     as_chat: bool = False
     chat_template: str | os.PathLike[str] | None = None
@@ -87,6 +88,12 @@ class Options:
             object.__setattr__(self, name, tuple(n.strip() for n in names if n.strip()))
         if isinstance(self.exclude, str | os.PathLike):
             object.__setattr__(self, "exclude", (self.exclude,))
+        if self.label_column is not None:
+            # An accuracy is that of the whole set, unless the caller asks for a part.
+            if self.samples is None:
+                object.__setattr__(self, "samples", "all")
+            if not self.holdout:
+                object.__setattr__(self, "keep_duplicates", True)
         self._check_values()
         self._check_combinations()
 
@@ -142,6 +149,11 @@ class Options:
                 "--ignore-column cannot go with --text-column or --template, which name the text",
             ),
             (self.template == "", "--template is empty"),
+            (self.label_column == "", "--label-column is empty"),
+            (
+                self.label_column and self.pack,
+                "--label-column cannot go with --pack, which joins records of different labels",
+            ),
             (self.exact and everything, "--exact needs a number of --samples, or --holdout"),
             (
                 self.seed and everything and self.order != "shuffled",

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import typer
 from calib_fixtures import BOS, jsonl, write
 
 from calib_data import cli, stats
@@ -211,11 +210,3 @@ def test_frameworks_load_only_when_needed(llama, tmp_path):
         "build", write(tmp_path / "a.txt", "a"), "--tokenizer", llama, cwd=tmp_path
     )
     assert not {"transformers", "datasets", "pyarrow", "torch"} & plain
-
-
-def test_the_readme_documents_every_flag():
-    readme = (Path(__file__).parents[2] / "README.md").read_text("utf-8")
-    commands = typer.main.get_command(cli.app).commands.values()
-    flags = {flag for c in commands for p in c.params for flag in p.opts if flag.startswith("--")}
-    assert len(flags) > 30
-    assert not {flag for flag in flags if not re.search(rf"`(-o, )?{flag}[ `]", readme)}

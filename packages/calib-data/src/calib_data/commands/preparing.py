@@ -50,6 +50,7 @@ def conversations(data: Data, batch_size: int = 1, **options: Any) -> Iterator[l
     """
     for name in (
         "holdout",
+        "label_column",
         "min_length",
         "seq_len",
         "pack",

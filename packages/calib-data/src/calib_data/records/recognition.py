@@ -54,6 +54,7 @@ class Parser:
         self._options, self._can_chat, self._vocab_size = options, can_chat, vocab_size
         self._template = columns.Template(options.template) if options.template else None
         self._ignored = frozenset(map(columns.fold, options.ignore_column))
+        self._label = options.label_column and columns.fold(options.label_column)
         self._layouts = layouts.Layouts(head, options.stratify)
         self.applied: set[str] = set()  # the options that have met a row they are for
         self.remarks: dict[str, None] = {}  # what a user may not expect
@@ -117,6 +118,8 @@ class Parser:
         for name in self._ignored.intersection(folded) if self._ignored else ():
             self.applied.add(f"ignore_column {name}")
             del folded[name]
+        if self._label:
+            folded.pop(self._label, None)
         used = tuple(name for name, value in folded.items() if not _is_blank(value))
         layout = self._layouts.of(folded, used)
         return self._read(layout, folded) if layout else []

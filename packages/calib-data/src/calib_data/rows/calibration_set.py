@@ -16,6 +16,7 @@ from manifest_common import UsageError
 class TokenRow:
     ids: IdArray
     type_ids: IdArray | None = None
+    labelled: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -40,11 +41,18 @@ class CalibrationSet:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> dict[str, list[int]]:
-        return {name: array.tolist() for name, array in self.row_arrays(self.rows[index]).items()}
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = self.rows[index]
+        lists = {name: array.tolist() for name, array in self.row_arrays(row).items()}
+        return lists | (row.labelled or {})
 
-    def __iter__(self) -> Iterator[dict[str, list[int]]]:
+    def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
+
+    @property
+    def labels(self) -> list[Any]:
+        """One for each row under `label_column`, and otherwise none."""
+        return [row.labelled["label"] for row in self.rows if row.labelled]
 
     def row_arrays(self, row: TokenRow) -> dict[str, IdArray]:
         batch = self._stack([row], self.seq_len if self.padded else len(row.ids))

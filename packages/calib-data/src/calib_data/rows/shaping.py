@@ -38,7 +38,7 @@ def ordered(
 def one_row_each(entries: Sequence[Entry], options: Options) -> Shaped:
     entries = ordered(entries, options, lambda e: e, lambda e: len(e.tokens.ids))
     return Shaped(
-        [TokenRow(entry.tokens.ids, entry.tokens.type_ids) for entry in entries],
+        [TokenRow(entry.tokens.ids, entry.tokens.type_ids, entry.labelled) for entry in entries],
         entries,
         [len(entry.tokens.ids) for entry in entries],
         _changes(entries),

@@ -1,9 +1,11 @@
 """The output formats: JSON Lines, `.npz` and text."""
 
+import json
+import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import orjson
@@ -18,12 +20,16 @@ Writer = Callable[[CalibrationSet, BinaryIO], None]
 def write_jsonl(rows: CalibrationSet, file: BinaryIO) -> None:
     flags = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
     for row in rows.rows:
-        file.write(orjson.dumps(rows.row_arrays(row), option=flags))
+        file.write(orjson.dumps(rows.row_arrays(row) | (row.labelled or {}), option=flags))
 
 
 def write_npz(rows: CalibrationSet, file: BinaryIO) -> None:
+    arrays: dict[str, Any] = rows.arrays()
+    if labels := rows.labels:
+        numbers = all(isinstance(label, int | float) for label in labels)
+        arrays["label"] = np.array(labels if numbers else list(map(_cell, labels)))
     with zipfile.ZipFile(file, "w") as archive:
-        for name, array in rows.arrays().items():
+        for name, array in arrays.items():
             # A bare ZipInfo has a fixed date, so the same rows give the same bytes.
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
@@ -40,9 +46,16 @@ def write_text(rows: CalibrationSet, file: BinaryIO) -> None:
         bodies.append(ids[start:stop])
     if rows.packed:  # a row's end may fall inside a character
         bodies = [[token for body in bodies for token in body]]
-    for body in bodies:
-        text = rows.tokenizer.decode(body).replace("\ufffd", "")
-        file.write(text.removesuffix("\n").encode() + b"\n")
+    labels = rows.labels
+    for at, body in enumerate(bodies):
+        text = rows.tokenizer.decode(body).replace("\ufffd", "").removesuffix("\n")
+        if labels:  # a line of two cells
+            text = "\t".join(re.sub(r"[\t\r\n]", " ", cell) for cell in (text, _cell(labels[at])))
+        file.write(text.encode() + b"\n")
+
+
+def _cell(label: Any) -> str:
+    return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
 
 
 _WRITERS: dict[str, Writer] = {".jsonl": write_jsonl, ".npz": write_npz, ".txt": write_text}

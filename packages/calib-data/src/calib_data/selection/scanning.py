@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from calib_data.options import Options
-from calib_data.records import columns, recognition
+from calib_data.records import columns, labels, recognition
 from calib_data.records.recognition import Parser, Record
 from calib_data.sources.resolving import OpenSource, Part
 from calib_data.tally import BadRow, Tally, counted
@@ -26,6 +27,7 @@ class Entry:
     line: int
     stratum: str
     position: int  # among all records of all sources
+    labelled: dict[str, Any] | None = None  # its label and its text, if asked for
     key: bytes = b""  # its place in the seeded order
     encoded: Encoded | BadRow | None = None
 
@@ -53,6 +55,7 @@ def read_entries(
     vocab_size: int,
 ) -> Iterator[Entry]:
     position, stratify = itertools.count(), tuple(options.stratify)
+    label = options.label_column
     for index, source in enumerate(sources):
         if source.passed_over:
             files = counted(len(source.passed_over), "file")
@@ -74,6 +77,9 @@ def read_entries(
                     found = parser.parse(row)
                     stratum = columns.stratum_of(row, stratify) if stratify and found else ""
                     recognition.utf8(stratum)
+                    labelled = (
+                        labels.labelled_fields(row, label, found) if label and found else None
+                    )
                 except BadRow as problem:
                     tally.read[index] += 1
                     tally.invalid(part.where(line), problem)
@@ -84,7 +90,7 @@ def read_entries(
                 if not found:
                     tally.dropped["empty"] += 1
                 for record in found:
-                    yield Entry(record, index, part, line, stratum, next(position))
+                    yield Entry(record, index, part, line, stratum, next(position), labelled)
             for remark in parser.remarks:
                 tally.note(f"{source.name}: {remark}")
             tally.applied |= parser.applied | source.applied

@@ -230,7 +230,8 @@ class _Files(OpenSource):
         for file in self._files:
             kind = self._options.format or _format_of(file)
             if kind == "npz":
-                yield Part(str(file), "row", enumerate(npz.read_npz(file), 1))
+                rows = npz.read_npz(file, bool(self._options.label_column))
+                yield Part(str(file), "row", enumerate(rows, 1))
             elif kind in ("parquet", "arrow"):
                 yield Part(
                     str(file), "row", arrow.read_arrow(file, str(file), parquet=kind == "parquet")
@@ -298,5 +299,6 @@ def _format_by_content(file: TextFile, named: Format | None, known: frozenset[st
 def _column_names(options: Options) -> frozenset[str]:
     """Names that mark a row of a table as its header."""
     template = columns.Template(options.template).columns if options.template else ()
-    asked = itertools.chain(options.text_column, options.ignore_column, options.stratify, template)
+    named = (options.text_column, options.ignore_column, options.stratify, template)
+    asked = itertools.chain(*named, filter(None, [options.label_column]))
     return KNOWN_COLUMNS | set(map(columns.fold, asked))
