@@ -8,6 +8,7 @@ import shutil
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from shell import ENCODER, LLAMA, QWEN, ROOT
 from tokenizers import (
     Tokenizer,
@@ -57,6 +58,7 @@ def build(folder):
     for name in (LLAMA, QWEN):
         save_chat_tokenizer(paragraphs, folder / name)
     save_encoder(paragraphs, folder / ENCODER)
+    save_adapter(folder / "my-adapter")
 
 
 def save(model, folder):
@@ -65,6 +67,16 @@ def save(model, folder):
             if "norm" in name.lower():
                 weight += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder)
+
+
+def save_adapter(folder):
+    folder.mkdir()
+    settings = {"peft_type": "LORA", "base_model_name_or_path": LLAMA, "r": 4, "lora_alpha": 8}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    factors = {"lora_A": torch.randn(4, 64) / 8, "lora_B": torch.randn(64, 4) / 50}
+    module = "base_model.model.model.layers.0.self_attn.q_proj"
+    tensors = {f"{module}.{name}.weight": factor for name, factor in factors.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
 
 
 def qwen():

@@ -1,8 +1,10 @@
-"""ckpt-run: one KL from every tool, and memory that follows one block."""
+"""ckpt-run: one KL from every tool, memory that follows one block, and merges."""
 
 import json
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from harness import LM, MIB, Bench, Result, main, measure
 from models import plain_kl, transformers_logits, write_large_model
@@ -44,5 +46,43 @@ def memory(bench: Bench) -> Iterator[Result]:
     yield Result("80 rows / 8", long / base, 1.15, detail=f"{long:.0f} and {base:.0f} MiB")
 
 
+def _adapt(base: object, folder: Path, **settings: object) -> Any:
+    """An adapter of every linear layer, with random values where training would put its own."""
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **settings))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 0.1)
+    model.save_pretrained(folder)
+    return model
+
+
+def merge(bench: Bench) -> Iterator[Result]:
+    """A DoRA of SmolLM2 against peft's merge in float32, and the peak on larger Llamas."""
+    from safetensors.torch import load_file
+
+    adapter, merged = bench.work / "adapter", bench.work / "merged"
+    command = ["ckpt-run", "merge", adapter, "-o", merged, "--force"]
+    wanted = _adapt(LM, adapter, use_dora=True, use_rslora=True).merge_and_unload().state_dict()
+    measure([*command, "--dtype", "float32"])
+    made = load_file(merged / "model.safetensors")
+    worst = max(float((v - wanted[k]).abs().max() / wanted[k].abs().max()) for k, v in made.items())
+    yield Result("largest difference / largest weight", worst, 1e-5)
+    del wanted, made
+
+    def peak(layers: int) -> float:
+        _adapt(write_large_model(bench.work / "large", 1024, 4096, layers, 49152, 256), adapter)
+        return measure(command).peak_bytes / MIB
+
+    base, deep = peak(3), peak(30)
+    shutil.rmtree(bench.work / "large")
+    yield Result("30 layers / 3", deep / base, 1.1, detail=f"{deep:.0f} and {base:.0f} MiB")
+
+
 if __name__ == "__main__":
-    main({"one-kl": one_kl, "memory": memory})
+    main({"one-kl": one_kl, "memory": memory, "merge": merge})

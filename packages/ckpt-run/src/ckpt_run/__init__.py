@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ckpt_run.measuring.comparison import compare_checkpoints as compare_checkpoints
     from ckpt_run.measuring.fidelity import Fidelity as Fidelity
     from ckpt_run.measuring.reference import Reference as Reference
+    from ckpt_run.merging.command import merge as merge
     from ckpt_run.sampling.rows import sample as sample
     from ckpt_run.sampling.rows import sample_rows as sample_rows
 

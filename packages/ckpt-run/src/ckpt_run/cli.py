@@ -20,10 +20,13 @@ from ckpt_run.flags import (
 )
 from ckpt_run.sampling import rows
 from manifest_common import UsageError, open_checkpoint
+from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
 from manifest_common.terminal import command, console
 
 _EXAMPLE = "ckpt-run compare MODEL int4 --data eval.jsonl --max-kl 0.1"
-app = typer.Typer(**command.app_settings("Run a checkpoint, and measure it.", _EXAMPLE))
+app = typer.Typer(
+    **command.app_settings("Run a checkpoint, measure it, or merge an adapter.", _EXAMPLE)
+)
 
 
 @app.command(epilog=command.examples(_EXAMPLE))
@@ -52,9 +55,15 @@ def sample(
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")
     ] = None,
-    samples: Annotated[int, typer.Option(metavar="N", help="How many rows.")] = rows.SAMPLES,
+    samples: Annotated[
+        int, typer.Option(metavar="N", help=f"How many rows, up to {rows.MAX_SAMPLES:,}.")
+    ] = rows.SAMPLES,
     seq_len: Annotated[
-        int | None, typer.Option(metavar="N", help=f"Tokens in a row. Default: {rows.SEQ_LEN}.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help=f"Tokens in a row, up to {rows.MAX_SEQ_LEN:,}. Default: {rows.SEQ_LEN}.",
+        ),
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same rows.")] = 0,
     device: Device = "cpu",
@@ -80,6 +89,52 @@ def sample(
         force=force,
     )
     console.print_manifest(manifest, {k: manifest.results[k] for k in ("rows", "tokens")}, as_json)
+
+
+@app.command(epilog=command.examples("ckpt-run merge ADAPTER -o merged"))
+def merge(
+    adapter: Annotated[
+        str, typer.Argument(metavar="ADAPTER", help="Hub id or folder of a PEFT LoRA adapter.")
+    ],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="DIR", help="The checkpoint to write.")
+    ],
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="The base model, or -. Default: the adapter names it."),
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TYPE",
+            help="bfloat16, float16 or float32. Default: the base's, or float32 if that would "
+            "round away over 2% of the update.",
+        ),
+    ] = None,
+    max_shard_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="The largest weight file.")
+    ] = DEFAULT_MAX_SHARD_SIZE,
+    revision: Revision = None,
+    base_revision: Annotated[
+        str | None, typer.Option(metavar="REV", help="Branch, tag or commit of --base.")
+    ] = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Merge a LoRA or DoRA adapter into its base model, without loading the model."""
+    from ckpt_run.merging import command as merging
+
+    manifest = merging.merge(
+        adapter,
+        output,
+        base=base,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        revision=revision,
+        base_revision=base_revision,
+        force=force,
+    )
+    console.print_manifest(manifest, manifest.results, as_json)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

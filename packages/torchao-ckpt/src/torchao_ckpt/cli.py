@@ -44,7 +44,9 @@ Quantized = Annotated[
 ]
 Dtype = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Convert to bfloat16, float16 or float32."),
+    typer.Option(
+        metavar="NAME", help="Convert to bfloat16, float16 or float32. Default: as it is."
+    ),
 ]
 ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="Most tensor bytes in one file.")]
 
@@ -73,10 +75,15 @@ def quantize(
         list[str] | None, typer.Option(metavar="GLOB", help="Add these linears. Repeatable.")
     ] = None,
     exclude: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Leave these layers out. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Leave these layers out. Repeatable, and wins."),
     ] = None,
     embeddings: Annotated[
-        str | None, typer.Option(metavar="int8", help="Also quantize the token table and the head.")
+        str | None,
+        typer.Option(
+            metavar="int8",
+            help="Also quantize the token table and the head. A tied table is stored once.",
+        ),
     ] = None,
     group_size: Annotated[
         int | None,
@@ -93,7 +100,11 @@ def quantize(
     ] = None,
     samples: Annotated[
         int | None,
-        typer.Option(metavar="N", help=f"palette: rows that the model writes. Default: {SAMPLES}."),
+        typer.Option(
+            metavar="N",
+            help=f"palette: rows that the model writes; with 0, only --calib is used. "
+            f"Default: {SAMPLES}.",
+        ),
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="palette: default 0.")] = None,
     calib: Annotated[
@@ -112,7 +123,11 @@ def quantize(
     min_total_cosine: MinTotalCosine = None,
     max_error: Annotated[
         float | None,
-        typer.Option(metavar="X", min=0, help="Limit on a tensor's relative error."),
+        typer.Option(
+            metavar="X",
+            min=0,
+            help="Limit on a weight's relative error. Default: 0.1; int4 0.5; palettes 0.75.",
+        ),
     ] = None,
     max_bytes: Annotated[
         str | None,
@@ -133,7 +148,7 @@ def quantize(
     max_shard_size: ShardSize = DEFAULT_MAX_SHARD_SIZE,
     revision: Revision = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the plan and write nothing.")
+        bool, typer.Option("--dry-run", help="Print the plan and write nothing. Needs no -o.")
     ] = False,
     force: Force = False,
     as_json: Json = False,

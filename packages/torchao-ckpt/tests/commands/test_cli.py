@@ -17,7 +17,8 @@ from torch.nn import functional
 from torchao_models import from_pretrained, outputs, read_file, relative_error, run
 
 import manifest_common
-from torchao_ckpt import cli, quantize_checkpoint, storage
+from ckpt_run.running import tensor_files
+from torchao_ckpt import cli, quantize_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -150,9 +151,9 @@ def test_a_missed_limit_keeps_the_result_as_rejected(limit, check, llama, rows, 
     ("tensor", "code"), [("layers.1.mlp.up_proj._weight_qdata", 3), ("model.norm.weight", 1)]
 )
 def test_the_check_reads_what_is_on_disk(tensor, code, llama, tmp_path, capsys, monkeypatch):
-    append = storage.ShardWriter.append
+    append = tensor_files.ShardWriter.append
     monkeypatch.setattr(
-        storage.ShardWriter,
+        tensor_files.ShardWriter,
         "append",
         lambda self, name, rows: append(self, name, rows.flip(0) if tensor in name else rows),
     )

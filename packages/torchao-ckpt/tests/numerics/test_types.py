@@ -18,9 +18,10 @@ from torchao_models import ALL_TYPES, EIGHT_BIT, from_pretrained, outputs, read_
 
 import torchao_ckpt
 from ckpt_run.rounding import int4
+from ckpt_run.running import tensor_files
 from manifest_common import ToolError
 from manifest_common.terminal.devices import works
-from torchao_ckpt import Recipe, quantize_checkpoint, storage
+from torchao_ckpt import Recipe, quantize_checkpoint
 from torchao_ckpt.numerics import backend
 
 CONFIGS = {
@@ -41,7 +42,7 @@ needs_cuda = pytest.mark.skipif(
 @pytest.fixture
 def tiny_slabs(monkeypatch):
     """Have even tiny tensors cross slab and chunk boundaries, with a single row left over."""
-    monkeypatch.setattr(storage, "_SLAB_BYTES", 31 * 128)
+    monkeypatch.setattr(tensor_files, "_SLAB_BYTES", 31 * 128)
     monkeypatch.setattr("ckpt_run.rounding.int4._CPU_CHUNK_ELEMENTS", 5 * 64)
 
 

@@ -15,7 +15,7 @@ from manifest_common.model.config import WEIGHTS_FIELD
 from manifest_common.model.headers import Header, TensorInfo
 from manifest_common.model.layout import CONFIG
 from manifest_common.model.source import ModelSource, locate_model
-from manifest_common.model.weight_files import MERGE_ADVICE, WeightFiles
+from manifest_common.model.weight_files import WeightFiles
 
 
 @dataclass(frozen=True)
@@ -124,6 +124,7 @@ def assemble(source: ModelSource, weights: WeightFiles, headers: dict[str, Heade
         config.pop(WEIGHTS_FIELD, None)
         if lora := next((name for name in tensors if ".lora_A." in name), None):
             raise ToolError(
-                f"{source.name} holds an adapter's tensors, such as {lora}; {MERGE_ADVICE}"
+                f"{source.name} holds an adapter's tensors, such as {lora}; save the adapter with "
+                "peft's save_pretrained(), and give that folder to `ckpt-run merge`"
             )
     return Checkpoint(source, config, headers, tensors, weights.index)

@@ -3,9 +3,10 @@
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from manifest_common.disk.files import write_json
+from manifest_common.disk.files import StrPath, write_json
+from manifest_common.errors import UsageError
 from manifest_common.model.config import WEIGHTS_FIELD
 from manifest_common.model.headers import DTYPE_BITS, TensorSpec
 from manifest_common.model.layout import CONFIG, INDEX, WEIGHTS
@@ -47,6 +48,30 @@ def write_index(folder: Path, shards: Mapping[str, Sequence[TensorSpec]]) -> Non
         total = sum(tensor.nbytes for shard in shards.values() for tensor in shard)
         places = sorted((tensor.name, file) for file, shard in shards.items() for tensor in shard)
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": dict(places)})
+
+
+def require_folder_name(output: StrPath) -> None:
+    if Path(output).suffix == ".safetensors":
+        raise UsageError(
+            f"the output is a folder, which will hold {WEIGHTS}; "
+            f"name it {Path(output).with_suffix('')}"
+        )
+
+
+def with_setting(config: Mapping[str, Any], names: Sequence[str], value: object) -> dict[str, Any]:
+    """The config with those of these fields changed that it has, in its sub-models' too."""
+    return {
+        key: value
+        if key in names
+        else with_setting(item, names, value)
+        if isinstance(item, dict)
+        else item
+        for key, item in config.items()
+    }
+
+
+def with_dtype(config: Mapping[str, Any], dtype: object) -> dict[str, Any]:
+    return with_setting(config, ("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
 
 
 def copy_files(source: ModelSource, names: Iterable[str], folder: Path) -> None:

@@ -20,6 +20,7 @@ from manifest_common.model.headers import Header, read_header
 from manifest_common.model.layout import CONFIG, MODULES, PICKLES
 from manifest_common.model.source_card import README, read_card
 from manifest_common.model.weight_files import (
+    ADAPTER_FILES,
     WeightFiles,
     choose_weights,
     lone_file,
@@ -32,12 +33,16 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Where a model's files are. `file` is set when MODEL named one file of `folder`."""
+    """Where a model's files are. `file` is set when MODEL named one file of `folder`.
+
+    `without_adapter` stands for the model that lies beside an adapter's files.
+    """
 
     folder: Path
     file: Path | None = None
     hub_id: str | None = None
     revision: str | None = None
+    without_adapter: bool = False
 
     @property
     def name(self) -> str:
@@ -131,7 +136,8 @@ class ModelSource:
         ):
             return set()
         names = self._hub_names if self.hub_id else layout.local_names(self.folder)
-        return {name for name in names if "/." not in f"/{name}"}
+        hidden = layout.matching(names, ADAPTER_FILES) if self.without_adapter else ()
+        return {name for name in names if "/." not in f"/{name}"}.difference(hidden)
 
     @cached_property
     def _hub_names(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Which of a folder's files hold the model: those that transformers would load."""
 
+import shlex
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +11,7 @@ from manifest_common.model.config import WEIGHTS_FIELD
 from manifest_common.model.layout import CONFIG, INDEX, SHARD, WEIGHTS, matching
 
 _INDEX_SUFFIX = ".safetensors.index.json"
-_ADAPTER = ("adapter_config.json", "adapter_model.*")
-MERGE_ADVICE = "merge it into its base model first, with peft's merge_and_unload()"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class WeightFiles:
 
 
 def refuse_adapter(model: str, names: Collection[str]) -> None:
-    if found := matching(names, _ADAPTER):
+    if found := matching(names, ADAPTER_FILES):
         raise ToolError(
-            f"{model} holds an adapter ({found[0]}), which is no model by itself and changes the "
-            f"weights beside it; {MERGE_ADVICE}, or remove its files to use the base model"
+            f"{model} holds an adapter ({found[0]}), which is no model by itself; merge it into "
+            f"its base model first, with `ckpt-run merge {shlex.quote(model)} -o DIR`"
         )
 
 

@@ -8,9 +8,15 @@ from manifest_common.disk.files import StrPath, write_json
 from manifest_common.disk.sizes import parse_size
 from manifest_common.model.headers import TensorSpec
 from manifest_common.model.layout import CONFIG, is_checkpoint_folder
-from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE, copy_files, plan_shards
+from manifest_common.model.shards import (
+    DEFAULT_MAX_SHARD_SIZE,
+    copy_files,
+    plan_shards,
+    require_folder_name,
+    with_dtype,
+)
 from manifest_common.terminal import console
-from torchao_ckpt.commands.preparing import TOOL, require_folder_name
+from torchao_ckpt.commands.preparing import TOOL
 from torchao_ckpt.selection.layers import natural_order
 
 
@@ -35,9 +41,14 @@ def dequantize_checkpoint(
         source = in_background(checkpoint.describe)
         import torch
 
+        from ckpt_run.running.tensor_files import (
+            DTYPE_CODES,
+            DTYPES,
+            ShardWriter,
+            read_tensor,
+            slabs,
+        )
         from torchao_ckpt.numerics.devices import find_dtype
-        from torchao_ckpt.selection.hf_config import with_dtype
-        from torchao_ckpt.storage import DTYPE_CODES, DTYPES, ShardWriter, read_tensor, slabs
         from torchao_ckpt.streaming.restoring import restored_rows
 
         compute = COMPUTE_DTYPES.get(contents.info.compute_dtype)

@@ -1,7 +1,6 @@
 """All that `quantize` decides or refuses before it reads a weight, which is also `--dry-run`."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckpt_run.format.metadata import has_info
@@ -120,14 +119,6 @@ def require_consistent(
         raise UsageError("--max-kl and --min-cosine need rows to measure on; add --eval FILE")
     if max_error is not None and not verify:
         raise UsageError("--max-error needs the check that --no-verify turns off")
-
-
-def require_folder_name(output: StrPath) -> None:
-    if Path(output).suffix == ".safetensors":
-        raise UsageError(
-            f"the output is a folder, which will hold model.safetensors; "
-            f"name it {Path(output).with_suffix('')}"
-        )
 
 
 def open_source(model: StrPath, revision: str | None) -> Checkpoint:

@@ -22,7 +22,7 @@ from manifest_common.disk.hashing import Digest, hash_file
 from manifest_common.disk.sizes import parse_size
 from manifest_common.manifest import Input
 from manifest_common.model.layout import is_checkpoint_folder
-from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
+from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE, require_folder_name
 from manifest_common.terminal import console
 from torchao_ckpt.commands.preparing import (
     TOOL,
@@ -30,7 +30,6 @@ from torchao_ckpt.commands.preparing import (
     open_source,
     prepare,
     require_consistent,
-    require_folder_name,
 )
 from torchao_ckpt.selection.recipe import Recipe
 

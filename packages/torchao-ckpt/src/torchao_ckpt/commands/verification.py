@@ -10,12 +10,12 @@ import torch
 from ckpt_run.format.records import QuantizedWeight, contents_of, some
 from ckpt_run.measuring.comparison import measure
 from ckpt_run.measuring.total import Total
+from ckpt_run.running.tensor_files import read_tensor, slabs
 from manifest_common import Check, Checkpoint, ToolError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.model.headers import TensorInfo
 from manifest_common.terminal import console
 from torchao_ckpt.commands.preparing import TOOL
-from torchao_ckpt.storage import read_tensor, slabs
 from torchao_ckpt.streaming.file_plan import Plan
 from torchao_ckpt.streaming.restoring import restored_rows
 from torchao_ckpt.streaming.workers import for_each_tensor

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from ckpt_run.format.records import contents_of, some
 from ckpt_run.running.modules import compute_buffers, parameter_names
+from ckpt_run.running.tensor_files import read_tensor
 from manifest_common import Checkpoint, ToolError, open_checkpoint
 from manifest_common.disk.files import StrPath
 from torchao_ckpt.in_memory.modules import set_parameter
 from torchao_ckpt.numerics import backend
 from torchao_ckpt.numerics.devices import find_device, find_dtype
-from torchao_ckpt.storage import read_tensor
 
 
 def load(

@@ -11,10 +11,10 @@ from ckpt_run.format.errors import NotQuantizedError, UnsupportedTypeError
 from ckpt_run.format.metadata import QuantizationInfo, describe
 from ckpt_run.format.records import Contents, Record
 from ckpt_run.format.schemes import INT8, Scheme
+from ckpt_run.running.tensor_files import DTYPE_CODES
 from torchao_ckpt.numerics import backend
 from torchao_ckpt.numerics.devices import dtype_name, find_device, find_dtype
 from torchao_ckpt.selection.layers import core_linears, module_of
-from torchao_ckpt.storage import DTYPE_CODES
 
 
 def is_quantized(state_dict: Mapping[str, object]) -> bool:

@@ -1,14 +1,11 @@
 """What config.json must say for `from_pretrained` to load a quantized checkpoint, or refuse it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
-
-import torch
 
 from ckpt_run.format.errors import SelectionError
 from ckpt_run.format.schemes import PALETTE, PORTABLE_TENSOR, Scheme
 from torchao_ckpt.numerics import backend
-from torchao_ckpt.numerics.devices import dtype_name
 from torchao_ckpt.selection.layers import Layer, Role, module_of
 
 # torchao raises on a class that it does not know, and quotes the name. An unknown `quant_method`
@@ -56,15 +53,3 @@ def _refuse_computed_buffers(layers: Sequence[Layer]) -> None:
                 f"with {layer.name} quantized, from_pretrained would leave {layer.computed[0]} "
                 f"unset and give wrong outputs; {fix}, or use portable int4"
             )
-
-
-def with_dtype(config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """The config with its dtype changed, in the configs of its sub-models too."""
-    return {
-        key: dtype_name(dtype)
-        if key in ("dtype", "torch_dtype")
-        else with_dtype(value, dtype)
-        if isinstance(value, dict)
-        else value
-        for key, value in config.items()
-    }

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ckpt_run.format.records import QuantizedWeight
 from ckpt_run.rounding.int4 import row_chunks
+from ckpt_run.running.tensor_files import read_parts, slabs
 from ckpt_run.weights import palette_values
 from manifest_common import Checkpoint
 from manifest_common.model.headers import TensorSpec
 from torchao_ckpt.numerics import backend
-from torchao_ckpt.storage import read_parts, slabs
 
 
 def restored_rows(

@@ -1,0 +1,198 @@
+"""Fitting an adapter's tensors onto its base: the merged model's config and its tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from ckpt_run.merging.adapter import SETTINGS, Adapter
+from ckpt_run.merging.arithmetic import Merged, Update, are_equal
+from ckpt_run.running.skeleton import Skeleton
+from manifest_common import Checkpoint, ToolError
+from manifest_common.model import facts
+from manifest_common.model.headers import TensorInfo
+from manifest_common.model.layout import CONFIG
+from manifest_common.model.shards import with_setting
+
+_HEADS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+_TOKENS = "token_adapter.trainable_tokens_delta"
+_WRONG_BASE = "is it the model that the adapter was trained on? --base names another"
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`tensors` are by the name to store them under. `untied` says that a head was parted from
+    its table, because the adapter gives them different values."""
+
+    config: dict[str, Any]
+    tensors: dict[str, Merged]
+    untied: bool
+
+
+def fit(adapter: Adapter, base: Checkpoint) -> Fit:
+    config = _with_head(adapter, base)
+    skeleton = Skeleton.of(replace(base, config=config))
+    config = _resized(adapter, skeleton, config)
+    new_class = config.get("architectures") != base.require_config().get("architectures")
+    stored, tensors = {}, {}
+    for key, info in base.tensors.items():
+        if (name := skeleton.target(key)) and not skeleton.rearranges(key):
+            stored[name] = info
+        elif skeleton.rearranges(key) or not new_class:  # a new head takes the old one's place
+            tensors[key] = Merged(info)
+    merged = _parameters(adapter, skeleton, stored, base.source.name)
+    groups = {tuple(names) for names in skeleton.ties.values() if names[0] in merged}
+    untied = not all(are_equal(merged[g[0]], merged[name]) for g in groups for name in g[1:])
+    if untied:
+        if config.get("is_encoder_decoder"):
+            raise ToolError(
+                f"{adapter.source.name} changes only some of the tables that "
+                f"{base.source.name} ties, which an encoder-decoder cannot store"
+            )
+        config = with_setting(config, ["tie_word_embeddings"], False)
+        config["tie_word_embeddings"] = False
+    for name, tensor in merged.items():
+        if name in stored:
+            tensors[name if new_class else stored[name].name] = tensor
+        elif untied or not any(other in stored for other in skeleton.ties.get(name, ())):
+            tensors[name] = tensor
+    result = Skeleton.of(replace(base, config=config))
+    shapes = {name: tensor.stored.shape for name, tensor in tensors.items()}
+    source = f"{adapter.source.name} on {base.source.name}"
+    result.require_complete(shapes, source, result.towers)
+    return Fit(config, tensors, untied)
+
+
+def _with_head(adapter: Adapter, base: Checkpoint) -> dict[str, Any]:
+    """The base's config, naming the class that was trained if that has a head of its own."""
+    config, settings = dict(base.require_config()), adapter.settings
+    trained = settings.get("auto_mapping", {}).get("base_model_class") or ""
+    task = settings.get("task_type") or next(
+        (task for task, ending in _HEADS.items() if trained.endswith(ending)), None
+    )
+    if task not in _HEADS:
+        return config
+    from transformers.models.auto import modeling_auto as auto
+
+    classes = {
+        "SEQ_CLS": auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+        "TOKEN_CLS": auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+        "QUESTION_ANS": auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+    }[task]
+    if (model_type := config.get("model_type")) not in classes:
+        raise ToolError(f"transformers has no {task} class for the model type {model_type!r}")
+    return config | {"architectures": [classes[model_type]]}
+
+
+def _resized(adapter: Adapter, skeleton: Skeleton, config: dict[str, Any]) -> dict[str, Any]:
+    """The config with the vocabulary and the labels that the adapter's own tensors have."""
+    model = skeleton.model
+    saved = {_find(skeleton, key): info for key, info in (adapter.whole | adapter.copies).items()}
+    weights = {module: saved.get(f"{path}.weight") for path, module in model.named_modules()}
+    table = weights[model.get_input_embeddings()] or weights.get(model.get_output_embeddings())
+    if table and table.shape:
+        text = next((key for key in facts.TEXT_CONFIGS if isinstance(config.get(key), dict)), None)
+        size = {"vocab_size": table.shape[0]}
+        config = config | ({text: config[text] | size} if text else {})
+        config |= size if not text or "vocab_size" in config else {}
+    if not type(model).__name__.endswith((_HEADS["SEQ_CLS"], _HEADS["TOKEN_CLS"])):
+        return config
+    last = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+    count = head.shape[0] if (head := weights[last]) and head.shape else last.out_features
+    own = adapter.source.read_json(CONFIG) or {}
+    named = (c for c in (own, config) if len(c.get("id2label") or ()) == count)
+    labels = next(named, {"id2label": {str(i): f"LABEL_{i}" for i in range(count)}})["id2label"]
+    config = {key: value for key, value in config.items() if key != "num_labels"}
+    config |= {key: own[key] for key in ("problem_type", "pad_token_id") if key in own}
+    return config | {"id2label": labels, "label2id": {v: int(k) for k, v in labels.items()}}
+
+
+def _find(skeleton: Skeleton, key: str) -> str | None:
+    """The parameter that an adapter means. It may have been trained on the text model alone."""
+    if skeleton.rearranges(key):
+        return None
+    body = next(path for path, module in skeleton.model.named_modules() if module is skeleton.body)
+    return skeleton.target(key) or skeleton.target(f"{body}.{key.removeprefix('model.')}")
+
+
+def _parameters(
+    adapter: Adapter, skeleton: Skeleton, stored: Mapping[str, TensorInfo], base: str
+) -> dict[str, Merged]:
+    """Every parameter that the base or the adapter has a value for, under each of its names."""
+
+    def find(key: str) -> str:
+        if (name := _find(skeleton, key)) is None:
+            raise ToolError(f"{base} has no {key}, which the adapter changes; {_WRONG_BASE}")
+        return name
+
+    def tied(name: str) -> list[str]:
+        return skeleton.ties.get(name, [name])
+
+    values: dict[str, TensorInfo] = {}
+    for found in (stored, {find(key): info for key, info in adapter.whole.items()}):
+        values |= {other: info for name, info in found.items() for other in tied(name)} | {**found}
+    values |= {find(key): info for key, info in adapter.copies.items()}
+    merged = {name: Merged(info) for name, info in values.items()}
+
+    def current(key: str) -> tuple[str, Merged]:
+        if (name := find(key)) not in merged:
+            raise ToolError(f"{base} stores {key} fused with other tensors, or not at all")
+        return name, merged[name]
+
+    for module, parts in adapter.parts.items():
+        name, tensor = current(f"{module}.weight")
+        layer = skeleton.model.get_submodule(name.rpartition(".")[0])
+        if _TOKENS in parts:
+            rows = _with_rows(adapter, module, parts[_TOKENS], tensor)
+            # peft gives a table's trained rows to its tied head too, unless that has its own.
+            for other in tied(name) if isinstance(layer, nn.Embedding) else [name]:
+                if other == name or not merged[other].changes:
+                    merged[other] = replace(rows, stored=merged[other].stored)
+            continue
+        update = _update(adapter, module, parts, layer, tensor.stored)
+        merged[name] = Merged(tensor.stored, update)
+        if "lora_B.bias" in parts:
+            name, bias = current(f"{module}.bias")
+            merged[name] = Merged(bias.stored, Update(None, parts["lora_B.bias"], update.scale))
+    return merged
+
+
+def _with_rows(adapter: Adapter, module: str, rows: TensorInfo, table: Merged) -> Merged:
+    ids, (count, *width) = adapter.token_ids(module), table.stored.shape
+    if rows.shape != (len(ids), *width) or not all(0 <= index < count for index in ids):
+        raise ToolError(
+            f"{adapter.source.name}: `trainable_token_indices` and {rows.name} do not fit a table "
+            f"of {list(table.stored.shape)}; {_WRONG_BASE}"
+        )
+    return Merged(table.stored, rows=rows, ids=tuple(ids))
+
+
+def _update(
+    adapter: Adapter, module: str, parts: Mapping[str, TensorInfo], layer: object, base: TensorInfo
+) -> Update:
+    name, kind = adapter.source.name, type(layer).__name__
+    is_table = isinstance(layer, nn.Embedding)
+    transposed = is_table or kind == "Conv1D"
+    if not (transposed or isinstance(layer, nn.Linear)) or len(base.shape) != 2:
+        raise ToolError(f"{name} adapts {module}, a {kind}; only linear layers and tables merge")
+    outputs, inputs = base.shape[::-1] if transposed else base.shape
+    rank, scale = adapter.rank_and_scale(module)
+    a, b = (f"lora_{'embedding_' * is_table}{factor}" for factor in "AB")
+    shapes: dict[str, tuple[int, ...]] = {a: (rank, inputs), b: (outputs, rank)}
+    shapes |= {"lora_magnitude_vector": (outputs,)} if adapter.settings.get("use_dora") else {}
+    shapes |= {"lora_B.bias": (outputs,)} if adapter.settings.get("lora_bias") else {}
+    for part in sorted(shapes.keys() ^ parts.keys()):
+        problem = "lacks" if part in shapes else "has"
+        raise ToolError(f"{name} {problem} {module}.{part}, against its {SETTINGS}")
+    for part, shape in shapes.items():
+        if parts[part].shape != shape:
+            raise ToolError(
+                f"{name}: {module}.{part} has the shape {list(parts[part].shape)}, and the base "
+                f"with rank {rank} needs {list(shape)}; {_WRONG_BASE}"
+            )
+    return Update(parts[a], parts[b], scale, parts.get("lora_magnitude_vector"), transposed)

@@ -1,0 +1,284 @@
+"""`merge` against peft: the adapted model as it runs, and `merge_and_unload`."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from ckpt_models import VOCAB, save_tiny, save_tokenizer, token_ids
+from safetensors.torch import load_file, save_file
+
+from ckpt_run import cli, merge
+from ckpt_run.measuring.lineage import open_original
+from ckpt_run.running import tensor_files
+from manifest_common import ToolError, open_checkpoint
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+
+ALL = {"target_modules": "all-linear"}
+TABLE = {"target_modules": ["embed_tokens", "q_proj"]}
+BOTH = {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}
+QUERY = {"target_modules": ["q_proj"]}
+CAUSAL = transformers.AutoModelForCausalLM
+
+
+@pytest.fixture(autouse=True)
+def small_slabs(monkeypatch):
+    monkeypatch.setattr(tensor_files, "_SLAB_BYTES", 5000)
+
+
+def train(folder, family="llama", auto=CAUSAL, grow=0, size=0.05, load=None, **lora):
+    """A base in `folder/base`, and in `folder/adapter` an adapter with random trained values."""
+    if not (folder / "base").exists():
+        save_tokenizer(save_tiny(folder / "base", family, torch.float32))
+    model = auto.from_pretrained(folder / "base", dtype=torch.float32, **load or {})
+    if grow:
+        model.resize_token_embeddings(VOCAB + grow, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "lora_alpha": 12} | lora))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += size * torch.randn_like(parameter) * parameter.requires_grad
+    model.save_pretrained(folder / "adapter")
+    return model.eval()
+
+
+def merged_like(model, folder, auto=CAUSAL, ids=None):
+    """Merge, and require the outputs that the adapter gives when peft runs it."""
+    manifest = merge(folder / "adapter", folder / "out")
+    loaded, report = auto.from_pretrained(folder / "out", output_loading_info=True)
+    assert not report["missing_keys"] and not report["mismatched_keys"]
+    ids = token_ids() if ids is None else ids
+    with torch.no_grad():
+        torch.testing.assert_close(loaded(ids)[0], model(ids)[0], atol=2e-4, rtol=1e-4)
+    return manifest, loaded
+
+
+def edit_settings(folder, **changes):
+    path = folder / "adapter/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        ("llama", ALL),
+        ("llama", ALL | {"use_rslora": True}),
+        ("llama", ALL | {"use_dora": True, "use_rslora": True}),
+        (
+            "llama",
+            ALL
+            | {
+                "rank_pattern": {"v_proj": 2, "^model.layers.1.mlp.up_proj": 6},
+                "alpha_pattern": {r"layers\.0\..*_proj": 3, "proj": 99},
+            },
+        ),
+        ("llama", QUERY | {"modules_to_save": ["norm", "layers.1.mlp"]}),
+        ("llama", QUERY | {"trainable_token_indices": [70, 3, 40]}),
+        ("qwen2", BOTH),
+        ("qwen2", BOTH | {"use_dora": True}),
+        ("qwen2", QUERY | {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("qwen2", QUERY | {"bias": "all"}),
+        ("qwen2", QUERY | {"lora_bias": True}),
+        ("qwen2", QUERY | {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [9, 8]}}),
+        ("gpt2", ALL),
+        ("gpt2", ALL | {"use_dora": True}),
+        ("gpt-neox", ALL),
+        ("mixtral", QUERY),
+    ],
+)
+def test_the_weights_are_those_of_pefts_merge(tmp_path, family, lora):
+    model = train(tmp_path, family, task_type="CAUSAL_LM", **lora)
+    manifest, loaded = merged_like(model, tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), model.merge_and_unload().state_dict())
+    assert not manifest.results["untied_head"]
+    assert open_checkpoint(tmp_path / "out").tensors.keys() == (
+        open_checkpoint(tmp_path / "base").tensors.keys()
+    )
+
+
+@pytest.mark.parametrize("grow", [0, 5])
+@pytest.mark.parametrize(
+    ("lora", "untied"),
+    [
+        (QUERY, False),
+        (TABLE, True),
+        (BOTH, True),
+        ({"target_modules": ["lm_head"]}, True),
+        (TABLE | {"ensure_weight_tying": True}, False),
+        (QUERY | {"modules_to_save": ["embed_tokens"]}, True),
+        (QUERY | {"modules_to_save": ["lm_head"]}, True),
+        (QUERY | {"modules_to_save": ["embed_tokens", "lm_head"]}, True),
+        (QUERY | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, False),
+        (QUERY | {"trainable_token_indices": [90, 95]}, False),
+    ],
+)
+def test_a_tied_head_gets_the_values_that_it_had_in_training(tmp_path, lora, untied, grow):
+    model = train(tmp_path, grow=grow, **lora)
+    ids = torch.arange(VOCAB + grow - 40, VOCAB + grow)[None]
+    manifest, loaded = merged_like(model, tmp_path, ids=ids)
+    assert manifest.results["untied_head"] == untied != loaded.config.tie_word_embeddings
+    assert loaded.config.vocab_size == VOCAB + grow
+
+
+def test_a_scaled_table(tmp_path):
+    merged_like(train(tmp_path, "gemma3", **TABLE), tmp_path)
+
+
+@pytest.mark.parametrize("auto", [CAUSAL, transformers.AutoModelForImageTextToText])
+def test_a_multimodal_base_takes_an_adapter_of_the_whole_or_of_the_text_model(tmp_path, auto):
+    model = train(tmp_path, "qwen3.5-multimodal", auto, grow=3, target_modules=["up_proj"])
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    merged_like(model, tmp_path, auto)
+
+
+@pytest.mark.parametrize(
+    ("family", "auto", "task"),
+    [
+        ("bert", transformers.AutoModelForSequenceClassification, "SEQ_CLS"),
+        ("bert", transformers.AutoModelForTokenClassification, "TOKEN_CLS"),
+        ("qwen2", transformers.AutoModelForSequenceClassification, "SEQ_CLS"),
+        ("bert", transformers.AutoModel, "FEATURE_EXTRACTION"),
+    ],
+)
+def test_a_new_head_makes_a_classifier(tmp_path, family, auto, task):
+    labels = {"id2label": dict(enumerate("abc"))}
+    targets = ["query", "q_proj"]
+    model = train(tmp_path, family, auto, load=labels, task_type=task, target_modules=targets)
+    if family == "bert":
+        model.config.save_pretrained(tmp_path / "adapter")
+    _, loaded = merged_like(model, tmp_path, auto)
+    assert loaded.config.architectures == [type(model.get_base_model()).__name__]
+    if task != "FEATURE_EXTRACTION":
+        assert loaded.config.id2label[2] == ("c" if family == "bert" else "LABEL_2")
+    assert "lm_head.weight" not in open_checkpoint(tmp_path / "out").tensors
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(0.05, torch.bfloat16), (0.00005, torch.float32)])
+def test_an_update_that_the_bases_type_would_round_away_is_kept(tmp_path, size, dtype):
+    save_tiny(tmp_path / "base")
+    model = train(tmp_path, size=size, **QUERY)
+    merge(tmp_path / "adapter", tmp_path / "out")
+    loaded, name = (
+        CAUSAL.from_pretrained(tmp_path / "out"),
+        "model.layers.0.self_attn.q_proj.weight",
+    )
+    assert loaded.dtype == dtype
+    wanted = model.merge_and_unload().state_dict()[name]
+    torch.testing.assert_close(loaded.state_dict()[name], wanted.to(dtype))
+    forced = merge(tmp_path / "adapter", tmp_path / "half", dtype="bfloat16").results
+    assert (forced["update_kept"] < 0.9) == (dtype == torch.float32)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    train(folder, **QUERY)
+    return folder
+
+
+@pytest.fixture
+def folder(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "copy")
+
+
+def test_the_merged_model_is_an_original(folder, capsys):
+    assert cli.main(["merge", str(folder / "adapter"), "-o", str(folder / "out")]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert [item["role"] for item in printed["inputs"]] == ["base", "adapter"]
+    assert printed["results"]["changed_tensors"] == 2
+    made = open_checkpoint(folder / "out").describe()
+    assert open_original(made, None).source.folder == folder / "out"
+
+
+def test_the_adapters_tokenizer_replaces_the_bases_and_both_licences_stay(folder):
+    (folder / "base/chat_template.jinja").write_text("the base's")
+    (folder / "base/LICENSE").write_text("one")
+    (folder / "adapter/LICENSE").write_text("two")
+    save_tokenizer(folder / "adapter", "the adapter's")
+    merge(folder / "adapter", folder / "out", base=folder / "base")
+    out = folder / "out"
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == "the adapter's"
+    assert [(out / name).read_text() for name in ("LICENSE", "LICENSE.adapter")] == ["one", "two"]
+
+
+def test_weights_beside_the_adapter_are_its_base(folder):
+    merge(folder / "adapter", folder / "wanted")
+    edit_settings(folder, base_model_name_or_path="gone/gone")
+    shutil.copytree(folder / "base", folder / "adapter", dirs_exist_ok=True)
+    merge(folder / "adapter", folder / "out")
+    made, wanted = (load_file(folder / name / "model.safetensors") for name in ("out", "wanted"))
+    torch.testing.assert_close(made, wanted)
+
+
+def test_other_commands_name_this_one(folder):
+    with pytest.raises(ToolError, match=r"ckpt-run merge \S+adapter -o DIR"):
+        open_checkpoint(folder / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"peft_type": "IA3"}, "'IA3', and only LORA"),
+        ({"init_lora_weights": "pissa"}, "'pissa', which changes the base"),
+        ({"alora_invocation_tokens": [4]}, "`alora_invocation_tokens`"),
+        ({"layer_replication": [[0, 1]]}, "`layer_replication`"),
+        ({"target_parameters": ["experts"]}, "`target_parameters`"),
+        ({"a_future_variant": True}, "`a_future_variant`"),
+        ({"r": "4"}, "`r` .* must be a whole number"),
+        ({"r": 0}, "the rank of .* is 0"),
+        ({"r": 8}, r"with rank 8 needs \[8, 64\]"),
+        ({"use_dora": True}, "lacks .*lora_magnitude_vector"),
+        ({"alpha_pattern": {"(": 1}}, "no regular expression"),
+        ({"base_model_name_or_path": None}, "give it with --base"),
+        ({"base_model_name_or_path": "/no/such/model"}, "does not exist; --base"),
+    ],
+)
+def test_settings_that_are_not_applied_are_refused(folder, changes, message):
+    edit_settings(folder, **changes)
+    with pytest.raises(ToolError, match=message):
+        merge(folder / "adapter", folder / "out")
+    assert not (folder / "out").exists()
+
+
+def _edit_weights(change):
+    def apply(folder):
+        path = folder / "adapter/adapter_model.safetensors"
+        save_file(change(load_file(path)), path)
+
+    return apply
+
+
+def _quantized_base(folder):
+    path = folder / "base/config.json"
+    method = {"quantization_config": {"quant_method": "bitsandbytes"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | method))
+
+
+def _added_token(folder):
+    path = save_tokenizer(folder / "adapter") / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens": [{"id": VOCAB}]}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (_edit_weights(lambda t: {}), "holds no tensors"),
+        (_edit_weights(lambda t: {k: v * torch.nan for k, v in t.items()}), "not finite"),
+        (_edit_weights(lambda t: {k: v for k, v in t.items() if "_A" in k}), "lacks .*lora_B"),
+        (_edit_weights(lambda t: {k.replace(".1.", ".7."): v for k, v in t.items()}), "has no mod"),
+        (_edit_weights(lambda t: t | {"model.norm.weight": torch.ones(3)}), r"the shape \[3\]"),
+        (lambda f: (f / "adapter/adapter_model.safetensors").unlink(), "pickle"),
+        (lambda f: (f / "adapter/adapter_config.json").unlink(), "has no adapter_config.json"),
+        (lambda f: (f / "adapter/non_lora_trainables.bin").touch(), "may hold trained weights"),
+        (lambda f: save_tiny(f / "base", hidden_size=32), "trained on"),
+        (_quantized_base, "is quantized; give the model that it was made from"),
+        (_added_token, "save_embedding_layers=True"),
+    ],
+)
+def test_files_that_do_not_fit_are_refused(folder, damage, message):
+    damage(folder)
+    with pytest.raises(ToolError, match=message):
+        merge(folder / "adapter", folder / "out", base=folder / "base")
+    assert not (folder / "out").exists()
