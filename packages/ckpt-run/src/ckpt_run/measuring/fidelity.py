@@ -11,8 +11,8 @@ import numpy as np
 from ckpt_run.metrics import Array, CosineMetrics, LogitMetrics, ScoreMetrics
 from manifest_common import Check, Row, ToolError, UsageError
 
-# The first two give logits for each token; then logits or a vector for a row; then token vectors.
-Task = Literal["causal", "classify-tokens", "classify", "embed", "hidden"]
+# The first three give logits for each token; then logits or a vector for a row; then token vectors.
+Task = Literal["causal", "classify-tokens", "answer", "classify", "embed", "hidden"]
 # A model's outputs for unpadded rows: [positions, width] arrays of any length, in the rows' order.
 Candidate = Callable[[Sequence[Row]], Iterable[Array]]
 
@@ -119,6 +119,7 @@ def compare_outputs(
     observe: Callable[[int, int, Array, Array], None] | None = None,
 ) -> Fidelity:
     """KL is the mean over all positions, and perplexity over those that a token follows.
+    An answer's start and end are each a choice among the row's tokens.
 
     `observe` is shown each slab: its row's number, its first position, and both sides' values.
     """
@@ -127,9 +128,12 @@ def compare_outputs(
     each_row, tokens = [], 0
     for number, row in enumerate(map(Row.unpadded, rows)):
         count, values = positions(row, task), []
-        for start in range(0, count, SLAB_POSITIONS // 4):
-            size = min(SLAB_POSITIONS // 4, count - start)
+        step = count if task == "answer" else SLAB_POSITIONS // 4
+        for start in range(0, count, step):
+            size = min(step, count - start)
             a, b = theirs.take(size), ours.take(size)
+            if task == "answer":
+                a, b = a.T, b.T
             targets = row.input_ids[start + 1 : start + size + 1] if task == "causal" else None
             vector = task in ("embed", "hidden")
             values.append(vectors.add(a, b) if vector else logits.add(a, b, targets=targets))

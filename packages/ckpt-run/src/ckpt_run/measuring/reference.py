@@ -41,6 +41,8 @@ def task_of(model: Any) -> Task:
         return "classify"
     if name.endswith(("ForTokenClassification", "ForMaskedLM")):
         return "classify-tokens"
+    if name.endswith("ForQuestionAnswering"):
+        return "answer"
     return "causal" if model.can_generate() else "embed"
 
 
@@ -118,7 +120,7 @@ class Reference:
             width = os.fstat(file.fileno()).st_size // (4 * count)
             while data := file.read(4 * width * SLAB_POSITIONS):
                 states = np.frombuffer(bytearray(data), np.float32).reshape(-1, width)
-                if self.task in ("causal", "classify-tokens"):
+                if self.task in ("causal", "classify-tokens", "answer"):
                     yield token_logits(self.streamed, torch.from_numpy(states)).cpu().numpy()
                 else:
                     yield states

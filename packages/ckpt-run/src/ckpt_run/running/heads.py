@@ -32,7 +32,10 @@ def token_logits(streamed: StreamedModel, states: Tensor) -> Tensor:
     given = _Given(last_hidden_state=states.to(streamed.device, streamed.skeleton.dtype)[None])
     ids = torch.zeros(1, len(states), dtype=torch.long, device=streamed.device)
     with forward_replaced(streamed.body, lambda *_, **__: given):
-        logits: Tensor = streamed.model(input_ids=ids, use_cache=False).logits[0]
+        output = streamed.model(input_ids=ids, use_cache=False)
+    if "start_logits" in output:
+        return torch.cat([output.start_logits, output.end_logits]).T.float()
+    logits: Tensor = output.logits[0]
     return logits.float()
 
 

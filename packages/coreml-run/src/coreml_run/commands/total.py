@@ -102,7 +102,7 @@ def _matched(
     from ckpt_run.measuring.reference import Reference
 
     task: Task
-    for task in ("classify", "classify-tokens", "embed"):
+    for task in ("classify", "classify-tokens", "answer", "embed"):
         if package.metadata.get(metadata.TASK) == task:
             return Reference(checkpoint, device, task), layout.output
 
@@ -113,6 +113,8 @@ def _matched(
     has_head = saved.task != "embed"
     # Dense modules may change the width of an embedding model's vectors.
     sizes: dict[Task, int | None] = {saved.task: scores} if has_head else {}
+    if saved.task == "answer" and graph.outputs.keys() >= {*metadata.ANSWER_OUTPUTS}:
+        return saved, metadata.ANSWER_OUTPUTS[0]
     sizes |= {"embed": config.hidden_size if has_head else None, "hidden": config.hidden_size}
     for task, size in sizes.items():
         # BERT's pooler is a leftover of its training, and not how its embeddings are made.

@@ -11,6 +11,7 @@ from ckpt_run.measuring.fidelity import Candidate
 from coreml_run.engine.backends import Runner, load
 from coreml_run.feeding.session import row_slabs, run_calls
 from coreml_run.feeding.tokens import TokenLayout, token_layout
+from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Array, Constant, Function
 from coreml_run.mlpackage.package import Package, PackageLike
 from manifest_common.artifacts.rows import Row
@@ -31,7 +32,8 @@ def package_outputs(
     """A function from rows to [positions, width] arrays: one position a token, or one a row.
 
     A path is loaded with `stream`. `output` defaults to the main one, and probabilities come as
-    logits. A stateful model takes the last `steps` tokens of each row one at a time.
+    logits. A stateful model takes the last `steps` tokens of each row one at a time. An answer's
+    start and end logits come side by side.
     """
     if isinstance(model, Package | str | PathLike):
         model = load(model, function, stream=True)
@@ -41,6 +43,7 @@ def package_outputs(
     if name not in graph.outputs:
         raise InputError(f"{runner.package.name} has no output {name!r}")
     activation = graph.activation(name)
+    answers = name == metadata.ANSWER_OUTPUTS[0] and metadata.ANSWER_OUTPUTS[1] in graph.outputs
 
     def one_row(row: Row) -> Iterator[Array]:
         if (count := sum(row.attention_mask)) > layout.context:
@@ -49,7 +52,10 @@ def package_outputs(
             )
         if is_per_token(graph, layout, name):
             return row_slabs(runner, row, steps, name)
-        value = run_calls(runner, layout.calls(row), runner.make_state())[name]
+        values = run_calls(runner, layout.calls(row), runner.make_state())
+        if answers:
+            return iter([np.stack([values[end] for end in metadata.ANSWER_OUTPUTS], 1)])
+        value = values[name]
         if isinstance(value, dict):  # Apple's runtime keeps no order
             value = [value[label] for label in classes(graph, name)]
         return iter([np.asarray(value, np.float32).reshape(1, -1)])
