@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import chart
 import palettes
 from harness import LM, MIB, Bench, Result, Run, main, measure
 
@@ -179,5 +180,6 @@ if __name__ == "__main__":
             "other-types": other_types,
             "speed": speed,
             **palettes.CASES,
+            "chart": chart.size_against_loss,
         }
     )

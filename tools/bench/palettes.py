@@ -4,15 +4,14 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
 from harness import LM, MIB, Bench, Result, Run, measure
 from models import plain_kl, transformers_logits
 
 import coreml_run
-from manifest_common.model.source import locate_model
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PALETTE = ("--type", "palette", "--max-bytes")
@@ -24,25 +23,33 @@ def quantize(model: object, output: Path, *flags: object) -> tuple[Run, dict[str
     return run, json.loads(run.stdout)
 
 
+@lru_cache(1)
+def _reference(model: str) -> Callable[[list[int]], Any]:
+    forward = transformers_logits(model)
+    remembered = cache(lambda row: forward(list(row)))
+    return lambda row: remembered(tuple(row))
+
+
 def on_protocols(
     bench: Bench, model: str, candidate: Callable[[list[int]], Any]
 ) -> dict[str, float]:
-    reference = transformers_logits(model)
     rows = {"LM": bench.lm_windows("test", 16), "Chat": bench.chats()}
-    return {name: plain_kl(reference, candidate, some) for name, some in rows.items()}
+    return {name: plain_kl(_reference(model), candidate, some) for name, some in rows.items()}
 
 
-def exported(bench: Bench, model: str, checkpoint: Path) -> tuple[dict[str, float], int]:
-    """The stateful package's KL on both protocols, and its size."""
-    bundle = bench.work / "palette-bundle"
-    flags = ("-o", bundle, "--force", "--no-verify", "--no-compile")
-    results = json.loads(measure(["coreml-export-llm", "export", checkpoint, *flags]).stdout)[
-        "results"
-    ]
-    package = coreml_run.load(bundle)
-    return on_protocols(bench, model, lambda row: coreml_run.Session(package).feed(row)), results[
-        "package_bytes"
-    ]
+def on_package(bench: Bench, model: str, path: Path) -> dict[str, float]:
+    package = coreml_run.load(path)
+    return on_protocols(bench, model, lambda row: coreml_run.Session(package).feed(row))
+
+
+def exported(
+    bench: Bench, model: str, checkpoint: object, *flags: object
+) -> tuple[dict[str, float], int]:
+    """The KL on both protocols of a stateful package, which stays in `bundle`, and its size."""
+    bundle = bench.work / "bundle"
+    flags = (*flags, "-o", bundle, "--force", "--no-verify", "--no-compile")
+    run = measure(["coreml-export-llm", "export", checkpoint, *flags])
+    return on_package(bench, model, bundle), json.loads(run.stdout)["results"]["package_bytes"]
 
 
 def at_budget(bench: Bench, megabytes: int, targets: tuple[float, float]) -> Iterator[Result]:
@@ -103,20 +110,9 @@ def palette_memory(bench: Bench) -> Iterator[Result]:
     yield Result("peak, 30 layers / 6", whole / few, 1.2, detail=f"{whole:.0f} and {few:.0f} MiB")
 
 
-def beside_llama_cpp(bench: Bench) -> Iterator[Result]:
-    if not shutil.which("llama-quantize"):
-        print("llama.cpp is not installed, so it is left out")
-        return
-    for kind in ("Q4_K_M", "IQ4_XS"):
-        model, size = llama_cpp.quantized(bench, locate_model(LM).folder, kind)
-        for name, kl in on_protocols(bench, LM, transformers_logits(model)).items():
-            yield Result(f"{kind}, {name} protocol: KL", kl, detail=f"{size / 1e6:.1f} MB")
-
-
 CASES = {
     "palette-95": palette_95,
     "palette-75": palette_75,
     "palette-360m": palette_360m,
     "palette-memory": palette_memory,
-    "llama-cpp": beside_llama_cpp,
 }

@@ -1,0 +1,137 @@
+"""Size against true loss for each way to make SmolLM2 small, and the README's chart of it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import llama_cpp
+from harness import LM, Bench, Result, measure
+from models import transformers_logits
+from palettes import PALETTE, exported, on_package, on_protocols, quantize
+
+from manifest_common.disk.hashing import hash_path
+from manifest_common.model.source import locate_model
+
+CHART = Path(__file__).parents[2] / "docs/size-against-loss.svg"
+QUESTIONS = ("What is the capital of France?", "Why is the sky blue? Answer in one sentence.")
+# A series' colour and marker. The colours are Okabe and Ito's, for readers who are colour-blind.
+STYLES = {
+    "Corefit palettes": ("#0072B2", "o"),
+    "Corefit int4": ("#009E73", "s"),
+    "llama.cpp": ("#E69F00", "^"),
+    "coremltools palettes": ("#D55E00", "D"),
+}
+
+
+@dataclass(frozen=True)
+class Point:
+    series: str
+    label: str
+    bytes: int
+    kl: dict[str, float]
+    answers: tuple[str, ...] = ()
+
+
+def _tokenizer_bytes() -> int:
+    """A GGUF holds its tokenizer, so a Core ML package is counted with one too."""
+    return (locate_model(LM).folder / "tokenizer.json").stat().st_size
+
+
+def _ours(bench: Bench, series: str, label: str, checkpoint: object, *flags: object) -> Point:
+    kl, size = exported(bench, LM, checkpoint, *flags)
+    ask = ["coreml-export-llm", "generate", bench.work / "bundle", "--max-new-tokens", 40, "--json"]
+    answers = tuple(json.loads(measure([*ask, text]).stdout)["text"] for text in QUESTIONS)
+    return Point(series, label, size + _tokenizer_bytes(), kl, answers)
+
+
+def _corefit(bench: Bench) -> Iterator[Point]:
+    for megabytes in (65, 75, 95):
+        folder = bench.work / f"palette-{megabytes}"
+        if not folder.exists():  # --work keeps it
+            quantize(LM, folder, *PALETTE, f"{megabytes}MB", "--max-total-kl", "none")
+        yield _ours(bench, "Corefit palettes", f"{megabytes}MB", folder)
+    if not (folder := bench.work / "int4-gptq").exists():
+        flags = ("--type", "int4-weight-only", "--group-size", 32, "--embeddings", "int8")
+        quantize(LM, folder, *flags, "--calib", bench.lm_rows("valid", 128))
+    yield _ours(bench, "Corefit int4", "calibrated", folder)
+    yield _ours(bench, "Corefit int4", "rounded", LM, "--weights", "int4")
+
+
+def _coremltools(bench: Bench) -> Iterator[Point]:
+    """`palettize_weights` on every matrix of our float16 package: k-means for each 32 rows."""
+    import coremltools as ct
+    from coremltools.optimize import coreml as optimize
+
+    bundle, small = bench.work / "bundle", bench.work / "palettized.mlpackage"
+    measure(["coreml-export-llm", "export", LM, "-o", bundle, "--force", "--no-verify"])
+    model = ct.models.MLModel(str(next(bundle.glob("*.mlpackage"))), skip_model_load=True)
+    matrices = [
+        name
+        for name, weight in optimize.get_weights_metadata(model).items()
+        if any(op.op_type == "linear" for op in weight.child_ops)
+    ]
+    for bits in (4, 6):
+        each = optimize.OpPalettizerConfig("kmeans", bits, granularity="per_grouped_channel")
+        config = optimize.OptimizationConfig(op_name_configs=dict.fromkeys(matrices, each))
+        optimize.palettize_weights(model, config).save(str(small))
+        size = hash_path(small).bytes + _tokenizer_bytes()
+        yield Point("coremltools palettes", f"{bits} bits", size, on_package(bench, LM, small))
+
+
+def _llama_cpp(bench: Bench) -> Iterator[Point]:
+    for kind in ("IQ3_XS", "IQ4_XS", "Q4_K_M", "Q5_K_M"):
+        model, size = llama_cpp.quantized(bench, locate_model(LM).folder, kind)
+        yield Point("llama.cpp", kind, size, on_protocols(bench, LM, transformers_logits(model)))
+
+
+def draw(points: list[Point]) -> None:
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+
+    figure = Figure((7.6, 4.4), layout="constrained")
+    axes = figure.subplots()
+    for series, (colour, marker) in STYLES.items():
+        own = [point for point in points if point.series == series]
+        x, y = [p.bytes / 1e6 for p in own], [p.kl["LM"] for p in own]
+        line = "" if series == "Corefit int4" else "-"  # two methods at one size
+        axes.plot(x, y, color=colour, marker=marker, linestyle=line, label=series)
+        for point, place in zip(own, zip(x, y, strict=True), strict=True):
+            side = -1 if series.startswith("Corefit") else 1
+            axes.annotate(
+                point.label,
+                place,
+                (6 * side, 6 * side),
+                textcoords="offset points",
+                ha="right" if side < 0 else "left",
+                va="center",
+                color=colour,
+                fontsize=8,
+            )
+    axes.set_yscale("log")
+    axes.yaxis.set_major_locator(mpl.ticker.LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.margins(0.1)
+    axes.set_title("SmolLM2-135M-Instruct: smaller is to the left, better is lower", loc="left")
+    axes.set(xlabel="MB, with the tokenizer", ylabel="KL to the original, on WikiText-2")
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "corefit"}):
+        figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+
+
+def size_against_loss(bench: Bench) -> Iterator[Result]:
+    points = [*_corefit(bench), *_coremltools(bench)]
+    if shutil.which("llama-quantize"):
+        points += _llama_cpp(bench)
+        draw(points)
+    else:
+        print("llama.cpp is not installed, so it is left out and the chart is not drawn")
+    for point in points:
+        name = f"{point.series}, {point.label}"
+        for answer in point.answers:
+            print(f"{name}: {answer!r}")
+        for protocol, kl in point.kl.items():
+            yield Result(f"{name}: {protocol} KL", kl, detail=f"{point.bytes / 1e6:.1f} MB")
