@@ -49,3 +49,9 @@ def padded(model, ids, left, context=48):
 
 def operations(model):
     return list(model.package.function().block.ops)
+
+
+def dictate(monkeypatch, ids):
+    """Make a bundle answer with these tokens, whatever its scores."""
+    tokens = iter(ids)
+    monkeypatch.setattr("coreml_export_llm.commands.choosing.Chooser.pick", lambda *_: next(tokens))

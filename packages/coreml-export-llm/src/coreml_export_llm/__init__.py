@@ -7,6 +7,9 @@ from manifest_common.lazy import lazy_exports
 if TYPE_CHECKING:
     from coreml_export_llm.bundle.compiling import compile_bundle as compile_bundle
     from coreml_export_llm.commands.exporting import export as export
+    from coreml_export_llm.commands.generation import Chat as Chat
+    from coreml_export_llm.commands.generation import ContextFull as ContextFull
+    from coreml_export_llm.commands.generation import Turn as Turn
     from coreml_export_llm.commands.generation import generate as generate
     from coreml_export_llm.options import ExportOptions as ExportOptions
     from coreml_export_llm.options import Sampling as Sampling

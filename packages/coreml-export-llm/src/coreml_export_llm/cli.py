@@ -3,7 +3,6 @@
 import atexit
 import gc
 import json
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
@@ -44,6 +43,21 @@ UnitsOption = Annotated[
         "cpu-and-ne for an anemll bundle, and otherwise all."
     ),
 ]
+SystemOption = Annotated[
+    str | None, Option(metavar="TEXT", help="A system message. Needs a chat template.")
+]
+TemperatureOption = Annotated[
+    float | None,
+    Option(metavar="X", help="0 is greedy; above it, sample. Default: the model's, else 0."),
+]
+TopKOption = Annotated[
+    int | None, Option(metavar="N", help="Sample from the N likeliest. Default: the model's.")
+]
+TopPOption = Annotated[
+    float | None,
+    Option(metavar="X", help="Sample from this much probability. Default: the model's."),
+]
+SeedOption = Annotated[int | None, Option(metavar="N", help="The seed for sampling. Default: 0.")]
 ZipOption = Annotated[bool, Option("--zip", help="Also write the bundle as <folder>.zip.")]
 
 
@@ -156,26 +170,19 @@ def generate(
         int | None,
         Option(metavar="N", help="Most tokens to write. Default: the model's, else 128."),
     ] = None,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
+    system: SystemOption = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt; no chat template.")] = False,
-    temperature: Annotated[
-        float | None,
-        Option(metavar="X", help="0 is greedy; above it, sample. Default: the model's."),
-    ] = None,
-    top_k: Annotated[int | None, Option(metavar="N", help="Sample from the N likeliest.")] = None,
-    top_p: Annotated[
-        float | None, Option(metavar="X", help="Sample from this much probability.")
-    ] = None,
-    seed: Annotated[
-        int | None, Option(metavar="N", help="The seed for sampling. Default: 0.")
-    ] = None,
+    temperature: TemperatureOption = None,
+    top_k: TopKOption = None,
+    top_p: TopPOption = None,
+    seed: SeedOption = None,
     backend: BackendOption = "torch",
     compute_units: UnitsOption = "auto",
     as_json: Annotated[bool, Option("--json", help="Print one JSON object at the end.")] = False,
 ) -> None:
     """Stream a bundle's answer to a prompt."""
     sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed)
-    from coreml_export_llm.commands import generation
+    from coreml_export_llm.commands import generation, terminal
 
     pieces = generation.generate(
         bundle,
@@ -189,13 +196,51 @@ def generate(
     if as_json:
         print(json.dumps({"text": "".join(pieces)}))
         return
-    for piece in pieces:
-        if sys.stdout.isatty():  # a model's control characters must not steer the terminal
-            piece = "".join(
-                c if c in "\n\t" or c >= "\xa0" else console.printable(c) for c in piece
-            )
-        print(piece, end="", flush=True)
-    print()
+    terminal.show(pieces)
+
+
+@app.command(
+    epilog=command.examples(
+        'coreml-export-llm chat bundle --system "Answer in one sentence."',
+        "coreml-export-llm chat bundle --temperature 0 --json < turns.txt",
+    )
+)
+def chat(
+    bundle: Annotated[str, Argument(metavar="BUNDLE", help="A bundle folder.")],
+    max_new_tokens: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="Most tokens in an answer. Default: the model's, else 512; 128 with no template.",
+        ),
+    ] = None,
+    system: SystemOption = None,
+    raw: Annotated[
+        bool, Option("--raw", help="No chat template: each line is added to one running text.")
+    ] = False,
+    temperature: TemperatureOption = None,
+    top_k: TopKOption = None,
+    top_p: TopPOption = None,
+    seed: SeedOption = None,
+    backend: BackendOption = "torch",
+    compute_units: UnitsOption = "auto",
+    as_json: Annotated[
+        bool, Option("--json", help="Print each turn as a line of JSON, with its token counts.")
+    ] = False,
+) -> None:
+    """Hold a conversation with a bundle: one message on each line, typed or piped in.
+
+    /reset starts again, and /exit or Ctrl-D ends. At a terminal, Ctrl-C stops an answer.
+    """
+    sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed)
+    if bundle == "-":
+        raise UsageError("chat reads its messages from stdin, so give the bundle's folder, not -")
+    from coreml_export_llm.commands import generation, terminal
+
+    conversation = generation.Chat(
+        bundle, sampling, system=system, raw=raw, backend=backend, compute_units=compute_units
+    )
+    terminal.converse(conversation, as_json)
 
 
 @app.command("compile", epilog=command.examples("coreml-export-llm compile bundle --zip"))

@@ -17,6 +17,7 @@ DEFAULT_CONTEXT = {"stateful": 2048, "swift-transformers": 2048, "logits": 512}
 DEFAULT_GROUP_SIZE = 32
 DEFAULT_MAX_KL = {"fp16": 0.005, "int8": 0.05, "int4": 0.75}
 DEFAULT_NEW_TOKENS = 128
+DEFAULT_CHAT_TOKENS = 512
 MIN_CONTEXT = 4  # swift-transformers stops on a narrower range of query lengths
 MAX_CONTEXT = 2**20
 
@@ -73,7 +74,7 @@ class ExportOptions:
 
 @dataclass(frozen=True)
 class Sampling:
-    """How ``generate`` picks tokens. None is the model's own setting. Temperature 0 is greedy."""
+    """How tokens are picked. None is the model's own setting. Temperature 0 is greedy."""
 
     max_new_tokens: int | None = None
     temperature: float | None = None

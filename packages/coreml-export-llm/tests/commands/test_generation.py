@@ -8,10 +8,8 @@ import pytest
 import tokenizers
 import transformers
 
-from ckpt_run.tokenizer.loading import ModelTokenizer
+import coreml_run
 from coreml_export_llm import ExportOptions, Sampling, export, generate
-from coreml_export_llm.commands.generation import encode_prompt
-from manifest_common.model.source import ModelSource
 
 
 def greedy(model, ids, count):
@@ -25,6 +23,13 @@ def chat_ids(folder, *messages):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     chat = [{"role": role, "content": text} for role, text in messages]
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    ids, slabs = [], coreml_run.Session.slabs
+    monkeypatch.setattr(coreml_run.Session, "slabs", lambda s, x: ids.extend(x) or slabs(s, x))
+    return ids
 
 
 @pytest.fixture
@@ -50,11 +55,11 @@ def test_a_prompt_past_the_query_bound_and_an_answer_past_the_rope_switch(name, 
     assert text == models.tokenizer().decode(greedy(model, ids, 8))
 
 
-def test_the_template_gives_one_bos_and_leaves_the_prompt_as_text(llama):
-    prompt = "{{ 7 * 7 }} {% raw %}"
-    ids = encode_prompt(ModelTokenizer(ModelSource(llama)), prompt, "Be brief.", chat=True)
-    assert ids == chat_ids(llama, ("system", "Be brief."), ("user", prompt))
-    assert ids.count(1) == 1 and prompt in models.tokenizer().decode(ids)
+def test_the_template_gives_one_bos_and_leaves_the_prompt_as_text(llama, llama_bundle, fed):
+    prompt = "{{7*7}}{%raw%}"
+    list(generate(llama_bundle, prompt, Sampling(1), system="Be"))
+    assert fed == chat_ids(llama, ("system", "Be"), ("user", prompt))
+    assert fed.count(1) == 1 and prompt in models.tokenizer().decode(fed)
 
 
 def test_templates_run_in_a_sandbox(run, bundle):
@@ -83,11 +88,11 @@ def test_sampling_follows_the_seed(llama_bundle):
     assert a == b != c
 
 
-def test_a_template_that_reads_typed_parts_gets_the_prompt(editable):
-    parts = "{% for p in m.content %}{{ p.text }}{% endfor %}"
-    (editable / "chat_template.jinja").write_text(models.CHAT.replace("{{ m.content }}", parts))
-    ids = encode_prompt(ModelTokenizer(ModelSource(editable)), "Tides", None, chat=True)
-    assert ids == chat_ids(editable, ("user", [{"type": "text", "text": "Tides"}]))
+def test_a_template_that_reads_typed_parts_gets_the_prompt(bundle, fed):
+    parts, folder = "{% for p in m.content %}{{ p.text }}{% endfor %}", bundle / "tokenizer"
+    (folder / "chat_template.jinja").write_text(models.CHAT.replace("{{ m.content }}", parts))
+    list(generate(bundle, "Tides", Sampling(1)))
+    assert fed == chat_ids(folder, ("user", [{"type": "text", "text": "Tides"}]))
 
 
 def test_the_templates_end_of_turn_stops_a_bundle(run, editable):
@@ -99,7 +104,7 @@ def test_the_templates_end_of_turn_stops_a_bundle(run, editable):
 def test_a_character_that_spans_tokens_is_streamed_whole(llama_bundle, monkeypatch):
     tokenizer = models.tokenizer()
     ids = tokenizer.encode("a 🌊 b", add_special_tokens=False).ids
-    monkeypatch.setattr("coreml_export_llm.commands.generation._continue", lambda *_: ids)
+    calls.dictate(monkeypatch, [*ids, 2])
     pieces = list(generate(llama_bundle, "海海", chat=False))
     assert "".join(pieces) == "a 🌊 b" and 1 < len(pieces) < len(ids)
 
@@ -110,7 +115,7 @@ def test_a_stray_byte_after_a_character_made_of_bytes(bundle, monkeypatch):
     made.decoder = tokenizers.decoders.ByteFallback()
     made.save(str(bundle / "tokenizer/tokenizer.json"))
     ids = [0xC3, 0xA9, 0xF0, 256, 256]
-    monkeypatch.setattr("coreml_export_llm.commands.generation._continue", lambda *_: ids)
+    calls.dictate(monkeypatch, [*ids, 2])
     assert "".join(generate(bundle, "a", chat=False)) == "é\N{REPLACEMENT CHARACTER}aa"
 
 

@@ -40,7 +40,7 @@ class ChatTemplate:
         """
 
         def render(chat: Sequence[Message]) -> str:
-            return self._render(chat, self._needs_parts, tools, add_generation_prompt, today)
+            return self._render(chat, self.needs_parts, tools, add_generation_prompt, today)
 
         text = render(messages)
         absent = [at for at, m in enumerate(messages) if m["content"].strip() not in text]
@@ -60,13 +60,13 @@ class ChatTemplate:
 
     def shows(self, *messages: Message, tools: Any = None) -> bool:
         """Whether `PROBE` comes through. Templates silently skip what they do not know."""
-        return PROBE in self._attempt(messages, self._needs_parts, tools)
+        return PROBE in self._attempt(messages, self.needs_parts, tools)
 
     def turn_endings(self) -> list[str]:
         """What follows an answer at the end of a chat, and what follows it before a question."""
         question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": PROBE}
         chats = [question, answer], [question, answer, {"role": "user", "content": PROBE}]
-        texts = (self._attempt(chat, self._needs_parts) for chat in chats)
+        texts = (self._attempt(chat, self.needs_parts) for chat in chats)
         return [text.split(PROBE)[1] for text in texts if PROBE in text]
 
     def _attempt(self, messages: Sequence[Message], as_parts: bool, tools: Any = None) -> str:
@@ -76,7 +76,8 @@ class ChatTemplate:
             return ""
 
     @functools.cached_property
-    def _needs_parts(self) -> bool:
+    def needs_parts(self) -> bool:
+        """Whether it reads a message's content as a list of typed parts, and not as text."""
         chat = [{"role": "user", "content": PROBE}]
         if PROBE in self._attempt(chat, False):
             return False

@@ -173,7 +173,7 @@ class ModelTokenizer:
             if token := self.named_tokens.get(f"{role}_token"):
                 given.append(self.backend.token_to_id(token))
             if role == "eos":
-                given.append(self._end_of_turn)
+                given.append(self.end_of_turn)
             flat = (i for item in given for i in (item if isinstance(item, list) else [item]))
             return list(dict.fromkeys(i for i in flat if type(i) is int and 0 <= i < width))
 
@@ -181,7 +181,7 @@ class ModelTokenizer:
         return SpecialIds(bos, tuple(ids("eos")), pad)
 
     @functools.cached_property
-    def _end_of_turn(self) -> int | None:
+    def end_of_turn(self) -> int | None:
         """The token with which the chat template closes an answer."""
         template, added = load_template(self), self.backend.get_added_tokens_decoder()
         for ending in template.turn_endings() if template else ():

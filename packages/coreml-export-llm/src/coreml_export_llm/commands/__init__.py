@@ -1,1 +1,1 @@
-"""`export` and `generate`."""
+"""`export`, `generate` and `chat`."""

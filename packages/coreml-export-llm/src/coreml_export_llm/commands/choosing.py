@@ -27,15 +27,25 @@ _WARPERS = {
 
 
 class Chooser:
-    """For one answer to ``prompt``, of at most ``new_tokens``. Temperature 0 is greedy."""
+    """For one answer to ``prompt``, of at most ``new_tokens``. Temperature 0 is greedy.
 
-    def __init__(self, model: Settings, asked: Sampling, prompt: list[int], eos: list[int]) -> None:
+    ``usual`` is that limit where neither the model nor the caller sets one.
+    """
+
+    def __init__(
+        self,
+        model: Settings,
+        asked: Sampling,
+        prompt: list[int],
+        eos: list[int],
+        usual: int = DEFAULT_NEW_TOKENS,
+    ) -> None:
         settings = {**model, **{k: v for k, v in vars(asked).items() if v is not None}}
         samples = asked.temperature is not None or model.get("do_sample")
         self._temperature = settings.get("temperature", 1) if samples else 0
         if not self._temperature and (asked.top_k, asked.top_p, asked.seed) != (None,) * 3:
             raise UsageError("--top-k, --top-p and --seed need a --temperature above 0")
-        most = settings.get("max_length", len(prompt) + DEFAULT_NEW_TOKENS)
+        most = settings.get("max_length", len(prompt) + usual)
         self.new_tokens: int = settings.get("max_new_tokens", most - len(prompt))
         if self.new_tokens < 1:
             raise ToolError(

@@ -1,38 +1,198 @@
-"""Generate text from a saved bundle."""
+"""Generate text from a saved bundle: a conversation, or its first turn alone."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any
-
-import numpy as np
-from tokenizers.decoders import DecodeStream
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Literal
 
 import coreml_run
 from ckpt_run.tokenizer.chat import load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
+from coreml_export_llm.commands import streaming
 from coreml_export_llm.commands.choosing import Chooser
-from coreml_export_llm.options import Backend, ComputeUnits, Sampling
-from coreml_export_llm.source import decoding
+from coreml_export_llm.commands.stepping import Stepper, read_settings, shared_length
+from coreml_export_llm.options import (
+    DEFAULT_CHAT_TOKENS,
+    DEFAULT_NEW_TOKENS,
+    Backend,
+    ComputeUnits,
+    Sampling,
+)
 from manifest_common import ToolError, UsageError
 from manifest_common.artifacts.inputs import resolve_path
 from manifest_common.disk.files import StrPath
-from manifest_common.disk.json_types import wrong_type
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
 
-_METADATA = {
-    "sequence_length": int,
-    "vocab_size": int,
-    "logits_width": int,
-    "eos_token_ids": [int],
-    "rope_switch_length": int,
-    "generation": dict,
-}
-_OPTIONAL = ("rope_switch_length", "generation")
+_LONGEST_TOKEN = 1024  # characters; a text too long even for such tokens is not tokenized
+
+
+class ContextFull(ToolError):
+    """The message does not fit. The conversation is as it was."""
+
+
+@dataclass
+class Turn:
+    """One answer. ``cached_tokens`` of the prompt's tokens were not run again."""
+
+    text: str = ""
+    stop: Literal["end", "length", "context", "interrupted"] = "interrupted"
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    new_tokens: int = 0
+
+
+class Chat:
+    """A conversation with a bundle. With ``raw``, or no chat template, it is one running text.
+
+    Each turn renders all of ``messages`` again, and runs the tokens past those in the cache.
+    """
+
+    def __init__(
+        self,
+        bundle: StrPath,
+        sampling: Sampling | None = None,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        backend: Backend = "torch",
+        compute_units: ComputeUnits = "auto",
+    ) -> None:
+        coreml_run.check_backend(backend, compute_units=compute_units)
+        found = coreml_run.read_bundle(resolve_path(bundle))
+        if found.tokenizer_dir is None:
+            raise ToolError(
+                f"{found.path} has no tokenizer folder; give a bundle that export wrote"
+            )
+        if found.metadata.get("interface") == "encoder":
+            raise ToolError(f"{found.path} is an encoder; run it with `coreml-run predict`")
+        self._metadata, self._sampling = found.metadata, sampling or Sampling()
+        self._settings = read_settings(found.metadata, f"{found.path}/metadata.json")
+        self._tokenizer = ModelTokenizer(ModelSource(found.tokenizer_dir))
+        self._template = None if raw else load_template(self._tokenizer)
+        self.raw = self._template is None
+        if self.raw and system is not None:
+            raise UsageError("--system needs a chat template, and none is in use")
+        self._opening = [] if system is None else [_message("system", system)]
+        self._stops, self._closing = self._turn_ends()
+        self._usual = DEFAULT_NEW_TOKENS if self.raw else DEFAULT_CHAT_TOKENS
+        self._chooser([0])  # refuses bad flags before anyone types
+        session = coreml_run.Session(
+            coreml_run.load(found.path, backend=backend, compute_units=compute_units)
+        )
+        self.context: int = min(found.metadata["sequence_length"], session.context)
+        self._stepper = Stepper(session, found.metadata)
+        self._answering: Generator[str, None, None] | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Start again, with the system message alone."""
+        self._finish()
+        self.messages = list(self._opening)
+        self.last = Turn()
+
+    def reply(self, text: str) -> Generator[str, None, None]:
+        """The answer to ``text``, piece by piece. If it is left early, the part so far is kept."""
+        self._finish()
+        messages = [*self.messages, _message("user", text)]
+        if len(text) > self.context * _LONGEST_TOKEN:
+            raise self._full(f"{len(text):,} characters")
+        prompt = self._encode(messages, True)
+        if not prompt:
+            raise UsageError("the prompt is empty")
+        if len(prompt) > self.context:
+            raise self._full(f"{len(prompt)} tokens")
+        if max(prompt) >= self._metadata["logits_width"]:
+            token = self._tokenizer.backend.id_to_token(max(prompt))
+            raise ToolError(
+                f"the prompt holds the token {token!r}, for which the model has no weights"
+            )
+        self.last = Turn(prompt_tokens=len(prompt))
+        self._answering = self._answer(messages, prompt, self._chooser(prompt))
+        return self._answering
+
+    def _finish(self) -> None:
+        if self._answering:
+            self._answering.close()
+
+    def _full(self, size: str) -> ContextFull:
+        return ContextFull(
+            f"the context is full: the text has {size}, and the bundle takes {self.context} "
+            "tokens; shorten it, or export with a larger --context"
+        )
+
+    def _turn_ends(self) -> tuple[list[int], str]:
+        """The stop tokens, and the text that ends a turn where no one token does."""
+        stops = list(self._metadata["eos_token_ids"])
+        if self._template is None:
+            return stops, ""
+        if (token := self._tokenizer.end_of_turn) is None:
+            return stops, next(filter(None, map(str.rstrip, self._template.turn_endings())), "")
+        # Release 0.1 did not record it.
+        known = token in stops or token >= self._metadata["logits_width"]
+        return stops if known else [*stops, token], ""
+
+    def _chooser(self, prompt: list[int]) -> Chooser:
+        return Chooser(self._settings, self._sampling, prompt, self._stops, self._usual)
+
+    def _encode(self, messages: list[dict[str, str]], asking: bool) -> list[int]:
+        if self._template:
+            text = self._template.text(messages, add_generation_prompt=asking, today=True)
+            return self._tokenizer.encode(text)  # it has its own BOS
+        lines = (("\n" if m["role"] == "user" else "") + m["content"] for m in messages)
+        return list(self._tokenizer.backend.encode("".join(lines).removeprefix("\n")).ids)
+
+    def _answer(
+        self, messages: list[dict[str, str]], prompt: list[int], chooser: Chooser
+    ) -> Generator[str, None, None]:
+        turn, ids = self.last, list(prompt)
+        # What opens an answer is often rendered otherwise once the answer is past.
+        lasting = shared_length(self._encode(messages, False), prompt[:-1])
+        pieces = streaming.pieces(self._tokenizer, prompt, self._tokens(ids, lasting, chooser))
+        try:
+            for piece in streaming.before(self._closing, pieces) if self._closing else pieces:
+                turn.text += piece
+                yield piece
+            if turn.stop == "interrupted":  # the closing text came before the tokens ran out
+                turn.stop = "end"
+        finally:
+            turn.new_tokens = len(ids) - len(prompt)
+            if turn.new_tokens or turn.stop == "end":
+                said = turn.text
+                # SentencePiece's space before a first word belongs to the template.
+                if self._template and self._tokenizer.backend.decode(ids[len(prompt) :])[:1] != " ":
+                    said = said.removeprefix(" ")
+                self.messages = [*messages, _message("assistant", said)]
+
+    def _tokens(self, ids: list[int], lasting: int, chooser: Chooser) -> Iterator[int]:
+        """Each is added to ``ids``, up to one that completes a stop string or comes too late."""
+        turn, stepper = self.last, self._stepper
+        strings = self._settings.get("stop_strings", [])
+        strings = [strings] if isinstance(strings, str) else strings
+        deadline = time.monotonic() + self._settings.get("max_time", math.inf)
+
+        def strings_so_far() -> int:
+            return sum(map(self._tokenizer.decode(ids).count, strings)) if strings else 0
+
+        in_prompt, fed = strings_so_far(), stepper.fed
+        scores = stepper.start(ids, lasting)
+        turn.cached_tokens = max(0, len(ids) - (stepper.fed - fed))
+        while (token := chooser.pick(ids, scores)) not in self._stops:
+            ids.append(token)
+            yield token
+            if strings_so_far() > in_prompt:
+                break
+            if len(ids) - turn.prompt_tokens == chooser.new_tokens or time.monotonic() > deadline:
+                turn.stop = "length"
+                return
+            if len(ids) > self.context:
+                turn.stop = "context"
+                return
+            scores = stepper.scores(ids)
+        turn.stop = "end"
 
 
 def generate(
@@ -46,131 +206,24 @@ def generate(
     compute_units: ComputeUnits = "auto",
 ) -> Iterator[str]:
     """The answer to ``prompt``, piece by piece. With no chat template, its continuation."""
-    coreml_run.check_backend(backend, compute_units=compute_units)
-    found = coreml_run.read_bundle(resolve_path(bundle))
-    if found.tokenizer_dir is None:
-        raise ToolError(f"{found.path} has no tokenizer folder; give a bundle that export wrote")
-    settings = _settings(found.metadata, f"{found.path}/metadata.json")
-    tokenizer = ModelTokenizer(ModelSource(found.tokenizer_dir))
-    ids = encode_prompt(tokenizer, prompt, system, chat)
-    context = found.metadata["sequence_length"]
-    if not ids:
-        raise UsageError("the prompt is empty")
-    if len(ids) > context:
-        raise ToolError(
-            f"the prompt has {len(ids)} tokens, and the bundle's context is {context}; "
-            "shorten it, or export with a larger --context"
-        )
-    if max(ids) >= found.metadata["logits_width"]:
-        token = tokenizer.backend.id_to_token(max(ids))
-        raise ToolError(f"the prompt holds the token {token!r}, for which the model has no weights")
-    chooser = Chooser(settings, sampling or Sampling(), ids, found.metadata["eos_token_ids"])
-    model = coreml_run.load(found.path, backend=backend, compute_units=compute_units)
-    tokens = _continue(coreml_run.Session(model), found.metadata, ids, chooser)
-    tokens = _until_stopped(tokenizer, ids, tokens, settings)
-    return _pieces(tokenizer, ids, tokens)
+    once = Chat(
+        bundle, sampling, system=system, raw=not chat, backend=backend, compute_units=compute_units
+    )
+    once._usual = DEFAULT_NEW_TOKENS
+    return _noting_the_end(once, once.reply(prompt))
 
 
-def _settings(metadata: Mapping[str, Any], where: str) -> decoding.Settings:
-    """The bundle's decoding settings, once all that generation reads is known to be sound."""
-    for key, kind in _METADATA.items():
-        if (value := metadata.get(key)) is None and key in _OPTIONAL:
-            continue
-        if (
-            value is None
-            or wrong_type({key: value}, _METADATA)
-            or (kind is int and value < 1)
-            or (kind == [int] and not all(0 <= i < metadata["logits_width"] for i in value))
-        ):
-            raise ToolError(f"{where} has no valid {key}; export it again")
-    given = metadata.get("generation") or {}
-    if unknown := sorted(given.keys() - {*decoding.APPLIED, *decoding.REFUSED}):
-        raise ToolError(
-            f"{where} has the unknown decoding setting {unknown[0]!r}; upgrade this tool"
-        )
-    settings = decoding.checked(given, metadata["logits_width"], where)
-    if refused := decoding.refused(settings):
-        raise ToolError(
-            f"the model is meant to be decoded with {refused[0]}, which generate cannot do; "
-            f"to go without it, remove it from the model's {decoding.FILE} and export again"
-        )
-    return settings
+def _noting_the_end(chat: Chat, pieces: Iterator[str]) -> Iterator[str]:
+    yield from pieces
+    if chat.last.stop == "context":
+        console.note(f"Stopped at the end of the {chat.context}-token context.")
 
 
-def _until_stopped(
-    tokenizer: ModelTokenizer, prompt: list[int], tokens: Iterator[int], settings: decoding.Settings
-) -> Iterator[int]:
-    """Up to the token that completes a stop string, or that passes the model's time limit."""
-    stops = settings.get("stop_strings", [])
-    stops = [stops] if isinstance(stops, str) else stops
-    ids, deadline = list(prompt), time.monotonic() + settings.get("max_time", math.inf)
-
-    def stops_so_far() -> int:
-        return sum(map(tokenizer.decode(ids).count, stops)) if stops else 0
-
-    before = stops_so_far()
-    for token in tokens:
-        yield token
-        ids.append(token)
-        if stops_so_far() > before or time.monotonic() > deadline:
-            return
-
-
-def _pieces(tokenizer: ModelTokenizer, prompt: list[int], tokens: Iterator[int]) -> Iterator[str]:
-    stream, held = DecodeStream(prompt, skip_special_tokens=True), []
-    for token in tokens:
-        held.append(token)
-        try:
-            piece = stream.step(tokenizer.backend, token)
-        except Exception:  # all that it raises, if a stray byte spoils the bytes already shown
-            stream, piece = DecodeStream([token], True), tokenizer.backend.decode(held)
-        if piece:
-            held.clear()
-            yield piece
-    if rest := tokenizer.backend.decode(held):  # the answer ends inside a character
-        yield rest
-
-
-def encode_prompt(
-    tokenizer: ModelTokenizer, prompt: str, system: str | None, chat: bool
-) -> list[int]:
+def _message(role: str, text: str) -> dict[str, str]:
     try:
-        f"{system}{prompt}".encode()
+        text.encode()
     except UnicodeEncodeError:
-        raise UsageError("the prompt is not valid UTF-8; check the terminal's encoding") from None
-    template = load_template(tokenizer) if chat else None
-    if template is None:
-        if system is not None:
-            raise UsageError("--system needs a chat template, and none is in use")
-        return list(tokenizer.backend.encode(prompt).ids)
-    messages = [{"role": "system", "content": system}] if system is not None else []
-    messages.append({"role": "user", "content": prompt})
-    text = template.text(messages, add_generation_prompt=True, today=True)
-    return tokenizer.encode(text)  # it has its own BOS
-
-
-def _continue(
-    session: Any, metadata: Mapping[str, Any], prompt: list[int], chooser: Chooser
-) -> Iterator[int]:
-    switch, ids = metadata.get("rope_switch_length"), list(prompt)
-    for _ in range(chooser.new_tokens):
-        if len(ids) > session.context:
-            console.note(f"Stopped at the end of the {session.context}-token context.")
-            return
-        if switch and session.position <= switch < len(ids):
-            session.reset()  # the cached keys were turned by LongRoPE's short frequencies
-        (last,) = deque(session.slabs(ids[session.position :]), maxlen=1)
-        logits = np.array(last[-1])
-        if len(logits) != metadata["logits_width"]:
-            raise ToolError("metadata.json has no valid logits_width; export it again")
-        # A table may have rows that are no token. A model's own settings are followed exactly as
-        # transformers follows them, and it leaves those rows in.
-        if not metadata.get("generation"):
-            logits[metadata["vocab_size"] :] = -np.inf
-        if np.isnan(logits).any() or not np.isfinite(logits.max()):
-            raise ToolError("the package gave NaN or infinity; export with --calib rows like this")
-        token = chooser.pick(ids, logits)
-        if token in metadata["eos_token_ids"]:
-            return
-        ids.append(token)
-        yield token
+        raise UsageError(
+            f"the {role} message is not valid UTF-8; check the terminal's or the file's encoding"
+        ) from None
+    return {"role": role, "content": text}

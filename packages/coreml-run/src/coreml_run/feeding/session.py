@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -15,6 +16,8 @@ from coreml_run.mlpackage.graph import Array
 from manifest_common.errors import InputError
 
 _layouts: WeakKeyDictionary[Runner, TokenLayout] = WeakKeyDictionary()
+# These hold a row for each position. Any other state sums up all tokens so far.
+_CACHE = re.compile(r"(key|value|kv).*cache", re.IGNORECASE)
 
 
 class Session:
@@ -26,7 +29,13 @@ class Session:
         if not self.layout.is_language_model:
             raise InputError(f"{model.package.name} is an encoder, not a language model")
         self.context = self.layout.context
+        self.running_states = [n for n in model.function.states if not _CACHE.search(n)]
         self.reset()
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        """The tokens that have been fed."""
+        return tuple(self._ids)
 
     @property
     def position(self) -> int:
@@ -36,6 +45,22 @@ class Session:
     def reset(self) -> None:
         self._ids: list[int] = []
         self._state = self.model.make_state()
+        self._mark: tuple[int, dict[str, Array]] | None = None
+
+    def mark(self) -> None:
+        """Keep a copy of the running states, so that `rewind` can come back to this position."""
+        self._mark = self.position, {n: self._state.read_state(n) for n in self.running_states}
+
+    def rewind(self, position: int) -> None:
+        """Forget the tokens from `position` on. Running states go further: to the mark, or to 0."""
+        if not self.running_states:
+            del self._ids[position:]
+        elif self._mark and self._mark[0] <= position:
+            del self._ids[self._mark[0] :]
+            for name, value in self._mark[1].items():
+                self._state.write_state(name, value)
+        else:
+            self.reset()
 
     def feed(self, ids: Sequence[int] | Array) -> Array:
         """Append tokens, and return their logits as [tokens, vocabulary]."""
