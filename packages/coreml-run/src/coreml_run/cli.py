@@ -246,15 +246,24 @@ def _either(names: str, own: float | None, total: str | None) -> Limit:
 @app.command(
     epilog=command.examples(
         "coreml-run inspect model.mlpackage",
+        "coreml-run inspect bundle --target neural-engine",
         "coreml-run inspect bundle --json | jq .weight_bytes",
     )
 )
-def inspect(package: Package, function: Function = None, as_json: flags.Json = False) -> None:
+def inspect(
+    package: Package,
+    function: Function = None,
+    target: Annotated[
+        Literal["neural-engine"] | None,
+        typer.Option(help="Also list each op that breaks a rule of this hardware, and the rule."),
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
     """Show inputs, states, ops, weights and what may not load."""
     path = inputs.resolve_path(package)
     from coreml_run.commands import inspection, reports
 
-    report = inspection.inspect_package(path, function)
+    report = inspection.inspect_package(path, function, target=target)
     console.print_report(report, lambda: reports.format_inspection(report), as_json)
 
 

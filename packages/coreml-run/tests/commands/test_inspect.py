@@ -119,7 +119,15 @@ def enumerate_both_on_ios17(spec):
         listed(feature, 2)
 
 
+def scale_in_blocks(spec):
+    op = operations(spec)[-1]
+    op.type = "constexpr_blockwise_shift_scale"
+    for name in ("data", "scale"):
+        op.inputs[name].CopyFrom(op.inputs["weight"])
+
+
 CAUSES = {
+    "blockwise": scale_in_blocks,
     "rank": raise_rank,
     "state-type": lambda spec: setattr(state_type(spec), "dataType", ct.proto.MIL_pb2.FLOAT32),
     "state-shape": lambda spec: state_type(spec).dimensions[0].unknown.SetInParent(),
@@ -153,7 +161,7 @@ def test_each_warning_has_a_cause_and_a_documented_source(path, rule):
     assert rule.code in [
         h.code for h in inspect_package(edited(package, CAUSES[rule.code])).warnings
     ]
-    manual = (Path(__file__).parents[2] / "README.md").read_text("utf-8")
+    manual = (Path(__file__).parents[4] / "docs/reference/neural-engine.md").read_text("utf-8")
     assert any(f"`{rule.code}`" in line and rule.source in line for line in manual.splitlines())
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from coreml_run.mlpackage.graph import Feature, Function
+from coreml_run.mlpackage.graph import Feature, Function, ValueType
 
 _ISSUES = "https://github.com/apple/coremltools/issues"
 _SOURCE = "https://github.com/apple/coremltools/blob/9.0/coremltools/converters"
@@ -34,7 +34,7 @@ def find_hazards(function: Function) -> list[Hazard]:
     return [Hazard(rule.code, names, rule.message, rule.source) for rule, names in found if names]
 
 
-def _is_ranged(feature: Feature) -> bool:
+def is_ranged(feature: Feature) -> bool:
     return any(low != high for low, high in feature.ranges or ())
 
 
@@ -46,7 +46,7 @@ def _high_ranks(function: Function) -> list[str]:
 
 
 def _mixed_flexibility(function: Function) -> list[str]:
-    ranged = [name for name, feature in function.inputs.items() if _is_ranged(feature)]
+    ranged = [name for name, feature in function.inputs.items() if is_ranged(feature)]
     listed = list(_enumerated_counts(function))
     return ranged + listed if ranged and listed else []
 
@@ -66,7 +66,7 @@ def _uneven_enumerated(function: Function) -> list[str]:
 
 
 def _fixed_beside_ranged(function: Function) -> list[str]:
-    if not function.states or not any(map(_is_ranged, function.inputs.values())):
+    if not function.states or not any(map(is_ranged, function.inputs.values())):
         return []
     return [name for name, f in function.inputs.items() if f.ranges is None and not f.shapes]
 
@@ -74,6 +74,20 @@ def _fixed_beside_ranged(function: Function) -> list[str]:
 def _float32_products(function: Function) -> list[str]:
     products = (op for op in function.block.walk() if op.type in ("linear", "conv", "matmul"))
     return [op.name for op in products if op.outputs[0].type.dtype == "fp32"]
+
+
+def is_blockwise(data: ValueType, scale: ValueType) -> bool:
+    """Whether the scales of `constexpr_blockwise_shift_scale` are finer than one to a channel."""
+    whole = all(s in (1, d) for s, d in zip(scale.shape, data.shape, strict=False))
+    return sum(n != 1 for n in scale.shape) > 1 or not whole
+
+
+def _blockwise_weights(function: Function) -> Iterator[str]:
+    for op in function.block.walk():
+        data, scale = op.input("data"), op.input("scale")
+        scaled = op.type == "constexpr_blockwise_shift_scale"
+        if scaled and data and scale and is_blockwise(*map(function.type_of, (data, scale))):
+            yield op.name
 
 
 RULES = (
@@ -103,7 +117,7 @@ RULES = (
     ),
     Rule(
         "ranged-shape",
-        lambda f: [name for name, feature in f.inputs.items() if _is_ranged(feature)],
+        lambda f: [name for name, feature in f.inputs.items() if is_ranged(feature)],
         "with a range of shapes, those other than the default may leave the Neural Engine",
         "https://developer.apple.com/forums/thread/724930",
     ),
@@ -148,5 +162,12 @@ RULES = (
         _float32_products,
         "float32 ops do not run on the Neural Engine",
         "https://apple.github.io/coremltools/docs-guides/source/typed-execution.html",
+    ),
+    Rule(
+        "blockwise",
+        _blockwise_weights,
+        "blockwise integers, such as int4 in groups, are a format for the GPU, and are reported "
+        "to give wrong output on the Neural Engine",
+        "https://github.com/apple/coreai-models/issues/279",
     ),
 )

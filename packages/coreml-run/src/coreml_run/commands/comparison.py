@@ -12,6 +12,7 @@ from coreml_run.analysis.differences import OutputDifference, head_of
 from coreml_run.analysis.tracing import Divergence, Overflow, OverflowLog, first_divergence
 from coreml_run.engine.backends import Runner, check_backend, load
 from coreml_run.engine.model import Model
+from coreml_run.engine.relay import Relay
 from coreml_run.feeding.outputs import DECODE_STEPS
 from coreml_run.feeding.samples import DataLike, Sample, Samples, as_samples
 from coreml_run.feeding.session import run_calls
@@ -85,10 +86,10 @@ def compare(
         model = load(first, function, **options)
     elif backend == "coreml":
         names = f"{first.name} simulated", f"{first.name} on Core ML"
-        model = Model(first, function, stream=True)
+        model = load(first, function, stream=True)
     else:
         names = f"{first.name} in float32", f"{first.name} as declared"
-        model = Model(first, function, device=device, precision="float32", stream=True)
+        model = load(first, function, device=device, precision="float32", stream=True)
     sides = _Side(model, data.tokens), _Side(load(second, function, **options), data.tokens)
     _require_same_tokenizer(*sides)
 
@@ -134,6 +135,8 @@ class _Side:
         self.package, self.function = model.package, model.function
         self.layout = token_layout(self.package, self.function.name) if tokens else None
         self.log = OverflowLog()
+        if isinstance(model, Relay):
+            model.audit = self.log.audit
 
     def make_state(self) -> Any:
         return self.model.make_state()

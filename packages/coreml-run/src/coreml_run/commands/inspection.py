@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from coreml_run.analysis.hazards import Hazard, find_hazards
+from coreml_run.analysis.hazards import Hazard, find_hazards, is_blockwise
+from coreml_run.analysis.neural_engine import Violation, find_violations
 from coreml_run.analysis.share import int8_share
 from coreml_run.feeding.tokens import takes_tokens, token_layout
 from coreml_run.mlpackage.graph import Constant, Feature, Function, Op
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
+from manifest_common.errors import UsageError
 
 # By specification version, which can be higher than the op set alone needs.
 _SYSTEMS = {
@@ -50,13 +52,29 @@ class Inspection:
     int8_share: float
     metadata: dict[str, str]
     warnings: list[Hazard]
+    parts: dict[str, int]
+    """For an anemll bundle, each package's stored weight bytes."""
+    target: str | None
+    violations: list[Violation] | None
+    """Each op that breaks a rule of the target, if one was named."""
 
 
-def inspect_package(package: PackageLike, function: str | None = None) -> Inspection:
-    """What one function takes, gives, holds and needs."""
+def inspect_package(
+    package: PackageLike, function: str | None = None, *, target: str | None = None
+) -> Inspection:
+    """What one function takes, gives, holds and needs. A bundle of parts is taken as a whole.
+
+    `target="neural-engine"` also holds `function`, or else every function, to that engine's rules.
+    """
+    if target not in (None, "neural-engine"):
+        raise UsageError(f"--target takes neural-engine, not {target!r}")
     package = open_package(package)
     graph = package.function(function)
     tokens = takes_tokens(package, function)
+    split = len(package.parts) > 1
+    graphs = [part.function() for part in package.parts] if split else [graph]
+    weights = [Counter(_weight_bytes(each)) for each in graphs]
+    names = [part.path.name for part in package.parts if split and part.path]
     return Inspection(
         package=package.name,
         function=graph.name,
@@ -67,16 +85,19 @@ def inspect_package(package: PackageLike, function: str | None = None) -> Inspec
         outputs=_ports(graph, graph.outputs),
         states=_ports(graph, graph.states),
         state_bytes=sum(graph.types[name].nbytes for name in graph.states),
-        ops=dict(Counter(op.type for op in graph.block.walk()).most_common()),
-        weight_bytes=_weight_bytes(graph),
+        ops=dict(Counter(op.type for each in graphs for op in each.block.walk()).most_common()),
+        weight_bytes=dict(sum(weights, Counter[str]()).most_common()),
         int8_share=int8_share(package, function),
         metadata=package.metadata,
-        warnings=find_hazards(graph),
+        warnings=[hazard for each in graphs for hazard in find_hazards(each)],
+        parts={name: held.total() for name, held in zip(names, weights, strict=False)},
+        target=target,
+        violations=find_violations(package, function) if target else None,
     )
 
 
 def _minimum_os(package: Package) -> str:
-    version = package.spec.specificationVersion
+    version = max(part.spec.specificationVersion for part in package.parts)
     return _SYSTEMS.get(version, f"specification version {version}")
 
 
@@ -122,8 +143,7 @@ def _format(graph: Function, op: Op) -> str:
     data = types.get("quantized_data") or types.get("data") or types.get("nonzero_data")
     if "scale" in types and data:
         varying = sum(n != 1 for n in types["scale"].shape)
-        whole = all(s in (1, d) for s, d in zip(types["scale"].shape, data.shape, strict=False))
-        blockwise = varying > 1 or ("blockwise" in op.type and not whole)
+        blockwise = "blockwise" in op.type and is_blockwise(data, types["scale"])
         grouping = "blockwise" if blockwise else "per-channel" if varying else "per-tensor"
         return f"{sparse}{data.dtype} {grouping}"
     stored = data or types.get("source_val")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from manifest_common.terminal.console import (
 )
 
 if TYPE_CHECKING:
+    from coreml_run.analysis.neural_engine import Violation
     from coreml_run.commands.comparison import Comparison
     from coreml_run.commands.inspection import Inspection
     from coreml_run.commands.prediction import Prediction
@@ -45,17 +46,36 @@ def format_inspection(report: Inspection) -> str:
         for port in group
     ]
     weights = [(name, format_size(size)) for name, size in report.weight_bytes.items()]
+    parts = [(name, format_size(size)) for name, size in report.parts.items()]
     sections = [
         format_table(summary),
         format_table(ports, ("role", "name", "type", "shape")),
+        format_table(parts, ("part", "weights")) if parts else "",
         format_table(weights, ("weight format", "size")) if weights else "",
         format_table(report.ops.items(), ("op", "count")),
         *(
             f"warning: {printable(_some(hazard.subjects))}: {hazard.message}\n  {hazard.source}"
             for hazard in report.warnings
         ),
+        *(() if report.violations is None else _violations(report.violations)),
     ]
     return "\n\n".join(filter(None, sections))
+
+
+def _violations(violations: Sequence[Violation]) -> Iterator[str]:
+    """Each rule with its ops, and then the counts, which stay on the screen."""
+    rules: dict[str, list[Violation]] = {}
+    for violation in violations:
+        rules.setdefault(violation.rule, []).append(violation)
+    for rule, found in rules.items():
+        rows = [(v.op, v.type, v.function, v.package) for v in found]
+        table = format_table(rows, ("op", "type", "function", "package"))
+        yield f"rule {rule}: {found[0].message}\n  {found[0].source}\n{table}"
+    counts = ", ".join(f"{rule} ({len(found):,})" for rule, found in rules.items())
+    yield (
+        f"Neural Engine: {f'broken rules: {counts}' if rules else 'no op breaks a rule'}. "
+        "This is read from the graph; only a device shows where an op runs."
+    )
 
 
 def format_comparison(report: Comparison) -> str:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from coreml_run.engine.features import check_inputs
+from coreml_run.engine.relay import Relay
 from coreml_run.errors import PackageError, RunError
 from coreml_run.mlpackage.apple import import_coremltools
 from coreml_run.mlpackage.graph import Function
-from coreml_run.mlpackage.package import Package, PackageLike, open_package
+from coreml_run.mlpackage.package import Package, PackageLike, SplitPackage, open_package
 from manifest_common.errors import InputError, UsageError
 
 if TYPE_CHECKING:
@@ -70,10 +72,20 @@ def load(
         raise UsageError("only the torch backend can run a float16 package in float32")
     check_backend(backend, device, compute_units)
     package = open_package(package)
+    package.function(function)
     if backend == "coreml":
-        return AppleModel(package, function, compute_units)
+        if not isinstance(package, SplitPackage):
+            return AppleModel(package, function, compute_units)
+        units = "cpu-and-ne" if compute_units == "auto" else compute_units  # as its clients load it
+        return Relay(package, partial(AppleModel, compute_units=units))
     from coreml_run.engine.model import Model
+    from coreml_run.engine.planner import Pool
 
+    if isinstance(package, SplitPackage):
+        pool = Pool([part.function() for part in package.parts])
+        return Relay(
+            package, partial(Model, device=device, precision=precision, stream=stream, pool=pool)
+        )
     return Model(package, function, device=device, precision=precision, stream=stream)
 
 

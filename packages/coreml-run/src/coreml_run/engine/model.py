@@ -13,7 +13,7 @@ from coreml_run.engine import schedule
 from coreml_run.engine.binding import check_supported
 from coreml_run.engine.executor import Auditor, Observer, Plan, Values, execute
 from coreml_run.engine.features import check_inputs, present_output
-from coreml_run.engine.planner import Planner
+from coreml_run.engine.planner import Planner, Pool
 from coreml_run.engine.state import Buffer, State
 from coreml_run.engine.tensors import Precision, conformer, from_array, shares_memory, to_array
 from coreml_run.errors import RunError
@@ -33,6 +33,7 @@ class Model:
     Each op computes in float32 and its result is rounded to the declared type.
     `precision="float32"` leaves out the rounding to float16. With `stream`, weights that would take
     over 768 MiB once decoded stay in the file, and every call decodes them again, a slab at a time.
+    The models of one `pool` share that limit, and the weights that they have in common.
     """
 
     def __init__(
@@ -43,17 +44,22 @@ class Model:
         device: str = "cpu",
         precision: Precision = "declared",
         stream: bool = False,
+        pool: Pool | None = None,
     ) -> None:
         if precision not in ("declared", "float32"):
             raise InputError(f"precision is declared or float32, not {precision!r}")
         self.package = open_package(package)
+        if len(self.package.parts) > 1:
+            raise InputError(f"{self.package.name} is several packages; open it with `load`")
         self.function = self.package.function(function)
         self.device = torch.device(require_device(device, torch))
         self.precision = precision
         check_supported(self.function, self.package.name)
         block = self.function.block
         self._names = {v.name for op in block.ops for v in op.outputs} | {*self.function.inputs}
-        self._planner = Planner(self.function, block, self.device, precision, stream)
+        self._planner = Planner(
+            self.function, block, self.device, precision, stream, pool, self.package.name
+        )
         self.streams = bool(self._planner.streamed)
         self._heads: dict[str, tuple[str, Plan, Plan] | None] = {}
         self._shapes_unchecked = True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,8 +41,38 @@ _BUILT_IN = {
 
 # In elements. A smaller constant is always kept.
 _LARGE = 2**18
+_SHARED = 2**12  # a smaller one is not looked for in a pool
 RESIDENT_BYTES = 768 * 2**20
 """The most that decoded weights may take in a model that is allowed to stream."""
+
+
+def _large_constants(block: Block, function: Function) -> tuple[set[Binding], set[Binding]]:
+    """Those that computing ops read, and among them those that are more than looked up."""
+    constants = schedule.constant_ops(block.ops)
+    large: set[Binding] = set()
+    dense: set[Binding] = set()
+    for op in block.ops:
+        if op.outputs and op.outputs[0].name in constants:
+            continue
+        for binding in (b for bindings in op.inputs.values() for b in bindings):
+            fixed = isinstance(binding, Constant) or binding in constants
+            if fixed and function.type_of(binding).size >= _LARGE:
+                large.add(binding)
+                if op.type != "gather":
+                    dense.add(binding)
+    return large, dense
+
+
+class Pool:
+    """For functions that run together: the size of all their matrices, and those now decoded."""
+
+    def __init__(self, functions: Iterable[Function]) -> None:
+        self.size = sum(
+            f.type_of(binding).size
+            for f in functions
+            for binding in _large_constants(f.block, f)[1]
+        )
+        self.decoded: dict[Hashable, Any] = {}
 
 
 class Planner:
@@ -55,7 +85,10 @@ class Planner:
         device: torch.device,
         precision: Precision,
         stream: bool = False,
+        pool: Pool | None = None,
+        package: str = "",
     ) -> None:
+        self._pool, self._package = pool, package
         self._function = function
         self._block = block
         self._device = device
@@ -67,17 +100,9 @@ class Planner:
         """The constants that are decoded by each op that reads them, and then dropped."""
 
     def _too_large(self) -> set[Binding]:
-        large: set[Binding] = set()
-        dense: set[Binding] = set()
-        for op in self._block.ops:
-            if op.outputs and op.outputs[0].name in self.constants:
-                continue
-            for binding in (b for bindings in op.inputs.values() for b in bindings):
-                fixed = isinstance(binding, Constant) or binding in self.constants
-                if fixed and self._size(binding) >= _LARGE:
-                    large.add(binding)
-                    if op.type != "gather":
-                        dense.add(binding)
+        large, dense = _large_constants(self._block, self._function)
+        if self._pool:
+            return large - dense if 4 * self._pool.size <= RESIDENT_BYTES else large
         # Looking up a few rows costs little, so tables are the first to stay in the file.
         for kept in (large, dense):
             if 4 * sum(map(self._size, kept)) <= RESIDENT_BYTES:
@@ -126,10 +151,28 @@ class Planner:
         if name in self.streamed:
             return self._evaluate(name)
         if name not in self._decoded:
-            value = self._decoded[name] = self._evaluate(name)
+            value = self._decoded[name] = self._shared(name)
             if isinstance(value, Tensor):
                 self._addresses.add(value.untyped_storage().data_ptr())
         return self._decoded[name]
+
+    def _shared(self, name: str) -> Any:
+        if self._pool is None or self._size(name) < _SHARED:
+            return self._evaluate(name)
+        key = self._package, self._identity(name)
+        if key not in self._pool.decoded:
+            self._pool.decoded[key] = self._evaluate(name)
+        return self._pool.decoded[key]
+
+    def _identity(self, binding: Binding) -> Hashable:
+        """What a constant is made of, which is the same in each function that has it."""
+        if isinstance(binding, Constant):
+            return binding.type, binding.blob or binding.array().tobytes()
+        op = self.constants[binding]
+        if not op.type.startswith("const") or len(op.outputs) > 1:
+            return op, binding
+        made_of = ((name, *map(self._identity, op.inputs[name])) for name in sorted(op.inputs))
+        return op.type, *made_of
 
     def holds(self, value: Any) -> bool:
         """Whether a value is a view of one of the kept constants."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from coreml_run.engine.binding import argument, signature
 from coreml_run.engine.opdef import Context
 from coreml_run.engine.ops import OPS
+from coreml_run.engine.ops.convolution import conv
 from coreml_run.engine.ops.indexing import checked_indices
 from coreml_run.engine.ops.linear import linear, matmul
 from coreml_run.engine.tensors import Precision, borrowed, carrier, conformer
@@ -207,6 +208,16 @@ def _linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     )
 
 
+def _conv(x: Tensor, weight: Weight, bias: Tensor | None = None, **settings: Any) -> Tensor:
+    if settings.get("groups", 1) != 1:
+        return conv(x, weight.rows(0, len(weight)), bias, **settings)
+
+    def channels(slab: Tensor, rows: slice) -> Tensor:
+        return conv(x, slab, None if bias is None else bias[rows], **settings).movedim(1, -1)
+
+    return _by_slabs(x, weight, channels).movedim(-1, 1)
+
+
 def _matmul(x: Tensor, y: Weight, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
     if not transpose_y or len(y.shape) != 2:
         return matmul(x, y.rows(0, len(y)), transpose_x, transpose_y)
@@ -229,6 +240,7 @@ def _gather(
 
 
 STREAMING: dict[str, tuple[str, Callable[..., Tensor]]] = {
+    "conv": ("weight", _conv),
     "gather": ("x", _gather),
     "linear": ("weight", _linear),
     "matmul": ("y", _matmul),

@@ -18,7 +18,7 @@ from manifest_common.errors import InputError
 
 RowLike = Row | Mapping[str, Any] | Sequence[int] | Array
 
-INTERFACES = ("encoder", "logits", "stateful", "swift-transformers")
+INTERFACES = ("encoder", "logits", "stateful", "swift-transformers", "anemll")
 # An input's role, by its name in lower case without underscores.
 _ROLES = {
     "inputids": "ids",
@@ -67,7 +67,7 @@ class TokenLayout:
 
     @property
     def is_stateful(self) -> bool:
-        return self.interface in ("stateful", "swift-transformers")
+        return self.interface in ("stateful", "swift-transformers", "anemll")
 
     def fit(self, row: RowLike) -> Row:
         """A row's real tokens, cut to the context. An encoder keeps its special tokens."""

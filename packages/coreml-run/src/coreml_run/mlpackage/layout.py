@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from coreml_run.errors import PackageError
+from coreml_run.mlpackage.parts import META, read_meta
 from manifest_common.disk import files
 from manifest_common.disk.hashing import list_files
 from manifest_common.errors import ToolError
@@ -26,6 +27,8 @@ class Bundle:
     package_path: Path
     tokenizer_dir: Path | None
     metadata: dict[str, Any]
+    parts: tuple[Path, ...] = ()
+    """An anemll bundle's embeddings, chunks and head. Its `package_path` is the first of them."""
 
 
 def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
@@ -37,6 +40,10 @@ def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
         raise PackageError(f"{folder} is a package; give the bundle folder that holds it")
     described = (folder / "metadata.json").exists()
     metadata = _read_json(folder, "metadata.json") if described else {}
+    if (folder / META).exists() or metadata.get("interface") == "anemll":
+        parts = tuple(_find_part(folder, stem) for stem in _stems(folder))
+        tokenizer_dir = folder if (folder / "tokenizer.json").exists() else None
+        return Bundle(folder, parts[0], tokenizer_dir, metadata, parts)
     names = sorted(p.name for p in folder.glob("*.mlpackage") if not p.name.startswith("."))
     if (named := f"{metadata.get('bundle_name')}.mlpackage") in names:
         names = [named]
@@ -51,6 +58,18 @@ def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
     return Bundle(folder, package, tokenizer if tokenizer.is_dir() else None, metadata)
 
 
+def _stems(folder: Path) -> list[str]:
+    return read_meta(member(folder, folder, META)).stems
+
+
+def _find_part(folder: Path, stem: str) -> Path:
+    if (path := member(folder, folder, f"{stem}.mlpackage")).is_dir():
+        return path
+    if (compiled := path.with_suffix(".mlmodelc")).exists():
+        raise _compiled(compiled)
+    raise PackageError(f"{folder} lacks {path.name}, which its {META} names")
+
+
 def is_package_folder(folder: Path) -> bool:
     """Whether a folder is a package and nothing more, so that `--force` may replace it."""
     names = list_files(folder)
@@ -63,10 +82,14 @@ def is_bundle_folder(folder: Path) -> bool:
     """Whether a folder is a bundle and nothing more, so that `--force` may replace it."""
     try:
         name = _read_json(folder, "metadata.json")["bundle_name"]
+        split = (folder / META).exists()
+        stems = _stems(folder) if split else [name]
     except (PackageError, KeyError):
         return False
-    own = {"metadata.json", "README.md", f"{name}.mlpackage", f"{name}.mlmodelc"}
-    tokenizer = [f"tokenizer/{file}" for file in (*TOKENIZER_FILES, CONFIG, "token_decoder.json")]
+    own = {"metadata.json", "README.md", META}
+    own |= {stem + suffix for stem in stems for suffix in (".mlpackage", ".mlmodelc")}
+    place = "" if split else "tokenizer/"
+    tokenizer = [place + file for file in (*TOKENIZER_FILES, CONFIG, "token_decoder.json")]
     return all(
         file.partition("/")[0] in own or any(fnmatchcase(file, known) for known in tokenizer)
         for file in list_files(folder)

@@ -2,6 +2,8 @@
 
 INTERFACE = "corefit.interface"
 """stateful, swift-transformers, logits or encoder."""
+PART = "corefit.part"
+"""In an anemll bundle: embeddings, layers or head. The last prefill ends with the final norm."""
 TOKENIZER = "corefit.tokenizer_fingerprint"
 VOCAB_SIZE = "corefit.vocab_size"
 PAD_ID = "corefit.pad_token_id"

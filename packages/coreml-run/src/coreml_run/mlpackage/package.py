@@ -9,6 +9,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from coreml_run.errors import PackageError
+from coreml_run.mlpackage import metadata, parts
 from coreml_run.mlpackage.apple import import_proto
 from coreml_run.mlpackage.blobs import WeightFiles
 from coreml_run.mlpackage.graph import Array, Function
@@ -27,7 +28,7 @@ class Package:
         path: Path | None = None,
         bundle: Bundle | None = None,
     ) -> None:
-        self.spec = spec
+        self._spec = spec
         self.weights_dir = weights_dir
         self.path = path
         """The .mlpackage folder; None for a specification in memory."""
@@ -45,6 +46,16 @@ class Package:
             self._parsed = {n: parse_function(spec, n, self._weights) for n in self.functions}
         except PackageError as error:
             raise PackageError(f"{self.name}: {error}") from error
+
+    @property
+    def spec(self) -> Any:
+        """The `Model_pb2.Model`."""
+        return self._spec
+
+    @property
+    def parts(self) -> tuple[Package, ...]:
+        """The packages that make it up: itself, unless it is a `SplitPackage`."""
+        return (self,)
 
     @classmethod
     def from_spec(cls, spec: Any, weights_dir: str | os.PathLike[str] | None = None) -> Package:
@@ -64,6 +75,35 @@ class Package:
         return parse_constant(value, self._weights).array()
 
 
+class SplitPackage(Package):
+    """An anemll bundle, seen as one stateful function from token ids and positions to logits."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.path, self.bundle, self.weights_dir = bundle.path, bundle, None
+        self.name = str(bundle.path)
+        self.meta = parts.read_meta(bundle.path / parts.META)
+        self._parts = tuple(map(open_package, bundle.parts))
+        self.metadata = self._parts[-1].metadata | {metadata.INTERFACE: parts.INTERFACE}
+        for key in (metadata.PART, metadata.MAX_QUERY):
+            self.metadata.pop(key, None)
+        vocab = self.metadata.get(metadata.VOCAB_SIZE, "")
+        graphs = {part.name: {"": part.function(), **part._parsed} for part in self._parts}
+        whole = parts.joined(self.meta, graphs, int(vocab) if vocab.isdecimal() else None)
+        self.functions, self.default_function = (whole.name,), whole.name
+        self._parsed = {whole.name: whole}
+
+    @property
+    def spec(self) -> Any:
+        raise PackageError(
+            f"{self.name} is an anemll bundle of {len(self._parts)} packages, and this needs a "
+            "single one; export the model with another --interface"
+        )
+
+    @property
+    def parts(self) -> tuple[Package, ...]:
+        return self._parts
+
+
 PackageLike = Package | str | os.PathLike[str]
 
 
@@ -72,6 +112,8 @@ def open_package(source: PackageLike) -> Package:
     if isinstance(source, Package):
         return source
     path, bundle = find_package(Path(source))
+    if bundle and bundle.parts:
+        return SplitPackage(bundle)
     spec_path = find_specification(path)
     return Package(_read_spec(spec_path), spec_path.parent / "weights", path, bundle)
 

@@ -28,6 +28,11 @@ class Source:
 
 def open_source(path: Path | Package, function: str | None = None) -> Source:
     package = open_package(path)
+    if len(package.parts) > 1:
+        raise ToolError(
+            f"{package.name} is an anemll bundle, for which int8 activations are reported to gain "
+            "nothing or not to compile; for int8 weights, export it with --weights int8"
+        )
     for name in package.functions:
         for op in package.function(name).block.walk():
             if op.type.startswith("constexpr_lut_"):

@@ -65,6 +65,10 @@ def conv(
     rank = x.dim() - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     padding = _padding(pad_type, pad, x.shape[2:], _spans(weight, dilations), strides)
+    pointwise = groups == 1 and {*weight.shape[2:], *strides} == {1} and x.dtype == weight.dtype
+    if pointwise and not any(map(any, padding)):  # several times faster as a matrix product
+        y = F.linear(x.movedim(1, -1), weight.flatten(1), bias)
+        return y.movedim(-1, 1)
     if all(before == after for before, after in padding):
         even = [before for before, _ in padding]
         return _CONV[rank](x, weight, bias, strides, even, dilations, groups)
