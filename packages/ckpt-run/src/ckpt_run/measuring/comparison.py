@@ -5,13 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from ckpt_run.measuring.fidelity import Fidelity, compare_outputs, require_limits_apply, worst_of
-from ckpt_run.measuring.texts import built_in_rows
+from ckpt_run.measuring.texts import built_in_rows, only_reported, rows_after_cut
+from ckpt_run.measuring.vocabulary import cut_between
 from ckpt_run.tokenizer.loading import NoTokenizer
 from manifest_common import Checkpoint, Row, ToolError, open_checkpoint, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import require_extra
+from manifest_common.model import facts
 from manifest_common.model.fingerprint import tokenizer_fingerprint
 from manifest_common.model.pooling import Pooling, read_pooling
 from manifest_common.terminal import console
@@ -60,13 +62,17 @@ def measure(
     except ToolError as error:
         pooling, refusal = Pooling(), error
     shared = pooling if refusal or not candidate.source.modules else None
-    theirs = Reference(reference, device, pooling=shared)
+    sides = (reference, candidate)
+    differ = len({tokenizer_fingerprint(side.source.folder) for side in sides} - {None}) > 1
+    sizes = {facts.vocabulary(side.require_config()) for side in sides}
+    cut = cut_between(reference, candidate.source.folder) if len(sizes) > 1 else None
+    theirs = Reference(reference, device, pooling=shared).through(cut)
     if refusal and theirs.task == "embed":
         console.note(f"the cosine is that of the mean token, without the modules: {refusal}")
     elif shared and theirs.task == "embed":
         console.note(f"{candidate.source.name} has no modules.json, so it is pooled as MODEL is")
     ours = theirs.counterpart(candidate)
-    if len({tokenizer_fingerprint(c.source.folder) for c in (reference, candidate)} - {None}) > 1:
+    if differ and not cut:
         raise ToolError(
             f"{reference.source.name} and {candidate.source.name} have different tokenizers, "
             "so their outputs cannot be compared"
@@ -79,11 +85,16 @@ def measure(
             found = compare_outputs(rows, "classify", theirs.outputs(rows), ours.outputs(rows))
         else:
             found = theirs.measure(rows, ours.outputs)
-        under = Reference(reference, device, "embed", Pooling())
+        under = Reference(reference, device, "embed", Pooling()).through(cut)
         return replace(
             found, cosine=under.measure(rows, under.counterpart(candidate).outputs).cosine
         )
 
+    if cut and rows is not None:
+        return on(cut.rows(rows, None))
+    if cut:
+        found = rows_after_cut(reference, cut, theirs.task == "causal", None, lenient=True)
+        return worst_of({kind: on(some) for kind, some in found.items()}, only_reported(found))
     if rows is not None:
         for side in (theirs, ours):
             require_rows_fit(rows, side.checkpoint, side.model)

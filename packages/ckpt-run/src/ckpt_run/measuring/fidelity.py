@@ -25,7 +25,8 @@ class Fidelity:
     """A causal LM gets no `cosine`. An encoder does, and `kl` and `top1` if it has a head.
 
     `stderr` is the standard error of `kl`, or else of `cosine`. Over several `kinds` of text, the
-    figures are those of the `worst`, and `rows` and `tokens` count them all.
+    figures are those of the `worst`, and `rows` and `tokens` count all that judge: those that are
+    not merely `reported`.
     """
 
     rows: int
@@ -38,6 +39,7 @@ class Fidelity:
     stderr: float | None = None
     worst: str | None = None
     kinds: Mapping[str, "Fidelity"] | None = None
+    reported: list[str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         kinds = {kind: each.to_dict() for kind, each in (self.kinds or {}).items()} or None
@@ -57,12 +59,17 @@ class Fidelity:
         return checks
 
 
-def worst_of(kinds: Mapping[str, Fidelity]) -> Fidelity:
-    worst = max(kinds, key=lambda kind: kinds[kind].loss)
-    rows, tokens = map(
-        sum, zip(*((each.rows, each.tokens) for each in kinds.values()), strict=True)
+def worst_of(kinds: Mapping[str, Fidelity], reported: Sequence[str] = ()) -> Fidelity:
+    judges = {kind: each for kind, each in kinds.items() if kind not in reported}
+    worst = max(judges, key=lambda kind: judges[kind].loss)
+    return replace(
+        kinds[worst],
+        rows=sum(each.rows for each in judges.values()),
+        tokens=sum(each.tokens for each in judges.values()),
+        worst=worst,
+        kinds=kinds,
+        reported=list(reported) or None,
     )
-    return replace(kinds[worst], rows=rows, tokens=tokens, worst=worst, kinds=kinds)
 
 
 def rows_digest(rows: Iterable[Row]) -> str:

@@ -1,5 +1,6 @@
 """A checkpoint's outputs on rows, in float32: what everything else is measured against."""
 
+import copy
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from ckpt_run.measuring.fidelity import (
     positions,
     rows_digest,
 )
+from ckpt_run.measuring.vocabulary import VocabularyCut
 from ckpt_run.metrics import Array
 from ckpt_run.running.batches import BATCH_TOKENS, group_rows, model_inputs, require_token_input
 from ckpt_run.running.heads import Pooler, token_logits
@@ -87,15 +89,26 @@ class Reference:
         )
         self.gives_kl = self.task not in ("embed", "hidden") and not self.gives_scores
         self.sha256: str | None = None
+        self._cut: VocabularyCut | None = None
         self._given = task, pooling
         if self.task == "embed":
             self._pool = Pooler(pooling or read_pooling(checkpoint.source) or Pooling())
+
+    def through(self, cut: VocabularyCut | None) -> "Reference":
+        """The same model for rows in the ids of a cut vocabulary, with logits for its tokens."""
+        view = copy.copy(self)
+        view._cut = cut
+        return view
+
+    @property
+    def vocabulary(self) -> int | None:
+        return self._cut.size if self._cut else facts.vocabulary(self.model.config.to_dict())
 
     def counterpart(self, checkpoint: Checkpoint) -> "Reference":
         """Another checkpoint, run alike. One that was converted to float16 gets that type's range,
         since whoever loads it will compute in it."""
         other = Reference(checkpoint, self.streamed.device, *self._given)
-        if len({(s.task, facts.vocabulary(s.model.config.to_dict())) for s in (self, other)}) > 1:
+        if len({(side.task, side.vocabulary) for side in (self, other)}) > 1:
             raise ToolError(
                 f"{self.checkpoint.source.name} and {checkpoint.source.name} are different kinds "
                 "of model, or differ in vocabulary size"
@@ -115,6 +128,15 @@ class Reference:
 
     def outputs(self, rows: Sequence[Row]) -> Iterator[Array]:
         """A `Candidate`. All rows pass the blocks first; the head then takes a slab at a time."""
+        if self._cut is None:
+            return self._outputs(rows)
+        own_tokenizer = self.task in ("classify", "embed")
+        found = self._outputs([self._cut.for_original(row, own_tokenizer) for row in rows])
+        if self.task == "causal" or type(self.model).__name__.endswith("ForMaskedLM"):
+            return map(partial(np.take, indices=np.array(self._cut.kept), axis=1), found)
+        return found
+
+    def _outputs(self, rows: Sequence[Row]) -> Iterator[Array]:
         count = sum(positions(row, self.task) for row in rows)
         with cached(self._key(rows), partial(self._write_states, rows)) as file:
             width = os.fstat(file.fileno()).st_size // (4 * count)

@@ -1,15 +1,18 @@
-"""The built-in text that judges a model when the user gives none, as rows of each kind."""
+"""The text that judges a model when the user gives none, as rows of each kind."""
 
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from itertools import chain, zip_longest
 
+from ckpt_run.measuring.vocabulary import VocabularyCut
 from ckpt_run.tokenizer.chat import RejectedChat, load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Checkpoint, Row, ToolError
 from manifest_common.model import facts
+from manifest_common.terminal import console
 
+HELD_OUT = "held-out"
 LEAST_TOKENS = 2048
 _LEAST_OF_A_KIND = 768
 # Rows of one length run as one batch. An encoder gives one figure for a row, so it gets more rows.
@@ -32,6 +35,30 @@ def built_in_rows(checkpoint: Checkpoint, causal: bool, length: int | None) -> d
     if not all(kinds.values()) or largest >= (facts.vocabulary(config) or largest + 1):
         raise ToolError(f"the tokenizer of {checkpoint.source.name} does not belong to its weights")
     return {kind: [Row(ids, [1] * len(ids)) for ids in rows] for kind, rows in kinds.items()}
+
+
+def rows_after_cut(
+    original: Checkpoint, cut: VocabularyCut, causal: bool, length: int | None, lenient: bool
+) -> dict[str, Sequence[Row]]:
+    """The cut's held-out rows and the built-in text. If `lenient`, the first may be missing."""
+    kinds: dict[str, Sequence[Row]] = {}
+    try:
+        kinds[HELD_OUT] = cut.held_out(length)
+    except ToolError as error:
+        advice = f"{error}; give --data rows of the kind that it was cut for"
+        if not lenient:
+            raise ToolError(advice) from None
+        console.warn(f"{advice}, since the built-in text may be of another")
+    for kind, rows in built_in_rows(original, causal, length).items():
+        longest = max(len(row.input_ids) for row in rows)
+        kinds[kind] = cut.from_original(rows, longest if causal else length)
+    return kinds
+
+
+def only_reported(kinds: Iterable[str]) -> list[str]:
+    """A vocabulary that was cut for one kind of text is not judged on the built-in kinds."""
+    kinds = list(kinds)
+    return [kind for kind in kinds if kind not in (HELD_OUT, "data")] * (HELD_OUT in kinds)
 
 
 def _windows(

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from ckpt_run.limits import TotalLimits
 from ckpt_run.measuring import lineage
 from ckpt_run.measuring.fidelity import Candidate, Fidelity, Task, rows_digest, worst_of
-from ckpt_run.measuring.texts import built_in_rows
+from ckpt_run.measuring.texts import HELD_OUT, built_in_rows, only_reported, rows_after_cut
+from ckpt_run.measuring.vocabulary import VocabularyCut, cut_step, find_cut
 from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
 from manifest_common import Check, Checkpoint, Row, ToolError
 from manifest_common.artifacts.rows import Rows
@@ -27,6 +28,9 @@ class Total:
     calibrated this step (`calibration`) or an earlier one. `length` is the most tokens that the
     output takes. `checkpoint` and `reference` are the source's, where the step has them already.
     With `as_given` the source itself is the original, and what cannot be measured is an error.
+
+    After a cut of the vocabulary, which is found in the lineage unless `cut` gives it, its held-out
+    rows judge in place of the built-in text. `kinds` and `reference` then take the cut's ids.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class Total:
         device: object = "cpu",
         extra: tuple[str, str] = ("ckpt-run", "run"),
         as_given: bool = False,
+        cut: VocabularyCut | None = None,
     ) -> None:
         self._source, self._limits, self._as_given = source, limits, as_given
         self._origin = source if as_given else source.origin()
@@ -51,6 +56,7 @@ class Total:
         self.is_source = self._origin is source  # then a step's own loss is its total
         self.skipped: str | None = None
         self.kinds: dict[str, Sequence[Row]] = {}
+        self._cut, calibration = cut, list(calibration)
         try:
             opened = reference.checkpoint if reference else checkpoint
             original = opened if as_given and opened else lineage.open_original(source, opened)
@@ -59,22 +65,41 @@ class Total:
 
             if reference is None or original is not opened:
                 reference = Reference(original, device, task, pooling)
-            self.reference, self.task = reference, reference.task
             reference.sha256 = self._origin.sha256
-            if opened:
+            if not (cut or as_given) and cut_step(source):
+                self._cut = cut = find_cut(original, source)
+            self.reference = reference.through(cut) if cut else reference
+            self.task = reference.task
+            if opened and not cut:
                 _require_same_tokens(original, opened)
             if data is None or lineage.resembles_calibration(data, source, calibration):
-                self.kinds |= self._built_in(length)
+                self.kinds |= self._standing_rows(length)
         except ToolError as error:
             self.skip(str(error))
             return
+        if cut:
+            for rows in calibration:
+                if isinstance(rows, Rows):
+                    cut.require_own(rows)
+            if data is not None and not as_given:  # a step's own check reads them as they are
+                cut.require_own(data)
         if data is not None:
-            self.kinds["data"] = _fitted(data, original, length, self.task == "causal")
+            causal = self.task == "causal"
+            fitted = cut.rows(data, length) if cut else _fitted(data, original, length, causal)
+            self.kinds["data"] = fitted
         limits.require_kind(self.reference.gives_kl)
 
-    def _built_in(self, length: int | None) -> Mapping[str, Sequence[Row]]:
+    def _standing_rows(self, length: int | None) -> Mapping[str, Sequence[Row]]:
+        original, causal = self.reference.checkpoint, self.task == "causal"
+        if self._cut:
+            try:
+                return rows_after_cut(original, self._cut, causal, length, self._as_given)
+            except ToolError:
+                if self._data is None:
+                    raise
+                return {}
         try:
-            return built_in_rows(self.reference.checkpoint, self.task == "causal", length)
+            return built_in_rows(original, causal, length)
         except NoTokenizer:
             raise ToolError(
                 f"{self.reference.checkpoint.source.name} has no tokenizer for the built-in text; "
@@ -111,7 +136,8 @@ class Total:
         if self.skipped:
             return {"against": against, "skipped": self.skipped}, []
         found = self.found = self._measure(candidate, known)
-        names = ["built-in text"] * any(kind != "data" for kind in self.kinds)
+        standing = "held-out rows" if HELD_OUT in self.kinds else "built-in text"
+        names = [standing] * any(kind != "data" for kind in self.kinds)
         if self._data is not None:
             names.insert(0, self._data.path.name if self._data.path else "piped rows")
         total = {"against": against, "data": " and ".join(names), **found.to_dict()}
@@ -120,10 +146,15 @@ class Total:
         if not self._as_given and not all(check.passed for check in checks):
             if before:
                 own = found.loss - self._measure(before).loss
-            total["lost_most"] = lineage.lost_most(
-                self._source, step, total, own, lambda earlier: self._measure(earlier).loss
-            )
+            total["lost_most"] = lineage.lost_most(self._source, step, total, own, self._loss_of)
         return total, checks
+
+    def _loss_of(self, earlier: Checkpoint) -> float:
+        """That of an earlier step's output, which may be from before the vocabulary was cut."""
+        if self._cut and facts.vocabulary(earlier.require_config()) != self._cut.size:
+            uncut = self.reference.through(None).counterpart(earlier)
+            return self._measure(uncut.through(self._cut).outputs).loss
+        return self._measure(earlier).loss
 
     def _measure(
         self, candidate: Candidate | Checkpoint, known: Mapping[str, Fidelity] | None = None
@@ -134,7 +165,8 @@ class Total:
             {
                 k: (known or {}).get(k) or self.reference.measure(rows, candidate)
                 for k, rows in self.kinds.items()
-            }
+            },
+            only_reported(self.kinds),
         )
 
 
