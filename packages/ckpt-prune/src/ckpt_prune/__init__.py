@@ -1,4 +1,4 @@
-"""Cut a safetensors checkpoint to fewer layers at disk speed, and repair the cut."""
+"""Cut a safetensors checkpoint to fewer layers or fewer tokens, at disk speed."""
 
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ckpt_prune.commands.pruning import prune as prune
     from ckpt_prune.commands.validation import Validation as Validation
     from ckpt_prune.commands.validation import validate as validate
+    from ckpt_prune.commands.vocab_cut import vocab as vocab
     from ckpt_prune.cuts.cut_plan import Plan as Plan
     from ckpt_prune.cuts.selection import Selection as Selection
 

@@ -25,7 +25,7 @@ from manifest_common.terminal import command, console
 
 app = typer.Typer(
     **command.app_settings(
-        "Cut a safetensors checkpoint to fewer layers.",
+        "Cut a safetensors checkpoint to fewer layers or fewer tokens.",
         "ckpt-prune prune MODEL --drop 3 --calib calib.jsonl -o pruned",
     )
 )
@@ -43,6 +43,9 @@ def _option(metavar: str, text: str, *names: str) -> Any:
 MinParams = Annotated[str | None, _option("N", "Fewest text parameters, such as 330M.")]
 MaxParams = Annotated[str | None, _option("N", "Most text parameters, such as 350M.")]
 Dtype = Annotated[Precision, typer.Option(help="Precision to score and repair in.")]
+ShardSize = Annotated[
+    str, _option("SIZE", "Most tensor bytes in one file. A larger tensor gets a file to itself.")
+]
 _CALIB = "Rows from calib-data, or - for a pipe."
 
 
@@ -104,7 +107,7 @@ def prune(
     keep_vision: Annotated[
         bool, typer.Option("--keep-vision", help="Keep a multimodal model multimodal.")
     ] = False,
-    max_shard_size: Annotated[str, _option("SIZE", "Most tensor bytes in one file.")] = "5GB",
+    max_shard_size: ShardSize = "5GB",
     device: Device = "cpu",
     dtype: Dtype = Precision.FLOAT32,
     revision: Revision = None,
@@ -140,6 +143,58 @@ def prune(
         raise UsageError("give the folder to write with -o, or pass --dry-run")
     manifest = pruning.prune(model, output, selection, force=force, **shared)
     console.print_manifest(manifest, reports.cut_summary(manifest.results), as_json)
+
+
+@app.command(
+    epilog=command.examples(
+        "calib-data build queries.csv --tokenizer ./model --samples all -o rows.jsonl",
+        "ckpt-prune vocab ./model --keep rows.jsonl --max-tokens 10000 -o cut",
+        "ckpt-run compare ./model cut",
+    )
+)
+def vocab(
+    model: Model,
+    keep: Annotated[
+        list[str],
+        _option("FILE", "Rows in MODEL's tokenizer whose tokens stay, or -. May be repeated."),
+    ],
+    output: Annotated[str, _option("DIR", "Folder to write.", "-o", "--output")],
+    max_tokens: Annotated[
+        int | None,
+        _option(
+            "N",
+            "Most tokens to keep. What the rows leave of it goes to the likeliest pieces of their "
+            "scripts. Default: just what the rows need.",
+        ),
+    ] = None,
+    max_total_kl: MaxTotalKl = None,
+    min_total_cosine: MinTotalCosine = None,
+    max_shard_size: ShardSize = "5GB",
+    device: Device = "cpu",
+    revision: Revision = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write a checkpoint with only the tokens that your text needs.
+
+    No model is run unless the total is given a limit. Later steps measure it on some of the rows,
+    which are saved beside the folder as DIR.held-out.jsonl.
+    """
+    from ckpt_prune.commands import vocab_cut
+
+    manifest = vocab_cut.vocab(
+        model,
+        output,
+        keep,
+        max_tokens=max_tokens,
+        max_shard_size=max_shard_size,
+        max_total_kl=max_total_kl,
+        min_total_cosine=min_total_cosine,
+        revision=revision,
+        device=device,
+        force=force,
+    )
+    console.print_manifest(manifest, reports.vocab_summary(manifest), as_json)
 
 
 @app.command(epilog=command.examples("ckpt-prune validate pruned --max-params 350M"))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckpt_prune.layer_lists import format_layers
 from manifest_common.disk.sizes import format_size
+from manifest_common.manifest import Manifest
 from manifest_common.terminal.console import format_check, format_table, format_value
 
 if TYPE_CHECKING:
@@ -96,6 +97,22 @@ def cut_summary(results: Mapping[str, Any]) -> dict[str, object]:
                     f" ({notes})" if notes else ""
                 )
     return summary
+
+
+def vocab_summary(manifest: Manifest) -> dict[str, object]:
+    from ckpt_run.measuring.held_out import KEY, path_beside
+
+    results = manifest.results
+    held, sizes = results[KEY], (results["bytes_before"], results["bytes_after"])
+    growth = held["tokens_after"] / held["tokens_before"] - 1
+    return {
+        "tokens": f"{results['tokens_before']:,} -> {results['tokens_after']:,} "
+        f"(the rows need {results['tokens_needed']:,})",
+        "scripts": ", ".join(results["scripts"]) or "none: the rows have no letters",
+        "weights": " -> ".join(map(format_size, sizes)),
+        "held out": f"{held['rows']:,} rows, which take {growth:+.1%} tokens; they are your text, "
+        f"in {path_beside(manifest.output.path).name}",
+    }
 
 
 def plan(results: Mapping[str, Any]) -> str:

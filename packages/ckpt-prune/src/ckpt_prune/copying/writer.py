@@ -1,7 +1,7 @@
 """Carry out a plan: copy byte ranges through one small buffer, hashing them on the way."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ckpt_prune.copying.passes import CHUNK_BYTES, Reader, release
@@ -13,6 +13,8 @@ from manifest_common.model.layout import CONFIG
 from manifest_common.model.shards import copy_files, write_index
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
+
+Contents = Callable[[Copy], Iterable[memoryview]]
 
 _TEMPLATE, _PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
 
@@ -29,10 +31,25 @@ def write_checkpoint(
     copy_files(source, plan.side_files, folder)
     if "vision" in plan.removed:
         _adopt_chat_template(source, folder)
-    write_index(folder, plan.shards)
+
+    def contents(tensor: Copy) -> Iterable[memoryview]:
+        new = replaced.get(tensor.source.name)
+        return reader.chunks(tensor.source) if new is None else [memoryview(new)]
+
+    return write_shards(folder, plan.shards, plan.metadata, contents, reader.streaming)
+
+
+def write_shards(
+    folder: Path,
+    shards: Mapping[str, Sequence[Copy]],
+    metadata: Mapping[str, str],
+    contents: Contents,
+    streaming: bool,
+) -> dict[str, Digest]:
+    write_index(folder, shards)
     return {
-        name: _write_shard(folder / name, tensors, plan.metadata, reader, replaced)
-        for name, tensors in plan.shards.items()
+        name: _write_shard(folder / name, tensors, metadata, contents, streaming)
+        for name, tensors in shards.items()
     }
 
 
@@ -40,8 +57,8 @@ def _write_shard(
     path: Path,
     tensors: Sequence[Copy],
     metadata: Mapping[str, str],
-    reader: Reader,
-    replaced: Mapping[str, bytes],
+    contents: Contents,
+    streaming: bool,
 ) -> Digest:
     header = encode_header(tensors, metadata)
     digest = hashlib.sha256(header)
@@ -49,11 +66,10 @@ def _write_shard(
     with path.open("wb") as file:
         file.write(header)
         for tensor in console.track(tensors, f"Writing {path.name}", len(tensors)):
-            new = replaced.get(tensor.source.name)
-            for chunk in reader.chunks(tensor.source) if new is None else [memoryview(new)]:
+            for chunk in contents(tensor):
                 digest.update(chunk)
                 file.write(chunk)
-            if reader.streaming and tensor.nbytes > CHUNK_BYTES:
+            if streaming and tensor.nbytes > CHUNK_BYTES:
                 release(file, 0, file.tell())
         return Digest(digest.hexdigest(), file.tell())
 

@@ -1,0 +1,179 @@
+"""`vocab`: keep the tokens that the user's text needs."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ckpt_prune.copying.passes import Reader, crowds_memory
+from ckpt_prune.copying.writer import write_shards
+from ckpt_prune.cuts.cut_plan import Copy
+from ckpt_prune.vocabulary.checking import check_tokenizer, spell_held_out
+from ckpt_prune.vocabulary.vocab_plan import VocabPlan, plan_vocabulary
+from ckpt_run.limits import Limit, TotalLimits
+from ckpt_run.measuring import held_out
+from ckpt_run.measuring.lineage import open_original
+from ckpt_run.measuring.total import Total
+from ckpt_run.measuring.vocabulary import cut_step, find_cut
+from ckpt_run.tokenizer.loading import ModelTokenizer
+from manifest_common import Checkpoint, open_checkpoint
+from manifest_common.artifacts.inputs import one_stdin
+from manifest_common.artifacts.output import Output
+from manifest_common.artifacts.rows import read_rows
+from manifest_common.disk.background import in_background
+from manifest_common.disk.files import StrPath, write_json
+from manifest_common.disk.hashing import Digest
+from manifest_common.disk.sizes import parse_size
+from manifest_common.errors import ToolError, UsageError
+from manifest_common.manifest import Input, Manifest
+from manifest_common.model.layout import is_checkpoint_folder
+from manifest_common.model.remote import open_headers
+from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE, copy_files
+from manifest_common.model.source import ModelSource
+from manifest_common.terminal import console
+
+
+def vocab(
+    model: StrPath,
+    output: StrPath,
+    keep: StrPath | Sequence[StrPath],
+    *,
+    max_tokens: int | None = None,
+    max_shard_size: int | str = DEFAULT_MAX_SHARD_SIZE,
+    max_total_kl: Limit = None,
+    min_total_cosine: Limit = None,
+    revision: str | None = None,
+    device: str = "cpu",
+    force: bool = False,
+) -> Manifest:
+    """Write `model` with only the tokens that the rows in `keep` need, and return its manifest.
+
+    It runs the model, for the total, only if it is given a limit.
+    """
+    specs = [keep] if isinstance(keep, str | os.PathLike) else list(keep)
+    limits = TotalLimits.parse(max_total_kl, min_total_cosine)
+    shard_bytes, measures = parse_size(str(max_shard_size)), limits.named
+    if not specs:
+        raise UsageError("give the rows whose tokens should stay with --keep")
+    if max_tokens is not None and max_tokens < 1:
+        raise UsageError(f"--max-tokens must be at least 1, not {max_tokens}")
+    if device != "cpu" and not measures:
+        raise UsageError("--device needs a limit on the total: otherwise no model is run")
+    one_stdin(model, *specs)
+    files = [read_rows(spec) for spec in specs]
+    headers = open_headers(model, revision)
+    inputs = [*headers.files, *(rows.path for rows in files)]
+    with (
+        Output(
+            output, "checkpoint", force=force, inputs=inputs, folder=is_checkpoint_folder
+        ) as out,
+        _held_out_file(out.path, force, inputs) as beside,
+    ):
+        plan = plan_vocabulary(headers, files, max_tokens, shard_bytes)
+        out.require_space(nbytes := sum(tensor.nbytes for tensor in plan.tensors))
+        checkpoint = open_checkpoint(headers.source) if headers.source.hub_id else headers
+        traffic = nbytes + sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+        streaming = not measures and crowds_memory(traffic)
+        reader = Reader(checkpoint, checkpoint.tensors.values(), streaming)
+        described = in_background(reader.describe)
+        digests = _write(plan, reader, out.staging)
+
+        written, source = ModelTokenizer(ModelSource(out.staging)), described.result()
+        checks = check_tokenizer(plan, written, files)
+        theirs, ours = plan.survey.held_out, list(spell_held_out(plan, written))
+        respelled = (held_out.spelled(row, written.backend) for row in ours)
+        pairs = zip(_as_original(plan, source), respelled, strict=True)
+        file = held_out.write_pairs(beside.staging, pairs)
+        results = _results(plan, checkpoint, written)
+        results[held_out.KEY] = {
+            "sha256": file.sha256,
+            "rows": len(ours),
+            "tokens_before": sum(len(row.input_ids) for row in theirs),
+            "tokens_after": sum(len(row.input_ids) for row in ours),
+        }
+        if measures and all(check.passed for check in checks):
+            cut = find_cut(open_original(source, checkpoint), Input("model", out.staging), file)
+            extra = ("ckpt-prune", "score")
+            total = Total(
+                source, limits, checkpoint=checkpoint, device=device, extra=extra, cut=cut
+            )
+            results["total"], more = total.measure(open_checkpoint(out.staging), "ckpt-prune vocab")
+            checks += more
+        checkpoint.require_unchanged()
+        manifest = out.publish(
+            "ckpt-prune",
+            inputs=[source, *(rows.source for rows in files)],
+            options={"max_tokens": max_tokens, "max_shard_size": shard_bytes},
+            libraries=["tokenizers", *["torch", "transformers"] * ("total" in results)],
+            results=results,
+            checks=checks,
+            digests=digests,
+        )
+        beside.commit()
+    _advise(plan, max_tokens)
+    return manifest
+
+
+def _held_out_file(folder: Path, force: bool, inputs: Iterable[Path | None]) -> Output:
+    """One that an earlier cut left behind is of no use without its folder, so it gives way."""
+    path = held_out.path_beside(folder)
+    return Output(
+        path, "held-out rows", force=force or held_out.is_held_out_file(path), inputs=inputs
+    )
+
+
+def _write(plan: VocabPlan, reader: Reader, folder: Path) -> dict[str, Digest]:
+    checkpoint = reader.checkpoint
+    copy_files(checkpoint.source, plan.copied, folder)
+    for name, config in plan.configs.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        write_json(folder / name, config)
+    for name, data in plan.files.items():
+        (folder / name).write_bytes(data)
+
+    def contents(tensor: Copy) -> Iterable[memoryview]:
+        if tensor.name in plan.tables:
+            return reader.rows(tensor.source, plan.rows[: tensor.shape[0]])
+        return reader.chunks(tensor.source)
+
+    metadata = {"format": "pt"} | checkpoint.metadata
+    return write_shards(folder, plan.shards, metadata, contents, reader.streaming)
+
+
+def _as_original(plan: VocabPlan, source: Input) -> list[held_out.Spelled]:
+    """The held-out rows as the first model of the lineage spells them."""
+    with suppress(ToolError):  # with no original there is no total, and its spelling is moot
+        if cut_step(source) and (earlier := find_cut(open_original(source, None), source)):
+            rows = (earlier.for_original(row, own_tokenizer=True) for row in plan.survey.held_out)
+            return [held_out.spelled(row, earlier.original.backend) for row in rows]
+    return [held_out.spelled(row, plan.tokenizer.backend) for row in plan.survey.held_out]
+
+
+def _results(plan: VocabPlan, checkpoint: Checkpoint, written: ModelTokenizer) -> dict[str, Any]:
+    used = plan.survey.whole.tokens
+    return {
+        "tokenizer": {"kind": plan.kind, "fingerprint": written.fingerprint},
+        "tokens_before": plan.tokenizer.vocab_size,
+        "tokens_after": len(plan.numbers),
+        "tokens_required": plan.choice.required,
+        "tokens_needed": plan.choice.needed,
+        "coverage": round(sum(n for i, n in used.items() if i in plan.numbers) / used.total(), 6),
+        "scripts": plan.choice.scripts,
+        "bytes_before": sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
+        "bytes_after": sum(tensor.nbytes for tensor in plan.tensors),
+        "tables": sorted(plan.tables),
+        "left_out": plan.left_out,
+    }
+
+
+def _advise(plan: VocabPlan, max_tokens: int | None) -> None:
+    if max_tokens is not None and plan.choice.needed > max_tokens:
+        console.warn(
+            f"the rows need {plan.choice.needed:,} tokens, so their rarest are now spelled with "
+            f"shorter pieces; --max-tokens {plan.choice.needed} keeps them all"
+        )
+    elif len(plan.numbers) == plan.tokenizer.vocab_size:
+        console.note("every token was kept")
+    if "auto_map" in plan.configs["config.json"]:
+        console.note("config.json has an auto_map; the code files that it names are not copied")
