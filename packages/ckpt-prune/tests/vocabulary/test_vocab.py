@@ -54,7 +54,7 @@ def test_rows_keep_their_pieces_and_the_model_its_logits(tmp_path, capsys, kind,
     model, before = start(tmp_path, kind, family), train(kind)
     budget = cut(capsys, tmp_path).json["results"]["tokens_needed"] + 10
     results = cut(capsys, tmp_path, "--max-tokens", budget, "--force").json["results"]
-    after = models.tf.AutoTokenizer.from_pretrain(tmp_path / "out")
+    after = models.tf.AutoTokenizer.from_pretrained(tmp_path / "out")
     config = config_of(tmp_path / "out")
     assert results["tokens_needed"] < len(after) == config["vocab_size"] <= budget
     assert results["scripts"] == ["Latin"]
@@ -153,7 +153,7 @@ def test_a_tokenizer_of_vocab_txt_alone(tmp_path, capsys):
     assert cut(capsys, tmp_path, "--max-tokens", 20).code == 0
     expected = [*words[:4], *words[10:16], "##a", "##b", "ab", "ba"]
     assert (tmp_path / "out" / "vocab.txt").read_text().split() == expected
-    after = models.tf.AutoTokenizer.from_pretrain(tmp_path / "out")
+    after = models.tf.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert after.encode("BA") == [5, 13, 6]
 
 
@@ -161,10 +161,10 @@ def test_positions_that_count_from_the_padding_id(tmp_path):
     tokenizer, pad = train("wordpiece"), 40
     settings = models.BASE | {"vocab_size": tokenizer.get_vocab_size(), "pad_token_id": pad}
     model = models.tf.RobertaModel(models.tf.RobertaConfig(**settings)).eval()
-    model.save_pretrain(tmp_path / "in")
+    model.save_pretrained(tmp_path / "in")
     tokenizer.save(str(tmp_path / "in" / "tokenizer.json"))
     vocab(tmp_path / "in", tmp_path / "out", made.save_rows(tmp_path / "rows", tokenizer, KEPT))
-    ours = models.tf.AutoModel.from_pretrain(tmp_path / "out")
+    ours = models.tf.AutoModel.from_pretrained(tmp_path / "out")
     ids = (
         torch.tensor([t.encode(KEPT[0]).ids]) for t in (tokenizer, tokenizer_of(tmp_path / "out"))
     )

@@ -12,6 +12,8 @@ from tokenizers import Tokenizer, decoders
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Row
 
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+
 
 def is_byte_level(backend: Tokenizer) -> bool:
     return "ByteLevel(" in repr(backend.pre_tokenizer)
@@ -51,6 +53,8 @@ class Speller:
         """Whether this tokenizer frames a text as the row is framed, and splits it so too."""
         ids, opening = row.unpadded().input_ids, self._frame[0]
         if ids[: len(opening)] != opening or None in map(self._backend.id_to_token, ids):
+            return False
+        if _BROKEN in self._backend.decode(ids).strip(_BROKEN):  # a window may split a character
             return False
         return all(self._words(pieces) for is_text, _, pieces in self._runs(row) if is_text)
 
