@@ -37,6 +37,25 @@ QWEN35 = {
     "linear_num_value_heads": 4,
 }
 ALTERNATING = ["sliding_attention", "full_attention"]
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.0625,
+    "logits_scaling": 0.5,
+}
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ALTERNATING * 2,
+    "head_dim": 16,
+    "global_head_dim": 40,
+    "sliding_window": 7,
+    "final_logit_softcapping": 5.0,
+    "vocab_size_per_layer_input": VOCAB,
+    "hidden_size_per_layer_input": 32,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
 
 # name: model type, and the config fields that bring out what is special about it
 FAMILIES = {
@@ -60,17 +79,41 @@ FAMILIES = {
         },
     ),
     "phi3": ("phi3", {"sliding_window": 9, "partial_rotary_factor": 0.75}),
-    "granite": (
-        "granite",
-        {
-            "embedding_multiplier": 12.0,
-            "residual_multiplier": 0.22,
-            "attention_multiplier": 0.0625,
-            "logits_scaling": 0.5,
-        },
-    ),
+    "granite": ("granite", GRANITE),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "qwen3.5": ("qwen3_5_text", QWEN35),
+    "lfm2": (
+        "lfm2",
+        {
+            "num_hidden_layers": 3,
+            "full_attn_idxs": [1],
+            "intermediate_size": 130,
+            "block_multiple_of": 32,
+        },
+    ),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", {"layer_types": ALTERNATING, "sliding_window": 7, "rope_scaling": YARN}),
+    "ministral3": (
+        "ministral3",
+        {"head_dim": 24, "rope_parameters": {**YARN, "llama_4_scaling_beta": 0.3}},
+    ),
+    "ernie4.5": ("ernie4_5", {"head_dim": 24, "use_bias": True}),
+    "hunyuan": (
+        "hunyuan_v1_dense",
+        {"head_dim": 24, "rope_scaling": {"type": "dynamic", "alpha": 1000.0, "factor": 1.0}},
+    ),
+    "exaone4": ("exaone4", {"sliding_window": 7, "sliding_window_pattern": 2}),
+    "gemma4": ("gemma4_text", GEMMA4),
+    "granite4": (
+        "granitemoehybrid",
+        {
+            **GRANITE,
+            "layer_types": ["attention"] * 2,
+            "num_local_experts": 0,
+            "shared_intermediate_size": 128,
+            "position_embedding_type": "rope",
+        },
+    ),
 }
 
 
@@ -110,7 +153,7 @@ def make_model(family="llama", **fields):
 def randomize(model):
     """Weights large enough for every part to matter, and an outlier whose square overflows."""
     random = torch.Generator().manual_seed(0)
-    centred = any(kind in model.config.model_type for kind in ("gemma", "qwen3_5"))
+    centred = any(kind in model.config.model_type for kind in ("gemma2", "gemma3", "qwen3_5"))
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=random)
         if name.endswith("A_log"):
@@ -121,13 +164,17 @@ def randomize(model):
             offset = centred and not name.endswith("linear_attn.norm.weight")
             weight.copy_(0.3 * noise + (0 if offset else 1))
         else:
-            weight.copy_(noise * (0.5 if "conv1d" in name else 0.15))
+            weight.copy_(noise * (0.5 if weight.ndim == 3 else 0.15))
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.copy_(torch.randint(32, 96, (1,), generator=random) / 64)
     model.get_input_embeddings().weight[1, 5] = 400  # as real models have on their first token
     if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
         norms = [
             w
             for name, w in model.named_parameters()
-            if name.endswith((".norm.weight", "ln_f.weight")) and "layers" not in name
+            if name.endswith((".norm.weight", "ln_f.weight", "embedding_norm.weight"))
+            and "layers" not in name
         ]
         norms[-1][5] = -1 if centred else 0  # or that one logit would drown all the others
         if hasattr(model, "transformer"):

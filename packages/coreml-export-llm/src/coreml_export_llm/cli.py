@@ -15,6 +15,7 @@ from coreml_export_llm.options import (
     ComputeUnits,
     ExportOptions,
     Interface,
+    Logits,
     Sampling,
     Weights,
 )
@@ -74,6 +75,13 @@ def export(
         str | None, Option("-o", "--output", metavar="DIR", help="The bundle folder to write.")
     ] = None,
     interface: Annotated[Interface, Option(help="How an app calls the package.")] = "stateful",
+    logits: Annotated[
+        Logits,
+        Option(
+            help="The tokens of a call that get logits. last makes a prefill cheaper, "
+            "and needs --interface stateful."
+        ),
+    ] = "all",
     context: Annotated[
         int | None,
         Option(metavar="N", help="Most tokens in a text. Default: 2048; 512 for logits."),
@@ -123,6 +131,7 @@ def export(
     """Write a model as a Core ML bundle, and check it against transformers."""
     options = ExportOptions(
         interface=interface,
+        logits=logits,
         context=context,
         weights=weights,
         embedding_weights=embedding_weights,

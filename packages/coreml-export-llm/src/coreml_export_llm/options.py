@@ -9,6 +9,7 @@ from ckpt_run.limits import Limit, TotalLimits
 from manifest_common import ToolError, UsageError
 
 Interface = Literal["stateful", "swift-transformers", "logits"]
+Logits = Literal["all", "last"]
 Weights = Literal["fp16", "int8", "int4", "palette"]
 Backend = Literal["torch", "coreml"]
 ComputeUnits = Literal["auto", "all", "cpu-only", "cpu-and-gpu", "cpu-and-ne"]
@@ -44,9 +45,16 @@ class ExportOptions:
     backend: Backend = "torch"
     compute_units: ComputeUnits = "auto"
     max_total_kl: Limit = None
+    logits: Logits = "all"
 
     def __post_init__(self) -> None:
         _choice("--interface", self.interface, Interface)
+        _choice("--logits", self.logits, Logits)
+        if self.logits == "last" and self.interface != "stateful":
+            raise UsageError(
+                f"--logits last is for --interface stateful; the outputs of {self.interface} "
+                "are fixed by what calls it"
+            )
         _choice("--weights", self.weights or "fp16", Weights)
         _choice("--embedding-weights", self.embedding_weights or "fp16", Weights)
         _choice("--backend", self.backend, Backend)

@@ -62,6 +62,23 @@ def test_logits_under_padding(family, tmp_path):
         assert_close(model, ids, calls.padded(package, ids, left))
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", "olmo2", "gemma4", "lfm2"])
+def test_padding_is_safe_where_subnormal_epsilons_read_as_zero(name, tmp_path, monkeypatch):
+    model = models.make_model(name)
+    model.get_input_embeddings().weight.data[7] = 0  # as a pad token's is, until it is trained
+    folder = models.save(model, tmp_path / "m")
+    package = calls.exported(folder, tmp_path / "b", interface="logits")
+    ids = [8 if token == 7 else token for token in models.tokens(20)]
+    wanted, exact = models.expected(model, ids), torch.layer_norm
+
+    def flushing(x, shape, gamma, beta, epsilon):
+        return exact(x, shape, gamma, beta, epsilon if epsilon >= 2**-14 else 0)
+
+    monkeypatch.setattr(torch, "layer_norm", flushing)
+    for left in (0, 9):
+        assert models.kl(wanted, calls.padded(package, ids, left)).mean() < MEAN_KL
+
+
 @pytest.mark.parametrize("name", [name for name in models.FAMILIES if name != "qwen3.5"])
 def test_swift_transformers(name, tmp_path):
     model = models.make_model(name)
@@ -109,9 +126,11 @@ def test_a_top_level_original_length_wins_as_in_transformers():
     np.testing.assert_allclose(rope.frequencies, rotary.inv_freq, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("query", "key"), [(50, 130), (300, 400)])
-def test_query_and_key_biases_in_the_hundreds(query, key, tmp_path):
-    model = models.make_model("qwen2")
+@pytest.mark.parametrize(
+    ("name", "query", "key"), [("qwen2", 50, 130), ("qwen2", 300, 400), ("ernie4.5", 50, 130)]
+)
+def test_query_and_key_biases_in_the_hundreds(name, query, key, tmp_path):
+    model = models.make_model(name, head_dim=16)
     attention = model.model.layers[0].self_attn
     for projection, size in [(attention.q_proj, query), (attention.k_proj, key)]:
         projection.bias.data.view(-1, 8)[:, 7] = size  # each head's slowest rotating pair
@@ -159,9 +178,12 @@ SIGLIP = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
 }
+PIXTRAL = {**SIGLIP, "model_type": "pixtral", "head_dim": 8, "image_size": 28}
 VISION = {
     "gemma3": ("gemma3", {**SIGLIP, "image_size": 32, "patch_size": 2}),
-    "mistral3": ("mistral", {**SIGLIP, "model_type": "pixtral", "head_dim": 8, "image_size": 28}),
+    "gemma4": ("gemma4", {**SIGLIP, "num_key_value_heads": 2, "position_embedding_size": 8}),
+    "mistral3": ("mistral", PIXTRAL),
+    "mistral3 ministral3": ("ministral3", PIXTRAL),
     "qwen3_5": (
         "qwen3.5",
         {
@@ -178,9 +200,10 @@ VISION = {
 @pytest.mark.parametrize("kind", VISION)
 def test_text_model_of_a_multimodal_checkpoint(kind, tmp_path):
     name, vision = VISION[kind]
+    towers = {"vision_config": vision, **({"audio_config": SIGLIP} if kind == "gemma4" else {})}
     text = models.make_config(name).to_dict()
     config = transformers.AutoConfig.for_model(
-        kind, text_config=text, vision_config=vision, tie_word_embeddings=kind == "gemma3"
+        kind.split()[0], text_config=text, tie_word_embeddings="gemma" in kind, **towers
     )
     model = models.randomize(transformers.AutoModelForImageTextToText.from_config(config))
     package = calls.exported(models.save(model, tmp_path / "m"), tmp_path / "b", verify=True)
@@ -188,18 +211,23 @@ def test_text_model_of_a_multimodal_checkpoint(kind, tmp_path):
     assert_close(model, ids, calls.stateful(package, ids, SIZES))
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "gemma3", "gpt2"])
+@pytest.mark.parametrize("name", ["llama-biased", "gemma3", "gpt2", "gemma4", "lfm2"])
 def test_a_residual_past_float16_is_rescaled(name, tmp_path, monkeypatch):
     model = models.make_model(name)
     with torch.no_grad():
         for key, weight in model.named_parameters():
             if (
                 key.endswith(
-                    ("mlp.down_proj.weight", "mlp.c_proj.weight", "feedforward_layernorm.weight")
+                    (
+                        "mlp.down_proj.weight",
+                        "mlp.c_proj.weight",
+                        "feedforward_layernorm.weight",
+                        "w2.weight",
+                    )
                 )
                 and "pre_" not in key
             ):
-                weight *= 50000
+                weight *= 35000 if name == "gemma4" else 50000
     folder, ids = models.save(model, tmp_path / "m"), models.tokens(48)
     assert_close(model, ids, calls.stateful(calls.exported(folder, tmp_path / "a"), ids, SIZES))
 

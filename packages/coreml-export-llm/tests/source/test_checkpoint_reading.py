@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,9 +13,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from coreml_export_llm.source import families
+from coreml_export_llm.source.family import COMMON_FIELDS, NEUTRAL_VALUES
 from manifest_common.disk.hashing import hash_path
 
 QUICK = ("--context", 16, "--no-verify")
+GEMMA4 = {"model_type": "gemma4_text", "rope_parameters": None}
 
 
 def edit_tensors(folder, change):
@@ -34,7 +37,7 @@ def edit_tensors(folder, change):
         ({"use_bidirectional_attention": True}, ["use_bidirectional_attention"]),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, ["partial_rotary_factor"]),
-        ({"rope_scaling": {"type": "proportional"}}, ["proportional"]),
+        ({"rope_scaling": {"type": "axial"}}, ["axial"]),
         ({"rope_scaling": {"type": "linear"}}, ["factor"]),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, ["not valid"]),
         ({"rope_scaling": {"type": "yarn", "llama_4_scaling_beta": 0.1}}, ["llama_4_scaling_beta"]),
@@ -44,6 +47,23 @@ def edit_tensors(folder, change):
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, ["layer_types", "2 layers"]),
         ({"model_type": "qwen2", "max_window_layers": None}, ["max_window_layers"]),
         ({"model_type": "qwen3_5_text"}, ["no attention layer"]),
+        ({"model_type": "granitemoehybrid"}, ["layer_types", "Mamba"]),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}, ["Mamba"]),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention"] * 2}, ["experts"]),
+        ({"model_type": "gemma4_text", "enable_moe_block": True}, ["enable_moe_block"]),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, ["bidirectional"]),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, ["coreml-w8a8"]),
+        ({**GEMMA4, "num_kv_shared_layers": 1}, ["num_kv_shared_layers", "layer 1"]),
+        ({**GEMMA4, "per_layer_config": {"1": {"skip": ["mlp"]}}}, ["skip", "per_layer_config"]),
+        ({**GEMMA4, "per_layer_config": {"2": {}}}, ["per_layer_config"]),
+        ({**GEMMA4, "vocab_size_per_layer_input": 300}, ["vocab_size_per_layer_input"]),
+        ({"model_type": "olmo3"}, ["rope_parameters", "sliding_attention"]),
+        ({"model_type": "olmo2", "clip_qkv": 8.0}, ["clip_qkv"]),
+        ({"model_type": "hunyuan_v1_dense", "use_cla": True}, ["use_cla"]),
+        ({"model_type": "hunyuan_v1_dense", "use_qk_norm": False}, ["use_qk_norm"]),
+        ({"model_type": "lfm2", "block_use_swiglu": False}, ["block_use_swiglu"]),
+        ({"model_type": "lfm2", "layer_types": ["sliding_attention"] * 2}, ["layer_types"]),
+        ({"model_type": "lfm2", "full_attn_idxs": [1], "conv_L_cache": 1}, ["conv_L_cache"]),
         ({"num_hidden_layers": 10**9}, ["num_hidden_layers"]),
         ({"hidden_size": "64"}, ["hidden_size"]),
         ({"num_key_value_heads": 3}, ["num_key_value_heads"]),
@@ -65,21 +85,23 @@ INERT = {
     *("initializer_range", "use_cache", "attention_dropout", "pretraining_tp", "resid_pdrop"),
     *("embd_pdrop", "attn_pdrop", "reorder_and_upcast_attn", "summary_type", "summary_use_proj"),
     *("summary_activation", "summary_proj_to_labels", "summary_first_dropout"),
+    "eod_token_id",
 }
+# Fields that size only experts and Mamba layers, which are refused.
+REFUSED_PARTS = re.compile("mamba_|time_step_|router_|moe_|_experts")
 
 
 @pytest.mark.parametrize("model_type", families.FAMILIES)
 def test_the_table_knows_each_of_transformers_fields_and_defaults(model_type):
     family = families.FAMILIES[model_type]
-    ours = {
-        family.aliases.get(k, k): v for k, v in (families.COMMON_FIELDS | family.fields).items()
-    }
+    ours = {family.aliases.get(k, k): v for k, v in (COMMON_FIELDS | family.fields).items()}
     inherited = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     for field in dataclasses.fields(transformers.CONFIG_MAPPING[model_type]):
         if field.name in ours:
             assert ours[field.name] == field.default, field.name
-        else:
-            assert field.name in {*ours, *families.NEUTRAL_VALUES, *INERT, *inherited}
+        elif field.name not in family.aliases:  # Granite 4's intermediate_size is its experts'
+            known = {*family.fixed, *NEUTRAL_VALUES, *INERT, *inherited}
+            assert field.name in known or REFUSED_PARTS.search(field.name), field.name
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[
         "input_names": list(signature.inputs),
         "state_names": list(signature.states),
         "output_name": OUTPUT,
+        "logits": signature.logits,
         "logits_width": plan.arch.vocab,
         "vocab_size": plan.tokenizer.vocab_size,
         "tokenizer_dir": TOKENIZER_DIR,
@@ -56,6 +57,7 @@ def package_metadata(plan: Plan, model_id: str) -> dict[str, str]:
         "co.huggingface.exporters.name": model_id,  # where swift-transformers finds the tokenizer
         "corefit.weights": plan.policy.weights,
         keys.INTERFACE: plan.signature.interface,
+        keys.LOGITS: "last" if plan.signature.logits == "last" else None,
         keys.CONTEXT: plan.signature.context,
         keys.MAX_QUERY: plan.signature.max_query,
         keys.TOKENIZER: plan.tokenizer.fingerprint,

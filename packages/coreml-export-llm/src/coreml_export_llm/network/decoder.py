@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from coreml_export_llm.network.graph import Graph, Value
 from coreml_export_llm.network.mixers.attention import attend
+from coreml_export_llm.network.mixers.convolution import gated_convolution
 from coreml_export_llm.network.mixers.delta import gated_delta
 from coreml_export_llm.network.sequence import Sequence
-from coreml_export_llm.source.architecture import Attention
+from coreml_export_llm.source.architecture import Attention, Conv, Layer
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,10 @@ class _Stream:
     def inner(self) -> float:
         return self.scales[self.g.branch].inner
 
-    def normed(self, module: str, gain: float = 1.0) -> Value:
+    def normed(self, module: str | None, gain: float = 1.0) -> Value:
+        """A branch's input, which is the stream itself in a family that has no norm there."""
+        if module is None:
+            return self.g.scaled(self.value, gain / self.held)
         return self.g.norm(self.value, module, self.held, gain)
 
     def add(self, x: Value, module: str, bias: bool, post_norm: str | None) -> None:
@@ -46,29 +51,45 @@ class _Stream:
         self.value = g.add(x=g.scaled(self.value, held / self.held), y=x)
         g.watch("stream", self.value)
         self.held = held
-        g.branch += 1
 
 
 def decode(g: Graph, sequence: Sequence, scales: list[Scales]) -> Value:
     """Token ids [1, Q] to the head's input [1, Q, hidden]."""
     arch, names = g.arch, g.arch.family.names
-    g.branch = 0
-    stream = _Stream(g, _embed(g, sequence, scales[0].stream), scales)
+    rows = g.lookup(g.tensors.table, sequence.ids)
+    stream = _Stream(g, _embed(g, sequence, rows, scales[0].stream), scales)
+    per_layer = _per_layer_inputs(g, sequence, rows) if arch.per_layer_width else None
     for index, layer in enumerate(arch.layers):
-        slot = sum(type(earlier) is type(layer) for earlier in arch.layers[:index])
         with g.within(f"{names.layers}.{index}."):
-            x = stream.normed(names.mixer_norm)
-            if isinstance(layer, Attention):
-                x = attend(g, sequence, layer, slot, x, scales[g.branch].wide_scores)
-                x = g.scaled(x, stream.inner)
-                stream.add(x, names.attention_out, arch.out_bias, names.mixer_post_norm)
-            else:
-                x = g.scaled(gated_delta(g, sequence, layer, slot, x), stream.inner)
-                stream.add(x, "linear_attn.out_proj", False, None)
-            x = _expand(g, stream.normed(names.mlp_norm), stream.inner)
+            g.branch = 2 * index
+            _mix(g, sequence, stream, layer)
+            g.branch += 1
+            width = arch.shared_mlp if isinstance(layer, Attention) and layer.shared else arch.mlp
+            x = _expand(g, stream.normed(names.mlp_norm), width, stream.inner)
             stream.add(x, names.mlp_out, arch.mlp_bias, names.mlp_post_norm)
+            if per_layer is not None:
+                _add_own_input(g, stream, per_layer, index)
+            if arch.family.layer_scalar:
+                stream.value = g.scaled(stream.value, float(g.vector("layer_scalar", 1)[0]))
+                g.watch("stream", stream.value)
     # The head is linear, so dividing the logits is free here.
     return stream.normed(names.final_norm, arch.logit_scale / (arch.logit_cap or 1))
+
+
+def _mix(g: Graph, sequence: Sequence, stream: _Stream, layer: Layer) -> None:
+    """Add the branch that reads other tokens."""
+    names = g.arch.family.names
+    x = stream.normed(names.mixer_norm)
+    if isinstance(layer, Attention):
+        x = attend(g, sequence, layer, x, stream.scales[g.branch].wide_scores)
+        x = g.scaled(x, stream.inner)
+        stream.add(x, names.attention_out, g.arch.out_bias, names.mixer_post_norm)
+    elif isinstance(layer, Conv):
+        x = gated_convolution(g, sequence, layer, x, stream.inner)
+        stream.add(x, "conv.out_proj", layer.bias, None)
+    else:
+        x = g.scaled(gated_delta(g, sequence, layer, x), stream.inner)
+        stream.add(x, "linear_attn.out_proj", False, None)
 
 
 def logits(g: Graph, x: Value) -> Value:
@@ -77,25 +98,45 @@ def logits(g: Graph, x: Value) -> Value:
     return g.soft_cap(x, g.arch.logit_cap) if g.arch.logit_cap else x
 
 
-def _embed(g: Graph, sequence: Sequence, held: float) -> Value:
+def _embed(g: Graph, sequence: Sequence, rows: Value, held: float) -> Value:
     arch = g.arch
-    x = g.lookup(g.tensors.table, sequence.ids)
-    x = g.scaled(x, arch.embedding_scale * held)
+    x = g.scaled(rows, arch.embedding_scale * held)
     if learned := arch.family.names.positions:
         table = g.vector(f"{learned}.weight", arch.max_positions, arch.hidden)[: sequence.context]
         x = g.add(x=x, y=g.scaled(g.gather(x=table, indices=sequence.positions, axis=0), held))
     return x
 
 
-def _expand(g: Graph, x: Value, scale: float) -> Value:
+def _per_layer_inputs(g: Graph, sequence: Sequence, rows: Value) -> Value:
+    """Gemma 4's [1, Q, layers * width]: a second table's rows, plus a projection of the first's.
+
+    The embedding's scale and the projection's cancel, so this starts from the stored rows.
+    """
+    depth, width = len(g.arch.layers), g.arch.per_layer_width
+    x = g.project(rows, "per_layer_model_projection", depth * width)
+    x = g.reshape(x=x, shape=[1, -1, depth, width])
+    x = g.norm(x, "per_layer_projection_norm", gain=math.sqrt(1 / 2))
+    own = g.scaled(g.lookup(g.tensors.per_layer_table, sequence.ids), math.sqrt(width / 2))
+    return g.add(x=g.reshape(x=x, shape=[1, -1, depth * width]), y=own)
+
+
+def _add_own_input(g: Graph, stream: _Stream, per_layer: Value, index: int) -> None:
+    width = g.arch.per_layer_width
+    gate = g.scaled(g.project(stream.value, "per_layer_input_gate", width), 1 / stream.held)
+    own = g.scaled(g.cut(per_layer, -1, index * width, (index + 1) * width), stream.inner)
+    x = g.mul(x=g.activate(gate), y=own)
+    stream.add(x, "per_layer_projection", False, "post_per_layer_input_norm")
+
+
+def _expand(g: Graph, x: Value, width: int, scale: float) -> Value:
     """The MLP up to its last projection, times ``scale``."""
     arch, modules = g.arch, g.arch.family.names.mlp_in
     if not arch.family.gated_mlp:
-        return g.scaled(g.activate(g.project(x, modules[0], arch.mlp, arch.mlp_bias)), scale)
+        return g.scaled(g.activate(g.project(x, modules[0], width, arch.mlp_bias)), scale)
     if len(modules) == 1:
-        fused = g.project(x, modules[0], 2 * arch.mlp, arch.mlp_bias)
-        gate, up = g.split(x=fused, split_sizes=[arch.mlp, arch.mlp], axis=-1)
+        fused = g.project(x, modules[0], 2 * width, arch.mlp_bias)
+        gate, up = g.split(x=fused, split_sizes=[width, width], axis=-1)
     else:
-        gate, up = (g.project(x, module, arch.mlp, arch.mlp_bias) for module in modules)
+        gate, up = (g.project(x, module, width, arch.mlp_bias) for module in modules)
     # Scaled before the product, which is the first value that can overflow.
     return g.mul(x=g.activate(gate), y=g.scaled(up, scale))

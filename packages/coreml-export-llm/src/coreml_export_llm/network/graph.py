@@ -27,7 +27,7 @@ class Graph(ABC):
         self.arch = arch
         self.tensors = tensors
         self.prefix = ""
-        self.branch = 0  # each layer has two: its mixer, then its MLP
+        self.branch = 0  # each layer has two: its mixer, then its MLP with what follows it
 
     @abstractmethod
     def op(self, kind: str, /, name: str | None = None, **inputs: Any) -> Value:
@@ -106,14 +106,16 @@ class Graph(ABC):
         )
         return self.cut(normed, -1, 0, x.shape[-1])
 
-    def cut(self, x: Value, axis: int, start: int, stop: int | None) -> Value:
-        """``x[start:stop]`` along one axis."""
+    def cut(self, x: Value, axis: int, start: int, stop: int | None, step: int = 1) -> Value:
+        """``x[start:stop:step]`` along one axis."""
         others = [i != axis % len(x.shape) for i in range(len(x.shape))]
+        stride = {"stride": [1 if other else step for other in others]} if step > 1 else {}
         return self.slice_by_index(
             x=x,
             begin=[0 if other else start for other in others],
             end=[0 if other else stop or 0 for other in others],
             end_mask=[other or stop is None for other in others],
+            **stride,
         )
 
     def heads(self, x: Value, count: int) -> Value:

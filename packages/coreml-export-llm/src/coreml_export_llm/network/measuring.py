@@ -55,9 +55,15 @@ def _softmax(x: Value, axis: int) -> Value:
     return weights / weights.sum(axis, keepdims=True)
 
 
-def _slice(x: Value, begin: list[int], end: list[int], end_mask: list[bool]) -> Value:
-    bounds = zip(begin, end, end_mask, strict=True)
-    return x[tuple(slice(start, None if open_end else stop) for start, stop, open_end in bounds)]
+def _slice(
+    x: Value,
+    begin: list[int],
+    end: list[int],
+    end_mask: list[bool],
+    stride: list[int] | None = None,
+) -> Value:
+    stops = [None if open_end else stop for stop, open_end in zip(end, end_mask, strict=True)]
+    return x[tuple(map(slice, begin, stops, stride or [1] * x.ndim))]
 
 
 def _depthwise_conv(x: Value, weight: Value, groups: int) -> Value:
@@ -75,6 +81,7 @@ def _sigmoid(x: Value) -> Value:
 
 
 _OPS: Mapping[str, Callable[..., Value]] = {
+    "abs": lambda x: np.abs(x),
     "add": lambda x, y: x + y,
     "cast": lambda x, dtype: x.astype(np.int32 if dtype == "int32" else np.float32),
     "concat": lambda values, axis: np.concatenate(values, axis),

@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coreml_export_llm.network.graph import Graph, Value
+from coreml_export_llm.source.architecture import Attention
 from coreml_export_llm.source.rope import Rope
+from coreml_run.mlpackage.metadata import LAST_POSITION
 
 DELTA_CHUNK = 64
 _HIDDEN = -30000.0  # finite, and far enough from -65504 that adding a score leaves it so
@@ -60,14 +62,23 @@ class Sequence:
 
         return tuple(self._once(rope, look_up))
 
+    def query_gains(self, rope: Rope) -> Value | None:
+        """What multiplies the query at each position, [Q, 1]."""
+        if (table := rope.query_gains(self.context)) is None:
+            return None
+        return self._once(
+            ("gains", rope), lambda: self.g.gather(x=table, indices=self.positions, axis=0)
+        )
+
     def mask(self, window: int | None) -> Value:
-        """The additive mask [1, 1, Q, S] of a layer that sees the last ``window`` tokens."""
+        """The additive mask [1, 1, Q, S] of a layer that sees less than ``window`` places far."""
         g, causal = self.g, self._once("causal", self._causal)
         if window is None or window >= self.context:
             return causal
 
         def narrow() -> Value:
-            near = g.less(x=self._distance, y=window)
+            far = g.abs(x=self._distance) if g.arch.bidirectional else self._distance
+            near = g.less(x=far, y=window)
             return g.minimum(x=causal, y=self._additive(near))
 
         return self._once(window, narrow)
@@ -82,7 +93,12 @@ class Sequence:
         return self.positions
 
     def _causal(self) -> Value:
-        return self._additive(self.g.greater_equal(x=self._distance, y=0))
+        return self._additive(self._in_order())
+
+    def _in_order(self) -> Value:
+        """bool [1, 1, Q, S]: the keys that each query may see, padding and windows aside."""
+        ahead = self.context if self.g.arch.bidirectional else 0
+        return self.g.greater_equal(x=self._distance, y=-ahead)
 
     def _additive(self, visible: Value) -> Value:
         g = self.g
@@ -90,6 +106,19 @@ class Sequence:
 
     def without_padding(self, x: Value) -> Value:
         return x
+
+    def write(self, layer: Attention, keys: Value, values: Value) -> tuple[Value, Value]:
+        """Append a layer's keys and values; return all so far."""
+        self._made["row", layer.slot] = (
+            self.extend("keyCache", layer.slot, keys),
+            self.extend("valueCache", layer.slot, values),
+        )
+        return self.written(layer)
+
+    def written(self, layer: Attention) -> tuple[Value, Value]:
+        """All keys and values so far in the layer's row, which an earlier layer may have filled."""
+        keys, values = self._made["row", layer.slot]
+        return keys, values
 
     def extend(self, state: str, slot: int, new: Value) -> Value:
         """Append keys or values [1, H, Q, D]; return all so far."""
@@ -128,8 +157,13 @@ class Padded(Sequence):
     """A fixed length, with padding on either side."""
 
     def __init__(self, g: Graph, inputs: Mapping[str, Value], context: int) -> None:
-        super().__init__(g, inputs["input_ids"], context)
         self._real = inputs["attention_mask"]  # int32 [1, N]
+        # Padding takes the id of a real token. A pad token's embedding is often all zeros, and its
+        # norm is 0 / 0 on a device that reads the subnormal epsilon as zero.
+        ids = g.mul(x=inputs["input_ids"], y=self._real)
+        real_id = g.reduce_max(x=ids, axes=[1], keep_dims=True)
+        filling = g.mul(x=g.sub(x=1, y=self._real), y=real_id)
+        super().__init__(g, g.add(x=ids, y=filling), context)
 
     @cached_property
     def positions(self) -> Value:
@@ -147,7 +181,7 @@ class Padded(Sequence):
         keys = g.reshape(x=self._real, shape=[1, 1, 1, -1])
         # Only padding sees padding. It sees itself, so no row of the softmax is empty.
         allowed = g.greater_equal(x=keys, y=queries)
-        return self._additive(g.logical_and(x=g.greater_equal(x=self._distance, y=0), y=allowed))
+        return self._additive(g.logical_and(x=self._in_order(), y=allowed))
 
     def without_padding(self, x: Value) -> Value:
         g = self.g
@@ -171,6 +205,11 @@ class Cached(Sequence):
         width = g.cut(g.shape(x=inputs["causalMask"]), 0, 3, 4)
         self.length = g.sub(x=width, y=self._extra_columns) if self._extra_columns else width
         self._start = g.sub(x=self.length, y=self._count)
+
+    def last(self, x: Value) -> Value:
+        """[1, Q, width] to [1, 1, width]."""
+        index = self.g.sub(x=self._count, y=1)
+        return self.g.gather(name=LAST_POSITION, x=x, indices=index, axis=1)
 
     def _range(self, start: Value) -> Value:
         return self.g.range_1d(start=start, end=self.g.squeeze(x=self.length), step=1)
@@ -216,7 +255,9 @@ class Cached(Sequence):
         return g.slice_by_index(
             x=self.recall(state, slot, (1, heads, self.context, width)),
             begin=[0, 0, 0, 0],
-            end=self._once("so far", lambda: vector([1, heads], self.length, [width])),
+            end=self._once(
+                ("so far", heads, width), lambda: vector([1, heads], self.length, [width])
+            ),
             end_mask=[True, True, False, True],
         )
 

@@ -16,6 +16,7 @@ import numpy as np
 
 import coreml_run
 from coreml_export_llm.network.decoder import Scales, decode, logits
+from coreml_export_llm.network.sequence import Cached
 from coreml_export_llm.program.compression import Conversion, Policy
 from coreml_export_llm.program.interfaces import OUTPUT, Range, Signature
 from coreml_export_llm.source.architecture import Architecture
@@ -49,7 +50,7 @@ def build_program(
 
     from coreml_export_llm.program.mil_graph import MilGraph
 
-    kinds = {policy.weights, *(policy.format(m).kind for m in (tensors.table, tensors.head))}
+    kinds = {policy.weights, *(policy.format(m).kind for m in tensors.tables)}
     opset = 18 if signature.states or kinds & {"int4", "palette"} else 17
     declared = _declare(ct, signature)
     placeholders = {
@@ -62,7 +63,10 @@ def build_program(
     g = MilGraph(arch, tensors, policy, opset)
     with _own_numbering(mil.Builder), mil.Function(placeholders, target) as function:
         sequence = signature.sequence(g, function.inputs, signature.context)
-        output = logits(g, decode(g, sequence, scales))
+        x = decode(g, sequence, scales)
+        if isinstance(sequence, Cached) and signature.logits == "last":
+            x = sequence.last(x)
+        output = logits(g, x)
         output.set_name(OUTPUT)
         function.set_outputs([output])
     function.set_input_types(declared)

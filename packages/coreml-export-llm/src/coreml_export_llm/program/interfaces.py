@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from coreml_export_llm.network.sequence import DELTA_CHUNK, Cached, Padded, SwiftCached
-from coreml_export_llm.options import DEFAULT_CONTEXT, MIN_CONTEXT, ExportOptions, Interface
+from coreml_export_llm.options import DEFAULT_CONTEXT, MIN_CONTEXT, ExportOptions, Interface, Logits
 from coreml_export_llm.source.architecture import Architecture
 from manifest_common import ToolError
 
@@ -32,6 +32,7 @@ class Signature:
     inputs: Mapping[str, tuple[str, tuple[int | Range, ...]]]  # name: numpy type, shape
     states: Mapping[str, tuple[int, ...]]  # all float16
     sequence: type[Cached] | type[Padded]
+    logits: Logits = "all"
 
     def state_bytes(self, *names: str) -> int:
         return sum(2 * math.prod(self.states[name]) for name in names if name in self.states)
@@ -72,14 +73,17 @@ def choose_signature(arch: Architecture, options: ExportOptions) -> Signature:
         {"inputIds": ("int32", (1, query)), "causalMask": ("float16", mask)},
         _states(arch, context),
         Cached if interface == "stateful" else SwiftCached,
+        options.logits,
     )
 
 
 def _states(arch: Architecture, context: int) -> dict[str, tuple[int, ...]]:
-    cache = (len(arch.attention_layers), 1, arch.kv_heads, context, arch.head_dim)
+    cache = (arch.cache_rows, 1, arch.kv_heads, context, arch.head_dim)
     shapes: dict[str, tuple[int, ...]] = {"keyCache": cache, "valueCache": cache}
+    if arch.recurrent:
+        first = arch.recurrent[0]
+        shapes["convState"] = (len(arch.recurrent), 1, first.kernel - 1, first.channels)
     if arch.delta_layers:
         count, layer = len(arch.delta_layers), arch.delta_layers[0]
-        shapes["convState"] = (count, 1, layer.kernel - 1, layer.channels)
         shapes["recurrentState"] = (count, 1, layer.value_heads, layer.key_dim, layer.value_dim)
     return {name: (*s[:-1], s[-1] + -s[-1] % _STATE_ALIGNMENT) for name, s in shapes.items()}

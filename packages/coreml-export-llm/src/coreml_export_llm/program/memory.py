@@ -26,11 +26,11 @@ def to_export(arch: Architecture, signature: Signature) -> int:
 
 def to_verify(arch: Architecture, signature: Signature, parameters: int, longest: int) -> int:
     """A small model is held whole, and a large one a layer at a time. Logits come in slabs."""
-    layer = 4 * arch.hidden * (3 * arch.mlp + 4 * arch.heads * arch.head_dim)
+    layer = 4 * arch.hidden * (3 * arch.shared_mlp + 4 * arch.heads * arch.head_dim)
     whole = 4 * parameters
     weights = 2 * whole if whole <= _HELD_WHOLE else 3 * layer // 2
     positions = signature.context if signature.interface == "logits" else longest
-    one_call = 12 * positions * (2 * arch.mlp + arch.heads * positions)
+    one_call = 12 * positions * (2 * arch.shared_mlp + arch.heads * positions)
     # Only the part of a state that a row reaches takes memory.
     states = 2 * signature.state_bytes(*signature.states) * longest // signature.context
     slabs = 2 * 4 * SLAB_POSITIONS * arch.vocab

@@ -30,14 +30,19 @@ _PARAMETERS = ("gamma", "beta", "bias", "weight")
 
 
 class MilGraph(Graph):
-    """Use inside an open MIL function. ``placed`` maps constants to offsets in ``weights``."""
+    """Use inside an open MIL function. ``placed`` maps constants to offsets in ``weights``.
 
-    def __init__(self, arch: Architecture, tensors: Tensors, policy: Policy, opset: int) -> None:
+    ``scope`` starts the names of ops outside the layers, to keep them apart from a caller's own.
+    """
+
+    def __init__(
+        self, arch: Architecture, tensors: Tensors, policy: Policy, opset: int, scope: str = ""
+    ) -> None:
         super().__init__(arch, tensors)
         self.weights = WeightFile()
         self.placed: dict[str, int] = {}
         self.conversions: list[Conversion] = []
-        self._policy, self._opset = policy, opset
+        self._policy, self._opset, self._scope = policy, opset, scope
         self._shared: dict[Hashable, Value] = {}
         self._counts: Counter[str] = Counter()
 
@@ -59,7 +64,7 @@ class MilGraph(Graph):
         return getattr(mb, kind)(name=name, **bound)
 
     def _name(self, stem: str, numbered: bool) -> str:
-        name = (self.prefix + stem).replace(".", "_")
+        name = ((self.prefix or self._scope) + stem).replace(".", "_")
         self._counts[name] += 1
         return f"{name}_{self._counts[name]}" if numbered else name
 

@@ -4,17 +4,29 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from coreml_export_llm.source import families
-from coreml_export_llm.source.families import DELTA, FULL, SLIDING, Family, Fields
+from coreml_export_llm.source.family import (
+    COMMON_FIELDS,
+    CONV,
+    DELTA,
+    FULL,
+    MAX_LAYERS,
+    NEUTRAL_VALUES,
+    SLIDING,
+    Family,
+    Fields,
+    count,
+    number,
+)
 from coreml_export_llm.source.rope import Rope, read_rope
 from manifest_common import ToolError
 from manifest_common.model.facts import text_config
 
-MAX_LAYERS = 1024
 MAX_HEAD_DIM = 4096
 
 # transformers' name of an activation: the MIL op and its parameters.
@@ -31,11 +43,20 @@ _LM_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 @dataclass(frozen=True)
 class Attention:
-    """One attention layer."""
+    """One attention layer. ``slot`` is its row in the KV cache."""
 
     scale: float
     rope: Rope | None
-    window: int | None
+    window: int | None  # it sees tokens that are fewer than this many places away
+    kv_heads: int
+    head_dim: int
+    keys_as_values: bool = False  # one projection makes both
+    shared: bool = False  # it reads the row that an earlier layer wrote
+    slot: int = 0
+
+    @property
+    def cache_shape(self) -> tuple[int, int]:
+        return self.kv_heads, self.head_dim
 
 
 @dataclass(frozen=True)
@@ -47,6 +68,7 @@ class Delta:
     key_dim: int
     value_dim: int
     kernel: int
+    slot: int = 0
 
     @property
     def channels(self) -> int:
@@ -54,16 +76,28 @@ class Delta:
 
 
 @dataclass(frozen=True)
+class Conv:
+    """One gated short convolution."""
+
+    channels: int
+    kernel: int
+    bias: bool
+    slot: int = 0
+
+
+Layer = Attention | Delta | Conv
+
+
+@dataclass(frozen=True)
 class Architecture:
     model_type: str
     family: Family
-    layers: tuple[Attention | Delta, ...]
+    layers: tuple[Layer, ...]
     vocab: int
     hidden: int
     mlp: int
+    shared_mlp: int  # the MLP's width in layers that share keys and values
     heads: int
-    kv_heads: int
-    head_dim: int
     max_positions: int
     activation: str
     epsilon: float
@@ -76,6 +110,27 @@ class Architecture:
     logit_scale: float
     attention_cap: float | None
     logit_cap: float | None
+    bidirectional: bool
+    per_layer_vocab: int
+    per_layer_width: int  # of the embedding that each layer gets of its own; 0 for none
+
+    @property
+    def kv_heads(self) -> int:
+        """With ``head_dim``, the shape of the KV cache: the largest that any layer has."""
+        return max(layer.kv_heads for layer in self.attention_layers)
+
+    @property
+    def head_dim(self) -> int:
+        return max(layer.head_dim for layer in self.attention_layers)
+
+    @property
+    def cache_rows(self) -> int:
+        return sum(not layer.shared for layer in self.attention_layers)
+
+    @property
+    def recurrent(self) -> list[Delta | Conv]:
+        """The layers whose state, unlike a KV cache, cannot take a token twice."""
+        return [layer for layer in self.layers if not isinstance(layer, Attention)]
 
     @property
     def attention_layers(self) -> list[Attention]:
@@ -91,46 +146,58 @@ class Architecture:
         return next((rope.switch for rope in ropes if rope.switches_within(context)), None)
 
 
-def read_architecture(config: Mapping[str, Any]) -> Architecture:
-    """Raises ``ToolError`` naming the model type or field that cannot be exported."""
+def read_architecture(config: Mapping[str, Any], *, head: bool = True) -> Architecture:
+    """Raises ``ToolError`` naming the model type or field that cannot be exported.
+
+    Without ``head`` it is the model up to its final norm, whatever its class.
+    """
     model_type, text = _text_model(config)
+    classes = config.get("architectures")
+    if head and isinstance(classes, list) and classes and not str(classes[0]).endswith(_LM_CLASSES):
+        raise ToolError(f"{classes[0]} is not a causal language model")
     family = families.FAMILIES[model_type]
     fields = _fields(family, text)
-    hidden, heads = _count(fields, "hidden_size"), _count(fields, "num_attention_heads")
-    kv_heads = _count(fields, "num_key_value_heads", heads)
-    head_dim = _count(fields, "head_dim", hidden // heads, MAX_HEAD_DIM)
-    if heads % kv_heads:
-        raise ToolError(f"num_key_value_heads = {kv_heads} does not divide the {heads} heads")
+    hidden, vocab = count(fields, "hidden_size"), count(fields, "vocab_size")
+    bidirectional = bool(fields.get("use_bidirectional_attention"))
+    if head and bidirectional:
+        raise ToolError(
+            "use_bidirectional_attention makes this an encoder, which cannot generate; "
+            "convert it with `coreml-w8a8 convert`"
+        )
     if str(fields["hidden_act"]) not in ACTIVATIONS:
         raise ToolError(
             f"the activation {fields['hidden_act']!r} is not supported; "
             f"these are: {', '.join(ACTIVATIONS)}"
         )
-    max_positions = _count(fields, "max_position_embeddings")
+    max_positions = count(fields, "max_position_embeddings")
     attention_bias = family.all_bias or bool(fields.get("attention_bias"))
     embedding_scale = math.sqrt(hidden) if family.scale_embedding else 1.0
+    mlp = count(fields, "intermediate_size", 4 * hidden)
+    per_layer_vocab, per_layer_width = _per_layer_table(fields, vocab)
     return Architecture(
         model_type=model_type,
         family=family,
-        layers=_layers(family, fields, head_dim),
-        vocab=_count(fields, "vocab_size"),
+        layers=_layers(family, fields),
+        vocab=vocab,
         hidden=hidden,
-        mlp=_count(fields, "intermediate_size", 4 * hidden),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
+        mlp=mlp,
+        shared_mlp=2 * mlp if fields.get("use_double_wide_mlp") else mlp,
+        heads=count(fields, "num_attention_heads"),
         max_positions=max_positions,
         activation=fields["hidden_act"],
-        epsilon=_number(fields, "rms_norm_eps") or 0.0,
+        epsilon=number(fields, "rms_norm_eps") or 0.0,
         tied=bool(config.get("tie_word_embeddings") or fields["tie_word_embeddings"]),
         qkv_bias=attention_bias or family.qkv_bias,
         out_bias=attention_bias,
         mlp_bias=family.all_bias or bool(fields.get("mlp_bias")),
-        embedding_scale=_number(fields, "embedding_multiplier") or embedding_scale,
-        residual_scale=_number(fields, "residual_multiplier") or 1.0,
-        logit_scale=1 / (_number(fields, "logits_scaling") or 1.0),
-        attention_cap=_number(fields, "attn_logit_softcapping"),
-        logit_cap=_number(fields, "final_logit_softcapping"),
+        embedding_scale=number(fields, "embedding_multiplier") or embedding_scale,
+        residual_scale=number(fields, "residual_multiplier") or 1.0,
+        logit_scale=1 / (number(fields, "logits_scaling") or 1.0) if head else 1.0,
+        attention_cap=number(fields, "attn_logit_softcapping"),
+        logit_cap=number(fields, "final_logit_softcapping") if head else None,
+        bidirectional=bidirectional,
+        per_layer_vocab=per_layer_vocab,
+        per_layer_width=per_layer_width,
     )
 
 
@@ -143,17 +210,15 @@ def _text_model(config: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
     if model_type not in families.FAMILIES:
         supported = ", ".join(sorted([*families.FAMILIES, *families.MULTIMODAL]))
         raise ToolError(f"model_type {model_type!r} is not supported; these are: {supported}")
-    classes = config.get("architectures")
-    if isinstance(classes, list) and classes and not str(classes[0]).endswith(_LM_CLASSES):
-        raise ToolError(f"{classes[0]} is not a causal language model")
     return model_type, text
 
 
 def _fields(family: Family, text: Mapping[str, Any]) -> Fields:
     """The fields that this family reads, under Llama's names and with its defaults filled in."""
-    defaults = {**families.COMMON_FIELDS, **family.fields}
-    for name, neutral in families.NEUTRAL_VALUES.items():
-        if name not in defaults and text.get(name) not in (None, *neutral):
+    defaults = {**COMMON_FIELDS, **family.fields}
+    unread = {name: values for name, values in NEUTRAL_VALUES.items() if name not in defaults}
+    for name, allowed in {**unread, **family.fixed}.items():
+        if text.get(name) not in (None, *allowed):
             raise ToolError(
                 f"{name} = {json.dumps(text[name])[:60]} is not supported for {family.title}"
             )
@@ -171,66 +236,103 @@ def _fields(family: Family, text: Mapping[str, Any]) -> Fields:
     for name in ("rope_parameters", "rope_scaling"):
         if not isinstance(fields[name], dict | None):
             raise ToolError(f"{name} must be an object")
-    return fields
+    return {**fields, **family.restate(fields, text)}
 
 
-def _count(fields: Fields, name: str, fallback: int | None = None, most: int = 2**31 - 1) -> int:
-    value = fallback if fields.get(name) is None else fields[name]
-    if type(value) is not int or not 1 <= value <= most:
-        raise ToolError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
-    return value
-
-
-def _number(fields: Fields, name: str) -> float | None:
-    value = fields.get(name)
-    if value is None:
-        return None
-    if not isinstance(value, int | float) or not 1e-30 < value < 1e30:
-        raise ToolError(f"{name} must be a positive number that float32 holds, not {value!r:.60}")
-    return float(value)
-
-
-def _layers(family: Family, fields: Fields, head_dim: int) -> tuple[Attention | Delta, ...]:
-    count = _count(fields, "num_hidden_layers", most=MAX_LAYERS)
+def _layers(family: Family, fields: Fields) -> tuple[Layer, ...]:
+    depth = count(fields, "num_hidden_layers", most=MAX_LAYERS)
     for name in ("layer_types", "no_rope_layers"):
         listed = fields.get(name)
-        if listed is not None and (not isinstance(listed, list) or len(listed) != count):
-            raise ToolError(f"{name} must have one entry for each of the {count} layers")
-    for name in ("sliding_window_pattern", "full_attention_interval", "no_rope_layer_interval"):
-        if name in fields and fields.get("layer_types") is None:
-            _count(fields, name)
+        if listed is not None and (not isinstance(listed, list) or len(listed) != depth):
+            raise ToolError(f"{name} must have one entry for each of the {depth} layers")
     if not fields.get("layer_types") and type(fields.get("max_window_layers", 0)) is not int:
         raise ToolError("max_window_layers must be a whole number")
-    kinds = fields.get("layer_types") or [family.layer_type(fields, i) for i in range(count)]
-    layers = tuple(_layer(family, fields, head_dim, i, kind) for i, kind in enumerate(kinds))
-    if not any(isinstance(layer, Attention) for layer in layers):
+    kinds = fields.get("layer_types") or [family.layer_type(fields, i) for i in range(depth)]
+    overrides = _overrides(fields, depth)
+    sharing = fields.get("num_kv_shared_layers") and count(fields, "num_kv_shared_layers")
+    layers: list[Layer] = []
+    latest: dict[str, Attention] = {}
+    for index, kind in enumerate(kinds):
+        layer = _layer(family, {**fields, **overrides.get(index, {})}, index, kind)
+        layer = replace(layer, slot=sum(type(earlier) is type(layer) for earlier in layers))
+        if isinstance(layer, Attention) and index >= depth - (sharing or 0):
+            if kind not in latest or latest[kind].cache_shape != layer.cache_shape:
+                raise ToolError(
+                    f"num_kv_shared_layers = {sharing} leaves layer {index} no earlier {kind} "
+                    "layer of its shape to take keys and values from"
+                )
+            layer = replace(layer, slot=latest[kind].slot, shared=True)
+        elif isinstance(layer, Attention):
+            latest[kind] = layer
+        layers.append(layer)
+    if not latest:
         raise ToolError("layer_types has no attention layer, which transformers cannot run either")
-    return layers
+    return tuple(layers)
 
 
-def _layer(
-    family: Family, fields: Fields, head_dim: int, index: int, kind: str
-) -> Attention | Delta:
+def _overrides(fields: Fields, depth: int) -> dict[int, Fields]:
+    """``per_layer_config`` by layer number. Its keys are saved as text, padded with zeros."""
+    given = fields.get("per_layer_config") or {}
+    if not isinstance(given, dict) or not all(
+        re.fullmatch("[0-9]{1,9}", str(key)) and int(key) < depth and isinstance(own, dict)
+        for key, own in given.items()
+    ):
+        raise ToolError(f"per_layer_config must give an object for layer numbers under {depth}")
+    for own in given.values():
+        for name in sorted(own.keys() - {"head_dim", "num_key_value_heads"}):
+            raise ToolError(f"{name} in per_layer_config is not supported")
+    return {int(key): own for key, own in given.items()}
+
+
+def _layer(family: Family, fields: Fields, index: int, kind: str) -> Layer:
     if kind == DELTA and "linear_conv_kernel_dim" in fields:
         sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
-        delta = Delta(*(_count(fields, f"linear_{size}") for size in (*sizes, "conv_kernel_dim")))
+        delta = Delta(*(count(fields, f"linear_{size}") for size in (*sizes, "conv_kernel_dim")))
         if delta.value_heads % delta.key_heads or delta.kernel < 2:
             raise ToolError(
                 "linear_num_key_heads must divide linear_num_value_heads, "
                 "and linear_conv_kernel_dim must be at least 2"
             )
         return delta
-    if kind not in (FULL, SLIDING):
-        raise ToolError(f"the layer type {kind!r} is not supported for {family.title}")
-    scale = _number(fields, "attention_multiplier")
-    scale = scale or (_number(fields, "query_pre_attn_scalar") or head_dim) ** -0.5
+    if kind == CONV and "conv_L_cache" in fields:
+        if (kernel := count(fields, "conv_L_cache")) < 2:
+            raise ToolError("conv_L_cache must be at least 2")
+        return Conv(count(fields, "hidden_size"), kernel, bool(fields["conv_bias"]))
+    if kind != FULL and (kind != SLIDING or "sliding_window" not in fields):
+        raise ToolError(f"{kind!r:.60} in layer_types is not supported for {family.title}")
+    return _attention(family, fields, index, kind)
+
+
+def _attention(family: Family, fields: Fields, index: int, kind: str) -> Attention:
+    heads = count(fields, "num_attention_heads")
+    kv_heads = count(fields, "num_key_value_heads", heads)
+    head_dim = count(fields, "head_dim", count(fields, "hidden_size") // heads, MAX_HEAD_DIM)
+    if heads % kv_heads:
+        raise ToolError(f"num_key_value_heads = {kv_heads} does not divide the {heads} heads")
+    scale = number(fields, "attention_multiplier")
+    scale = scale or (number(fields, "query_pre_attn_scalar") or head_dim) ** -0.5
     if not fields.get("scale_attn_weights", True):
         scale = 1.0
     if fields.get("scale_attn_by_inverse_layer_idx"):
         scale /= index + 1
-    rotates = family.names.positions is None and families.has_rope(fields, index)
+    window = count(fields, "sliding_window") if kind == SLIDING else None
+    if window and fields.get("use_bidirectional_attention"):
+        window = window // 2 + 1  # the config counts both sides
+    rotates = family.rotates(fields, index, kind)
     return Attention(
         scale=scale,
         rope=read_rope(family, fields, kind, head_dim) if rotates else None,
-        window=_count(fields, "sliding_window") if kind == SLIDING else None,
+        window=window,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        keys_as_values=kind == FULL and bool(fields.get("attention_k_eq_v")),
     )
+
+
+def _per_layer_table(fields: Fields, vocab: int) -> tuple[int, int]:
+    """Its rows, and its width for one layer."""
+    if not fields.get("hidden_size_per_layer_input"):
+        return 0, 0
+    if (rows := count(fields, "vocab_size_per_layer_input")) < vocab:
+        raise ToolError(f"vocab_size_per_layer_input = {rows} leaves out some of {vocab} tokens")
+    return rows, count(fields, "hidden_size_per_layer_input")

@@ -3,106 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
 
-FULL, SLIDING, DELTA = "full_attention", "sliding_attention", "linear_attention"
-
-Fields = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Names:
-    """Module names below the text model's prefix. One name in a tuple means a fused projection."""
-
-    table: str = "embed_tokens"
-    positions: str | None = None
-    layers: str = "layers"
-    final_norm: str = "norm"
-    mixer_norm: str = "input_layernorm"
-    mixer_post_norm: str | None = None
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
-    mlp_post_norm: str | None = None
-    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    mlp_out: str = "mlp.down_proj"
-
-
-@dataclass(frozen=True)
-class Family:
-    """What sets a family apart from Llama.
-
-    ``fields`` lists the config fields that transformers reads for it, beyond ``COMMON_FIELDS``,
-    with transformers' defaults. ``layer_type`` applies when the config lists no ``layer_types``.
-    """
-
-    title: str
-    fields: Fields
-    names: Names = field(default_factory=Names)
-    aliases: Mapping[str, str] = field(default_factory=dict)  # Llama's field name: this family's
-    layer_type: Callable[[Fields, int], str] = lambda fields, index: FULL
-    rope_aliases: Mapping[str, str] = field(default_factory=dict)
-    layer_norm: bool = False  # LayerNorm with a bias, in place of RMSNorm
-    norm_offset: float = 0.0  # added to each stored norm weight
-    qk_norm: bool = False
-    qkv_bias: bool = False
-    all_bias: bool = False
-    output_gate: bool = False  # the query projection also makes a gate for attention's output
-    gated_mlp: bool = True
-    scale_embedding: bool = False  # by the root of the hidden size
-    transposed: bool = False  # layer weights are stored [in, out]
-
-
-COMMON_FIELDS: Fields = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": None,
-    "head_dim": None,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-6,
-    "max_position_embeddings": 2048,
-    "tie_word_embeddings": False,
-    "rope_theta": 10000.0,
-    "original_max_position_embeddings": None,
-    "rope_scaling": None,
-    "rope_parameters": None,
-}
-
-# Fields that change some model's arithmetic, with the values at which they do not. Any other
-# value is refused unless the family lists the field.
-NEUTRAL_VALUES: Mapping[str, tuple[Any, ...]] = {
-    "add_cross_attention": (False,),
-    "alibi": (False,),
-    "attention_bias": (False,),
-    "attention_chunk_size": (),
-    "attention_multiplier": (),
-    "attn_logit_softcapping": (),
-    "clip_qkv": (),
-    "embedding_multiplier": (1,),
-    "final_logit_softcapping": (),
-    "is_causal": (True,),
-    "is_encoder_decoder": (False,),
-    "layer_rope_theta": (),
-    "lm_head_bias": (False,),
-    "logits_scaling": (1,),
-    "mlp_bias": (False,),
-    "no_rope_layers": (),
-    "num_experts": (0,),
-    "num_kv_shared_layers": (0,),
-    "num_local_experts": (0,),
-    "partial_rotary_factor": (1,),
-    "per_layer_config": ({},),
-    "pruned_heads": ({},),
-    "query_pre_attn_scalar": (),
-    "residual_multiplier": (1,),
-    "rope_interleaved": (False,),
-    "sliding_window": (),
-    "use_bidirectional_attention": (False,),
-}
+from coreml_export_llm.source import restating
+from coreml_export_llm.source.family import DELTA, FULL, SLIDING, Family, Fields, Names, count
 
 
 def _every_layer(fields: Fields, index: int) -> str:
@@ -113,12 +16,21 @@ def _upper_layers(fields: Fields, index: int) -> str:
     return _every_layer(fields, index) if index >= fields["max_window_layers"] else FULL
 
 
-def has_rope(fields: Fields, index: int) -> bool:
+def _full_every(period: int | str, other: str = SLIDING) -> Callable[[Fields, int], str]:
+    """Full attention closes each run of ``period`` layers: a number, or a field that holds one."""
+
+    def layer_type(fields: Fields, index: int) -> str:
+        length = count(fields, period) if isinstance(period, str) else period
+        return other if (index + 1) % length else FULL
+
+    return layer_type
+
+
+def _has_rope(fields: Fields, index: int) -> bool:
     """SmolLM3's list is named for the layers without RoPE, but holds 1 for those with it."""
     if fields.get("no_rope_layers") is not None:
         return bool(fields["no_rope_layers"][index])
-    interval = fields.get("no_rope_layer_interval")
-    return not interval or bool((index + 1) % interval)
+    return bool((index + 1) % count(fields, "no_rope_layer_interval"))
 
 
 _BIASES = {"attention_bias": False, "mlp_bias": False}
@@ -153,6 +65,19 @@ _GEMMA = {
     "sliding_window": 4096,
     "layer_types": None,
 }
+_GRANITE = {
+    "embedding_multiplier": 1.0,
+    "residual_multiplier": 1.0,
+    "attention_multiplier": 1.0,
+    "logits_scaling": 1.0,
+}
+_OLMO = {"vocab_size": 50304, "rms_norm_eps": 1e-5, "attention_bias": False}
+_POST_NORMS = Names(
+    mixer_norm=None,
+    mixer_post_norm="post_attention_layernorm",
+    mlp_norm=None,
+    mlp_post_norm="post_feedforward_layernorm",
+)
 _SANDWICH = Names(
     mixer_post_norm="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
@@ -162,12 +87,28 @@ _SANDWICH = Names(
 FAMILIES: Mapping[str, Family] = {
     "llama": Family("Llama", _BIASES),
     "mistral": Family("Mistral", _MISTRAL, layer_type=_every_layer),
+    "ministral3": Family(
+        "Ministral 3",
+        {
+            "vocab_size": 131072,
+            "intermediate_size": 14336,
+            "num_hidden_layers": 34,
+            "num_key_value_heads": 8,
+            "head_dim": 128,
+            "rms_norm_eps": 1e-5,
+            "max_position_embeddings": 262144,
+            "sliding_window": None,
+        },
+        restate=restating.ministral3,
+        layer_type=_every_layer,
+        query_growth=True,
+    ),
     "qwen2": Family("Qwen2", _QWEN, layer_type=_upper_layers, qkv_bias=True),
     "qwen3": Family(
         "Qwen3",
         {**_QWEN, "head_dim": 128, "attention_bias": False},
         layer_type=_upper_layers,
-        qk_norm=True,
+        qk_norm="head",
     ),
     "smollm3": Family(
         "SmolLM3",
@@ -187,7 +128,8 @@ FAMILIES: Mapping[str, Family] = {
             "no_rope_layer_interval": 4,
             "layer_types": None,
         },
-        layer_type=lambda fields, i: FULL if has_rope(fields, i) else _every_layer(fields, i),
+        layer_type=lambda fields, i: FULL if _has_rope(fields, i) else _every_layer(fields, i),
+        rotates=lambda fields, i, kind: _has_rope(fields, i),
     ),
     "gemma2": Family(
         "Gemma 2",
@@ -200,7 +142,7 @@ FAMILIES: Mapping[str, Family] = {
         },
         names=_SANDWICH,
         aliases={"hidden_act": "hidden_activation"},
-        layer_type=lambda fields, i: FULL if i % 2 else SLIDING,
+        layer_type=_full_every(2),
         norm_offset=1.0,
         scale_embedding=True,
     ),
@@ -214,14 +156,43 @@ FAMILIES: Mapping[str, Family] = {
             "sliding_window_pattern": 6,
             "rope_theta": 1e6,
             "rope_local_base_freq": 1e4,
+            "use_bidirectional_attention": False,
         },
         names=_SANDWICH,
         aliases={"hidden_act": "hidden_activation"},
-        layer_type=lambda fields, i: (
-            SLIDING if (i + 1) % fields["sliding_window_pattern"] else FULL
-        ),
+        layer_type=_full_every("sliding_window_pattern"),
         norm_offset=1.0,
-        qk_norm=True,
+        qk_norm="head",
+        scale_embedding=True,
+    ),
+    "gemma4_text": Family(
+        "Gemma 4",
+        {
+            **{name: value for name, value in _GEMMA.items() if name != "query_pre_attn_scalar"},
+            "vocab_size": 262144,
+            "num_hidden_layers": 30,
+            "max_position_embeddings": 131072,
+            "sliding_window": 512,
+            "final_logit_softcapping": None,
+            "rope_theta": 1e6,
+            "per_layer_config": None,
+            "attention_k_eq_v": False,
+            "num_kv_shared_layers": 0,
+            "use_double_wide_mlp": False,
+            "vocab_size_per_layer_input": 262144,
+            "hidden_size_per_layer_input": 256,
+        },
+        names=_SANDWICH,
+        aliases={"hidden_act": "hidden_activation"},
+        fixed={
+            "enable_moe_block": (False,),
+            "rope_scaling": (),
+            "use_bidirectional_attention": (False, "vision"),  # which leaves text causal
+        },
+        restate=restating.gemma4,
+        qk_norm="head",
+        value_norm=True,
+        layer_scalar=True,
         scale_embedding=True,
     ),
     "phi3": Family(
@@ -240,15 +211,22 @@ FAMILIES: Mapping[str, Family] = {
         layer_type=_every_layer,
         rope_aliases={"su": "longrope", "yarn": "longrope"},
     ),
-    "granite": Family(
-        "Granite",
+    "granite": Family("Granite", {**_BIASES, **_GRANITE}),
+    "granitemoehybrid": Family(
+        "Granite 4",
         {
-            **_BIASES,
-            "embedding_multiplier": 1.0,
-            "residual_multiplier": 1.0,
-            "attention_multiplier": 1.0,
-            "logits_scaling": 1.0,
+            **_GRANITE,
+            "intermediate_size": 1024,
+            "attention_bias": False,
+            "num_local_experts": 8,
+            "position_embedding_type": None,
+            "layer_types": None,
         },
+        names=Names(mlp_in=("shared_mlp.input_linear",), mlp_out="shared_mlp.output_linear"),
+        aliases={"intermediate_size": "shared_intermediate_size"},
+        fixed={"position_embedding_type": ("rope", "nope")},
+        restate=restating.granite4,
+        rotates=lambda fields, i, kind: fields["position_embedding_type"] == "rope",
     ),
     "gpt2": Family(
         "GPT-2",
@@ -286,6 +264,7 @@ FAMILIES: Mapping[str, Family] = {
             "rms_norm_eps": "layer_norm_epsilon",
             "max_position_embeddings": "n_positions",
         },
+        rotates=lambda fields, i, kind: False,
         layer_norm=True,
         all_bias=True,
         gated_mlp=False,
@@ -310,16 +289,111 @@ FAMILIES: Mapping[str, Family] = {
             "linear_num_key_heads": 16,
             "linear_num_value_heads": 32,
         },
-        layer_type=lambda fields, i: DELTA if (i + 1) % fields["full_attention_interval"] else FULL,
+        layer_type=_full_every("full_attention_interval", DELTA),
         norm_offset=1.0,
-        qk_norm=True,
+        qk_norm="head",
         output_gate=True,
+    ),
+    "lfm2": Family(
+        "LFM2",
+        {
+            "vocab_size": 65536,
+            "hidden_size": 2560,
+            "intermediate_size": 12288,
+            "num_key_value_heads": 8,
+            "rms_norm_eps": 1e-5,
+            "max_position_embeddings": 128000,
+            "tie_word_embeddings": True,
+            "rope_theta": 1e6,
+            "conv_bias": False,
+            "conv_L_cache": 3,
+            "block_auto_adjust_ff_dim": True,
+            "block_ffn_dim_multiplier": 1.0,
+            "block_multiple_of": 256,
+            "full_attn_idxs": None,
+            "layer_types": None,
+        },
+        names=Names(
+            final_norm="embedding_norm",
+            mixer_norm="operator_norm",
+            qk_norms=("self_attn.q_layernorm", "self_attn.k_layernorm"),
+            attention_out="self_attn.out_proj",
+            mlp_norm="ffn_norm",
+            mlp_in=("feed_forward.w1", "feed_forward.w3"),
+            mlp_out="feed_forward.w2",
+        ),
+        aliases={"rms_norm_eps": "norm_eps"},
+        fixed={"hidden_act": ("silu", "swish"), "block_use_swiglu": (True,)},
+        restate=restating.lfm2,
+        qk_norm="head",
+    ),
+    "olmo2": Family("OLMo 2", _OLMO, names=_POST_NORMS, qk_norm="projection"),
+    "olmo3": Family(
+        "OLMo 3",
+        {**_OLMO, "rope_theta": 5e5, "sliding_window": 4096, "layer_types": None},
+        names=_POST_NORMS,
+        restate=lambda fields, config: {"rope_local_base_freq": 5e5},
+        layer_type=_full_every(4),
+        qk_norm="projection",
+    ),
+    "exaone4": Family(
+        "EXAONE 4",
+        {
+            "vocab_size": 102400,
+            "intermediate_size": 16384,
+            "num_key_value_heads": 32,
+            "rms_norm_eps": 1e-5,
+            "sliding_window": 4096,
+            "sliding_window_pattern": 4,
+            "layer_types": None,
+        },
+        names=_POST_NORMS,
+        fixed={"reorder_qk_norm": (True,)},
+        layer_type=_full_every("sliding_window_pattern"),
+        rotates=lambda fields, i, kind: kind == SLIDING or fields["sliding_window"] is None,
+        qk_norm="head",
+    ),
+    "ernie4_5": Family(
+        "ERNIE 4.5",
+        {
+            **_BIASES,
+            "vocab_size": 103424,
+            "hidden_size": 1024,
+            "intermediate_size": 3072,
+            "num_hidden_layers": 18,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 2,
+            "head_dim": 128,
+            "rms_norm_eps": 1e-5,
+            "max_position_embeddings": 131072,
+            "tie_word_embeddings": True,
+            "rope_theta": 5e5,
+        },
+        aliases={"attention_bias": "use_bias", "mlp_bias": "use_bias"},
+        fixed={"compression_ratio": (1,), "rope_interleaved": (True,)},
+        interleaved_rope=True,
+    ),
+    "hunyuan_v1_dense": Family(
+        "Hunyuan",
+        {"vocab_size": 290943, "rms_norm_eps": 1e-5, "attention_bias": False},
+        names=Names(qk_norms=("self_attn.query_layernorm", "self_attn.key_layernorm")),
+        fixed={
+            "add_classification_head": (False,),
+            "norm_type": ("rms", "hf_rms"),
+            "num_experts": (0, 1),
+            "use_cla": (False,),
+            "use_qk_norm": (True,),
+            "use_rotary_pos_emb": (True,),
+        },
+        restate=restating.hunyuan,
+        qk_norm="rotated",
     ),
 }
 
 # Multimodal model types whose text model stands alone, with the type that it has by default.
 MULTIMODAL: Mapping[str, str] = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
 }

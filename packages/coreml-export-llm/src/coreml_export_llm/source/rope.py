@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coreml_export_llm.source.families import SLIDING, Family, Fields
+from coreml_export_llm.source.family import FULL, SLIDING, Family, Fields, count
 from manifest_common import ToolError
 
 Floats = NDArray[np.float64]
@@ -24,6 +24,8 @@ class Rope:
     gain: float = 1.0
     long_frequencies: tuple[float, ...] = ()
     switch: int | None = None
+    growth: float = 0.0  # Ministral 3's queries grow by steps, one every ``period`` positions
+    period: int | None = None
 
     @property
     def width(self) -> int:
@@ -31,6 +33,12 @@ class Rope:
 
     def switches_within(self, context: int) -> bool:
         return self.switch is not None and self.switch < context
+
+    def query_gains(self, context: int) -> Floats | None:
+        """[context, 1], or None if the context ends before the first step."""
+        if self.period is None or self.period >= context:
+            return None
+        return np.asarray(1 + self.growth * np.log1p(np.arange(context) // self.period))[:, None]
 
     def tables(self, context: int) -> tuple[Floats, Floats]:
         """cos and signed sin, [context, width]; the long set's rows follow if it can be reached."""
@@ -81,6 +89,16 @@ def _longrope(base: Floats, p: Fields) -> Rope:
     return Rope(short, float(p.get("attention_factor") or gain), long, original)
 
 
+def _ntk_alpha(base: Floats, p: Fields) -> Rope:
+    return Rope(tuple(base * float(p["alpha"]) ** -np.linspace(0, 1, len(base))))
+
+
+def _proportional(base: Floats, p: Fields) -> Rope:
+    """The slowest pairs stand still, and the others turn as they would in a whole head."""
+    turning = np.arange(len(base)) < int(p.get("partial_rotary_factor", 1) * len(base))
+    return Rope(tuple(base * turning / p.get("factor", 1)))
+
+
 # RoPE type: how it bends the plain frequencies, and the parameters that it understands.
 _TYPES: dict[str, tuple[Callable[[Floats, Fields], Rope], str]] = {
     "default": (lambda base, p: Rope(tuple(base)), ""),
@@ -90,10 +108,13 @@ _TYPES: dict[str, tuple[Callable[[Floats, Fields], Rope], str]] = {
     "llama3": (_llama3, "factor low_freq_factor high_freq_factor"),
     "yarn": (_yarn, "factor attention_factor beta_fast beta_slow mscale mscale_all_dim truncate"),
     "longrope": (_longrope, "factor attention_factor short_factor long_factor"),
+    "proportional": (_proportional, "factor"),
+    # Hunyuan's configs carry YaRN's parameters too, which its code does not read.
+    "ntk_alpha": (_ntk_alpha, "alpha factor beta_fast beta_slow mscale mscale_all_dim"),
 }
 # Multimodal RoPE gives text the same position on all three axes, so its sections change nothing.
 _SHARED = "rope_type type rope_theta partial_rotary_factor original_max_position_embeddings"
-_INERT = "mrope_section mrope_interleaved finetuned"
+_INERT = "mrope_section mrope_interleaved finetuned max_position_embeddings"
 
 
 def _parameters(fields: Fields, layer_type: str) -> dict[str, Any]:
@@ -102,6 +123,10 @@ def _parameters(fields: Fields, layer_type: str) -> dict[str, Any]:
     theta = fields["rope_theta"]
     if "rope_local_base_freq" not in fields:
         given = older or current
+    elif current and not current.keys() & {FULL, SLIDING}:
+        raise ToolError(f"rope_parameters must have the entries {FULL} and {SLIDING}")
+    elif not isinstance(current.get(layer_type), dict | None):
+        raise ToolError(f"{layer_type} in rope_parameters must be an object")
     elif layer_type == SLIDING:
         given, theta = current.get(layer_type) or {}, fields["rope_local_base_freq"]
     else:
@@ -116,11 +141,14 @@ def read_rope(family: Family, fields: Fields, layer_type: str, head_dim: int) ->
     if kind not in _TYPES:
         raise ToolError(f"RoPE type {kind!r} is not supported; these are: {', '.join(_TYPES)}")
     bend, own = _TYPES[kind]
+    growth = p.pop("llama_4_scaling_beta", None) if family.query_growth else None
     for key in sorted(p.keys() - f"{own} {_SHARED} {_INERT}".split()):
         if p[key] is not None:
             raise ToolError(f"RoPE parameter {key!r} is not supported with type {kind!r}")
     share = p.get("partial_rotary_factor") or fields.get("partial_rotary_factor") or 1
-    if share != 1 and "partial_rotary_factor" not in fields:
+    if kind == "proportional":
+        p["partial_rotary_factor"], share = share, 1
+    elif share != 1 and "partial_rotary_factor" not in fields:
         raise ToolError(f"partial_rotary_factor = {share} is not supported for {family.title}")
     p["max_position_embeddings"] = fields["max_position_embeddings"]
     # As in transformers, the top-level field wins unless each layer type has its own parameters.
@@ -134,7 +162,11 @@ def read_rope(family: Family, fields: Fields, layer_type: str, head_dim: int) ->
         if width % 2 or not 0 < width <= head_dim:
             raise ValueError(f"it would rotate {width} of a head's {head_dim} values")
         with np.errstate(divide="raise", invalid="raise"):
-            return bend(float(p["rope_theta"]) ** -(np.arange(0, width, 2) / width), p)
+            rope = bend(float(p["rope_theta"]) ** -(np.arange(0, width, 2) / width), p)
+        if not growth:
+            return rope
+        period = count(p, "original_max_position_embeddings")
+        return replace(rope, growth=float(growth), period=period)
     except KeyError as error:
         raise ToolError(f"RoPE type {kind!r} needs the parameter {error}") from None
     except (TypeError, ValueError, ArithmeticError) as error:

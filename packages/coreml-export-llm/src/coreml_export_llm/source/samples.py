@@ -42,8 +42,9 @@ def probe_rows(
 
 
 def thresholds(arch: Architecture, context: int) -> list[int]:
-    """The lengths within the context past which a sliding window or LongRoPE takes effect."""
+    """The lengths within the context past which a sliding window or RoPE changes attention."""
     lengths = {arch.rope_switch(context), *(layer.window for layer in arch.attention_layers)}
+    lengths |= {layer.rope.period for layer in arch.attention_layers if layer.rope}
     return sorted(length for length in lengths if length and length < context)
 
 

@@ -15,7 +15,7 @@ from ckpt_run.format.palette_values import PaletteValues
 from ckpt_run.format.palettes import INT8_BITS, PaletteLayout
 from ckpt_run.format.records import QuantizedWeight, quantized_weights, some
 from ckpt_run.weights import FLOAT_TYPES, Floats, read_floats, read_raw
-from coreml_export_llm.source.architecture import Architecture
+from coreml_export_llm.source.architecture import Architecture, Attention
 from manifest_common import Checkpoint, ToolError
 from manifest_common.model.headers import TensorInfo
 from manifest_common.terminal import console
@@ -29,11 +29,12 @@ _PREFIXES = (
     "transformer.",
     "",
 )
+_PER_LAYER_TABLE = "embed_tokens_per_layer"
 _HEADS = ("lm_head", "language_model.lm_head")
 # Buffers that older checkpoints stored, the towers for other media, and layers that only draft.
 _UNNEEDED = re.compile(
     r"(inv_freq|(cos|sin)_cached|position_ids|_extra_state|\.attn\.(masked_)?bias)$"
-    r"|(^|\.)(mtp|visual|vision_\w+|multi_modal_\w+)\."
+    r"|(^|\.)(mtp|visual|vision_\w+|multi_modal_\w+|audio_tower|embed_(audio|vision))\."
 )
 
 
@@ -41,7 +42,7 @@ _UNNEEDED = re.compile(
 class Matrix(weights.Matrix):
     """A module's weight, whose values are refused if a package could not hold them."""
 
-    is_table: bool = False  # the embedding table or the head
+    is_table: bool = False  # an embedding table or the head
 
     def floats(self, rows: slice) -> Floats:
         return _within_float16(super().floats(rows), f"{self.name}.weight")
@@ -190,8 +191,20 @@ class Tensors:
             return self.table
         return head
 
-    def _table(self, module: str) -> Matrix:
-        found = self._matrix(module, (self._arch.vocab, self._arch.hidden), transposed=False)
+    @cached_property
+    def per_layer_table(self) -> Matrix:
+        arch = self._arch
+        shape = arch.per_layer_vocab, len(arch.layers) * arch.per_layer_width
+        return self._table(self.prefix + _PER_LAYER_TABLE, shape)
+
+    @property
+    def tables(self) -> list[Matrix]:
+        more = [self.per_layer_table] if self._arch.per_layer_width else []
+        return [self.table, self.head, *more]
+
+    def _table(self, module: str, shape: tuple[int, int] | None = None) -> Matrix:
+        shape = shape or (self._arch.vocab, self._arch.hidden)
+        found = self._matrix(module, shape, transposed=False)
         self.matrices[module] = replace(found, is_table=True)
         return self.matrices[module]
 
@@ -227,15 +240,26 @@ class Tensors:
 
     def stored_formats(self) -> set[str]:
         """The quantized formats in the checkpoint, from the headers. Tables count if palettes."""
-        tables = (self.prefix + self._arch.family.names.table, *_HEADS)
+        inner = (self._arch.family.names.table, _PER_LAYER_TABLE)
+        tables = (*(self.prefix + name for name in inner), *_HEADS)
         stored = ((module, m.stored) for module, m in self._quantized.items())
         return {kind for module, kind in stored if module not in tables or kind == "palette"}
 
-    def require_all_used(self) -> None:
+    def require_all_used(self, *, head: bool = True) -> None:
         """Refuse stored tensors that the decoder did not ask for: they may well be trained."""
         matrices = (*self.matrices.values(), *self._copies)
         used = {name for m in matrices for name in m.stored_names()} | self.arrays.keys()
-        unused = sorted(n for n in self._stored if n not in used and not _UNNEEDED.search(n))
+        # Gemma 4 is published with keys and values for the layers that never compute them.
+        idle = [
+            f"{self.prefix}{self._arch.family.names.layers}.{index}.self_attn.{module}."
+            for index, layer in enumerate(self._arch.layers)
+            if isinstance(layer, Attention) and layer.shared
+            for module in ("k_proj", "v_proj", "k_norm")
+        ]
+        spare = (*idle, *(f"{module}." for module in _HEADS if not head))
+        unused = sorted(
+            n for n in self._stored if not (n in used or n.startswith(spare) or _UNNEEDED.search(n))
+        )
         if unused:
             raise ToolError(
                 f"{self._source} holds {some(unused)}, for which config.json has no place, so the "

@@ -11,20 +11,23 @@ import math
 import numpy as np
 
 from coreml_export_llm.network.graph import Graph, Value
+from coreml_export_llm.network.mixers.convolution import convolve
 from coreml_export_llm.network.sequence import Sequence
 from coreml_export_llm.source.architecture import Delta
+from coreml_export_llm.source.tensors import FP16_MAX
 
 _L2_EPSILON = 1e-6
-_L2_GAIN = 16.0  # lifts the epsilon, once divided by the width, into float16's range
+_SMALLEST_NORMAL = 2.0**-14  # a device may read a smaller float16 as zero
 _LOG_DECAY_FLOOR = -30.0  # already forgets everything, and keeps a chunk's sum finite
 _SOFTPLUS_KNEE = 10.0  # exp() overflows float16 at 11.1; above the knee softplus(x) is x
 
 
-def gated_delta(g: Graph, sequence: Sequence, layer: Delta, slot: int, x: Value) -> Value:
-    """[1, Q, hidden] to [1, Q, value heads * Dv]. ``slot`` is the layer's row in its states."""
+def gated_delta(g: Graph, sequence: Sequence, layer: Delta, x: Value) -> Value:
+    """[1, Q, hidden] to [1, Q, value heads * Dv]."""
     heads, width = layer.value_heads, layer.value_heads * layer.value_dim
     x = sequence.without_padding(x)
-    mixed = _convolve(g, sequence, layer, slot, x)
+    mixed = g.project(x, "linear_attn.in_proj_qkv", layer.channels)
+    mixed = g.activate(convolve(g, sequence, layer, mixed, "linear_attn.conv1d"))
     key_width = layer.key_heads * layer.key_dim
     q, k, v = g.split(x=mixed, split_sizes=[key_width, key_width, width], axis=-1)
     # The query keeps length sqrt(Dk) in place of 1 / sqrt(Dk), or outputs would be subnormal.
@@ -36,31 +39,23 @@ def gated_delta(g: Graph, sequence: Sequence, layer: Delta, slot: int, x: Value)
 
     chunks = (sequence.to_chunks(part) for part in (q, k, g.heads(v, heads), beta, log_decay))
     shape = (1, heads, layer.key_dim, layer.value_dim)
-    out, state = _scan(g, sequence, sequence.recall("recurrentState", slot, shape), *chunks)
-    sequence.keep("recurrentState", slot, state)
+    out, state = _scan(g, sequence, sequence.recall("recurrentState", layer.slot, shape), *chunks)
+    sequence.keep("recurrentState", layer.slot, state)
 
     gamma = g.vector("linear_attn.norm.weight", layer.value_dim)
-    out = g.rms_norm(sequence.from_chunks(out), gamma, g.arch.epsilon * layer.key_dim**2)
+    epsilon = max(g.arch.epsilon * layer.key_dim**2, _SMALLEST_NORMAL)
+    out = g.rms_norm(sequence.from_chunks(out), gamma, epsilon)
     gate = g.silu(x=g.project(x, "linear_attn.in_proj_z", width))
     return g.mul(x=g.merge_heads(out, width), y=gate)
 
 
-def _convolve(g: Graph, sequence: Sequence, layer: Delta, slot: int, x: Value) -> Value:
-    """Project, then convolve each channel over this token and the few before it."""
-    mixed = g.project(x, "linear_attn.in_proj_qkv", layer.channels)
-    history = sequence.recall("convState", slot, (1, layer.kernel - 1, layer.channels))
-    mixed = g.concat(values=(history, mixed), axis=1)
-    if sequence.stateful:
-        sequence.keep("convState", slot, g.cut(mixed, 1, 1 - layer.kernel, None))
-    weight = g.vector("linear_attn.conv1d.weight", layer.channels, 1, layer.kernel)
-    mixed = g.conv(x=g.transpose(x=mixed, perm=[0, 2, 1]), weight=weight, groups=layer.channels)
-    return g.transpose(x=g.activate(mixed), perm=[0, 2, 1])
-
-
 def _with_length(g: Graph, x: Value, length: float) -> Value:
+    """Padding gives rows of zeros, so a gain lifts the epsilon out of the subnormal range."""
     width = x.shape[-1]
+    gain = 2.0 ** math.ceil(math.log2(_SMALLEST_NORMAL * width / _L2_EPSILON) / 2)
+    lifted = g.scaled(g.minimum(x=x, y=FP16_MAX / gain), gain)  # no activation is far below zero
     gamma = np.full(width, length / math.sqrt(width), np.float32)
-    return g.rms_norm(g.scaled(x, _L2_GAIN), gamma, _L2_EPSILON * _L2_GAIN**2 / width)
+    return g.rms_norm(lifted, gamma, _L2_EPSILON * gain**2 / width)
 
 
 def _log_decay(g: Graph, x: Value, heads: int) -> Value:
