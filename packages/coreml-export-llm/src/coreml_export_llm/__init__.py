@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from coreml_export_llm.commands.generation import generate as generate
     from coreml_export_llm.options import ExportOptions as ExportOptions
     from coreml_export_llm.options import Sampling as Sampling
+    from coreml_export_llm.program.body import DecoderBody as DecoderBody
     from coreml_export_llm.program.export_plan import Estimate as Estimate
     from coreml_export_llm.program.export_plan import estimate as estimate
 
