@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from coreml_run.mlpackage.layout import read_bundle as read_bundle
     from coreml_run.mlpackage.package import Package as Package
     from coreml_run.mlpackage.package import open_package as open_package
+    from coreml_run.tasks.statistics import TaskMetric as TaskMetric
     from manifest_common.errors import InputError as InputError
 
 __all__, __getattr__ = lazy_exports(__name__)

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Sequence
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 app = typer.Typer(
     **command.app_settings(
         "Run, compare and inspect a Core ML program on any OS.",
-        "coreml-run predict model.mlpackage --data rows.jsonl",
+        "coreml-run predict bundle --data texts.txt",
     )
 )
 
@@ -56,13 +57,66 @@ Resize = Annotated[
 
 @app.command(
     epilog=command.examples(
-        "coreml-run predict encoder.mlpackage --data rows.jsonl -o embeddings.npz",
+        "coreml-run predict bundle --text 'I lost my card'",
+        "coreml-run predict bundle --data queries.csv --text-column query -o answers.jsonl",
+        "coreml-run predict bundle --text 'Who wrote it?' --text-pair 'Ada wrote it in 1843.'",
         "coreml-run predict resnet.mlpackage --data photos/ --top-k 5",
     )
 )
 def predict(
     package: Package,
-    data: Annotated[list[str], typer.Option(metavar="FILE", help=f"{_DATA} May be repeated.")],
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE",
+            help="For an encoder, texts: a .txt with one on each line, .jsonl, .csv, .tsv or -. "
+            f"Each gets one answer, in order. Or: {_DATA} May be repeated.",
+        ),
+    ] = None,
+    text: Annotated[
+        list[str] | None,
+        typer.Option("--text", metavar="TEXT", help="A text for an encoder. May be repeated."),
+    ] = None,
+    text_pair: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TEXT",
+            help="The second text of a pair, such as a question's context: one for each --text, "
+            "or several for a single --text.",
+        ),
+    ] = None,
+    text_column: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COL[,COL]",
+            help="The column or key that holds the text, or two for pairs. Default: text and "
+            "text_pair, question and context, or the like.",
+        ),
+    ] = None,
+    text_format: Annotated[
+        Literal["lines", "jsonl", "csv", "tsv"] | None,
+        typer.Option(
+            "--format",
+            help="How to read texts. Default: by the ending; a pipe is lines, unless it starts "
+            "with a JSON object, or --text-column makes it a table.",
+        ),
+    ] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME[,NAME]",
+            help="A prompt saved with the model, or `none`; two for an embedder's pairs, as in "
+            "query,document. Default: the model's default prompt.",
+        ),
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL",
+            help="Hub id or folder with the tokenizer for texts. Default: the bundle's, or that "
+            "of the checkpoint in the package's manifest.",
+        ),
+    ] = None,
     output: Annotated[
         str | None,
         typer.Option("--output", "-o", metavar="FILE", help="Write .npz or .jsonl, not stdout."),
@@ -82,8 +136,11 @@ def predict(
     compute_units: ComputeUnits = "auto",
     as_json: flags.Json = False,
 ) -> None:
-    """Run a package on data, one JSON line per sample."""
-    inputs.one_stdin(package, *data)
+    """Run a package on texts or other data, one JSON line for each."""
+    inputs.one_stdin(package, tokenizer, *(data or ()))
+    texts = _paired(text or [], text_pair or [])
+    if bool(data) == bool(texts):
+        raise UsageError("give either --text or --data")
     if force and output is None:
         raise UsageError("--force needs --output")
     path = inputs.resolve_path(package)
@@ -91,7 +148,12 @@ def predict(
 
     predictions = prediction.predict(
         path,
-        data,
+        data or (),
+        texts=texts,
+        text_format=text_format,
+        text_column=text_column or (),
+        prompt=prompt or (),
+        tokenizer=tokenizer,
         function=function,
         backend=backend,
         device=device,
@@ -111,10 +173,19 @@ def predict(
         print(line, flush=True)
 
 
+def _paired(texts: list[str], seconds: list[str]) -> Sequence[str | Sequence[str]]:
+    if not seconds:
+        return texts
+    if len(texts) not in (1, len(seconds)):
+        raise UsageError("give one --text, or as many as there are of --text-pair")
+    return list(zip(cycle(texts), seconds))
+
+
 @app.command(
     epilog=command.examples(
         "coreml-run compare HuggingFaceTB/SmolLM2-135M-Instruct bundle --max-kl 0.1",
         "coreml-run compare fp16.mlpackage w8a8.mlpackage --data rows.jsonl --min-cosine 0.99",
+        "coreml-run compare MODEL bundle --data labelled.jsonl --max-drop 0.5",
         "coreml-run compare bundle --data rows.jsonl",
     )
 )
@@ -138,7 +209,9 @@ def compare(
     data: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="FILE", help=f"{_DATA} For a checkpoint: rows, or else built-in text."
+            metavar="FILE",
+            help=f"{_DATA} For a checkpoint: rows, or else built-in text. Rows from "
+            "`calib-data build --label-column` add both sides' accuracy or rank correlation.",
         ),
     ] = None,
     tolerance: Annotated[
@@ -152,6 +225,15 @@ def compare(
     max_error: Annotated[
         float | None,
         typer.Option(metavar="X", min=0, help="Exit with 3 above this relative error."),
+    ] = None,
+    max_drop: Annotated[
+        float | None,
+        typer.Option(
+            metavar="POINTS",
+            min=0,
+            help="Exit with 3 if the accuracy or rank correlation on labelled rows falls by more "
+            "points than this: 0.5 allows 92.0% to become 91.5%. Default: no limit.",
+        ),
     ] = None,
     max_total_kl: Annotated[
         str | None, typer.Option(metavar="X", help="Against a checkpoint, the same as --max-kl.")
@@ -184,7 +266,7 @@ def compare(
     # Bad options, packages and data are refused before PyTorch loads.
     backends.check_backend(backend, device, compute_units)
     options: dict[str, Any] = {"backend": backend, "device": device, "compute_units": compute_units}
-    options |= {"function": function, "samples": samples}
+    options |= {"function": function, "samples": samples, "max_drop": max_drop}
     report: Comparison | CheckpointComparison
     if second and layout.is_checkpoint(Path(first)):
         resized = None if resize == "crop" else resize

@@ -10,7 +10,7 @@ from manifest_common import Row
 from manifest_common.model.text_settings import TextSettings, read_text_settings
 
 # The tokenizer needs over a hundred bytes a character, and no row reaches this far.
-MAX_CHARS = 1 << 19
+_MAX_CHARS = 1 << 19
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,6 @@ class Token:
     start: int
     end: int
     """In characters of the text. A token of the prompt ends at 0 or before."""
-    word: int | None
 
 
 @dataclass(frozen=True)
@@ -51,22 +50,24 @@ class TextEncoder:
         frame = self.tokenizer.single if len(texts) == 1 else self.tokenizer.pair
         sizes = [len(part) for part in parts]
         spans = kept_spans(sizes, frame.size, length, self.tokenizer.truncation_side)
-        cut = sum(sizes) + frame.size > length or max(map(len, texts)) > MAX_CHARS
+        cut = sum(sizes) + frame.size > length or not all(map(self.reads_all, texts))
         return self.frame([part[span] for part, span in zip(parts, spans, strict=True)], cut)
 
     def tokens(self, text: str, prompt: str | None = None) -> list[Token]:
         prompt = self.settings.prompt if prompt is None else prompt
-        first = max(len(text) - MAX_CHARS, 0) if self.tokenizer.truncation_side == "left" else 0
+        first = max(len(text) - _MAX_CHARS, 0) if self.tokenizer.truncation_side == "left" else 0
         found = self.tokenizer.backend.encode(
-            prompt + text[first : first + MAX_CHARS], add_special_tokens=False
+            prompt + text[first : first + _MAX_CHARS], add_special_tokens=False
         )
         shift = first - len(prompt)
         return [
-            Token(token, start + shift, end + shift, word)
-            for token, (start, end), word in zip(
-                found.ids, found.offsets, found.word_ids, strict=True
-            )
+            Token(token, start + shift, end + shift)
+            for token, (start, end) in zip(found.ids, found.offsets, strict=True)
         ]
+
+    @staticmethod
+    def reads_all(text: str) -> bool:
+        return len(text) <= _MAX_CHARS
 
     def frame(self, parts: list[list[Token]], cut: bool = False) -> Framed:
         """Put the special tokens around the tokens of one text or two."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,15 @@ from coreml_run.analysis.tracing import Divergence, Overflow, OverflowLog, first
 from coreml_run.engine.backends import Runner, check_backend, load
 from coreml_run.engine.model import Model
 from coreml_run.engine.relay import Relay
-from coreml_run.feeding.outputs import DECODE_STEPS
+from coreml_run.feeding.outputs import DECODE_STEPS, row_vector
 from coreml_run.feeding.samples import DataLike, Sample, Samples, as_samples
 from coreml_run.feeding.session import run_calls
+from coreml_run.feeding.tokenizing import from_texts, has_texts, text_encoder
 from coreml_run.feeding.tokens import TokenLayout, token_layout
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
+from coreml_run.tasks.grading import Exam, Vectors, drop_checks, set_exam
+from coreml_run.tasks.heads import purpose_of
+from coreml_run.tasks.statistics import TaskMetric
 from manifest_common.artifacts.rows import Row
 from manifest_common.errors import InputError, UsageError
 from manifest_common.manifest import Check
@@ -42,6 +46,8 @@ class Comparison:
     overflows: dict[str, list[Overflow]]
     """Under `reference` and `candidate`."""
     checks: tuple[Check, ...]
+    task_metric: TaskMetric | None = None
+    """On labelled rows."""
 
     @property
     def passed(self) -> bool:
@@ -63,11 +69,13 @@ def compare(
     max_kl: float | None = None,
     min_cosine: float | None = None,
     max_error: float | None = None,
+    max_drop: float | None = None,
 ) -> Comparison:
     """Measure a candidate against a reference, and find the op where they part ways.
 
     Given one package, the torch backend compares float32 with the declared types, and the
     coreml backend compares the PyTorch simulation with Apple's runtime.
+    Labelled rows give a task metric too, which may fall by `max_drop` points.
     """
     check_backend(backend, device, compute_units)
     if tolerance is not None and backend != "torch":
@@ -78,6 +86,14 @@ def compare(
     second = first if candidate is None else open_package(candidate)
     data = as_samples(data, first, function, resize)
     pairs = _paired_outputs(first, second, function)
+    count = min(len(data), samples or len(data))
+    packages = first, second
+    purposes = (
+        [purpose_of(p, function) for p in packages] if data.rows and data.rows.labelled else []
+    )
+    exam = set_exam(data.rows, count, purposes, max_drop)
+    given, same_ids = _samples_for_each(data, packages, function, exam)
+    runs = 2 if exam and exam.apart else 1
 
     options: dict[str, Any] = {"backend": backend, "device": device, "compute_units": compute_units}
     options["stream"] = True
@@ -91,39 +107,43 @@ def compare(
         names = f"{first.name} in float32", f"{first.name} as declared"
         model = load(first, function, device=device, precision="float32", stream=True)
     sides = _Side(model, data.tokens), _Side(load(second, function, **options), data.tokens)
-    _require_same_tokenizer(*sides)
 
     differences = {}
     for name, other in pairs.items():
         head = head_of(first, function, name) or head_of(second, function, other)
         differences[name] = OutputDifference(name, head or "softmax")
-    count = min(len(data), samples or len(data))
     limits = {"kl": max_kl, "cosine": min_cosine, "relative_error": max_error}
     worst = (-1.0, 0)
-    for index in track(range(count), "Comparing", count):
-        sample = _fitted(data[index], sides)
-        expected, actual = (side.evaluate(sample) for side in sides)
+    vectors = [Vectors() for _ in purposes] if exam else []
+    for index in track(range(runs * count), "Comparing", runs * count):
+        sample, other_sample = (_fitted(own[index], sides) for own in given)
+        found = expected, actual = sides[0].evaluate(sample), sides[1].evaluate(other_sample)
+        for kept, side, purpose, outputs in zip(vectors, sides, purposes, found, strict=False):
+            kept.add(row_vector(side.function, purpose.output, outputs[purpose.output])[None])
         for name, other in pairs.items():
             error = differences[name].add(expected[name], actual[other], sides[0].ids(sample, name))
             worst = max(worst, (error, index), key=lambda pair: pair[0])
         checks = _checks(differences, limits)
 
     parting = _TOLERANCE if tolerance is None else tolerance
-    divergence, matched = _trace(sides, _fitted(data[worst[1]], sides), parting)
+    traced = _fitted(given[0][worst[1]], sides)
+    divergence, matched = _trace(sides, traced, parting) if same_ids else (None, 0)
     if tolerance is not None and not matched:
         raise UsageError(
             "--tolerance is for the op-by-op trace, and these packages have no values to match; "
             "to limit the error of the outputs, use --max-error"
         )
+    metric = exam.grade(*(kept.array() for kept in vectors)) if exam else None
     return Comparison(
         *names,
         samples=count,
         outputs={name: difference.as_dict() for name, difference in differences.items()},
-        worst_sample=data.label(worst[1]),
+        worst_sample=data.label(worst[1] // runs),
         matched_values=matched,
         divergence=divergence,
         overflows={"reference": sides[0].log.overflows, "candidate": sides[1].log.overflows},
-        checks=checks,
+        checks=checks + drop_checks(metric, max_drop),
+        task_metric=metric,
     )
 
 
@@ -183,12 +203,24 @@ def _paired_outputs(first: Package, second: Package, function: str | None) -> di
     return {name: pairs[name] for name in ours}
 
 
-def _require_same_tokenizer(first: _Side, second: _Side) -> None:
-    if len({side.layout and side.layout.fingerprint for side in (first, second)} - {None}) > 1:
+def _samples_for_each(
+    data: Samples, packages: Sequence[Package], function: str | None, exam: Exam | None
+) -> tuple[Sequence[Sequence[Sample]], bool]:
+    """Each package's samples, and whether they are the same. Text can serve two tokenizers."""
+    layouts = [token_layout(package, function) for package in packages] if data.tokens else []
+    same = len({layout.fingerprint for layout in layouts} - {None}) <= 1
+    if same and not (exam and exam.apart):
+        return (data, data), True
+    if not (exam and data.rows and has_texts(data.rows)):
         raise InputError(
-            f"{first.package.name} and {second.package.name} use different tokenizers, "
-            "so the same rows cannot serve both"
+            f"{packages[0].name} and {packages[1].name} use different tokenizers, so the same "
+            "rows cannot serve both; encoders can share the .jsonl rows of "
+            "`calib-data build --label-column`, which hold their text"
         )
+    length = min(layout.context for layout in layouts)
+    if same:
+        return [from_texts(data.rows, text_encoder(packages[0]), length, exam.apart)] * 2, True
+    return [from_texts(data.rows, text_encoder(p), length, exam.apart) for p in packages], False
 
 
 def _fitted(sample: Sample, sides: tuple[_Side, _Side]) -> Sample:

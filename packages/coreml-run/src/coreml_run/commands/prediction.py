@@ -4,30 +4,35 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from coreml_run.engine.backends import check_backend, load
-from coreml_run.errors import PackageError, RunError
-from coreml_run.feeding.samples import DataLike, Samples, as_samples
+from coreml_run.engine.backends import Runner, check_backend, load
+from coreml_run.errors import RunError
+from coreml_run.feeding.samples import DataLike, Samples, as_samples, read_samples
 from coreml_run.feeding.session import run_calls
-from coreml_run.feeding.tokens import token_layout
-from coreml_run.mlpackage import metadata
+from coreml_run.feeding.tokens import takes_tokens, token_layout
 from coreml_run.mlpackage.graph import Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
+from coreml_run.tasks.answers import Answerer
+from coreml_run.tasks.heads import distinct, saved_labels
+from coreml_run.tasks.records import Format, Record, Texts, given_texts, open_texts
 from manifest_common.artifacts import inputs
 from manifest_common.artifacts.output import Output
-from manifest_common.artifacts.rows import Row
-from manifest_common.errors import UsageError
-from manifest_common.manifest import Manifest, plain
-from manifest_common.terminal.console import track
+from manifest_common.artifacts.rows import KIND, Row
+from manifest_common.errors import InputError, UsageError
+from manifest_common.manifest import Input, Manifest, plain
+from manifest_common.terminal.console import format_value, track, warn
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,13 @@ class Prediction:
 
 def predict(
     package: PackageLike,
-    data: DataLike | Samples | Sequence[DataLike],
+    data: DataLike | Samples | Sequence[DataLike] = (),
     *,
+    texts: str | Sequence[str | Sequence[str]] = (),
+    text_format: Format | None = None,
+    text_column: str | Sequence[str] = (),
+    prompt: str | Sequence[str] = (),
+    tokenizer: DataLike | None = None,
     function: str | None = None,
     backend: str = "torch",
     device: str = "cpu",
@@ -56,24 +66,75 @@ def predict(
 ) -> Predictions:
     """Predict each sample of the data, lazily: iterate over the result, or save it.
 
+    An encoder also answers `texts`, each a string or a pair, or the texts in the files of `data`.
     Each sample gets a fresh state, unless `keep_state` carries one through named inputs.
     `top_k` keeps only the highest scores along the last axis of each output.
     """
     check_backend(backend, device, compute_units)
     if min(n for n in (samples, top_k, 1) if n is not None) < 1:
         raise UsageError("--samples and --top-k must be at least 1")
+    specs = [data] if isinstance(data, str | os.PathLike | Samples) else list(data)
+    texts = [texts] if isinstance(texts, str) else texts
+    if bool(specs) == bool(texts):
+        raise UsageError("give either --text or --data")
+    columns, prompts = _names(text_column), _names(prompt)
+    if len(columns) > 2:
+        raise UsageError("--text-column takes one column, or two for pairs")
+    if texts and (text_format or columns):
+        raise UsageError("--format and --text-column are for --data")
     package = open_package(package)
-    specs = [data] if isinstance(data, str | os.PathLike | Samples) else data
     graph = package.function(function)
     if keep_state and not graph.states:
         raise UsageError(f"--keep-state is for a stateful model, and {package.name} has no state")
     if top_k and not any(_holds_scores(graph, name) for name in graph.outputs):
         raise UsageError(f"--top-k needs scores, and no output of {package.name} holds any")
-    sources = [as_samples(spec, package, function, resize) for spec in specs]
-    if keep_state and any(source.tokens for source in sources):
+
+    runtime: dict[str, Any] = {"backend": backend, "device": device, "compute_units": compute_units}
+    model = partial(load, package, function, **runtime)
+    options = runtime | {
+        "function": function,
+        "resize": resize,
+        "keep_state": keep_state,
+        "top_k": top_k,
+    }
+    for_text = bool(text_format or columns or prompts or tokenizer)
+    reads_text = for_text or takes_tokens(package, function)
+
+    def opened(spec: DataLike | Samples) -> Texts | Samples:
+        if reads_text and not isinstance(spec, Samples):
+            found = open_texts(spec, graph.inputs, text_format, columns)
+            if found is not None:
+                return (
+                    found
+                    if isinstance(found, Texts)
+                    else read_samples(found, package, function, resize=resize)
+                )
+        return as_samples(spec, package, function, resize)
+
+    sources = [given_texts(texts)] if texts else list(map(opened, specs))
+    read = [source.source for source in sources]
+    written = [source for source in sources if isinstance(source, Texts)]
+    ready = [source for source in sources if isinstance(source, Samples)]
+    if ready and (written or for_text):
+        raise UsageError(f"{ready[0].name} is no text, so it cannot go with texts or their options")
+    if written:
+        if resize != "crop":
+            raise UsageError("--resize is for images, not for text")
+        answerer = Answerer(package, function, tokenizer, prompts, top_k)
+        count = _count_records(written, answerer, samples)
+        options |= {"format": text_format, "text_column": columns, "prompt": prompts}
+        read += [answerer.encoder.tokenizer.describe()] if tokenizer else []
+        make = partial(_answers, model, answerer, written, count)
+        return Predictions(
+            package, count, make, read, options, answerer.purpose.task != "classify-tokens"
+        )
+    if keep_state and any(source.tokens for source in ready):
         raise UsageError("--keep-state is for named inputs; each token row is its own sequence")
-    runtime = {"backend": backend, "device": device, "compute_units": compute_units}
-    return Predictions(package, function, sources, runtime, samples, resize, keep_state, top_k)
+    for source in ready:
+        _warn_of_selection(source)
+    count = min(sum(map(len, ready)), samples or sys.maxsize)
+    make = partial(_outputs, model, ready, count, keep_state, top_k)
+    return Predictions(package, count, make, read, options, not top_k)
 
 
 @dataclass(frozen=True)
@@ -81,58 +142,124 @@ class Predictions(Iterable[Prediction]):
     """Predictions that are made as they are asked for, so memory does not grow with the data."""
 
     package: Package
-    function: str | None
-    sources: list[Samples]
-    runtime: dict[str, Any]
-    limit: int | None
-    resize: str
-    keep_state: bool
-    top_k: int | None
+    count: int
+    make: Callable[[], Iterator[Prediction]]
+    read: list[Input]
+    options: dict[str, Any]
+    are_arrays: bool
 
     def __len__(self) -> int:
-        total = sum(map(len, self.sources))
-        return min(total, self.limit or total)
+        return self.count
 
     def __iter__(self) -> Iterator[Prediction]:
-        model = load(self.package, self.function, **self.runtime)
-        labels = _labels(self.package) if self.top_k else []
-        kept = model.make_state() if self.keep_state else None
-        tokens = any(source.tokens for source in self.sources)
-        layout = token_layout(self.package, self.function) if tokens else None
-        places = ((source, index) for source in self.sources for index in range(len(source)))
-        for _, (source, index) in zip(range(len(self)), places, strict=False):
-            sample, state = source[index], kept or model.make_state()
-            try:
-                if isinstance(sample, Row):
-                    assert layout is not None
-                    outputs = run_calls(model, layout.calls(sample), state)
-                else:
-                    outputs = model.predict(sample, state)
-            except RunError as error:
-                raise RunError(f"{source.label(index)}: {error}") from error
-            if self.top_k:
-                outputs = {name: _top(value, self.top_k, labels) for name, value in outputs.items()}
-            yield Prediction(source.label(index), outputs)
+        return self.make()
 
     def save(self, output: DataLike, *, force: bool = False) -> Manifest:
         """Write an `.npz` with the keys `<sample index>/<output>`, or JSON Lines."""
         suffix = Path(output).suffix.lower()
-        if suffix not in (".npz", ".jsonl") or (suffix == ".npz" and self.top_k):
-            raise UsageError("the output must end in .jsonl, or in .npz when --top-k is not given")
+        if suffix not in (".npz", ".jsonl") or (suffix == ".npz" and not self.are_arrays):
+            raise UsageError(
+                "the output must end in .jsonl, or in .npz when it is neither --top-k nor the "
+                "spans of a text"
+            )
         model = self.package.bundle.path if self.package.bundle else self.package.path
-        read = [model, *(source.path for source in self.sources)]
-        with Output(output, "predictions", force=force, inputs=read) as out:
+        protected = [model, *(item.path for item in self.read if item.role != "tokenizer")]
+        with Output(output, "predictions", force=force, inputs=protected) as out:
             write = _write_npz if suffix == ".npz" else _write_json_lines
             write(out.staging, track(self, "Predicting", len(self)))
             described = [inputs.describe("model", model)] if model else []
-            names = ("function", "resize", "keep_state", "top_k")
             return out.publish(
                 "coreml-run",
-                inputs=[*described, *(source.source for source in self.sources)],
-                options=self.runtime | {name: getattr(self, name) for name in names},
+                inputs=[*described, *self.read],
+                options=self.options,
                 libraries=["coremltools", "torch"],
                 results={"samples": len(self)},
             )
+
+
+def _names(given: str | Sequence[str]) -> list[str]:
+    return given.split(",") if isinstance(given, str) else list(given)
+
+
+def _warn_of_selection(source: Samples) -> None:
+    made = source.source.manifest
+    if made and made.kind == KIND and "chosen" in made.results:
+        read, order = made.results.get("read"), made.options.get("order", "read")
+        if read != len(source) or order != "read":
+            warn(
+                f"the {len(source):,} rows of {source.name} are not one for each of its "
+                f"{format_value(read)} records, in order; for that, give --data the text itself"
+            )
+
+
+def _outputs(
+    loaded: Callable[[], Runner],
+    sources: list[Samples],
+    count: int,
+    keep_state: bool,
+    top_k: int | None,
+) -> Iterator[Prediction]:
+    model = loaded()
+    labels = distinct(saved_labels(model.package)) if top_k else []
+    kept = model.make_state() if keep_state else None
+    tokens = any(source.tokens for source in sources)
+    layout = token_layout(model.package, model.function.name) if tokens else None
+    places = ((source, index) for source in sources for index in range(len(source)))
+    for source, index in islice(places, count):
+        sample, state = source[index], kept or model.make_state()
+        try:
+            if isinstance(sample, Row):
+                assert layout is not None
+                outputs = run_calls(model, layout.calls(sample), state)
+            else:
+                outputs = model.predict(sample, state)
+        except RunError as error:
+            raise RunError(f"{source.label(index)}: {error}") from error
+        if top_k:
+            outputs = {name: _top(value, top_k, labels) for name, value in outputs.items()}
+        yield Prediction(source.label(index), outputs)
+
+
+def _records(sources: list[Texts], limit: int | None) -> Iterator[tuple[str, Record]]:
+    placed = ((source.where(record), record) for source in sources for record in source.read())
+    return islice(placed, limit)
+
+
+def _count_records(sources: list[Texts], answerer: Answerer, limit: int | None) -> int:
+    """A record that cannot be answered is refused before the first answer is given."""
+    count = 0
+    for where, record in _records(sources, limit):
+        try:
+            answerer.require_takes(record.texts)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        count += 1
+    if not count:
+        raise InputError(f"{sources[0].name} holds no texts")
+    return count
+
+
+def _answers(
+    loaded: Callable[[], Runner], answerer: Answerer, sources: list[Texts], count: int
+) -> Iterator[Prediction]:
+    model = loaded()
+    counts: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    for where, record in _records(sources, count):
+        try:
+            answer = answerer.answer(model, record.texts)
+        except RunError as error:
+            raise RunError(f"{where}: {error}") from error
+        remarks = {
+            f"cut to {answerer.length:,} tokens": answer["cut"],
+            "blank, and answered all the same": not all(map(str.strip, record.texts)),
+        }
+        for remark in filter(remarks.get, remarks):
+            counts[remark] += 1
+            first.setdefault(remark, where)
+        yield Prediction(where, answer | ({"line": record.line} if record.line else {}))
+    for remark, number in counts.items():
+        warn(f"{number:,} of {count:,} texts {remark}; the first is {first[remark]}")
 
 
 def _write_json_lines(path: Path, predictions: Iterable[Prediction]) -> None:
@@ -186,17 +313,3 @@ def _top(value: Any, count: int, labels: list[str]) -> Any:
     # NaN leads, so that a broken output is not cut out of sight.
     order = np.argsort(np.where(np.isnan(value), -np.inf, -value), kind="stable")
     return {names[i]: float(value[i]) for i in order[:count]}
-
-
-def _labels(package: Package) -> list[str]:
-    """The class names. Those that several classes share get the index too: `other (2)`."""
-    try:
-        labels = json.loads(package.metadata.get(metadata.LABELS, "[]"))
-    except (ValueError, RecursionError):
-        labels = None
-    if not isinstance(labels, list):
-        raise PackageError(f"{package.name}: the metadata {metadata.LABELS} is not a JSON list")
-    names = [str(label) for label in labels]
-    while len(counts := Counter(names)) < len(names):
-        names = [f"{name} ({i})" if counts[name] > 1 else name for i, name in enumerate(names)]
-    return names

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from coreml_run.commands.inspection import Inspection
     from coreml_run.commands.prediction import Prediction
     from coreml_run.commands.total import CheckpointComparison
+    from coreml_run.tasks.statistics import TaskMetric
     from manifest_common import Check
 
 _SHOWN = 8
@@ -84,7 +85,7 @@ def format_comparison(report: Comparison) -> str:
         ("candidate", report.candidate),
         ("samples", report.samples),
     ]
-    summary += _check_rows(report.checks)
+    summary += _metric_rows(report.task_metric) + _check_rows(report.checks)
     measures = dict.fromkeys(key for output in report.outputs.values() for key in output)
     rows = [(key, *(output.get(key) for output in report.outputs.values())) for key in measures]
     findings = [_divergence(report)]
@@ -98,7 +99,23 @@ def format_comparison(report: Comparison) -> str:
 
 def format_checkpoint_comparison(report: CheckpointComparison) -> str:
     summary = [("candidate", report.candidate), ("output", f"{report.output} ({report.task})")]
-    return format_table([*total_rows(report.total), *summary, *_check_rows(report.checks)])
+    metric, checks = _metric_rows(report.task_metric), _check_rows(report.checks)
+    return format_table([*total_rows(report.total), *metric, *summary, *checks])
+
+
+def _metric_rows(metric: TaskMetric | None) -> list[tuple[str, object]]:
+    if metric is None:
+        return []
+    style = ".4f" if metric.name == "spearman" else ".2%"
+    return [
+        (
+            metric.name.replace("_", " "),
+            f"{metric.candidate:{style}} ± {metric.candidate_stderr:{style}} against the "
+            f"reference's {metric.reference:{style}} ± {metric.reference_stderr:{style}} "
+            f"({metric.rows:,} rows)",
+        ),
+        ("drop", f"{100 * metric.drop:.2f} ± {100 * metric.drop_stderr:.2f} points"),
+    ]
 
 
 def _check_rows(checks: Sequence[Check]) -> list[tuple[str, object]]:
@@ -109,7 +126,10 @@ def _check_rows(checks: Sequence[Check]) -> list[tuple[str, object]]:
 
 
 def format_prediction(prediction: Prediction) -> str:
-    rows = [(f"  {name}", _summary(value)) for name, value in prediction.outputs.items()]
+    shown = (
+        item for item in prediction.outputs.items() if item[1] is not False and item[0] != "line"
+    )
+    rows = [(f"  {name}", _summary(value)) for name, value in shown]
     return f"{printable(prediction.sample)}\n{format_table(rows)}"
 
 
@@ -129,13 +149,22 @@ def _divergence(report: Comparison) -> str:
 def _summary(value: Any) -> str:
     if isinstance(value, Image.Image):
         return f"{value.mode} image, {value.width} x {value.height}"
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return _some(value)
+    if (
+        isinstance(value, list)
+        and isinstance(value[0], dict)
+        and "text" in value[0]
+        and isinstance(value[0]["text"], str)
+    ):
+        return _some([f"{span['text']} ({span['label']})" for span in value])
     if isinstance(value, list):  # the top scores at each position
-        return ("last: " if len(value) > 1 else "") + _summary(value[-1]) if value else ""
+        return ("last: " if len(value) > 1 else "") + _summary(value[-1])
     if isinstance(value, dict):
         best = sorted(value.items(), key=lambda item: -item[1])
         return _some([f"{label}: {format_value(score)}" for label, score in best])
     if not isinstance(value, np.ndarray):
-        return str(value)
+        return format_value(value)
     shown = [format_value(number) for number in value.ravel()[:_SHOWN].tolist()]
     text = f"{list(value.shape)} {' '.join(shown)}"
     if value.size > _SHOWN:

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckpt_run.limits import Limit, TotalLimits
-from ckpt_run.measuring.fidelity import Task, require_limits_apply
+from ckpt_run.measuring.fidelity import Candidate, Task, require_limits_apply
 from ckpt_run.measuring.total import Total
+from ckpt_run.tokenizer.loading import ModelTokenizer
+from ckpt_run.tokenizer.texts import TextEncoder
 from coreml_run.engine.backends import check_backend, load
 from coreml_run.feeding.outputs import DECODE_STEPS, classes, is_per_token, package_outputs
+from coreml_run.feeding.samples import labelled_npz
+from coreml_run.feeding.tokenizing import from_texts, own_rows
 from coreml_run.feeding.tokens import TokenLayout, token_layout
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
+from coreml_run.tasks.grading import Exam, Vectors, drop_checks, set_exam
+from coreml_run.tasks.heads import Purpose, purpose_of
+from coreml_run.tasks.statistics import TaskMetric
 from manifest_common import Check, Checkpoint, UsageError, open_checkpoint, read_rows
+from manifest_common.artifacts.rows import Row, Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import InputError, require_extra
 from manifest_common.model import facts
@@ -34,6 +45,8 @@ class CheckpointComparison:
     """What that output was taken for."""
     total: dict[str, Any]
     checks: tuple[Check, ...]
+    task_metric: TaskMetric | None = None
+    """On labelled rows."""
 
     @property
     def passed(self) -> bool:
@@ -53,8 +66,12 @@ def compare_with_checkpoint(
     samples: int | None = None,
     max_kl: Limit = None,
     min_cosine: Limit = None,
+    max_drop: float | None = None,
 ) -> CheckpointComparison:
-    """The package's loss against a checkpoint in float32, on token rows or the built-in text."""
+    """The package's loss against a checkpoint in float32, on token rows or the built-in text.
+
+    Labelled rows give a task metric too, which may fall by `max_drop` points.
+    """
     check_backend(backend, device, compute_units)
     if samples is not None and (data is None or samples < 1):
         raise UsageError("--samples needs --data, and must be at least 1")
@@ -62,7 +79,7 @@ def compare_with_checkpoint(
     require_extra("coreml-run", "total", "comparing with a checkpoint", "transformers")
     package = open_package(package)
     layout = token_layout(package, function)
-    rows = None if data is None else read_rows(data, "evaluation")
+    rows = None if data is None else _read(data)
     checkpoint = open_checkpoint(model, revision)
     fingerprint = tokenizer_fingerprint(checkpoint.source.folder)
     if fingerprint and layout.fingerprint not in (None, fingerprint):
@@ -70,12 +87,21 @@ def compare_with_checkpoint(
             f"{checkpoint.source.name} and {package.name} use different tokenizers, "
             "so their outputs cannot be compared"
         )
+    encoder = cache(lambda: TextEncoder(ModelTokenizer(checkpoint.source)))
     if rows is not None:
+        rows = own_rows(rows, fingerprint, encoder, layout.context)
         rows.require_model(layout.vocab_size, fingerprint or layout.fingerprint)
 
     reference, output = _matched(checkpoint, package, function, layout, device)
     named = (None if str(limit).lower() == "none" else limit for limit in (max_kl, min_cosine))
     require_limits_apply(reference.gives_kl, not reference.gives_kl, *named)
+    purposes = _purposes(reference, package, function, output) if rows and rows.labelled else []
+    exam = set_exam(rows, samples, purposes, max_drop)
+    if rows and exam and exam.apart:
+        rows, samples = (
+            from_texts(rows, encoder(), layout.context, apart=True),
+            samples and 2 * samples,
+        )
     runner = load(
         package, function, backend=backend, device=device, compute_units=compute_units, stream=True
     )
@@ -90,9 +116,39 @@ def compare_with_checkpoint(
     if samples:
         total.kinds["data"] = total.kinds["data"][:samples]
     candidate = package_outputs(runner, output=output, steps=DECODE_STEPS)
+    metric = None
+    if exam:
+        metric, candidate = _graded(exam, total.kinds["data"], total.reference.outputs, candidate)
     figures, checks = total.measure(candidate, "coreml-run")
+    checks += drop_checks(metric, max_drop)
     names = checkpoint.source.name, package.name
-    return CheckpointComparison(*names, output, reference.task, figures, tuple(checks))
+    return CheckpointComparison(*names, output, reference.task, figures, tuple(checks), metric)
+
+
+def _read(data: StrPath) -> Rows:
+    return labelled_npz(Path(data), "evaluation") or read_rows(data, "evaluation")
+
+
+def _purposes(
+    reference: Reference, package: Package, function: str | None, output: str
+) -> list[Purpose]:
+    config = reference.model.config
+    names = [str(config.id2label.get(at, at)) for at in range(config.num_labels)]
+    multi, regression = (
+        config.problem_type == kind for kind in ("multi_label_classification", "regression")
+    )
+    return [
+        Purpose(reference.task, output, names, multi, regression),
+        purpose_of(package, function, reference.task, output),
+    ]
+
+
+def _graded(
+    exam: Exam, rows: Sequence[Row], reference: Candidate, candidate: Candidate
+) -> tuple[TaskMetric, Candidate]:
+    """The metric, and a candidate that does not run the package on these rows again."""
+    theirs, ours = (Vectors(side(rows)).array() for side in (reference, candidate))
+    return exam.grade(theirs, ours), lambda asked: [ours] if asked is rows else candidate(asked)
 
 
 def _matched(

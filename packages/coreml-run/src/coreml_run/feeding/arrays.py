@@ -45,7 +45,9 @@ def read_arrays(path: Path, default_name: str) -> dict[str, Array]:
             for entry in archive.infolist():
                 if entry.filename.endswith(".npy") and not entry.filename.startswith("__MACOSX"):
                     with archive.open(entry) as member:
-                        arrays[entry.filename[:-4]] = _mapped(member, entry.file_size)
+                        arrays[entry.filename[:-4]] = _mapped(
+                            member, entry.file_size, entry.filename == "label.npy"
+                        )
     except _DAMAGE as error:
         raise InputError(f"cannot read {path} as NumPy arrays: {error}") from error
     if not arrays:
@@ -53,11 +55,20 @@ def read_arrays(path: Path, default_name: str) -> dict[str, Array]:
     return {default_name: arrays["arr_0"]} if list(arrays) == ["arr_0"] else arrays
 
 
-def _mapped(file: IO[bytes], size: int) -> Array:
+def holds(path: Path, *names: str) -> bool:
+    """Whether a file is an `.npz` with these arrays. `read_arrays` names any damage."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {f"{name}.npy" for name in names} <= set(archive.namelist())
+    except _DAMAGE:
+        return False
+
+
+def _mapped(file: IO[bytes], size: int, names: bool = False) -> Array:
     """One array, unpacked to a temporary file so that memory does not grow with it."""
     old = npy.read_magic(file) == (1, 0)
     shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    if dtype.kind not in "biuf":
+    if dtype.kind not in "biuf" + "U" * names:
         raise ValueError(f"it holds {dtype} values, and only plain numbers are read")
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes != size - file.tell():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from os import PathLike
+from typing import Any
 
 import numpy as np
 
@@ -56,9 +57,7 @@ def package_outputs(
         if answers:
             return iter([np.stack([values[end] for end in metadata.ANSWER_OUTPUTS], 1)])
         value = values[name]
-        if isinstance(value, dict):  # Apple's runtime keeps no order
-            value = [value[label] for label in classes(graph, name)]
-        return iter([np.asarray(value, np.float32).reshape(1, -1)])
+        return iter([_flat(graph, name, value)[None]])
 
     def outputs(rows: Sequence[Row]) -> Iterator[Array]:
         for row in track(rows, "Running the package", len(rows)):
@@ -66,6 +65,18 @@ def package_outputs(
                 yield as_logits(values, activation) if activation else values
 
     return outputs
+
+
+def row_vector(graph: Function, output: str, value: Any) -> Array:
+    """An output that there is one of for a row. Probabilities come as logits."""
+    vector, activation = _flat(graph, output, value), graph.activation(output)
+    return as_logits(vector, activation) if activation else vector
+
+
+def _flat(graph: Function, output: str, value: Any) -> Array:
+    if isinstance(value, dict):  # Apple's runtime keeps no order
+        value = [value[label] for label in classes(graph, output)]
+    return np.asarray(value, np.float32).ravel()
 
 
 def is_per_token(graph: Function, layout: TokenLayout, output: str) -> bool:

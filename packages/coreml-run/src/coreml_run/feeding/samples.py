@@ -9,18 +9,26 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, overload
 
 import numpy as np
 
 from coreml_run.engine.features import check_inputs
-from coreml_run.feeding import arrays, images
+from coreml_run.feeding import arrays, images, tokenizing
 from coreml_run.feeding.tokens import takes_tokens, token_layout
 from coreml_run.mlpackage.graph import Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
 from manifest_common.artifacts import inputs
-from manifest_common.artifacts.rows import MAX_ROW_BYTES, Row, Rows, open_json_lines, read_rows
+from manifest_common.artifacts.rows import (
+    MAX_ROW_BYTES,
+    Row,
+    Rows,
+    label_from_cell,
+    open_json_lines,
+    read_rows,
+)
 from manifest_common.disk import files
 from manifest_common.errors import InputError, ToolError, UsageError
 from manifest_common.manifest import Input
@@ -45,6 +53,8 @@ class Samples(Sequence[Sample]):
     read: Callable[[int], Sample]
     label: Callable[[int], str]
     """Where a sample is, for messages."""
+    rows: Rows | None = None
+    """Token rows as they were given, which may be in another tokenizer's ids."""
 
     @property
     def path(self) -> Path | None:
@@ -88,6 +98,8 @@ def read_samples(
     if not piped and (path.is_dir() or path.suffix.lower() in images.SUFFIXES + images.UNREADABLE):
         return reader.images(path)
     if path.suffix.lower() in (".npz", ".npy"):
+        if takes_tokens(package, function) and (rows := labelled_npz(path, role)):
+            return _token_rows(rows, package, function)
         return reader.arrays(path)
     regular = not piped and path.is_file()
     if takes_tokens(package, function) and not (regular and _holds_named_inputs(path)):
@@ -106,8 +118,27 @@ def as_samples(
     return data
 
 
-def _token_rows(rows: Rows, package: Package, function: str | None) -> Samples:
+def labelled_npz(path: Path, role: str) -> Rows | None:
+    """The rows of an `.npz` that has `input_ids` and a `label` for each."""
+    if not arrays.holds(path, "input_ids", "label"):
+        return None
+    named = arrays.read_arrays(path, "")
+    if len({array.shape[:1] for array in named.values()}) > 1:
+        raise InputError(f"the arrays of {path} hold different numbers of rows")
+
+    def record(index: int) -> dict[str, Any]:
+        values = {name: array[index].tolist() for name, array in named.items()}
+        label = values["label"]
+        return values | {"label": label_from_cell(label) if isinstance(label, str) else label}
+
+    records = map(record, range(len(named["label"])))
+    return tokenizing.spooled_rows(records, str(path), inputs.describe(role, path))
+
+
+def _token_rows(given: Rows, package: Package, function: str | None) -> Samples:
     layout = token_layout(package, function)
+    encoder = partial(tokenizing.text_encoder, package)
+    rows = tokenizing.own_rows(given, layout.fingerprint, encoder, layout.context)
     rows.require_model(layout.vocab_size, layout.fingerprint)
     if cut := sum(sum(row.attention_mask) > layout.context for row in rows):
         warn(f"{cut:,} of {len(rows):,} rows in {rows.name} are cut to {layout.context:,} tokens")
@@ -118,6 +149,7 @@ def _token_rows(rows: Rows, package: Package, function: str | None) -> Samples:
         len(rows),
         rows.__getitem__,
         lambda index: f"{rows.name}, row {index + 1}",
+        given,
     )
 
 

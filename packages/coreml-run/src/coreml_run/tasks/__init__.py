@@ -1,0 +1,1 @@
+"""What an encoder is used for: answers to texts, and how often they are right."""

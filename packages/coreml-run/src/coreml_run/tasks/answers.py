@@ -1,0 +1,173 @@
+"""An encoder's answer to one text or pair, in the terms of its task."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ckpt_run.metrics import cosine
+from coreml_run.engine.backends import Runner
+from coreml_run.errors import PackageError, RunError
+from coreml_run.feeding.outputs import row_vector
+from coreml_run.feeding.session import run_calls
+from coreml_run.feeding.tokenizing import saved_prompts, text_encoder
+from coreml_run.feeding.tokens import token_layout
+from coreml_run.mlpackage import metadata
+from coreml_run.mlpackage.graph import Array
+from coreml_run.mlpackage.package import Package
+from coreml_run.tasks import spans
+from coreml_run.tasks.heads import distinct, purpose_of
+from manifest_common.disk.files import StrPath
+from manifest_common.errors import InputError, UsageError
+from manifest_common.terminal.console import note
+
+if TYPE_CHECKING:
+    from ckpt_run.tokenizer.texts import Framed
+
+Answer = dict[str, Any]
+
+_SIMILARITIES: dict[str, Callable[[Array, Array], Any]] = {
+    "cosine": cosine,
+    "dot": np.dot,
+    "euclidean": lambda a, b: -np.linalg.norm(a - b),
+    "manhattan": lambda a, b: -np.abs(a - b).sum(),
+}
+
+
+class Answerer:
+    """Making one checks the options. `prompts` names a saved prompt, or one for each of a pair."""
+
+    def __init__(
+        self,
+        package: Package,
+        function: str | None,
+        tokenizer: StrPath | None,
+        prompts: Sequence[str],
+        top_k: int | None,
+    ) -> None:
+        self._package, self._top_k = package, top_k
+        self._layout = token_layout(package, function)
+        if self._layout.is_language_model:
+            raise InputError(
+                f"{package.name} is a language model, and only an encoder answers text; "
+                "give it token rows, or run `coreml-export-llm generate`"
+            )
+        self.purpose, self.length = purpose_of(package, function), self._layout.context
+        self._names = distinct(self.purpose.names)
+        if top_k and (self.purpose.task != "classify" or len(self._names) < 2):
+            raise UsageError(f"on text, --top-k is for classes, and {package.name} ranks none")
+        self.encoder = text_encoder(package, tokenizer)
+        self._prompts = self._chosen(prompts)
+        named = package.bundle and package.bundle.metadata.get("similarity")
+        self._similarity = str(named or "cosine")
+        if self._similarity not in _SIMILARITIES:
+            raise PackageError(f"{package.name} declares the unknown similarity {named!r}")
+
+    def _chosen(self, names: Sequence[str]) -> list[str]:
+        saved, default = saved_prompts(self._package), self.encoder.settings.prompt
+        listed = ", ".join(saved) or "no prompts"
+        if unknown := [name for name in names if name not in (*saved, "none")]:
+            raise UsageError(f"--prompt {unknown[0]}: {self._package.name} has {listed}")
+        if len(names) > 1 + (self.purpose.task == "embed"):
+            raise UsageError("--prompt takes one name, or two for the pairs of an embedder")
+        if not (names or default) and any(saved.values()):
+            note(f"no prompt is used; --prompt takes {listed}")
+        return [saved.get(name, "") for name in names] or [default]
+
+    def require_takes(self, texts: Sequence[str]) -> None:
+        if len(texts) == 1 and self.purpose.task == "answer":
+            raise InputError(
+                "this model needs a question and its context: give --text and --text-pair, "
+                "or a file with the columns `question` and `context`"
+            )
+        if len(texts) == 1 and len(self._prompts) == 2:
+            raise InputError("--prompt names two prompts, and this is no pair")
+        if len(texts) == 2 and self.purpose.task == "classify-tokens":
+            raise InputError("this model labels the tokens of one text; give --text-column one")
+
+    def answer(self, model: Runner, texts: Sequence[str]) -> Answer:
+        """Every answer has `cut`. One to a text that gives no token at all has nothing else."""
+        task = self.purpose.task
+        if task == "answer":
+            return self._span(model, *texts)
+        apart = task == "embed" and len(texts) == 2
+        prompts = self._prompts[0], self._prompts[-1]
+        framed = [
+            self.encoder.encode(part, self.length, prompt)
+            for part, prompt in zip(zip(texts) if apart else [texts], prompts, strict=False)
+        ]
+        cut = {"cut": any(each.cut for each in framed)}
+        if not all(each.row.input_ids for each in framed):
+            return cut
+        outputs = [self._run(model, each) for each in framed]
+        if task not in ("embed", "classify", "classify-tokens"):
+            return outputs[0] | cut
+        name = self.purpose.output
+        if task == "classify-tokens":
+            return self._tokens(texts[0], framed[0], _finite(outputs[0][name])) | cut
+        vectors = [_finite(row_vector(model.function, name, each[name])) for each in outputs]
+        if apart:
+            return {"score": float(_SIMILARITIES[self._similarity](*vectors))} | cut
+        return ({"embedding": vectors[0]} if task == "embed" else self._classes(vectors[0])) | cut
+
+    def _run(self, model: Runner, framed: Framed) -> dict[str, Any]:
+        return run_calls(model, self._layout.calls(framed.row), model.make_state())
+
+    def _classes(self, logits: Array) -> Answer:
+        if len(logits) == 1 and not self.purpose.multi_label:
+            return {"score": float(logits[0])}
+        if self.purpose.regression:
+            scores, order = logits, np.arange(len(logits))
+        else:
+            multi = self.purpose.multi_label
+            scores = np.exp(-np.logaddexp(0, -logits)) if multi else _softmax(logits)
+            order = np.argsort(-logits, kind="stable")
+        ranked = {"scores": {self._names[i]: float(scores[i]) for i in order[: self._top_k]}}
+        if self.purpose.regression:
+            return ranked
+        if self.purpose.multi_label:
+            return {"labels": [self._names[i] for i in order if logits[i] > 0]} | ranked
+        return {"label": self._names[order[0]], "score": float(scores[order[0]])} | ranked
+
+    def _tokens(self, text: str, framed: Framed, logits: Array) -> Answer:
+        (tokens,), (start,) = framed.parts, framed.starts
+        scores = _softmax(logits[start : start + len(tokens)])
+        labelled = spans.labelled_tokens(text, tokens, scores, self.purpose.names)
+        return {"entities": spans.entities(text, labelled), "tokens": labelled}
+
+    def _span(self, model: Runner, question: str, context: str) -> Answer:
+        """A context that does not fit is read in windows that overlap by half."""
+        encoder = self.encoder
+        asked, tokens = encoder.tokens(question, self._prompts[0]), encoder.tokens(context, "")
+        room = self.length - encoder.tokenizer.pair.size
+        kept = asked[: max(room // 2, room - len(tokens))]
+        size = max(room - len(kept), 1)
+        step = max(size // 2, 1)
+        best, found, none = -np.inf, spans.place(context, 0, 0) | {"score": 0.0}, 1.0
+        for at in range(0, max(len(tokens) - size, 0) + step, step) if tokens else ():
+            window = tokens[at : at + size]
+            outputs = self._run(model, framed := encoder.frame([kept, window]))
+            # As in transformers, the row's first token stands for no answer.
+            places = [0, *range(framed.starts[1], framed.starts[1] + len(window))]
+            starts, ends = (_finite(outputs[name])[places] for name in metadata.ANSWER_OUTPUTS)
+            first, last = spans.best_span(starts[1:], ends[1:])
+            chances = _softmax(starts), _softmax(ends)
+            none = min(none, float(chances[0][0] * chances[1][0]))
+            if (logit := starts[first + 1] + ends[last + 1]) > best:
+                best, found = logit, spans.place(context, window[first].start, window[last].end)
+                found["score"] = float(chances[0][first + 1] * chances[1][last + 1])
+        cut = len(kept) < len(asked) or not encoder.reads_all(context)
+        return {"answer": found.pop("text"), **found, "no_answer_score": none, "cut": cut}
+
+
+def _finite(values: Array) -> Array:
+    if not np.isfinite(values).all():
+        raise RunError("the package gives NaN or infinity; `coreml-run compare` finds the op")
+    return values
+
+
+def _softmax(logits: Array) -> Array:
+    weights = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
+    return np.asarray(weights / weights.sum(-1, keepdims=True))

@@ -1,0 +1,64 @@
+"""What a package's outputs mean: its task, its classes and how its scores are read."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+
+from coreml_run.analysis.differences import head_of
+from coreml_run.errors import PackageError
+from coreml_run.feeding.outputs import classes, is_per_token
+from coreml_run.feeding.tokens import token_layout
+from coreml_run.mlpackage import metadata
+from coreml_run.mlpackage.package import Package
+
+
+@dataclass(frozen=True)
+class Purpose:
+    task: str | None
+    """embed, classify, classify-tokens or answer; None where the package does not tell."""
+    output: str
+    names: list[str]
+    """One for each score of a classifier: the class's name, or else its number."""
+    multi_label: bool = False
+    regression: bool = False
+
+
+def purpose_of(
+    package: Package, function: str | None, task: str | None = None, output: str | None = None
+) -> Purpose:
+    """`task` and `output` are for a caller who knows them from the checkpoint."""
+    layout, graph = token_layout(package, function), package.function(function)
+    task, output = task or package.metadata.get(metadata.TASK), output or layout.output
+    tables = [name for name, feature in graph.outputs.items() if feature.kind == "dictionary"]
+    names = saved_labels(package)
+    per_token = is_per_token(graph, layout, output) or output in layout.scalar_outputs
+    if tables:
+        task, output, names = "classify", tables[0], list(map(str, classes(graph, tables[0])))
+    elif not task and graph.outputs.keys() >= {*metadata.ANSWER_OUTPUTS}:
+        task = "answer"
+    elif not (task or layout.is_language_model or per_token):
+        task = "classify" if "logits" in output.lower() else "embed"
+    if task in ("classify", "classify-tokens") and not tables:
+        width = (graph.types[output].shape or (1,))[-1] or len(names)
+        names = names if len(names) == width else list(map(str, range(width)))
+    head = head_of(package, function, output)
+    return Purpose(task, output, names, head in ("independent", "sigmoid"), head == "regression")
+
+
+def saved_labels(package: Package) -> list[str]:
+    try:
+        labels = json.loads(package.metadata.get(metadata.LABELS, "[]"))
+    except (ValueError, RecursionError):
+        labels = None
+    if not isinstance(labels, list):
+        raise PackageError(f"{package.name}: the metadata {metadata.LABELS} is not a JSON list")
+    return [str(label) for label in labels]
+
+
+def distinct(names: list[str]) -> list[str]:
+    """Names that several classes share get the index too: `other (2)`."""
+    while len(counts := Counter(names)) < len(names):
+        names = [f"{name} ({i})" if counts[name] > 1 else name for i, name in enumerate(names)]
+    return names

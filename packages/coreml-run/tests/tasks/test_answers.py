@@ -1,0 +1,207 @@
+"""`predict` on text: one answer for each record, in the terms of the task."""
+
+import gzip
+import io
+import json
+import sys
+
+import numpy as np
+import pytest
+from run_bundles import TABLE, WORDS, bundle, summed
+from run_packages import encoder, language_model, run_cli
+
+from coreml_run import Model, predict
+from manifest_common import Output, verify
+
+TEXTS = ["ada met bob", "", "bob, in paris", "ada met bob"]
+TOKENS = ["ada met bob", "", "bob , in paris", "ada met bob"]
+CSV = 'id,text\n1,ada met bob\n2,\n3,"bob, in\nparis"\n\n4,ada met bob\n'
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    return bundle(tmp_path_factory.mktemp("embedder"), "embed")
+
+
+def answers(capsys, *arguments):
+    code, out, err = run_cli(capsys, "predict", *arguments)
+    assert code == 0, err
+    return [json.loads(line) for line in out.splitlines()], err
+
+
+def close(found, expected):
+    np.testing.assert_allclose(found, expected, atol=0.01)
+
+
+def pipe(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+def test_400_piped_texts_get_400_answers_in_order(embedder, capsys, monkeypatch):
+    texts = ["" if i == 7 else str(i % 300) for i in range(400)]
+    pipe(monkeypatch, "\n".join(texts).encode())
+    found, err = answers(capsys, embedder, "--data", "-")
+    close([a["embedding"] for a in found], [summed(" ##".join(text)) for text in texts])
+    assert [a["line"] for a in found] == list(range(1, 401))
+    assert "1 of 400 texts blank, and answered all the same; the first is stdin, line 8" in err
+
+
+@pytest.mark.parametrize("piped", [False, True])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.txt", "\r\n".join(TEXTS).encode("utf-8-sig")),
+        ("t.txt", ("\n".join(TEXTS) + "\n").encode("utf-16")),
+        ("t.jsonl", "\n\n".join(json.dumps({"Text": t or None}) for t in TEXTS).encode()),
+        ("t.csv", CSV.encode()),
+        ("t.csv", ("text;id\n" + "".join(f"{t};1\n" for t in TEXTS)).encode()),
+        ("t.tsv", ('id\ttext\n"1\t' + "\n2\t".join(TEXTS)).encode()),
+    ],
+    ids=["windows", "utf-16", "jsonl", "csv", "semicolons", "tsv"],
+)
+def test_each_kind_of_file(embedder, tmp_path, capsys, monkeypatch, name, content, piped):
+    (tmp_path / name).write_bytes(content)
+    pipe(monkeypatch, content)
+    found, _ = answers(capsys, embedder, "--data", "-" if piped else tmp_path / name)
+    close([a["embedding"] for a in found], list(map(summed, TOKENS)))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.txt", "ada\ncafé\n".encode("cp1252"), "line 2 is not valid Unicode"),
+        ("t.txt", gzip.compress(b"ada", mtime=0), "binary or compressed"),
+        ("t.txt", b"", "holds no texts"),
+        ("t.xlsx", b"PK", ".xlsx files are not read"),
+        ("t.csv", b"ada met bob\nparis\n", "has 'ada met bob', not 'text'"),
+        ("t.csv", b"text,id\nada,1\nbob, in paris,2\n", "line 3: it has 3 cells, and the header 2"),
+        ("t.csv", b'text,id\n"ada,1\nbob,2\n', "line 2: unexpected end of data"),
+        ("t.jsonl", b'"ada"\n{"text": 5}\n', "line 2: expected a text or a pair"),
+    ],
+)
+def test_a_bad_file_gets_no_answer_at_all(embedder, tmp_path, capsys, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    code, out, err = run_cli(capsys, "predict", embedder, "--data", tmp_path / name)
+    assert (code, out) == (1, "") and message in err
+
+
+def test_the_shortest_length_is_used_and_a_cut_is_reported(embedder, capsys, monkeypatch):
+    shapes, original = [], Model.predict
+
+    def noting(self, data, state=None):
+        shapes.append(data["input_ids"].shape[1])
+        return original(self, data, state)
+
+    monkeypatch.setattr(Model, "predict", noting)
+    texts = ["ada met", "ada met bob", "ada " * 10 + "paris"]
+    found, err = answers(capsys, embedder, *(f"--text={text}" for text in texts))
+    assert shapes == [4, 12, 12] and [a["cut"] for a in found] == [False, False, True]
+    close(found[2]["embedding"], summed("ada " * 10))
+    assert "1 of 3 texts cut to 12 tokens" in err
+
+
+def test_prompts_lowercasing_and_the_score_of_a_pair(tmp_path):
+    prompts = {"query": "ASK: ", "document": "doc: "}
+    model = bundle(tmp_path, "embed", prompt="ASK: ", prompts=prompts, lower_case="true")
+    for prompt, tokens in (((), "ask : ada"), ("document", "doc : ada"), ("none", "ada")):
+        (found,) = predict(model, texts="ADA", prompt=prompt)
+        close(found.outputs["embedding"], summed(tokens))
+    (found,) = predict(model, texts=[("ada", "bob")], prompt="query,document")
+    a, b = summed("ask : ada"), summed("doc : bob")
+    close(found.outputs["score"], a @ b / np.sqrt((a @ a) * (b @ b)))
+
+
+def test_classes_by_the_kind_of_head(tmp_path, capsys):
+    logits, names = summed("ada [SEP] bob"), ["a", "b", "c"]
+    command = "--text", "ada", "--text-pair", "bob"
+    (one,), _ = answers(capsys, bundle(tmp_path / "1", "classify", labels=names), *command)
+    chances = np.exp(logits) / np.exp(logits).sum()
+    assert one["label"] == names[logits.argmax()] == next(iter(one["scores"]))
+    close([one["score"], *map(one["scores"].get, names)], [chances.max(), *chances])
+    multi = bundle(
+        tmp_path / "2", "classify", labels=names, problem_type="multi_label_classification"
+    )
+    (many,), _ = answers(capsys, multi, *command)
+    assert set(many["labels"]) == {n for n, x in zip(names, logits, strict=True) if x > 0}
+    close(list(map(many["scores"].get, names)), 1 / (1 + np.exp(-logits)))
+    ranker = bundle(tmp_path / "3", "classify", TABLE[:, :1].copy())
+    scores, _ = answers(capsys, ranker, *command, "--text-pair", "paris")
+    close([s["score"] for s in scores], [logits[0], summed("ada [SEP] paris")[0]])
+
+
+def scored(width, **columns):
+    table = np.zeros((len(WORDS), width), np.float16)
+    table[:, 0] = width > 2
+    for word, column in columns.items():
+        table[WORDS.index(word), column] = 6
+    return table
+
+
+def test_entities_are_whole_words_at_their_place(tmp_path, capsys, monkeypatch):
+    names = ["O", "B-PER", "I-PER", "B-LOC"]
+    table = scored(4, ada=1, love=2, bob=1, paris=3)
+    model = bundle(tmp_path, "classify-tokens", table, labels=names, prompt="bob: ")
+    text = " Ada  Lovelace Bob, in París"
+    (found,), _ = answers(capsys, model, "--text", text)
+    assert [(e["text"], e["start"], e["end"], e["label"]) for e in found["entities"]] == [
+        ("Ada  Lovelace", 1, 14, "PER"),
+        ("Bob", 15, 18, "PER"),
+        ("París", 23, 28, "LOC"),
+    ]
+    assert [(t["text"], t["label"]) for t in found["tokens"][1:3]] == [
+        ("Love", "I-PER"),
+        ("lace", "O"),
+    ]
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert "Bob (PER), París (LOC)" in run_cli(capsys, "predict", model, "--text", text)[1]
+
+
+def test_an_answer_is_found_anywhere_in_a_long_context(tmp_path, capsys):
+    model = bundle(tmp_path, "answer", scored(2, ada=0, **{"##lace": 1}, who=slice(None)))
+    contexts = ["bob " * n + "Ada Lovelace" + " met" * (20 - n) for n in range(21)]
+    path = tmp_path / "q.jsonl"
+    path.write_text("\n".join(json.dumps({"context": c, "question": "who"}) for c in contexts))
+    found, _ = answers(capsys, model, "--data", path)
+    assert [(a["answer"], a["start"], a["end"], a["cut"]) for a in found] == [
+        ("Ada Lovelace", 4 * n, 4 * n + 12, False) for n in range(21)
+    ]
+    close(found[0]["score"], (np.exp(6) / (np.exp(6) + 8)) ** 2)
+    code, _, err = run_cli(capsys, "predict", model, "--text", "who")
+    assert code == 1 and "a question and its context" in err
+
+
+def test_saved_answers_and_a_bare_package(embedder, tmp_path, capsys):
+    bare, output = encoder(tmp_path / "bare.mlpackage").path, tmp_path / "out.npz"
+    code, _, err = run_cli(capsys, "predict", bare, "--text", "ada")
+    assert code == 1 and "has no tokenizer" in err
+    found, _ = answers(capsys, bare, "--text", "ada", "--tokenizer", embedder / "tokenizer")
+    assert len(found[0]["embedding"]) == 32
+    answers(capsys, embedder, "--text", "ada", "--text", "bob", "-o", output)
+    assert verify(output).manifest.results == {"samples": 2}
+    with np.load(output) as arrays:
+        close(arrays["1/embedding"], summed("bob"))
+    lm = language_model(tmp_path / "lm.mlpackage", "logits").path
+    assert "is a language model" in run_cli(capsys, "predict", lm, "--text", "ada")[2]
+
+
+def test_rows_that_are_a_sample_are_not_taken_for_the_records(embedder, tmp_path, capsys):
+    with Output(tmp_path / "rows.jsonl", "calibration-rows") as out:
+        out.staging.write_text('{"input_ids": [2, 9, 3]}\n')
+        out.publish("coreml-run", results={"read": 400, "chosen": 1})
+    _, err = answers(capsys, embedder, "--data", tmp_path / "rows.jsonl")
+    assert "not one for each of its 400 records" in err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "either --text or --data"),
+        ("--text a --text b --text-pair c", "as many as"),
+        ("--text a --prompt query", "has no prompts"),
+        ("--text a --top-k 2", "ranks none"),
+        ("--text a --format csv", "are for --data"),
+    ],
+)
+def test_an_option_that_does_not_apply_is_refused(embedder, capsys, options, message):
+    code, _, err = run_cli(capsys, "predict", embedder, *options.split())
+    assert code == 2 and message in err

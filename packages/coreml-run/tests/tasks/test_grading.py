@@ -1,0 +1,238 @@
+"""Task metrics on labelled rows, against arithmetic that is written out here."""
+
+import json
+import statistics as plain
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from run_bundles import TABLE, WORDS, bundle, summed, write_tokenizer
+from run_packages import run_cli, write_lines
+
+from coreml_run import compare, compare_with_checkpoint
+from coreml_run.tasks import statistics
+
+NAMES = ["cold", "warm", "hot"]
+NOISY = (TABLE + np.random.default_rng(2).normal(0, 0.3, TABLE.shape)).astype(np.float16)
+_random = np.random.default_rng(3)
+TEXTS = [" ".join(_random.choice(WORDS[12:27], 4)) for _ in range(40)]
+CLASSES = [int(summed(text).argmax()) if i % 5 else i % 3 for i, text in enumerate(TEXTS)]
+PAIRS = list(zip(TEXTS, TEXTS[1:] + TEXTS[:1], strict=True))
+SCORES = _random.integers(0, 4, 40).tolist()
+
+
+def rows_of(path, texts, labels):
+    def record(text, label):
+        parts = [text] if isinstance(text, str) else text
+        tokens = ["[CLS]", *" [SEP] ".join(parts).split(), "[SEP]"]
+        named = dict(zip(("text", "text_pair"), parts, strict=False))
+        return {"input_ids": list(map(WORDS.index, tokens)), "label": label, **named}
+
+    return write_lines(path / "rows.jsonl", *map(record, texts, labels))
+
+
+def two(folder, task, width=3, **settings):
+    tables = {"a": TABLE[:, :width].copy(), "b": NOISY[:, :width].copy()}
+    return [bundle(folder / name, task, table, **settings) for name, table in tables.items()]
+
+
+@pytest.fixture(scope="module")
+def classifiers(tmp_path_factory):
+    return two(tmp_path_factory.mktemp("classifiers"), "classify", labels=NAMES)
+
+
+@pytest.fixture(scope="module")
+def embedders(tmp_path_factory):
+    return two(tmp_path_factory.mktemp("embedders"), "embed")
+
+
+def cosine(a, b):
+    return a @ b / np.sqrt((a @ a) * (b @ b))
+
+
+def spearman(a, b):
+    ranks = (
+        [sum(y < x for y in side) + sum(y == x for y in side) / 2 for x in side] for side in (a, b)
+    )
+    return plain.correlation(*([float(rank) for rank in side] for side in ranks))
+
+
+def neighbours_right(vectors, labels):
+    others = ([j for j in range(len(labels)) if j != i] for i in range(len(labels)))
+    nearest = [max(js, key=lambda j: cosine(vectors[i], vectors[j])) for i, js in enumerate(others)]
+    return [labels[j] == label for j, label in zip(nearest, labels, strict=True)]
+
+
+def assert_shares(metric, name, a, b):
+    drops = [int(x) - int(y) for x, y in zip(a, b, strict=True)]
+    assert (metric.name, metric.rows) == (name, len(a)) and any(drops)
+    assert (metric.reference, metric.candidate, metric.drop) == pytest.approx(
+        (np.mean(a), np.mean(b), np.mean(drops))
+    )
+    assert (metric.reference_stderr, metric.drop_stderr) == pytest.approx(
+        [plain.stdev(map(int, side)) / len(a) ** 0.5 for side in (a, drops)]
+    )
+
+
+@pytest.mark.parametrize("spell", [int, float, NAMES.__getitem__, lambda i: NAMES[i].upper()])
+def test_accuracy_by_class_names_or_numbers(classifiers, tmp_path, spell):
+    report = compare(*classifiers, data=rows_of(tmp_path, TEXTS, map(spell, CLASSES)))
+    right = (
+        [summed(x, t).argmax() == c for x, c in zip(TEXTS, CLASSES, strict=True)]
+        for t in (TABLE, NOISY)
+    )
+    assert_shares(report.task_metric, "accuracy", *right)
+
+
+def test_names_that_are_numbers_go_before_class_numbers(tmp_path):
+    model = bundle(tmp_path / "m", "classify", labels=["2", "1", "0"])
+    report = compare(
+        model, data=rows_of(tmp_path, TEXTS, [2 - summed(t).argmax().item() for t in TEXTS])
+    )
+    assert report.task_metric.candidate == 1
+
+
+def test_the_drop_is_a_check_in_points(classifiers, tmp_path, capsys, monkeypatch):
+    command = "compare", *classifiers, "--data", rows_of(tmp_path, TEXTS, CLASSES)
+    points = 100 * json.loads(run_cli(capsys, *command)[1])["task_metric"]["drop"]
+    assert run_cli(capsys, *command, "--max-drop", round(points, 6))[0] == 0
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    code, out, err = run_cli(capsys, *command, "--max-drop", points - 0.1)
+    assert code == 3 and "drop_points" in err and f"{points:.2f} ± " in out
+
+
+def test_labels_in_an_npz(classifiers, tmp_path):
+    rows = rows_of(tmp_path, TEXTS, CLASSES)
+    ids = [json.loads(line)["input_ids"] for line in rows.read_text().splitlines()]
+    np.savez(tmp_path / "r.npz", input_ids=ids, label=[NAMES[c] for c in CLASSES])
+    a, b = (compare(*classifiers, data=d, samples=30) for d in (rows, tmp_path / "r.npz"))
+    assert a.task_metric == b.task_metric and a.task_metric.rows == 30
+
+
+@pytest.mark.parametrize("multi_hot", [False, True])
+def test_a_multi_label_head_must_get_every_label_right(tmp_path, multi_hot):
+    models = two(tmp_path, "classify", labels=NAMES, problem_type="multi_label_classification")
+    hot = [summed(text) > 0.1 for text in TEXTS]
+    labels = [h.astype(int).tolist() if multi_hot else np.array(NAMES)[h].tolist() for h in hot]
+    right = (
+        [((summed(x, t) > 0) == h).all() for x, h in zip(TEXTS, hot, strict=True)]
+        for t in (TABLE, NOISY)
+    )
+    assert_shares(
+        compare(*models, data=rows_of(tmp_path, TEXTS, labels)).task_metric, "exact_match", *right
+    )
+
+
+def test_neighbours_with_a_tokenizer_for_each_side(embedders, tmp_path):
+    kept = [i for i, word in enumerate(WORDS) if word not in ("ask", "paris")]
+    cut = bundle(tmp_path / "cut", "embed", NOISY[kept], [WORDS[i] for i in kept])
+    rows = rows_of(tmp_path, TEXTS, CLASSES)
+    whole = neighbours_right([summed(text) for text in TEXTS], CLASSES)
+    lossy = neighbours_right([summed(t.replace("paris", "[UNK]"), NOISY) for t in TEXTS], CLASSES)
+    name = "nearest_neighbour_accuracy"
+    assert_shares(compare(embedders[0], cut, data=rows).task_metric, name, whole, lossy)
+    assert_shares(compare(cut, embedders[0], data=rows).task_metric, name, lossy, whole)
+    assert compare(cut, cut, data=rows).task_metric.candidate == np.mean(lossy)
+
+
+def test_rank_correlation_of_bi_encoders_and_cross_encoders(embedders, tmp_path):
+    rows = rows_of(tmp_path, PAIRS, SCORES)
+    for models, score in (
+        (embedders, lambda a, b, table: cosine(summed(a, table), summed(b, table))),
+        (two(tmp_path, "classify", 1), lambda a, b, table: summed(f"{a} [SEP] {b}", table)[0]),
+    ):
+        metric = compare(*models, data=rows).task_metric
+        expected = [spearman(SCORES, [score(*p, t) for p in PAIRS]) for t in (TABLE, NOISY)]
+        assert (metric.name, metric.rows) == ("spearman", 40)
+        assert [metric.reference, metric.candidate] == pytest.approx(expected, abs=0.003)
+
+
+def test_ties_and_the_standard_error_of_a_rank_correlation():
+    def draw(random):
+        truth = random.integers(0, 5, 200).astype(float)
+        scores = (truth + random.normal(0, 2, 200)).round()
+        return truth, scores, scores + random.normal(0, 1, 200).round()
+
+    random = np.random.default_rng(0)
+    truth, a, b = draw(random)
+    metric = statistics.rank_correlation(truth, a, b)
+    assert metric.drop == pytest.approx(spearman(truth, a) - spearman(truth, b))
+    again = [draw(random) for _ in range(300)]
+    each = np.array([[plain.correlation(t, x) for x in sides] for t, *sides in again])
+    assert metric.reference_stderr == pytest.approx(each[:, 0].std(), rel=0.25)
+    assert metric.drop_stderr == pytest.approx((each[:, 0] - each[:, 1]).std(), rel=0.25)
+    assert np.isnan(statistics.rank_correlation(truth, a, np.where(b > 3, np.nan, b)).drop)
+
+
+def test_neighbours_are_found_a_block_at_a_time(monkeypatch):
+    monkeypatch.setattr(statistics, "_BLOCK", 128)
+    vectors = np.random.default_rng(0).normal(size=(1500, 8))
+    unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    similar = unit @ unit.T - 3 * np.eye(1500)
+    vectors[5], similar[:, 5] = np.nan, -3
+    tracemalloc.start()
+    found = statistics.nearest_others(vectors)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < similar.nbytes / 10
+    assert found.tolist() == np.where(np.arange(1500) == 5, -1, similar.argmax(1)).tolist()
+
+
+@pytest.mark.parametrize("task", ["classify", "embed", "pairs"])
+def test_a_checkpoint_is_graded_as_transformers_runs_it(classifiers, embedders, tmp_path, task):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 3, "num_attention_heads": 1, "num_hidden_layers": 1}
+    names = {"id2label": dict(enumerate(NAMES)), "initializer_range": 1.0}
+    config = transformers.BertConfig(vocab_size=len(WORDS), intermediate_size=4, **sizes, **names)
+    kind = (
+        transformers.BertForSequenceClassification if task == "classify" else transformers.BertModel
+    )
+    (model := kind(config).eval().requires_grad_(False)).save_pretrained(tmp_path / "m")
+    write_tokenizer(tmp_path / "m")
+
+    def run(text):
+        ids = [WORDS.index(token) for token in ("[CLS]", *text.split(), "[SEP]")]
+        output = model(torch.tensor([ids]))[0][0].numpy()
+        return output if task == "classify" else output.mean(0)
+
+    labelled = (PAIRS, SCORES) if task == "pairs" else (TEXTS, [NAMES[c] for c in CLASSES])
+    package = (classifiers if task == "classify" else embedders)[0]
+    report = compare_with_checkpoint(
+        tmp_path / "m", package, data=rows_of(tmp_path, *labelled), max_drop=100
+    )
+    metric, sides = report.task_metric, (run, summed)
+    assert [check.name for check in report.checks] == ["drop_points"]
+    if task == "pairs":
+        expected = [spearman(SCORES, [cosine(f(a), f(b)) for a, b in PAIRS]) for f in sides]
+        assert [metric.reference, metric.candidate] == pytest.approx(expected, abs=0.003)
+    elif task == "embed":
+        right = (neighbours_right(list(map(f, TEXTS)), CLASSES) for f in sides)
+        assert_shares(metric, "nearest_neighbour_accuracy", *right)
+        mean = np.mean([cosine(run(text), summed(text)) for text in TEXTS])
+        assert report.total["cosine"] == pytest.approx(mean, abs=0.001)
+    else:
+        right = ([f(x).argmax() == c for x, c in zip(TEXTS, CLASSES, strict=True)] for f in sides)
+        assert_shares(metric, "accuracy", *right)
+
+
+@pytest.mark.parametrize(
+    ("kind", "texts", "labels", "code", "message"),
+    [
+        ("classifiers", TEXTS, ["hot", "tepid"], 1, "row 2: the label 'tepid' is none of"),
+        ("classifiers", TEXTS, [1, 2, 3], 1, "row 3: the label '3' is none of"),
+        ("classifiers", TEXTS, [1, None], 1, "row 2: it has no label"),
+        ("classifiers", TEXTS, [None], 2, "--max-drop needs --data rows with labels"),
+        ("embedders", TEXTS, [0.1, 0.2], 1, "2 different labels on 2 rows"),
+        ("embedders", PAIRS, [1, "3,5"], 1, "'3,5' is no number"),
+        ("embedders", PAIRS, [1, 1], 1, "all alike"),
+    ],
+)
+def test_labels_that_cannot_judge_are_refused(
+    request, tmp_path, capsys, kind, texts, labels, code, message
+):
+    command = "compare", *request.getfixturevalue(kind), "--data", rows_of(tmp_path, texts, labels)
+    found = run_cli(capsys, *command, "--max-drop", 1)
+    assert found[:2] == (code, "") and message in found[2]
