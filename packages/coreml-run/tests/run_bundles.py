@@ -46,6 +46,7 @@ def bundle(folder, task, table=TABLE, words=WORDS, lengths=(4, 12), **settings):
     }
     specs = [ints(*shapes.symbolic_shape) for _ in inputs]
     build(folder / "m.mlpackage", body, *specs, inputs=inputs, metadata=keys)
+    (folder / "metadata.json").write_text("{}")
     return folder
 
 

@@ -24,12 +24,13 @@ PAIRS = list(zip(TEXTS, TEXTS[1:] + TEXTS[:1], strict=True))
 SCORES = _random.integers(0, 4, 40).tolist()
 
 
-def rows_of(path, texts, labels):
+def rows_of(path, texts, labels, words=WORDS):
     def record(text, label):
         parts = [text] if isinstance(text, str) else text
         tokens = ["[CLS]", *" [SEP] ".join(parts).split(), "[SEP]"]
         named = dict(zip(("text", "text_pair"), parts, strict=False))
-        return {"input_ids": list(map(WORDS.index, tokens)), "label": label, **named}
+        ids = [words.index(token if token in words else "[UNK]") for token in tokens]
+        return {"input_ids": ids, "label": label, **named}
 
     return write_lines(path / "rows.jsonl", *map(record, texts, labels))
 
@@ -181,8 +182,8 @@ def test_neighbours_are_found_a_block_at_a_time(monkeypatch):
     assert found.tolist() == np.where(np.arange(1500) == 5, -1, similar.argmax(1)).tolist()
 
 
-@pytest.mark.parametrize("task", ["classify", "embed", "pairs"])
-def test_a_checkpoint_is_graded_as_transformers_runs_it(classifiers, embedders, tmp_path, task):
+def checkpoint(tmp_path, task):
+    """Saves a BERT as `m`, and returns its output as a function of a text."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 3, "num_attention_heads": 1, "num_hidden_layers": 1}
     names = {"id2label": dict(enumerate(NAMES)), "initializer_range": 1.0}
@@ -198,6 +199,24 @@ def test_a_checkpoint_is_graded_as_transformers_runs_it(classifiers, embedders, 
         output = model(torch.tensor([ids]))[0][0].numpy()
         return output if task == "classify" else output.mean(0)
 
+    return run
+
+
+@pytest.mark.parametrize("ids", ["the original's", "the cut's"])
+def test_the_original_reads_the_words_that_a_cut_vocabulary_lost(tmp_path, ids):
+    run, kept = checkpoint(tmp_path, "embed"), [i for i, w in enumerate(WORDS) if w != "paris"]
+    cut = bundle(tmp_path / "cut", "embed", TABLE[kept], words := [WORDS[i] for i in kept])
+    rows = rows_of(tmp_path, TEXTS, CLASSES, words if ids == "the cut's" else WORDS)
+    report = compare_with_checkpoint(tmp_path / "m", cut, data=rows)
+    sides = list(map(run, TEXTS)), [summed(text.replace("paris", "[UNK]")) for text in TEXTS]
+    right = (neighbours_right(side, CLASSES) for side in sides)
+    assert_shares(report.task_metric, "nearest_neighbour_accuracy", *right)
+    assert report.total["cosine"] == pytest.approx(np.mean(list(map(cosine, *sides))), abs=0.001)
+
+
+@pytest.mark.parametrize("task", ["classify", "embed", "pairs"])
+def test_a_checkpoint_is_graded_as_transformers_runs_it(classifiers, embedders, tmp_path, task):
+    run = checkpoint(tmp_path, task)
     labelled = (PAIRS, SCORES) if task == "pairs" else (TEXTS, [NAMES[c] for c in CLASSES])
     package = (classifiers if task == "classify" else embedders)[0]
     report = compare_with_checkpoint(

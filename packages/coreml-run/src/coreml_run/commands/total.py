@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ckpt_run.limits import Limit, TotalLimits
 from ckpt_run.measuring.fidelity import Candidate, Task, require_limits_apply
 from ckpt_run.measuring.total import Total
+from ckpt_run.measuring.vocabulary import VocabularyCut, cut_between
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.texts import TextEncoder
 from coreml_run.engine.backends import check_backend, load
@@ -82,17 +83,14 @@ def compare_with_checkpoint(
     rows = None if data is None else _read(data)
     checkpoint = open_checkpoint(model, revision)
     fingerprint = tokenizer_fingerprint(checkpoint.source.folder)
-    if fingerprint and layout.fingerprint not in (None, fingerprint):
-        raise InputError(
-            f"{checkpoint.source.name} and {package.name} use different tokenizers, "
-            "so their outputs cannot be compared"
-        )
+    cut = _cut(checkpoint, package, fingerprint, layout)
     encoder = cache(lambda: TextEncoder(ModelTokenizer(checkpoint.source)))
     if rows is not None:
         rows = own_rows(rows, fingerprint, encoder, layout.context)
-        rows.require_model(layout.vocab_size, fingerprint or layout.fingerprint)
+        if cut is None:
+            rows.require_model(layout.vocab_size, fingerprint or layout.fingerprint)
 
-    reference, output = _matched(checkpoint, package, function, layout, device)
+    reference, output = _matched(checkpoint, package, function, layout, device, cut)
     named = (None if str(limit).lower() == "none" else limit for limit in (max_kl, min_cosine))
     require_limits_apply(reference.gives_kl, not reference.gives_kl, *named)
     purposes = _purposes(reference, package, function, output) if rows and rows.labelled else []
@@ -112,6 +110,7 @@ def compare_with_checkpoint(
         reference=reference,
         length=layout.context,
         as_given=True,
+        cut=cut,
     )
     if samples:
         total.kinds["data"] = total.kinds["data"][:samples]
@@ -127,6 +126,21 @@ def compare_with_checkpoint(
 
 def _read(data: StrPath) -> Rows:
     return labelled_npz(Path(data), "evaluation") or read_rows(data, "evaluation")
+
+
+def _cut(
+    checkpoint: Checkpoint, package: Package, fingerprint: str | None, layout: TokenLayout
+) -> VocabularyCut | None:
+    """None for the same tokenizer. Another one must have been cut from the checkpoint's."""
+    if not fingerprint or layout.fingerprint in (None, fingerprint):
+        return None
+    cut = cut_between(checkpoint, package.path) if package.path else None
+    if cut is None or cut.tokenizer.fingerprint != layout.fingerprint:
+        raise InputError(
+            f"{checkpoint.source.name} and {package.name} use different tokenizers, "
+            "so their outputs cannot be compared"
+        )
+    return cut
 
 
 def _purposes(
@@ -152,7 +166,12 @@ def _graded(
 
 
 def _matched(
-    checkpoint: Checkpoint, package: Package, function: str | None, layout: TokenLayout, device: str
+    checkpoint: Checkpoint,
+    package: Package,
+    function: str | None,
+    layout: TokenLayout,
+    device: str,
+    cut: VocabularyCut | None,
 ) -> tuple[Reference, str]:
     """The checkpoint, set up to give what one of the package's outputs gives, and that output."""
     from ckpt_run.measuring.reference import Reference
@@ -165,7 +184,8 @@ def _matched(
     saved, graph = Reference(checkpoint, device), package.function(function)
     config = saved.model.config.get_text_config()
     words = saved.task == "causal" or type(saved.model).__name__.endswith("ForMaskedLM")
-    scores = facts.vocabulary(config.to_dict()) if words else saved.model.config.num_labels
+    vocabulary = cut.size if cut else facts.vocabulary(config.to_dict())
+    scores = vocabulary if words else saved.model.config.num_labels
     has_head = saved.task != "embed"
     # Dense modules may change the width of an embedding model's vectors.
     sizes: dict[Task, int | None] = {saved.task: scores} if has_head else {}
