@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from coreml_run.errors import PackageError
@@ -23,8 +21,6 @@ from manifest_common.terminal.console import note
 
 if TYPE_CHECKING:
     from ckpt_run.tokenizer.texts import TextEncoder
-
-_PROBED = 16  # rows that tell whose ids a file without a manifest holds
 
 
 def text_encoder(package: Package, tokenizer: StrPath | None = None) -> TextEncoder:
@@ -85,8 +81,8 @@ def own_rows(
         own = encoder()
     except InputError:
         return rows  # the model's own check of them names the fix
-    probed = map(Row.unpadded, islice(rows, _PROBED))
-    if not rows.fingerprint and all(_wrote(own, row) for row in probed):
+    if not rows.fingerprint and all(_wrote(own, row.unpadded()) for row in rows):
+        rows.fingerprint = fingerprint
         return rows
     note(f"the text of {rows.name} is tokenized again for {own.tokenizer.source.name}")
     return from_texts(rows, own, length)
@@ -112,11 +108,9 @@ def from_texts(rows: Rows, encoder: TextEncoder, length: int, apart: bool = Fals
         for row in rows
         for texts in (zip(row.texts) if apart else [row.texts])
     )
-    source = rows.source
-    if made := source.manifest:
-        results = {**made.results, "tokenizer": encoder.tokenizer.summary()}
-        source = replace(source, manifest=replace(made, results=results))
-    return spooled_rows(records, rows.name, source)
+    made = spooled_rows(records, rows.name, rows.source)
+    made.fingerprint = encoder.tokenizer.fingerprint
+    return made
 
 
 def spooled_rows(records: Iterable[Mapping[str, Any]], name: str, source: Input) -> Rows:

@@ -55,7 +55,7 @@ class Rows(Sequence[Row]):
     """Validated rows, read from disk on each access so that memory does not grow with them.
 
     `source` records them for a manifest; `path` is None if they came through a pipe.
-    `labelled` counts the rows that have a label.
+    `labelled` counts the rows that have a label. `fingerprint` is their tokenizer's, if known.
     """
 
     def __init__(self, file: IO[bytes], name: str, source: Input) -> None:
@@ -64,6 +64,8 @@ class Rows(Sequence[Row]):
         self.name = name
         self.source = source
         self.path = source.path
+        made = source.manifest.results.get("tokenizer") if source.manifest else None
+        self.fingerprint: str | None = made.get("fingerprint") if isinstance(made, dict) else None
         self._offsets: list[int] = []
         self._largest = (-1, 0)  # id, and the line that has it
         self.labelled = 0
@@ -94,12 +96,6 @@ class Rows(Sequence[Row]):
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
-
-    @property
-    def fingerprint(self) -> str | None:
-        """From `results.tokenizer.fingerprint` of the rows' manifest, if they have one."""
-        tokenizer = self.source.manifest.results.get("tokenizer") if self.source.manifest else None
-        return tokenizer.get("fingerprint") if isinstance(tokenizer, dict) else None
 
     def require_model(self, vocab_size: int | None, fingerprint: str | None = None) -> None:
         """Refuse rows made for another model. What is not known (None) is not checked."""
