@@ -94,7 +94,11 @@ class Stack:
         """Apply what follows the last layer and precedes the head, such as the final norm."""
         return self._bypass(batch.inputs, lambda *_, **__: hidden)
 
-    def _bypass(self, inputs: Inputs, stand_in: Callable[..., Tensor]) -> Tensor:
+    def logits(self, batch: Batch, hidden: Tensor) -> Tensor:
+        """Apply all that follows the last layer, with a classifier's pooler and head."""
+        return self._bypass(batch.inputs, lambda *_, **__: hidden, whole=True)
+
+    def _bypass(self, inputs: Inputs, stand_in: Callable[..., Tensor], whole: bool = False) -> Tensor:
         def forward(extras: int | None, /, *args: Any, **kwargs: Any) -> Any:
             hidden = stand_in(*args, **kwargs)
             return hidden if extras is None else (hidden, *[None] * extras)
@@ -103,5 +107,6 @@ class Stack:
             for path, extras in zip(self.paths, self._extras, strict=True):
                 block = self.streamed.blocks[path]
                 stack.enter_context(forward_replaced(block, partial(forward, extras)))
-            states: Tensor = self.streamed.body(**inputs, use_cache=False)[0]
+            run = self.streamed.model if whole else self.streamed.body
+            states: Tensor = run(**inputs, use_cache=False)[0]
         return states
