@@ -41,8 +41,13 @@ def _option(metavar: str, text: str, *names: str) -> Any:
 
 
 MinParams = Annotated[str | None, _option("N", "Fewest text parameters, such as 330M.")]
-MaxParams = Annotated[str | None, _option("N", "Most text parameters, such as 350M.")]
-Dtype = Annotated[Precision, typer.Option(help="Precision to score and repair in.")]
+MaxParams = Annotated[
+    str | None, _option("N", "Most text parameters, such as 350M, 1.5B or 350,000,000.")
+]
+Dtype = Annotated[
+    Precision,
+    typer.Option(help="Precision to score and repair in. The output keeps the input's types."),
+]
 ShardSize = Annotated[
     str, _option("SIZE", "Most tensor bytes in one file. A larger tensor gets a file to itself.")
 ]
@@ -84,7 +89,9 @@ def score(
 def prune(
     model: Model,
     output: Annotated[str | None, _option("DIR", "Folder to write.", "-o", "--output")] = None,
-    layers: Annotated[int | None, _option("N", "Keep the first N layers.")] = None,
+    layers: Annotated[
+        int | None, _option("N", "Keep the first N layers. A hybrid stack is cut in whole blocks.")
+    ] = None,
     drop_layers: Annotated[
         list[str] | None, _option("LIST", "Drop these layers, counted from 0: 3,7-9.")
     ] = None,
@@ -94,9 +101,14 @@ def prune(
     min_params: MinParams = None,
     max_params: MaxParams = None,
     calib: Annotated[str | None, _option("FILE", f"{_CALIB} Measures and repairs the cut.")] = None,
-    no_repair: Annotated[bool, typer.Option("--no-repair", help="Change no weight.")] = False,
+    no_repair: Annotated[
+        bool, typer.Option("--no-repair", help="With --calib or --drop: change no weight.")
+    ] = False,
     max_kl: Annotated[
-        float | None, _option("X", "Exit with 3 if the held-out KL is above this.")
+        float | None,
+        _option(
+            "X", "Exit with 3 if the KL on held-out rows is above this. Needs --calib or --drop."
+        ),
     ] = None,
     data: Data = None,
     max_total_kl: MaxTotalKl = None,
@@ -111,17 +123,21 @@ def prune(
     device: Device = "cpu",
     dtype: Dtype = Precision.FLOAT32,
     revision: Revision = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan only.")] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Print the plan only. Runs the model if scores choose."),
+    ] = False,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint with fewer layers."""
     from ckpt_prune.commands import pruning
+    from ckpt_prune.commands.options import Flags
     from ckpt_prune.cuts.selection import Selection
 
     named = parse_layers(",".join(drop_layers)) if drop_layers else None
     selection = Selection(layers, named, drop, _count(min_params), _count(max_params))
-    shared: dict[str, Any] = {
+    shared: Flags = {
         "calib": calib,
         "repair": not no_repair,
         "keep_vision": keep_vision,

@@ -1,29 +1,55 @@
 """The options of `prune`. One that could have no effect is refused."""
 
 from dataclasses import dataclass
+from typing import TypedDict
 
 from ckpt_prune.cuts.selection import Selection
+from ckpt_prune.scoring.calibration import judged_task
 from ckpt_prune.structure.anatomy import Anatomy
-from ckpt_run.limits import TotalLimits
+from ckpt_run.limits import Limit, TotalLimits
+from ckpt_run.measuring.fidelity import gives_scores
 from manifest_common.disk.files import StrPath
+from manifest_common.disk.sizes import parse_size
 from manifest_common.errors import UsageError
+from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
 
 
-@dataclass(frozen=True)
-class Options:
-    selection: Selection
+class Flags(TypedDict, total=False):
+    """The keyword arguments of `plan` and `prune`. `Options` has their defaults."""
+
     calib: StrPath | None
     repair: bool
     keep_vision: bool
-    shard_bytes: int
+    max_shard_size: int | str
+    max_kl: float | None
+    data: StrPath | None
+    max_total_kl: Limit
+    min_total_cosine: Limit
+    verify: bool
+    revision: str | None
     device: str
     dtype: str
-    data: StrPath | None
-    max_kl: float | None
-    limits: TotalLimits
-    verify: bool
+
+
+@dataclass
+class Options:
+    selection: Selection
+    calib: StrPath | None = None
+    repair: bool = True
+    keep_vision: bool = False
+    max_shard_size: int | str = DEFAULT_MAX_SHARD_SIZE
+    max_kl: float | None = None
+    data: StrPath | None = None
+    max_total_kl: Limit = None
+    min_total_cosine: Limit = None
+    verify: bool = True
+    revision: str | None = None
+    device: str = "cpu"
+    dtype: str = "float32"
 
     def __post_init__(self) -> None:
+        self.shard_bytes = parse_size(str(self.max_shard_size))
+        self.limits = TotalLimits.parse(self.max_total_kl, self.min_total_cosine)
         need_rows = {
             "--max-kl": self.max_kl is not None,
             "--no-repair": not self.repair,
@@ -57,9 +83,10 @@ class Options:
 
     def require_apply(self, anatomy: Anatomy) -> None:
         name = anatomy.checkpoint.source.name
-        if self.max_kl is not None and not anatomy.is_generative:
+        task, config = judged_task(anatomy), anatomy.config
+        if self.max_kl is not None and (task == "hidden" or gives_scores(config, task)):
             raise UsageError(
-                f"--max-kl is for models that predict the next token, and {name} does not"
+                f"--max-kl is for models that predict a token or a class, and {name} does not"
             )
         if self.keep_vision and not anatomy.is_multimodal:
             raise UsageError(f"--keep-vision is for multimodal models, and {name} is not one")

@@ -1,9 +1,9 @@
 """`prune`: decide, write, validate, measure, publish."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from ckpt_prune.commands.options import Options
+from ckpt_prune.commands.options import Flags, Options
 from ckpt_prune.commands.validation import find_problems, validate
 from ckpt_prune.copying.passes import Reader, crowds_memory
 from ckpt_prune.copying.writer import write_checkpoint
@@ -12,19 +12,16 @@ from ckpt_prune.cuts.cut_plan import Plan, make_plan, require_prunable
 from ckpt_prune.cuts.selection import Search, Selection, select
 from ckpt_prune.scoring.calibration import Split, own_rows, require_author, split, usable_rows
 from ckpt_prune.structure.anatomy import Anatomy
-from ckpt_run.limits import Limit, TotalLimits
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.output import Output
 from manifest_common.artifacts.rows import Rows, read_rows
 from manifest_common.disk.background import in_background
 from manifest_common.disk.files import StrPath
-from manifest_common.disk.sizes import parse_size
 from manifest_common.errors import ToolError
 from manifest_common.manifest import Check, Input, Manifest
 from manifest_common.model.checkpoint import Checkpoint, open_checkpoint
 from manifest_common.model.layout import is_checkpoint_folder
 from manifest_common.model.remote import open_headers
-from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
 from manifest_common.terminal import console
 
 if TYPE_CHECKING:
@@ -98,32 +95,9 @@ def open_prunable(model: StrPath, revision: str | None) -> Anatomy:
     return anatomy
 
 
-def plan(
-    model: StrPath,
-    selection: Selection,
-    *,
-    calib: StrPath | None = None,
-    repair: bool = True,
-    keep_vision: bool = False,
-    max_shard_size: int | str = DEFAULT_MAX_SHARD_SIZE,
-    max_kl: float | None = None,
-    data: StrPath | None = None,
-    max_total_kl: Limit = None,
-    min_total_cosine: Limit = None,
-    verify: bool = True,
-    revision: str | None = None,
-    device: str = "cpu",
-    dtype: str = "float32",
-) -> Plan:
+def plan(model: StrPath, selection: Selection, **flags: Unpack[Flags]) -> Plan:
     """Return what `prune` would write. The model is run only if scores must choose the layers."""
-    size, limits = (
-        parse_size(str(max_shard_size)),
-        TotalLimits.parse(max_total_kl, min_total_cosine),
-    )
-    asked = Options(
-        selection, calib, repair, keep_vision, size, device, dtype, data, max_kl, limits, verify
-    )
-    job = _prepare(model, revision, asked)
+    job = _prepare(model, Options(selection, **flags))
     return job.with_rows().decide()[0] if isinstance(job.wanted, Search) else job.draft
 
 
@@ -132,29 +106,11 @@ def prune(
     output: StrPath,
     selection: Selection,
     *,
-    calib: StrPath | None = None,
-    repair: bool = True,
-    keep_vision: bool = False,
-    max_shard_size: int | str = DEFAULT_MAX_SHARD_SIZE,
-    max_kl: float | None = None,
-    data: StrPath | None = None,
-    max_total_kl: Limit = None,
-    min_total_cosine: Limit = None,
-    verify: bool = True,
-    revision: str | None = None,
-    device: str = "cpu",
-    dtype: str = "float32",
     force: bool = False,
+    **flags: Unpack[Flags],
 ) -> Manifest:
     """Write `model` with fewer layers to the folder `output`, and return its manifest."""
-    size, limits = (
-        parse_size(str(max_shard_size)),
-        TotalLimits.parse(max_total_kl, min_total_cosine),
-    )
-    asked = Options(
-        selection, calib, repair, keep_vision, size, device, dtype, data, max_kl, limits, verify
-    )
-    job = _prepare(model, revision, asked)
+    job = _prepare(model, asked := Options(selection, **flags))
     checkpoint = job.anatomy.checkpoint
     inputs = [*checkpoint.files, *(rows.path for rows in (job.rows, job.data) if rows)]
     with Output(
@@ -178,20 +134,22 @@ def prune(
             console.warn(problem)
         checks = [Check.at_most("validation_problems", len(report.problems), 0), *report.checks]
         options = {k: v for k, v in asdict(selection).items() if v is not None}
-        options |= {"keep_vision": keep_vision, "max_shard_size": size}
+        options |= {"keep_vision": asked.keep_vision, "max_shard_size": asked.shard_bytes}
         if selection.drop_layers is not None:
             options["drop_layers"] = chosen.dropped
         results: dict[str, Any] = chosen.to_json() | {"quality_measured": outcome is not None}
         if outcome and job.split:
-            written = out.staging if verify and not report.problems else None
-            results |= _measured(outcome, job.split, checkpoint, written, device)
-            options |= {"repair": repair, "verify": verify, "device": device, "dtype": dtype}
-            if max_kl is not None:
-                checks.append(Check.at_most("kl", results["fidelity"]["kl"], max_kl))
+            written = out.staging if asked.verify and not report.problems else None
+            results |= _measured(outcome, job.split, checkpoint, written, asked.device)
+            options |= {
+                name: getattr(asked, name) for name in ("repair", "verify", "device", "dtype")
+            }
+            if asked.max_kl is not None:
+                checks.append(Check.at_most("kl", results["fidelity"]["kl"], asked.max_kl))
         if total and not report.problems:
             results["total"], more = total.measure(open_checkpoint(out.staging), "ckpt-prune")
             checks += more
-        elif outcome and not verify:
+        elif outcome and not asked.verify:
             results["total"] = {"skipped": "--no-verify was given"}
         source, measured = described.result(), total is not None and not total.skipped
         checkpoint.require_unchanged()
@@ -208,12 +166,12 @@ def prune(
     return manifest
 
 
-def _prepare(model: StrPath, revision: str | None, asked: Options) -> _Job:
+def _prepare(model: StrPath, asked: Options) -> _Job:
     calib, keep_vision = asked.calib, asked.keep_vision
     one_stdin(model, calib, asked.data)
     data = None if asked.data is None else read_rows(asked.data, "evaluation")
     rows = None if calib is None else read_rows(calib)
-    anatomy = open_prunable(model, revision)
+    anatomy = open_prunable(model, asked.revision)
     anatomy.checkpoint.source.refuse_pickles()
     asked.require_apply(anatomy)
     if rows is None and asked.has_rows:
@@ -235,7 +193,8 @@ def _measured(
     if written is not None:
         ours = Reference(open_checkpoint(written), device, outcome.task)
         found = Reference(source, device, outcome.task).measure(rows.held_out, ours.outputs)
-    return {"fidelity": figures(found, "reference_perplexity"), "scoring": outcome.report}
+    fidelity = figures(outcome.quality) | figures(found, "reference_perplexity")
+    return {"fidelity": fidelity, "scoring": outcome.report}
 
 
 def _advise(chosen: Plan, outcome: "Outcome | None", measured: bool) -> None:

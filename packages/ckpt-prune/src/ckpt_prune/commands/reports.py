@@ -86,7 +86,9 @@ def cut_summary(results: Mapping[str, Any]) -> dict[str, object]:
     if fidelity := results.get("fidelity"):
         scoring = results["scoring"]
         summary |= {"chosen by": scoring["method"], "repair": scoring["repair"]}
-        for name, label in (("perplexity", "perplexity"), ("kl", "KL"), ("cosine", "cosine")):
+        # Beside logits, the cosine of the hidden states says little.
+        last = ("top1", "top-1") if "kl" in fidelity else ("cosine", "cosine")
+        for name, label in (("perplexity", "perplexity"), ("kl", "KL"), last):
             if name in fidelity:
                 others = {
                     "unpruned": fidelity.get(f"reference_{name}"),

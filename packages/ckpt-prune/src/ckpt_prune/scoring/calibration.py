@@ -7,6 +7,7 @@ from functools import cache
 
 from ckpt_prune.structure import quantized
 from ckpt_prune.structure.anatomy import Anatomy
+from ckpt_run.measuring.fidelity import Task
 from manifest_common import Row, open_checkpoint
 from manifest_common.artifacts.rows import Rows
 from manifest_common.errors import ToolError, UsageError, require_extra
@@ -17,6 +18,11 @@ from manifest_common.terminal import console
 HELD_OUT_EVERY = 6
 # Layer distances settle long before this many tokens.
 RANKING_TOKENS = 4096
+_HEADS: dict[str, Task] = {
+    "ForSequenceClassification": "classify",
+    "ForTokenClassification": "classify-tokens",
+    "ForQuestionAnswering": "answer",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,13 @@ class Split:
     fit: list[Row]
     ranking: list[Row]
     held_out: list[Row]
+
+
+def judged_task(anatomy: Anatomy) -> Task:
+    """A model with a trained head is judged on its logits, and a bare encoder on its states."""
+    named = (anatomy.config.get("architectures") or [""])[0]
+    default: Task = "causal" if anatomy.is_generative else "hidden"
+    return next((task for end, task in _HEADS.items() if named.endswith(end)), default)
 
 
 def _require_scorable(anatomy: Anatomy) -> None:

@@ -1,9 +1,11 @@
 """Measure a cut against the whole model, on rows that neither chose nor repaired it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ckpt_prune.scoring.states import States
-from ckpt_run.measuring.fidelity import SLAB_POSITIONS, Fidelity, Task, compare_outputs
+from ckpt_run.measuring.fidelity import SLAB_POSITIONS, Fidelity, Task
+from ckpt_run.measuring.reference import compare_for
 from ckpt_run.metrics import Array
 from ckpt_run.running.heads import token_logits
 from ckpt_run.running.stack import Stack
@@ -22,11 +24,20 @@ class Judge:
     def quality(self, drop: Sequence[int]) -> Fidelity:
         """Measure the model as it now stands, with the given layers skipped."""
         cut = self._start.through([i for i in self._layers if i not in drop])
-        theirs, ours = self._outputs(self._whole), self._outputs(cut)
-        return compare_outputs(self._rows, self._task, theirs, ours)
+        found = self._compare(cut, self._task)
+        if found.cosine is None and self._task != "causal":  # reported beside a head's KL
+            return replace(found, cosine=self._compare(cut, "hidden").cosine)
+        return found
 
-    def _outputs(self, states: States) -> Iterator[Array]:
+    def _compare(self, cut: States, task: Task) -> Fidelity:
+        theirs, ours = self._outputs(self._whole, task), self._outputs(cut, task)
+        return compare_for(self._stack.streamed.model, task, self._rows, theirs, ours)
+
+    def _outputs(self, states: States, task: Task) -> Iterator[Array]:
         for batch, hidden in states:
+            if task == "classify":
+                yield self._stack.logits(batch, hidden).float().cpu().numpy()
+                continue
             for slab in self._stack.finish(batch, hidden).flatten(0, 1).split(SLAB_POSITIONS):
-                out = token_logits(self._stack.streamed, slab) if self._task == "causal" else slab
+                out = slab if task == "hidden" else token_logits(self._stack.streamed, slab)
                 yield out.float().cpu().numpy()

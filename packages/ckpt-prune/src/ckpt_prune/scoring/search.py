@@ -9,7 +9,7 @@ import torch
 
 from ckpt_prune.cuts.candidates import Drop, propose
 from ckpt_prune.cuts.selection import Search
-from ckpt_prune.scoring.calibration import Split, count_tokens
+from ckpt_prune.scoring.calibration import Split, count_tokens, judged_task
 from ckpt_prune.scoring.influence import boundary_distances
 from ckpt_prune.scoring.judge import Judge
 from ckpt_prune.scoring.repair import Stored, Weights, fit_repair, substituted
@@ -56,7 +56,7 @@ def find_cut(
 ) -> Outcome:
     """Settle which layers go, and what to fold into the ones before them."""
     stack = open_stack(anatomy, device, dtype)
-    task: Task = "causal" if anatomy.is_generative else "hidden"
+    task = judged_task(anatomy)
     if isinstance(wanted, Search):
         distances = boundary_distances(stack, rows.ranking, anatomy.is_generative)
         proposals = propose(distances, wanted.count, wanted.allowed)

@@ -11,6 +11,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ckpt_prune.scoring.calibration import judged_task
 from ckpt_prune.structure.anatomy import Anatomy
 from ckpt_run.running.batches import group_rows, model_inputs
 from ckpt_run.running.loading import StreamedModel
@@ -26,13 +27,19 @@ WAVE_TOKENS = 2048
 def open_stack(anatomy: Anatomy, device: str, dtype: str) -> Stack:
     if dtype not in DTYPES:
         raise UsageError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-    task = "causal" if anatomy.is_generative else "embed"
+    task = judged_task(anatomy)
     checkpoint = anatomy.checkpoint
     if checkpoint.source.hub_id:  # only its headers may be here so far
         checkpoint = open_checkpoint(checkpoint.source)
     streamed = StreamedModel(
-        checkpoint, device, task=task, dtype=DTYPES[dtype], keep=device != "cpu"
+        checkpoint,
+        device,
+        task="embed" if task == "hidden" else task,
+        dtype=DTYPES[dtype],
+        keep=device != "cpu",
     )
+    if task == "classify" and getattr(streamed.model.config, "pad_token_id", None) is None:
+        streamed.model.config.pad_token_id = -1  # or it refuses a batch, though none is padded
     try:
         stack = Stack(streamed)
         ids = torch.ones(2, 3, dtype=torch.long, device=streamed.device)

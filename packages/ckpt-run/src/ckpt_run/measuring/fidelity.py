@@ -113,6 +113,15 @@ class Stream:
             raise ToolError("a model gave more outputs than the rows call for; leave out padding")
 
 
+def gives_scores(config: Mapping[str, Any], task: Task) -> bool:
+    """As transformers trains it: a lone label with no problem type is a regression."""
+    kind, labels = (
+        config.get("problem_type"),
+        len(config.get("id2label") or ()) or config.get("num_labels"),
+    )
+    return task == "classify" and (kind == "regression" or (kind is None and labels == 1))
+
+
 def positions(row: Row, task: Task) -> int:
     return 1 if task in ("classify", "embed") else sum(row.attention_mask)
 

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from importlib.metadata import version
 from itertools import accumulate
@@ -20,6 +20,7 @@ from ckpt_run.measuring.fidelity import (
     Task,
     compare_outputs,
     compare_scores,
+    gives_scores,
     positions,
     rows_digest,
 )
@@ -46,6 +47,16 @@ def task_of(model: Any) -> Task:
     if name.endswith("ForQuestionAnswering"):
         return "answer"
     return "causal" if model.can_generate() else "embed"
+
+
+def compare_for(
+    model: Any, task: Task, rows: Sequence[Row], theirs: Iterable[Array], ours: Iterable[Array]
+) -> Fidelity:
+    """Two streams of outputs, by the measure that suits the model's head."""
+    if gives_scores(model.config.to_dict(), task):
+        return compare_scores(rows, theirs, ours)
+    independent = getattr(model.config, "problem_type", "") == "multi_label_classification"
+    return compare_outputs(rows, task, theirs, ours, independent)
 
 
 def _saved_as_half(checkpoint: Checkpoint) -> bool:
@@ -82,11 +93,7 @@ class Reference:
         self.model, self._small = self.streamed.model, self.streamed.keep
         require_token_input(self.model)
         self.task = task or task_of(self.model)
-        # As transformers trains it: a lone label with no problem type is a regression.
-        self.gives_scores = self.task == "classify" and (
-            self.model.config.problem_type == "regression"
-            or (self.model.config.problem_type is None and self.model.config.num_labels == 1)
-        )
+        self.gives_scores = gives_scores(self.model.config.to_dict(), self.task)
         self.gives_kl = self.task not in ("embed", "hidden") and not self.gives_scores
         self.sha256: str | None = None
         self._cut: VocabularyCut | None = None
@@ -121,10 +128,7 @@ class Reference:
         return other
 
     def measure(self, rows: Sequence[Row], candidate: Candidate) -> Fidelity:
-        if self.gives_scores:
-            return compare_scores(rows, self.outputs(rows), candidate(rows))
-        independent = getattr(self.model.config, "problem_type", "") == "multi_label_classification"
-        return compare_outputs(rows, self.task, self.outputs(rows), candidate(rows), independent)
+        return compare_for(self.model, self.task, rows, self.outputs(rows), candidate(rows))
 
     def outputs(self, rows: Sequence[Row]) -> Iterator[Array]:
         """A `Candidate`. All rows pass the blocks first; the head then takes a slab at a time."""

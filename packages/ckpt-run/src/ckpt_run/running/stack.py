@@ -98,7 +98,9 @@ class Stack:
         """Apply all that follows the last layer, with a classifier's pooler and head."""
         return self._bypass(batch.inputs, lambda *_, **__: hidden, whole=True)
 
-    def _bypass(self, inputs: Inputs, stand_in: Callable[..., Tensor], whole: bool = False) -> Tensor:
+    def _bypass(
+        self, inputs: Inputs, stand_in: Callable[..., Tensor], whole: bool = False
+    ) -> Tensor:
         def forward(extras: int | None, /, *args: Any, **kwargs: Any) -> Any:
             hidden = stand_in(*args, **kwargs)
             return hidden if extras is None else (hidden, *[None] * extras)
