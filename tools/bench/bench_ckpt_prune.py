@@ -1,5 +1,6 @@
-"""ckpt-prune: quality and memory of a scored cut, and speed and memory of a cut by position."""
+"""ckpt-prune: quality of a scored cut and of a cut vocabulary; speed and memory."""
 
+import csv
 import json
 import math
 import os
@@ -17,11 +18,13 @@ from manifest_common.model.headers import TensorSpec, encode_header
 from manifest_common.model.shards import plan_shards, write_index
 from manifest_common.model.source import locate_model
 
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 PERPLEXITY_TARGETS = {3: 49, 6: 56}
 CHATS, CHAT_TOKENS = 16, 256
 GB = 10**9
 
 # The baselines are given the output's tensors: argv is the source, the output, the layers kept.
+# The first hashes the whole input too, as a manifest must.
 COPY_AND_HASH = """
 import glob, hashlib, json, os, sys
 source, output, layers = sys.argv[1], sys.argv[2], int(sys.argv[3])
@@ -42,10 +45,6 @@ for path in sorted(glob.glob(os.path.join(source, "*.safetensors"))):
                 copy.write(buffer[:count])
                 start += count
         print(digest.hexdigest())
-"""
-# A manifest also needs the hash of the whole input, which that baseline never reads.
-HASH_INPUT = """
-for path in glob.glob(os.path.join(source, "*.safetensors")):
     with open(path, "rb", buffering=0) as file:
         print(hashlib.file_digest(file, "sha256").hexdigest())
 """
@@ -111,6 +110,62 @@ def quality(count: int, bench: Bench) -> Iterator[Result]:
     detail = f"{ours:.2f} / {theirs:.2f}"
     yield Result("chat perplexity / unrepaired", ours / theirs, at_most=1, detail=detail)
     yield Result("total KL on the built-in text", read_manifest(repaired).results["total"]["kl"])
+
+
+def small_encoder(bench: Bench) -> Path:
+    """The multilingual MiniLM with 10,000 tokens, in W8A8, from banking77 `train` alone."""
+    names = ("train.jsonl", "cut", "cut.mlpackage", "cut-calib.jsonl", "cut-w8a8.mlpackage")
+    rows, cut, half, calib, small = (bench.work / name for name in names)
+    build = ["calib-data", "build", bench.file("banking77-train.csv"), "--tokenizer"]
+    steps = {
+        rows: [*build, MULTILINGUAL, "--samples", "all"],
+        cut: ["ckpt-prune", "vocab", MULTILINGUAL, "--keep", rows, "--max-tokens", 10_000],
+        half: ["coreml-w8a8", "convert", cut, "--seq-len", 64],
+        calib: [*build, cut, "--samples", 256, "--seq-len", 64],
+        small: ["coreml-w8a8", "quantize", half, "--calib", calib],
+    }
+    for output, command in steps.items():
+        if not output.exists():  # --work keeps it
+            measure([*command, "-o", output])
+    return small
+
+
+def vocabulary(bench: Bench) -> Iterator[Result]:
+    """On all of `test`, since half a point of every sixth row is under three rows."""
+    import numpy as np
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    from coreml_run import Model, run_row
+
+    package = small_encoder(bench)
+    with bench.file("banking77-test.csv").open(encoding="utf-8", newline="") as file:
+        texts, labels = np.array([(r["text"], r["category"]) for r in csv.DictReader(file)]).T
+    before, after = (
+        AutoTokenizer.from_pretrained(model)(list(texts), truncation=True, max_length=64).input_ids
+        for model in (MULTILINGUAL, bench.work / "cut")
+    )
+    original = AutoModel.from_pretrained(MULTILINGUAL)
+    theirs = np.empty((len(texts), original.config.hidden_size), np.float32)
+    with torch.no_grad():
+        for length in set(map(len, before)):
+            alike = [number for number, ids in enumerate(before) if len(ids) == length]
+            theirs[alike] = original(torch.tensor([before[n] for n in alike]))[0].mean(1).numpy()
+    ours = np.vstack(list(map(partial(run_row, Model(package)), after))).astype(np.float32)
+    theirs, ours = (side / np.linalg.norm(side, axis=1, keepdims=True) for side in (theirs, ours))
+
+    def accuracy(vectors: np.ndarray) -> float:
+        """How often the nearest other query has the same intent, in percent."""
+        nearest = (vectors @ vectors.T - 3 * np.eye(len(vectors))).argmax(1)
+        return 100 * float((labels[nearest] == labels).mean())
+
+    made = read_manifest(package)
+    yield Result("MiB", made.output.bytes / MIB, at_most=25)
+    detail = f"its own total: {made.results['total']['cosine']:.4f}"
+    yield Result("cosine", float((theirs * ours).sum(1).mean()), at_least=0.994, detail=detail)
+    was, now = accuracy(theirs), accuracy(ours)
+    detail = f"{was:.2f}% -> {now:.2f}%"
+    yield Result("nearest-neighbour accuracy, points lost", was - now, at_most=0.5, detail=detail)
 
 
 def write_llama(folder: Path, hidden: int, mlp: int, layers: int, cached: bool) -> None:
@@ -204,11 +259,10 @@ def speed(hidden: int, mlp: int, layers: int, bench: Bench) -> Iterator[Result]:
         yield Result(f"{label} peak MiB", ours.peak_bytes / MIB, at_most=100)
         yield ratio(f"{label} time / safe_open + save_file (no hashes)", ours, library)
         if not large:
-            kept, scripts = layers // 4, [COPY_AND_HASH, COPY_AND_HASH + HASH_INPUT]
-            ours, copy, both = race(source, kept, scripts, repeats, cold=False)
+            kept = layers // 4
+            ours, copy = race(source, kept, [COPY_AND_HASH], repeats, cold=False)
             label = f"{size / GB:.1f} GB, {kept} of {layers} layers:"
             yield ratio(f"{label} time / copy and hash", ours, copy, at_most=1.2)
-            yield ratio(f"{label} time / the same, input hashed too", ours, both, at_most=1.2)
     finally:
         shutil.rmtree(source, ignore_errors=True)
 
@@ -235,6 +289,7 @@ if __name__ == "__main__":
             "unpruned": unpruned,
             "drop-3": partial(quality, 3),
             "drop-6": partial(quality, 6),
+            "vocabulary": vocabulary,
             "score-memory": score_memory,
             "copy-2gb": partial(speed, 1536, 4096, 32),
             "copy-20gb": partial(speed, 4096, 11008, 48),

@@ -7,7 +7,6 @@ from ckpt_prune.cuts.selection import Selection
 from ckpt_prune.scoring.calibration import judged_task
 from ckpt_prune.structure.anatomy import Anatomy
 from ckpt_run.limits import Limit, TotalLimits
-from ckpt_run.measuring.fidelity import gives_scores
 from manifest_common.disk.files import StrPath
 from manifest_common.disk.sizes import parse_size
 from manifest_common.errors import UsageError
@@ -83,10 +82,16 @@ class Options:
 
     def require_apply(self, anatomy: Anatomy) -> None:
         name = anatomy.checkpoint.source.name
-        task, config = judged_task(anatomy), anatomy.config
-        if self.max_kl is not None and (task == "hidden" or gives_scores(config, task)):
+        if self.max_kl is not None and not _gives_kl(anatomy):
             raise UsageError(
                 f"--max-kl is for models that predict a token or a class, and {name} does not"
             )
         if self.keep_vision and not anatomy.is_multimodal:
             raise UsageError(f"--keep-vision is for multimodal models, and {name} is not one")
+
+
+def _gives_kl(anatomy: Anatomy) -> bool:
+    from ckpt_run.measuring.fidelity import gives_scores  # a cut by position imports no numpy
+
+    task = judged_task(anatomy)
+    return task != "hidden" and not gives_scores(anatomy.config, task)

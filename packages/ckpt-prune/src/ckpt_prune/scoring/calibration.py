@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import TYPE_CHECKING
 
 from ckpt_prune.structure import quantized
 from ckpt_prune.structure.anatomy import Anatomy
-from ckpt_run.measuring.fidelity import Task
 from manifest_common import Row, open_checkpoint
 from manifest_common.artifacts.rows import Rows
 from manifest_common.errors import ToolError, UsageError, require_extra
@@ -15,10 +15,13 @@ from manifest_common.model import facts
 from manifest_common.model.fingerprint import tokenizer_fingerprint
 from manifest_common.terminal import console
 
+if TYPE_CHECKING:
+    from ckpt_run.measuring.fidelity import Task
+
 HELD_OUT_EVERY = 6
 # Layer distances settle long before this many tokens.
 RANKING_TOKENS = 4096
-_HEADS: dict[str, Task] = {
+_HEADS: dict[str, "Task"] = {
     "ForSequenceClassification": "classify",
     "ForTokenClassification": "classify-tokens",
     "ForQuestionAnswering": "answer",
@@ -34,7 +37,7 @@ class Split:
     held_out: list[Row]
 
 
-def judged_task(anatomy: Anatomy) -> Task:
+def judged_task(anatomy: Anatomy) -> "Task":
     """A model with a trained head is judged on its logits, and a bare encoder on its states."""
     named = (anatomy.config.get("architectures") or [""])[0]
     default: Task = "causal" if anatomy.is_generative else "hidden"
