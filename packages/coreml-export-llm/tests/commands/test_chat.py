@@ -24,6 +24,7 @@ CASES = {
     "stateful": ("llama", {}),
     "swift-transformers": ("llama", {"interface": "swift-transformers"}),
     "logits": ("llama", {"interface": "logits"}),
+    "last": ("llama", {"logits": "last"}),
     "windows": ("gemma3", {}),
     "recurrent": ("qwen3.5", {}),
     "longrope": ("longrope", {}),
