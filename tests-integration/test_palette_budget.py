@@ -93,8 +93,10 @@ def test_a_quantized_model_exports_within_its_budget_and_unchanged(family, targe
     limit = torchao_ckpt.plan_quantization(source, recipe, **asked).smallest_bytes + 20_000
     asked["max_bytes"] = str(limit)
     torchao_ckpt.quantize_checkpoint(source, tmp_path / "q", recipe, max_total_kl="none", **asked)
-    export(tmp_path / "q", tmp_path / "b", ExportOptions(verify=False, compile=False))
-    assert package_bytes(tmp_path / "b") <= limit
+    export(
+        tmp_path / "q", tmp_path / "b", ExportOptions(verify=False, compile=False, max_bytes=limit)
+    )
+    assert sum(f.stat().st_size for f in (tmp_path / "b").rglob("*") if f.is_file()) <= limit
 
     ids = models.tokens(40)
     loaded = torchao_ckpt.load(tmp_path / "q", dtype=torch.float32)

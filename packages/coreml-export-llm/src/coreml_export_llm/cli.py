@@ -109,6 +109,14 @@ def export(
         Option(metavar="X", help="Exit 3 above it. Default: 0.005, int8 0.05, int4 0.75."),
     ] = None,
     max_total_kl: flags.MaxTotalKl = None,
+    max_bytes: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="Fail, before writing weights, if the bundle's folder would be larger, such as "
+            "95MB or 1GiB. Every file counts but the compiled copy of the package.",
+        ),
+    ] = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Skip the check and the total.")] = False,
     backend: BackendOption = "torch",
     compute_units: UnitsOption = "auto",
@@ -145,6 +153,7 @@ def export(
         verify_tokens=verify_tokens,
         max_kl=max_kl,
         max_total_kl=max_total_kl,
+        max_bytes=max_bytes,
         backend=backend,
         compute_units=compute_units,
     )

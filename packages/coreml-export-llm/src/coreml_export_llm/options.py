@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from ckpt_run.limits import Limit, TotalLimits
 from manifest_common import ToolError, UsageError
+from manifest_common.disk.sizes import parse_size
 
 Interface = Literal["stateful", "swift-transformers", "logits"]
 Logits = Literal["all", "last"]
@@ -46,8 +47,14 @@ class ExportOptions:
     compute_units: ComputeUnits = "auto"
     max_total_kl: Limit = None
     logits: Logits = "all"
+    max_bytes: int | str | None = None
+
+    @property
+    def byte_limit(self) -> int | None:
+        return None if self.max_bytes is None else parse_size(str(self.max_bytes))
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "max_bytes", self.byte_limit)
         _choice("--interface", self.interface, Interface)
         _choice("--logits", self.logits, Logits)
         if self.logits == "last" and self.interface != "stateful":

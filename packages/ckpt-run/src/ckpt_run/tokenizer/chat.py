@@ -69,6 +69,11 @@ class ChatTemplate:
         texts = (self._attempt(chat, self.needs_parts) for chat in chats)
         return [text.split(PROBE)[1] for text in texts if PROBE in text]
 
+    @property
+    def closing(self) -> str:
+        """The first visible text after an answer. It ends a turn where no one token does."""
+        return next(filter(None, map(str.rstrip, self.turn_endings())), "")
+
     def _attempt(self, messages: Sequence[Message], as_parts: bool, tools: Any = None) -> str:
         try:
             return self._render(messages, as_parts, tools)

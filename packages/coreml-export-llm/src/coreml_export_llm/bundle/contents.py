@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import shutil
 import zipfile
 from pathlib import Path
 from typing import Any
 
+from ckpt_run.tokenizer.bundling import tokenizer_files
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm.program.export_plan import Plan
 from coreml_export_llm.program.interfaces import OUTPUT
 from coreml_run.mlpackage import metadata as keys
 from manifest_common.disk.hashing import list_files
-from manifest_common.model.layout import CONFIG, TOKENIZER_FILES
-from manifest_common.model.shards import copy_files
 
 KIND = "bundle"
 ZIP_KIND = "bundle-zip"
 METADATA = "metadata.json"
 TOKENIZER_DIR = "tokenizer"
-_DECODER = "token_decoder.json"
 
 
 def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[str, Any]:
@@ -68,13 +65,10 @@ def package_metadata(plan: Plan, model_id: str) -> dict[str, str]:
 
 
 def write_tokenizer(tokenizer: ModelTokenizer, folder: Path) -> None:
-    folder.mkdir()
-    # swift-transformers reads config.json beside a tokenizer that it loads from a folder.
-    copy_files(tokenizer.source, tokenizer.source.side_files((*TOKENIZER_FILES, CONFIG)), folder)
-    if not (folder / "tokenizer.json").exists():
-        (folder / "tokenizer.json").write_bytes(tokenizer.backend.to_str().encode())
-    tokens = dict(sorted((index, token) for token, index in tokenizer.backend.get_vocab().items()))
-    (folder / _DECODER).write_bytes(json.dumps(tokens, ensure_ascii=False).encode() + b"\n")
+    tokenizer.source.refuse_pickles()
+    for name, data in tokenizer_files(tokenizer).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
 
 
 def zip_path(bundle: Path) -> Path:

@@ -36,6 +36,7 @@ from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.background import in_background
 from manifest_common.disk.files import StrPath, read_json_object, write_json
+from manifest_common.disk.hashing import folder_bytes
 from manifest_common.manifest import Input
 from manifest_common.model.source import ModelSource, locate_model
 from manifest_common.publishing.card import Step, write_card
@@ -85,6 +86,7 @@ def export(
             )
             archive = stack.enter_context(claim)
         plan = make_plan(source, options)
+        plan.require_within(options.byte_limit)
         compiled = options.compile and compiling.has_compiler()
         spooled = calibration is not None and bool(to_calibrate(plan.program.conversions))
         out.require_space(plan.program.size * (1 + max(options.zip + compiled, spooled)))
@@ -95,6 +97,7 @@ def export(
         describing = in_background(plan.checkpoint.describe)
         reference = _reference(plan) if check_rows else None
         plan, activations = _rescale(plan, calibration)
+        plan.require_within(options.byte_limit)  # rescaling adds ops
         described = describing.result()
         total = reference and Total(
             described,
@@ -148,9 +151,11 @@ def export(
             source=source,
             title=name,
             pipeline="text-generation",
-            usage=usage(read_json_object(out.staging / contents.METADATA)),
+            usage=usage(read_json_object(out.staging / contents.METADATA), plan.tokenizer),
             model_id=options.model_id,
         )
+        if options.byte_limit is not None:
+            checks.append(Check.at_most("bytes", folder_bytes(out.staging), options.byte_limit))
         passed = all(check.passed for check in checks)
         results["compiled"] = compiled and passed
         if results["compiled"]:

@@ -130,7 +130,7 @@ class Chat:
         if self._template is None:
             return stops, ""
         if (token := self._tokenizer.end_of_turn) is None:
-            return stops, next(filter(None, map(str.rstrip, self._template.turn_endings())), "")
+            return stops, self._template.closing
         # Release 0.1 did not record it.
         known = token in stops or token >= self._metadata["logits_width"]
         return stops if known else [*stops, token], ""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 import coreml_run
+from ckpt_run.tokenizer.bundling import bytes_beside_package
 from ckpt_run.tokenizer.loading import ModelTokenizer, SpecialIds
 from coreml_export_llm.network.measuring import unscaled
 from coreml_export_llm.options import DEFAULT_MAX_KL, ExportOptions
@@ -22,6 +23,7 @@ from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint, 
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
+from manifest_common.disk.sizes import format_size
 from manifest_common.model.layout import CONFIG
 from manifest_common.model.source import ModelSource, locate_model
 from manifest_common.terminal import console
@@ -56,6 +58,20 @@ class Plan:
         rounded = (c.target.kind for c in self.program.conversions if not c.target.exact)
         return max(DEFAULT_MAX_KL[kind] for kind in ("fp16", *rounded))
 
+    @property
+    def bundle_bytes(self) -> int:
+        """A bound, a few kilobytes above the folder as it is before compiling."""
+        return self.program.size + bytes_beside_package(self.tokenizer)
+
+    def require_within(self, limit: int | None) -> None:
+        if limit is not None and (size := self.bundle_bytes) > limit:
+            raise ToolError(
+                f"the bundle needs {size:,} bytes ({format_size(size)}), "
+                f"{self.program.size:,} of them for the package, and --max-bytes is {limit:,}; "
+                "raise it, use smaller --weights, or fit the model with "
+                "`torchao-ckpt quantize --type palette --max-bytes SIZE`"
+            )
+
     def rows_to_check(self, tokens: int | None, data: Rows | None) -> list[list[int]]:
         if data is not None:
             data.require_model(self.arch.vocab, self.tokenizer.fingerprint)
@@ -86,6 +102,7 @@ class Estimate:
     recurrent_state_bytes: int
     export_memory_bytes: int
     verification_memory_bytes: int
+    bundle_bytes: int
 
 
 def require_usable(options: ExportOptions, data: object) -> None:
@@ -151,6 +168,7 @@ def estimate(
     require_usable(options, data)
     rows = None if data is None else read_rows(data, "evaluation")
     plan = make_plan(locate_model(model, revision), options)
+    plan.require_within(options.byte_limit)
     signature = plan.signature
     checked = plan.rows_to_check(options.verify_tokens, rows) if options.verify else []
     return Estimate(
@@ -166,6 +184,7 @@ def estimate(
         recurrent_state_bytes=signature.state_bytes("convState", "recurrentState"),
         export_memory_bytes=memory.to_export(plan.arch, signature),
         verification_memory_bytes=plan.verification_memory(checked, rows) if checked else 0,
+        bundle_bytes=plan.bundle_bytes,
     )
 
 

@@ -49,6 +49,10 @@ def list_files(folder: Path) -> list[str]:
     return sorted(names)
 
 
+def folder_bytes(folder: Path) -> int:
+    return sum((folder / name).stat().st_size for name in list_files(folder))
+
+
 def file_digests(
     folder: Path, names: Iterable[str] | None = None, known: Mapping[str, Digest] | None = None
 ) -> dict[str, Digest]:

@@ -2,8 +2,11 @@
 
 import json
 from collections.abc import Mapping
+from functools import cached_property
 
 from ckpt_run.running.skeleton import Skeleton
+from ckpt_run.tokenizer.bundling import bytes_beside_package
+from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
 from manifest_common import Checkpoint, ToolError
 from manifest_common.disk.sizes import format_size
 from manifest_common.model.headers import encode_header
@@ -58,8 +61,16 @@ class Budget:
         return make_plan(*self._arguments, True, layouts)
 
     def size(self, plan: Plan) -> int:
-        """The checkpoint's folder or its package, whichever is larger."""
-        return max(self._folder_bytes(plan), package_bytes(*self._arguments[:2], plan))
+        """The checkpoint's folder or its bundle, whichever is larger."""
+        bundle = package_bytes(*self._arguments[:2], plan) + self._beside_package
+        return max(self._folder_bytes(plan), bundle)
+
+    @cached_property
+    def _beside_package(self) -> int:
+        try:
+            return bytes_beside_package(ModelTokenizer(self._arguments[0].source))
+        except NoTokenizer:
+            return 0
 
     def _folder_bytes(self, plan: Plan) -> int:
         source = self._arguments[0].source

@@ -1,0 +1,51 @@
+"""The tokenizer's files as a bundle holds them, and the room that a bundle needs for such files."""
+
+import json
+import re
+from typing import Any
+
+from ckpt_run.tokenizer.loading import ModelTokenizer
+from manifest_common.model.config import WEIGHTS_FIELD
+from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, is_legal
+from manifest_common.model.side_checks import require_intact
+
+_ABSOLUTE = re.compile(r"[/\\~]|[A-Za-z]:[/\\]")
+# The model card, metadata.json, and what a package holds beside its graph and weights.
+_DESCRIPTION_BYTES = 16_000
+
+
+def tokenizer_files(tokenizer: ModelTokenizer) -> dict[str, bytes]:
+    """By name. They are the source's, in UTF-8 and without the paths of the saving machine."""
+    source, files = tokenizer.source, {}
+    for name in source.side_files((*TOKENIZER_FILES, CONFIG)):
+        require_intact(source.folder / name)
+        data = (source.folder / name).read_bytes()
+        if name.endswith((".json", ".jinja")):
+            data = data.decode(json.detect_encoding(data), "replace").encode()
+        files[name] = _shareable(data) if name in (CONFIG, "tokenizer_config.json") else data
+    if "tokenizer.json" not in files:
+        files["tokenizer.json"] = tokenizer.backend.to_str().encode()
+    tokens = dict(sorted((index, token) for token, index in tokenizer.backend.get_vocab().items()))
+    return files | {"token_decoder.json": json.dumps(tokens, ensure_ascii=False).encode() + b"\n"}
+
+
+def bytes_beside_package(tokenizer: ModelTokenizer) -> int:
+    """A bound on all of a language model's bundle but its graph and weights."""
+    source = tokenizer.source
+    # The decoding settings go into metadata.json, indented.
+    settings = {"generation": source.read_json("generation_config.json")}
+    size = _DESCRIPTION_BYTES + len(json.dumps(settings, indent=2))
+    size += sum(path.stat().st_size for path in source.fetch(filter(is_legal, source.side_files())))
+    return size + sum(map(len, tokenizer_files(tokenizer).values()))
+
+
+def _shareable(config: bytes) -> bytes:
+    def without_paths(fields: dict[str, Any]) -> dict[str, Any]:
+        places = (key for key in fields if key.endswith(("_path", "_file", "_dir")))
+        private = {key for key in places if _ABSOLUTE.match(str(fields[key]))} | {WEIGHTS_FIELD}
+        dropped.update(private & fields.keys())
+        return {key: value for key, value in fields.items() if key not in private}
+
+    dropped: set[str] = set()
+    kept = json.loads(config, object_hook=without_paths)
+    return json.dumps(kept, indent=2).encode() + b"\n" if dropped else config
