@@ -227,12 +227,21 @@ def test_a_residual_past_float16_is_rescaled(name, tmp_path, monkeypatch):
                 )
                 and "pre_" not in key
             ):
-                weight *= 35000 if name == "gemma4" else 50000
+                weight *= 30000 if name == "gemma4" else 50000
+            elif "per_layer_input_gate" in key:  # which reads the residual with no norm
+                weight /= 256
     folder, ids = models.save(model, tmp_path / "m"), models.tokens(48)
     assert_close(model, ids, calls.stateful(calls.exported(folder, tmp_path / "a"), ids, SIZES))
 
     monkeypatch.setattr("coreml_export_llm.network.measuring._TRIGGER", np.inf)
     assert not np.isfinite(calls.stateful(calls.exported(folder, tmp_path / "b"), ids, [48])).all()
+
+
+def test_a_value_that_cannot_be_rescaled_is_refused(run, tmp_path):
+    model = models.make_model("olmo2")
+    model.model.layers[0].post_feedforward_layernorm.weight.data *= 30000
+    folder = models.save(model, tmp_path / "m")
+    run("export", folder, "-o", "b", "--context", 16, "--no-verify").refused("layer 1", "float16")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

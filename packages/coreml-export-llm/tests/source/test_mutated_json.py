@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from coreml_export_llm import ExportOptions, Sampling, estimate, generate
 from coreml_export_llm.source import decoding, families
 from coreml_export_llm.source.architecture import read_architecture
+from coreml_export_llm.source.family import COMMON_FIELDS, FULL
 from manifest_common import ToolError
 
 quick = settings(derandomize=True, deadline=None, database=None)
@@ -29,7 +30,7 @@ VALUES = SCALARS | st.recursive(
     SCALARS,
     lambda inner: (
         st.lists(inner, max_size=3)
-        | st.dictionaries(st.sampled_from([*ROPE_KEYS.split(), families.FULL]), inner, max_size=3)
+        | st.dictionaries(st.sampled_from([*ROPE_KEYS.split(), FULL]), inner, max_size=3)
     ),
     max_leaves=5,
 )
@@ -45,12 +46,12 @@ def configs():
     return [json.loads(models.make_config(name).to_json_string()) for name in models.FAMILIES]
 
 
-@settings(quick, max_examples=300)
+@settings(quick, max_examples=500)
 @given(data=st.data())
 def test_the_config_of_any_family(configs, data):
     config = data.draw(st.sampled_from(configs))
     family = families.FAMILIES.get(config["model_type"], families.FAMILIES["mistral"])
-    changed = data.draw(changes({*config, *families.COMMON_FIELDS, *family.fields}))
+    changed = data.draw(changes({*config, *COMMON_FIELDS, *family.fields}))
     with suppress(ToolError):
         assert read_architecture(config | changed).attention_layers
 

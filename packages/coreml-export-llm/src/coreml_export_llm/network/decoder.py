@@ -36,6 +36,7 @@ class _Stream:
     def normed(self, module: str | None, gain: float = 1.0) -> Value:
         """A branch's input, which is the stream itself in a family that has no norm there."""
         if module is None:
+            self.g.watch("unscaled", self.value)
             return self.g.scaled(self.value, gain / self.held)
         return self.g.norm(self.value, module, self.held, gain)
 
@@ -43,8 +44,7 @@ class _Stream:
         """Project ``x``, which is held at ``inner`` times its size, and add it."""
         g, inner, held = self.g, self.inner, self.scales[self.g.branch].stream
         g.watch("inner", x)
-        x = g.project(x, module, g.arch.hidden, bias * inner)
-        g.watch("inner", x)
+        x = g.project(x, module, g.arch.hidden, bias * inner, site="inner")
         gain = held * g.arch.residual_scale
         x = g.norm(x, post_norm, inner, gain) if post_norm else g.scaled(x, gain / inner)
         g.watch("stream", x)

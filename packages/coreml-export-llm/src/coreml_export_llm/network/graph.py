@@ -54,13 +54,17 @@ class Graph(ABC):
     def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
         return self.tensors.array(self.prefix + name, shape)
 
-    def project(self, x: Value, module: str, width: int, bias: float = 0.0) -> Value:
+    def project(
+        self, x: Value, module: str, width: int, bias: float = 0.0, site: str = "unscaled"
+    ) -> Value:
         """A linear layer. ``bias`` multiplies the stored bias; 0 means that there is none."""
         weight: Matrix = self.tensors.matrix(
             self.prefix + module, (width, x.shape[-1]), self.arch.family.transposed
         )
         offset = self.vector(f"{module}.bias", width) * np.float32(bias) if bias else None
-        return self.product(x, weight, module, offset)
+        x = self.product(x, weight, module, offset)
+        self.watch(site, x)
+        return x
 
     def product(self, x: Value, weight: Matrix, name: str, bias: Value = None) -> Value:
         if isinstance(weight, Palette) and self.keeps(weight):

@@ -17,7 +17,7 @@ from coreml_export_llm.network.decoder import Scales, decode
 from coreml_export_llm.network.graph import Graph, Value
 from coreml_export_llm.network.sequence import Sequence
 from coreml_export_llm.source.architecture import Architecture
-from coreml_export_llm.source.tensors import Matrix, Tensors, Tier
+from coreml_export_llm.source.tensors import FP16_MAX, Matrix, Tensors, Tier
 from manifest_common import ToolError
 
 # Other text will peak higher than the text measured, so a value is rescaled once it comes within
@@ -155,6 +155,11 @@ def choose_scales(arch: Architecture, peaks: Peaks) -> list[Scales]:
 
     scales, stream = [], 1.0
     for branch in range(2 * len(arch.layers)):
+        if (peak := peaks.get((branch, "unscaled"), 0)) > FP16_MAX:
+            raise ToolError(
+                f"layer {branch // 2} computes {peak:.3g} where no norm follows to undo a "
+                "rescaling, and float16 ends at 65,504, so this model cannot be exported"
+            )
         stream = fit(peaks[branch, "stream"], stream)
         wide = peaks.get((branch, "scores"), 0) > _WIDE_SCORES
         scales.append(Scales(fit(peaks[branch, "inner"], 1.0), stream, wide))
