@@ -56,7 +56,7 @@ TopKOption = Annotated[
 ]
 TopPOption = Annotated[
     float | None,
-    Option(metavar="X", help="Sample from this much probability. Default: the model's."),
+    Option(metavar="X", help="Sample from this much probability, 0 to 1. Default: the model's."),
 ]
 SeedOption = Annotated[int | None, Option(metavar="N", help="The seed for sampling. Default: 0.")]
 ZipOption = Annotated[bool, Option("--zip", help="Also write the bundle as <folder>.zip.")]
@@ -84,10 +84,18 @@ def export(
     ] = "all",
     context: Annotated[
         int | None,
-        Option(metavar="N", help="Most tokens in a text. Default: 2048; 512 for logits."),
+        Option(
+            metavar="N",
+            help="Most tokens in a text. Default: 2048, 512 for logits, or the model's maximum "
+            "if that is lower.",
+        ),
     ] = None,
     weights: Annotated[
-        Weights | None, Option(help="Default: a quantized checkpoint's own format, else fp16.")
+        Weights | None,
+        Option(
+            help="How matrices are stored. palette needs a checkpoint that has palettes. "
+            "Default: a quantized checkpoint's own format, else fp16."
+        ),
     ] = None,
     embedding_weights: Annotated[
         Weights | None, Option(help="The table and head. Default: as --weights; int8 beside int4.")
@@ -102,11 +110,19 @@ def export(
     data: flags.Data = None,
     verify_tokens: Annotated[
         int | None,
-        Option(metavar="N", help="Tokens checked in a row. Default: about 256."),
+        Option(
+            metavar="N",
+            help="Tokens checked in a row. Default: 256, or past a sliding window; "
+            "whole rows of --data.",
+        ),
     ] = None,
     max_kl: Annotated[
         float | None,
-        Option(metavar="X", help="Exit 3 above it. Default: 0.005, int8 0.05, int4 0.75."),
+        Option(
+            metavar="X",
+            help="Exit with 3 if the mean KL against MODEL is higher. "
+            "Default: 0.005, int8 0.05, int4 0.75.",
+        ),
     ] = None,
     max_total_kl: flags.MaxTotalKl = None,
     max_bytes: Annotated[
@@ -126,7 +142,12 @@ def export(
     ] = False,
     name: Annotated[str | None, Option(help="The package's name. Default: the model's.")] = None,
     model_id: Annotated[
-        str | None, Option(metavar="ID", help="The Hub id to record. Default: from the lineage.")
+        str | None,
+        Option(
+            metavar="ID",
+            help="The Hub id to record, and a local model's base_model in the card. "
+            "Default: the lineage's first Hub id, else its folder's name.",
+        ),
     ] = None,
     runtime: Annotated[str, Option(help="The value of `runtime` in metadata.json.")] = "coreml",
     revision: flags.Revision = None,

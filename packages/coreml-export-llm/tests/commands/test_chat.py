@@ -214,7 +214,10 @@ def test_a_bundle_from_release_0_1(run, monkeypatch):
     assert run("chat", "old", "--max-new-tokens", 4).out == "orP\x1aO\n"
 
 
-def test_bad_requests(run, roomy, llama, monkeypatch):
+def test_bad_requests(run, roomy, bundle, llama, monkeypatch):
+    deaf = models.CHAT.replace("in messages", "in messages if m.role != 'system'")
+    (bundle / "tokenizer/chat_template.jinja").write_text(deaf)
+    run("chat", bundle, "--system", "Be brief.").refused("leaves out", "system")
     run("chat", "-").refused("stdin", code=2)
     run("chat", llama).refused(".mlpackage")
     run("chat", roomy, "--seed", 1).refused("--temperature", code=2)

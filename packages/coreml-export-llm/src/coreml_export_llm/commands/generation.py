@@ -79,7 +79,9 @@ class Chat:
         self._opening = [] if system is None else [_message("system", system)]
         self._stops, self._closing = self._turn_ends()
         self._usual = DEFAULT_NEW_TOKENS if self.raw else DEFAULT_CHAT_TOKENS
-        self._chooser([0])  # refuses bad flags before anyone types
+        # Bad flags, and a template that takes no system message, are refused before anyone types.
+        self._chooser([0])
+        self._encode([*self._opening, _message("user", "?")], True)
         session = coreml_run.Session(
             coreml_run.load(found.path, backend=backend, compute_units=compute_units)
         )

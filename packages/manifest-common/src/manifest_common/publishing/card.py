@@ -154,7 +154,7 @@ def _licence_line(cards: Sequence[_Card], files: Sequence[str]) -> str:
 
     line = "; for the adapter, ".join(map(name, cards))
     if not files:
-        return f"{line}. The source has no licence file."
+        return f"{line}. No licence file is included."
     return f"{line}. See {', '.join(map(escape, files))}."
 
 
