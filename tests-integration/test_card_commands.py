@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import export_models as models
+import peft
 import pytest
 from huggingface_hub import ModelCard
 
@@ -21,6 +22,12 @@ PIPELINES = {
         ckpt-prune prune tiny --drop-layers 0,2 -o a
         torchao-ckpt quantize a --type int4-weight-only --exclude *.v_proj {CALIBRATED} -o b
         coreml-export-llm export b --context 32 --max-bytes 1MB --no-verify -o last
+    """,
+    "adapter": """
+        ckpt-run merge lora --base tiny -o merged
+        calib-data build notes.txt --tokenizer merged --samples all -o a.jsonl
+        ckpt-prune vocab merged --keep a.jsonl --max-total-kl none -o b
+        coreml-export-llm export b --context 32 --logits last --name mine --no-verify -o last
     """,
     "packages": """
         coreml-export-llm export tiny --interface logits --context 16 --no-verify -o a
@@ -40,7 +47,10 @@ def run_in(folder, script):
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_the_commands_of_a_card_make_the_same_bundle(name, tmp_path):
-    source = models.save(models.make_model(num_hidden_layers=3), tmp_path / "first/tiny")
+    model = models.make_model(num_hidden_layers=3)
+    source = models.save(model, tmp_path / "first/tiny")
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(model, lora).save_pretrained(source.parent / "lora")
     (source / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
     (source / "USE_POLICY.md").write_text("policy")
     (source.parent / "notes.txt").write_text("".join(f"The tide came in {n}.\n" for n in range(40)))

@@ -32,6 +32,7 @@ class _Command:
     output: str
     sign: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    calibration: str = "calib"  # the flag of its rows
 
 
 _COMMANDS = (
@@ -50,7 +51,7 @@ _COMMANDS = (
     ),
     _Command("ckpt-run", "merge", "merged", "adapter"),
     _Command("ckpt-run", "sample", "rows.jsonl"),
-    _Command("ckpt-prune", "vocab", "cut", "keep"),
+    _Command("ckpt-prune", "vocab", "cut", "max_tokens", calibration="keep"),
     _Command("ckpt-prune", "prune", "pruned", defaults={"dtype": "float32"}),
     _Command(
         "torchao-ckpt",
@@ -90,7 +91,7 @@ _OF_THE_MACHINE = ("device", "backend", "compute_units", "compile", "zip")
 _ON_BY_DEFAULT = ("verify", "repair")
 _REPEATED = ("include", "exclude", "skip")
 _ARGUMENTS = ("model", "adapter", "author", "source")
-_INPUT_FLAGS = {"calibration": "calib", "evaluation": "data", "excluded": "exclude"}
+_INPUT_FLAGS = {"evaluation": "data", "excluded": "exclude"}
 _LIMITS = {"bytes": "max_bytes", "total_kl": "max_total_kl", "total_cosine": "min_total_cosine"}
 
 
@@ -121,10 +122,13 @@ class _Script:
         if not command.output:  # it works in place
             return arguments[0] if arguments else "bundle"
         words = [tool, command.verb, *arguments]
+        flags = {**_INPUT_FLAGS, "calibration": command.calibration}
         for role, name in given:
-            words += [] if role in _ARGUMENTS else _flag(_INPUT_FLAGS.get(role, role), name)
+            words += [] if role in _ARGUMENTS else _flag(flags.get(role, role), name)
         first = next((i for i in step.inputs if i.role in (*_ARGUMENTS[:3], "tokenizer")), None)
         words += _flag("revision", first.revision) if first and first.hub_id else []
+        for base in (item for item in step.inputs if item.role == "base" and item.hub_id):
+            words += _flag("base_revision", base.revision)
         words += _options(step, {**_DEFAULTS, **command.defaults})
         packaged = isinstance(step, Manifest) and step.kind == "mlpackage"
         name = self._unique(command.output + ".mlpackage" * packaged)
