@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import LM, MIB, Bench, Result, Run, main, measure, write_rows
+from harness import LM, MIB, Bench, Result, Run, best_times, main, measure, write_rows
 from models import plain_kl, transformers_logits, write_large_model
 
 import coreml_run
@@ -302,7 +302,7 @@ def calibrated(bench: Bench) -> Iterator[Result]:
 
 
 def families(bench: Bench) -> Iterator[Result]:
-    """Export's own check, in the worst interface: real GPT-2s, then the tests' tiny models."""
+    """Export's own check, in the worst interface: real weights, then the tests' tiny models."""
     sys.path.insert(0, str(Path(__file__).parents[2] / "packages/coreml-export-llm/tests"))
     import export_models
 
@@ -314,12 +314,25 @@ def families(bench: Bench) -> Iterator[Result]:
         manifests = (export(model, bench.work / "bundle", o, force=True) for o in options)
         return max(manifest.results["fidelity"]["kl"] for manifest in manifests)
 
-    for model in ("distilbert/distilgpt2", "openai-community/gpt2"):
+    for model in ("distilbert/distilgpt2", "openai-community/gpt2", "ibm-granite/granite-4.0-350m"):
         yield Result(f"{model}: KL", worst(model, INTERFACES), at_most=0.001)
     for name in export_models.FAMILIES:
         folder = export_models.save(export_models.make_model(name), bench.work / f"tiny-{name}")
         interfaces = ("stateful", "logits") if name == "qwen3.5" else INTERFACES
         yield Result(f"tiny {name}: KL", worst(folder, interfaces), at_most=0.001)
+
+
+def last_logits(bench: Bench) -> Iterator[Result]:
+    """One call of 512 tokens on a fresh state, as an app makes it for an answer's first token."""
+    ids, calls = bench.lm_windows("test", 1, 512)[0], []
+    for logits in ("last", "all"):
+        run_export(LM, bench.work / logits, "--logits", logits)
+        model = coreml_run.load(bench.work / logits)
+        inputs = coreml_run.Session(model).layout.call(ids).inputs
+        calls.append(lambda m=model, given=inputs: m.predict(given, m.make_state()))
+    last, every = best_times(*calls, repeats=5)
+    detail = f"{last:.2f} s against {every:.2f} s"
+    yield Result("first token: last / all", last / every, at_most=0.85, detail=detail)
 
 
 if __name__ == "__main__":
@@ -336,5 +349,6 @@ if __name__ == "__main__":
         compression_speed,
         calibrated,
         families,
+        last_logits,
     )
     main({case.__name__.replace("_", "-"): case for case in cases})

@@ -60,6 +60,19 @@ def verify_package(
     return {"total": measured, "fidelity": fidelity}, checks + more
 
 
+def _every_token(session: coreml_run.Session, ids: list[int]) -> Iterator[Array]:
+    """One call's logits. If the runtime scores only its last token, the others first go alone."""
+    if OUTPUT not in session.layout.pooled_outputs:
+        yield from session.slabs(ids)
+        return
+    start = session.position
+    session.mark()
+    for token in ids[:-1]:
+        yield from session.slabs([token])
+    session.rewind(start)
+    yield session.feed(ids)[-1:]
+
+
 class _OwnCheck:
     """Checks ``rows``, which are keyed by their place among those that are run.
 
@@ -100,7 +113,7 @@ class _OwnCheck:
             ids = row.unpadded().input_ids
             session.reset()
             for _, span in self._calls(place, len(ids)):
-                yield from session.slabs(ids[span])
+                yield from _every_token(session, ids[span])
 
     def add(self, place: int, start: int, reference: Array, logits: Array) -> None:
         """Take the logits of one row's positions from ``start`` on."""

@@ -125,7 +125,11 @@ def export(
             from coreml_export_llm.checking.verification import verify_package
 
             loaded = coreml_run.load(
-                package, backend=options.backend, compute_units=options.compute_units, stream=True
+                package,
+                backend=options.backend,
+                compute_units=options.compute_units,
+                stream=True,
+                every_token=True,
             )
             measured, checks = verify_package(
                 loaded, plan, check_rows, reference, total, max_kl, compiling.TOOL

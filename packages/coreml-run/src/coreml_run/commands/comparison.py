@@ -17,7 +17,7 @@ from coreml_run.feeding.outputs import DECODE_STEPS, row_vector
 from coreml_run.feeding.samples import DataLike, Sample, Samples, as_samples
 from coreml_run.feeding.session import run_calls
 from coreml_run.feeding.tokenizing import from_texts, has_texts, text_encoder
-from coreml_run.feeding.tokens import TokenLayout, token_layout
+from coreml_run.feeding.tokens import Call, token_layout
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
 from coreml_run.tasks.grading import Exam, Vectors, drop_checks, set_exam
 from coreml_run.tasks.heads import purpose_of
@@ -96,16 +96,16 @@ def compare(
     runs = 2 if exam and exam.apart else 1
 
     options: dict[str, Any] = {"backend": backend, "device": device, "compute_units": compute_units}
-    options["stream"] = True
+    options |= {"stream": True, "every_token": True}
     if candidate is not None:
         names = first.name, second.name
         model = load(first, function, **options)
     elif backend == "coreml":
         names = f"{first.name} simulated", f"{first.name} on Core ML"
-        model = load(first, function, stream=True)
+        model = load(first, function, stream=True, every_token=True)
     else:
         names = f"{first.name} in float32", f"{first.name} as declared"
-        model = load(first, function, device=device, precision="float32", stream=True)
+        model = load(first, function, precision="float32", **options)
     sides = _Side(model, data.tokens), _Side(load(second, function, **options), data.tokens)
 
     differences = {}
@@ -169,12 +169,12 @@ class _Side:
 
     def calls(self, sample: Sample) -> list[dict[str, Any]]:
         if isinstance(sample, Row):
-            return [call.inputs for call in self._tokens().calls(sample, DECODE_STEPS)]
+            return [call.inputs for call in self._calls(sample)]
         return [sample]
 
     def evaluate(self, sample: Sample) -> dict[str, Any]:
         if isinstance(sample, Row):
-            return run_calls(self, self._tokens().calls(sample, DECODE_STEPS), self.make_state())
+            return run_calls(self, self._calls(sample), self.make_state())
         return self.predict(sample, self.make_state())
 
     def ids(self, sample: Sample, output: str) -> list[int] | None:
@@ -183,9 +183,12 @@ class _Side:
         scored = layout and layout.is_language_model and layout.output == output
         return sample.input_ids if scored and isinstance(sample, Row) else None
 
-    def _tokens(self) -> TokenLayout:
-        assert self.layout is not None
-        return self.layout
+    def _calls(self, row: Row) -> list[Call]:
+        """A model that scores only a call's last token is given each token alone."""
+        layout = self.layout
+        assert layout is not None
+        alone = layout.output in layout.pooled_outputs
+        return layout.calls(row, layout.context if alone else DECODE_STEPS)
 
 
 def _paired_outputs(first: Package, second: Package, function: str | None) -> dict[str, str]:

@@ -101,7 +101,13 @@ def compare_with_checkpoint(
             samples and 2 * samples,
         )
     runner = load(
-        package, function, backend=backend, device=device, compute_units=compute_units, stream=True
+        package,
+        function,
+        backend=backend,
+        device=device,
+        compute_units=compute_units,
+        stream=True,
+        every_token=True,
     )
     total = Total(
         checkpoint.describe(),

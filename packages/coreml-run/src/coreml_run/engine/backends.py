@@ -17,6 +17,7 @@ from coreml_run.errors import PackageError, RunError
 from coreml_run.mlpackage.apple import import_coremltools
 from coreml_run.mlpackage.graph import Function
 from coreml_run.mlpackage.package import Package, PackageLike, SplitPackage, open_package
+from coreml_run.mlpackage.positions import for_every_token
 from manifest_common.errors import InputError, UsageError
 
 if TYPE_CHECKING:
@@ -66,8 +67,13 @@ def load(
     compute_units: str = "auto",
     precision: Precision = "declared",
     stream: bool = False,
+    every_token: bool = False,
 ) -> Runner:
-    """Open a package on a backend. `stream` bounds PyTorch's memory: see `Model`."""
+    """Open a package on a backend. `stream` bounds PyTorch's memory: see `Model`.
+
+    With `every_token`, the torch backend gives logits for all of a call's tokens, even from a
+    package that was exported with `--logits last`.
+    """
     if backend == "coreml" and precision != "declared":
         raise UsageError("only the torch backend can run a float16 package in float32")
     check_backend(backend, device, compute_units)
@@ -86,6 +92,7 @@ def load(
         return Relay(
             package, partial(Model, device=device, precision=precision, stream=stream, pool=pool)
         )
+    package = for_every_token(package) if every_token else package
     return Model(package, function, device=device, precision=precision, stream=stream)
 
 

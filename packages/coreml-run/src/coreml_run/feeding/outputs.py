@@ -37,7 +37,7 @@ def package_outputs(
     start and end logits come side by side.
     """
     if isinstance(model, Package | str | PathLike):
-        model = load(model, function, stream=True)
+        model = load(model, function, stream=True, every_token=True)
     runner, graph = model, model.function
     layout = token_layout(runner.package, graph.name)
     name = output or layout.output

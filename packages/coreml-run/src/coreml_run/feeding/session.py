@@ -63,7 +63,10 @@ class Session:
             self.reset()
 
     def feed(self, ids: Sequence[int] | Array) -> Array:
-        """Append tokens, and return their logits as [tokens, vocabulary]."""
+        """Append tokens, and return their logits as [tokens, vocabulary].
+
+        A package exported with `--logits last` gives one row for each call that it took.
+        """
         return np.concatenate(list(self.slabs(ids)))
 
     def slabs(self, ids: Sequence[int] | Array) -> Iterator[Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,12 @@ class Package:
                 f"{self.name} has no function {name!r}; it has {', '.join(self.functions)}"
             )
         return self._parsed[name or self.default_function]
+
+    def with_functions(self, functions: dict[str, Function]) -> Package:
+        """A view that runs other graphs. Its `spec` and its files stay as they are."""
+        view = copy.copy(self)
+        view._parsed = functions
+        return view
 
     def read_value(self, value: Any) -> Array:
         """Decode a `MIL_pb2.Value` of this package, immediate or in a weight file."""

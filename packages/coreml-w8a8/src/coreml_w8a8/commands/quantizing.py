@@ -111,7 +111,8 @@ def quantize(
         if total:
 
             def outputs(at: Path, rows: Sequence[Row]) -> Iterable[Any]:
-                return package_outputs(load(at, function, device=device, stream=True))(rows)
+                model = load(at, function, device=device, stream=True, every_token=True)
+                return package_outputs(model)(rows)
 
             results["total"], more = total.measure(
                 partial(outputs, target), "coreml-w8a8 quantize", before=partial(outputs, path)

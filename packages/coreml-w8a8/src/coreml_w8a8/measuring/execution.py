@@ -11,6 +11,7 @@ from torch import Tensor
 from coreml_run import Model, Precision
 from coreml_run.mlpackage.graph import Op
 from coreml_run.mlpackage.package import Package
+from coreml_run.mlpackage.positions import for_every_token
 from coreml_w8a8.measuring.calibration import Sample, Step
 from coreml_w8a8.measuring.outputs import Target
 from manifest_common import ToolError
@@ -25,7 +26,7 @@ class Runner:
         device: str = "cpu",
         precision: Precision = "declared",
     ) -> None:
-        self.model = Model(package, function, device=device, precision=precision)
+        self.model = Model(for_every_token(package), function, device=device, precision=precision)
         self.targets = targets
 
     def run(
