@@ -1,11 +1,11 @@
 """Choose the tokens: what must stay, then what the rows use, then their scripts' likeliest."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from ckpt_prune.vocabulary.likelihood import likeliest
 from ckpt_prune.vocabulary.pieces import Pieces
 from ckpt_prune.vocabulary.scripts import COMMON, scripts_of
 from ckpt_prune.vocabulary.usage import Usage
@@ -52,7 +52,7 @@ class Chooser:
                 kept, sorted(usage.tokens, key=lambda i: (-usage.tokens[i], i)), self._budget
             )
             if len(kept) < self._budget:
-                self._fill(kept, self._likeliest(letters), self._budget)
+                self._fill(kept, self._likeliest(letters, usage), self._budget)
         return Choice(kept, [name for name, _ in letters.most_common()], required, len(everything))
 
     def _with_parts(self, ids: Iterable[int]) -> set[int]:
@@ -79,36 +79,12 @@ class Chooser:
             for name in names
         }
 
-    def _likeliest(self, letters: Counter[str]) -> list[int]:
-        """Each script's pieces are scaled to its share of the rows: a stray letter takes little."""
-        chances: dict[int, float] = {}
-        for script, members in self._by_script.items():
-            if script <= letters.keys():
-                own = {index: self._pieces.log_chance(index) for index in members}
-                share = min((letters[name] / letters.total() for name in script), default=None)
-                # A few pieces that mix scripts must not pass for a script of their own.
-                mass = max((self._masses[name] for name in script), default=0)
-                shift = math.log(share / mass) if share and mass else 0
-                chances |= {index: chance + shift for index, chance in own.items()}
-        return sorted(chances, key=lambda index: (-chances[index], index))
+    def _likeliest(self, scripts: Iterable[str], usage: Usage) -> list[int]:
+        allowed, texts = {*scripts, COMMON}, self._pieces.texts
+        letters = {character for character, script in self._scripts.items() if script in allowed}
+        inside = (index for index, text in texts.items() if letters.issuperset(text))
+        return likeliest(texts, {i: self._pieces.log_chance(i) for i in inside}, usage.tokens)
 
     @cached_property
     def _scripts(self) -> dict[str, str]:
         return scripts_of("".join(self._pieces.texts.values()))
-
-    @cached_property
-    def _by_script(self) -> dict[frozenset[str], list[int]]:
-        found = defaultdict(list)
-        for index, text in self._pieces.texts.items():
-            found[frozenset(map(self._scripts.__getitem__, text)) - {COMMON}].append(index)
-        return found
-
-    @cached_property
-    def _masses(self) -> dict[str, float]:
-        """How much of the tokenizer's own training text each script was."""
-        masses: dict[str, float] = defaultdict(float)
-        for script, members in self._by_script.items():
-            mass = sum(math.exp(min(self._pieces.log_chance(index), 0)) for index in members)
-            for name in script:
-                masses[name] += mass
-        return masses

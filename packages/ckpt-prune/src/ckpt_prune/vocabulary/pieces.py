@@ -81,7 +81,7 @@ class Pieces:
         """Unigram stores it. The others number their pieces from the most frequent: Zipf's law."""
         if self.kind == "Unigram":
             return float(self._model["vocab"][index][1])
-        return -math.log((index + 1) * math.log(len(self.tokens) + 1))
+        return -math.log(index + 1)
 
     def with_parts(self, index: int) -> set[int]:
         """A token, with all that BPE passes through on its way there."""
