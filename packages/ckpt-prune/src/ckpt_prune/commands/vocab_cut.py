@@ -112,6 +112,8 @@ def vocab(
         )
         beside.commit()
     _advise(plan, max_tokens)
+    if not measures:
+        console.note("no model was run; `ckpt-run compare`, or the next step, measures the total")
     return manifest
 
 
