@@ -11,6 +11,25 @@ CLASSES = {
     "classify": "AutoModelForSequenceClassification",
     "classify-tokens": "AutoModelForTokenClassification",
     "embed": "AutoModel",
+    "answer": "AutoModelForQuestionAnswering",
+}
+_NO_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"))
+_DEBERTA = {"relative_attention": True, "pos_att_type": "p2c|c2p", "position_biased_input": False}
+# What sets a family apart, small enough to show within 12 tokens. `type` is its model type.
+TRAITS = {
+    "albert": {"embedding_size": 32, "num_hidden_layers": 4, "num_hidden_groups": 2},
+    "camembert": {"type_vocab_size": 1},
+    "deberta-v2": _DEBERTA
+    | {"max_relative_positions": 4, "conv_kernel_size": 3, "conv_act": "gelu"}
+    | {"embedding_size": 32, "type_vocab_size": 2, "position_biased_input": True},
+    "deberta-v3": _DEBERTA
+    | {"type": "deberta-v2", "position_buckets": 6, "share_att_key": True}
+    | {"norm_rel_ebd": "layer_norm"},
+    "electra": {"embedding_size": 32},
+    "modernbert": _NO_IDS
+    | {"local_attention": 4, "pad_token_id": 0, "classifier_pooling": "mean", "mlp_bias": True}
+    | {"local_rope_theta": 10.0, "global_rope_theta": 300.0},
+    "nomic_bert": {},
 }
 
 
@@ -28,7 +47,8 @@ def checkpoint(folder, family="bert", task="embed", **changes):
     if "roberta" in family:
         sizes["type_vocab_size"] = 1
     labels = {"id2label": {0: "no", 1: "peut-être", 2: "yes"}}
-    config = transformers.AutoConfig.for_model(family, **sizes | labels | changes)
+    settings = sizes | ({} if task == "answer" else labels) | TRAITS.get(family, {}) | changes
+    config = transformers.AutoConfig.for_model(settings.pop("type", family), **settings)
     torch.manual_seed(0)
     model = getattr(transformers, CLASSES[task]).from_config(config).eval()
     with torch.no_grad():

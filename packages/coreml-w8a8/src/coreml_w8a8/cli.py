@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from ckpt_run.flags import Device, Force, Json, MaxTotalKl, MinTotalCosine, Model, Revision, bar
-from coreml_w8a8.encoders.conversion_plan import Task
+from coreml_w8a8.encoders.conversion_plan import Task, parse_lengths
 from coreml_w8a8.policy import Activations, Embeddings, Metric, Policy, Recipe
 from manifest_common import UsageError
 from manifest_common.disk.sizes import format_size, parse_size
@@ -34,19 +34,31 @@ MinCosine = Annotated[
 @app.command(
     epilog=command.examples(
         "coreml-w8a8 convert sentence-transformers/all-MiniLM-L6-v2 --seq-len 64 -o fp16.mlpackage",
-        "coreml-w8a8 convert dslim/bert-base-NER -o ner.mlpackage",
+        "coreml-w8a8 convert dslim/bert-base-NER --seq-len 32,64,128 -o ner",
     )
 )
 def convert(
     model: Model,
     output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="X.mlpackage", help="The package to write.")
-    ],
-    task: Annotated[Task | None, typer.Option(help="Default: from the model's config.")] = None,
-    seq_len: Annotated[
-        int | None,
+        Path,
         typer.Option(
-            metavar="N", help="Fixed input length. Default: the model's saved one, or 512."
+            "-o",
+            "--output",
+            metavar="OUT",
+            help="A folder for a bundle: the package with its tokenizer, labels, prompts and "
+            "Swift. Or X.mlpackage, for the package alone.",
+        ),
+    ],
+    task: Annotated[
+        Task | None,
+        typer.Option(help="Default: what the model's head is for. embed drops any head."),
+    ] = None,
+    seq_len: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N[,N...]",
+            help="The input length in tokens, which every call pays for. Several share their "
+            "weights, and need iOS 18. Default: the model's saved one up to 2,048, or 512.",
         ),
     ] = None,
     revision: Revision = None,
@@ -61,7 +73,7 @@ def convert(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Convert a BERT-family encoder to a float16 package."""
+    """Convert a text encoder or embedder to a float16 package or bundle."""
     from coreml_w8a8.commands import converting
 
     manifest = converting.convert(
@@ -78,11 +90,15 @@ def convert(
         verify=not no_verify,
         force=force,
     )
+    lengths = " or ".join(map(str, parse_lengths(manifest.options["seq_len"])))
     summary = {
         "task": manifest.options["task"],
-        "inputs": f"{', '.join(manifest.results['inputs'])} [1, {manifest.options['seq_len']}]",
-        "output": manifest.results["output"],
+        "inputs": f"{', '.join(manifest.results['inputs'])} [1, {lengths}]",
+        "output": ", ".join(manifest.results["outputs"]),
+        "needs": manifest.results["minimum_os"],
     }
+    if prompts := manifest.results["prompts"]:
+        summary["prompts"] = ", ".join(prompts)
     if prompt := manifest.results["prompt"]:
         summary["before each text"] = repr(prompt)
     if manifest.results["lower_case"]:
@@ -150,12 +166,18 @@ def quantize(
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Picks the held-out samples.")] = 0,
     device: Device = "cpu",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and stop.")] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option(
+            "--dry-run",
+            help="Print the plan and the least size. Reads no data and writes nothing.",
+        ),
+    ] = False,
     no_verify: NoVerify = False,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Quantize a float16 package or LLM bundle to W8A8."""
+    """Quantize a float16 package or bundle to W8A8."""
     from coreml_w8a8.commands import quantizing
 
     policy = Policy(

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from w8a8_encoders import CLASSES, checkpoint, edit, edit_tensors, sentence_transformer
+from w8a8_encoders import checkpoint, edit, edit_tensors, sentence_transformer
 from w8a8_models import write_rows
 
 from coreml_run import Model, open_package, run_row
@@ -19,7 +19,7 @@ from manifest_common import CheckFailed, ToolError
 FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "mpnet"]
 
 
-@pytest.mark.parametrize("task", CLASSES)
+@pytest.mark.parametrize("task", ["classify", "classify-tokens", "embed"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_padded_row_gives_what_transformers_gives_for_the_bare_one(tmp_path, out, family, task):
     model = checkpoint(tmp_path / "model", family, task)
@@ -49,6 +49,8 @@ def test_a_padded_row_gives_what_transformers_gives_for_the_bare_one(tmp_path, o
     [
         ({"pooling_mode_cls_token": True}, lambda x: x[0]),
         ({"pooling_mode": "max"}, lambda x: x.amax(0)),
+        ({"pooling_mode_lasttoken": True}, lambda x: x[3]),
+        ({"pooling_mode": "weightedmean"}, lambda x: torch.tensor([0.1, 0.2, 0.3, 0.4]) @ x),
         ({"pooling_mode_mean_sqrt_len_tokens": True}, lambda x: x.sum(0) / 2),
         (
             {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": True},
@@ -85,10 +87,11 @@ def test_the_check_catches_a_package_that_ignores_its_mask(
     tmp_path, out, monkeypatch, labels, check
 ):
     checkpoint(tmp_path / "model", task="classify", id2label=labels)
-    convert(tmp_path / "model", out, max_kl=1e-4, min_cosine=0.9995)
-    monkeypatch.setattr("coreml_w8a8.encoders.program._MASKED", np.float16(0))
+    limit = {"max_kl": 1e-4} if check == "kl" else {}
+    convert(tmp_path / "model", out, **limit)
+    monkeypatch.setattr("coreml_w8a8.encoders.tokens._MASKED", np.float16(0))
     with pytest.raises(CheckFailed, match=check):
-        convert(tmp_path / "model", out, max_kl=1e-4, min_cosine=0.9995, force=True)
+        convert(tmp_path / "model", out, **limit, force=True)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +113,10 @@ def test_the_check_catches_a_package_that_ignores_its_mask(
         ({}, {"verify": False, "min_total_cosine": 0.9}, "--min-total-cosine has no effect"),
         ({}, {"min_cosine": 2}, "between -1 and 1"),
         ({}, {"seq_len": 21}, "between 2 and 20"),
+        ({}, {"seq_len": [8, 21]}, "between 2 and 20"),
+        ({}, {"seq_len": "8,,16"}, "as in 32,64,128"),
+        ({}, {"seq_len": range(2, 200)}, "Core ML takes 128"),
+        ({}, {"max_kl": 0.1, "min_cosine": 0.9}, "--max-kl applies to no output"),
     ],
 )
 def test_refusals(tmp_path, out, changes, options, words):
@@ -244,15 +251,13 @@ def test_tensors_under_other_names_are_refused(tmp_path, out, change, words):
 def test_a_shift_of_all_logits_fails_where_no_softmax_follows(
     tmp_path, out, monkeypatch, problem, check
 ):
-    from coreml_w8a8.encoders import program
+    from coreml_w8a8.encoders import layers
 
     checkpoint(tmp_path / "model", task="classify", problem_type=problem)
     convert(tmp_path / "model", out)
     assert open_package(out).metadata["corefit.problem_type"] == problem
-    half = program._half
-    monkeypatch.setattr(
-        program, "_half", lambda t, name: half(t + (name == "classifier_bias"), name)
-    )
+    half = layers.half
+    monkeypatch.setattr(layers, "half", lambda t, name: half(t + (name == "classifier_bias"), name))
     with pytest.raises(CheckFailed, match=f"failed: {check}"):
         convert(tmp_path / "model", out, force=True)
 
@@ -266,8 +271,8 @@ def test_a_weight_file_of_any_name_gives_the_same_package(tmp_path, out):
 
 def test_unknown_pooling_is_refused(tmp_path, out):
     checkpoint(tmp_path / "model")
-    sentence_transformer(tmp_path / "model", {"pooling_mode_lasttoken": True})
-    with pytest.raises(ToolError, match="lasttoken"):
+    sentence_transformer(tmp_path / "model", {"pooling_mode": "median"})
+    with pytest.raises(ToolError, match="median"):
         convert(tmp_path / "model", out)
 
 

@@ -241,6 +241,7 @@ def _build(
     device: str,
 ) -> tuple[dict[str, Any], list[Check]]:
     from coreml_run import int8_share
+    from coreml_w8a8.commands.checking import check_lengths
     from coreml_w8a8.commands.stages import Builder
     from coreml_w8a8.measuring.outputs import find_outputs, require_limits_apply
     from coreml_w8a8.report.results import describe_search
@@ -253,6 +254,9 @@ def _build(
     builder = Builder(plan, targets, path, calibration, device)
     tuned = builder.build()
     fidelity = None if held_out is None else builder.judge(original, held_out)
+    lengths, more = (
+        check_lengths(plan, targets, original, path, held_out, device) if held_out else ({}, [])
+    )
     assert original.path is not None
     results = {
         "int8_share": int8_share(path, plan.source.flow.function.name),
@@ -263,12 +267,12 @@ def _build(
         },
         "unchecked_functions": [flow.function.name for flow, _ in plan.others],
         "minimum_os": f"iOS{plan.source.flow.function.opset}",
-        **({"fidelity": fidelity.results()} if fidelity else {}),
+        **({"fidelity": fidelity.results() | lengths} if fidelity else {}),
         **describe_search(plan, tuned),
         "calibration": None if calibration is None else calibration.describe(),
         "evaluation": None if held_out is None else held_out.describe(),
     }
-    return results, fidelity.checks() if fidelity else []
+    return results, fidelity.checks() + more if fidelity else []
 
 
 def _size(folder: Path) -> int:

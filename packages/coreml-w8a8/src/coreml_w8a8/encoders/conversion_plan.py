@@ -2,111 +2,119 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from coreml_w8a8.encoders.families import ACTIVATIONS, Family, family_of
+from coreml_run.mlpackage.metadata import ANSWER_OUTPUTS
+from coreml_w8a8.encoders.config_rules import require_supported
+from coreml_w8a8.encoders.families import DECODERS, FAMILIES, Family
 from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint
 from manifest_common.model import facts
 from manifest_common.model.pooling import Pooling, read_pooling
 from manifest_common.model.source import ModelSource
-from manifest_common.model.text_settings import TextSettings, default_length, read_text_settings
+from manifest_common.model.text_settings import (
+    TextSettings,
+    default_length,
+    read_prompts,
+    read_text_settings,
+)
 from manifest_common.terminal import console
 
-Task = Literal["classify", "classify-tokens", "embed"]
+Task = Literal["answer", "classify", "classify-tokens", "embed"]
 
 # Every call pays for the whole length, and attention for its square.
 LONGEST_DEFAULT = 2048
+_MOST_LENGTHS = 128  # Core ML's limit on enumerated shapes
 _TASKS: dict[str, Task] = {
+    "ForQuestionAnswering": "answer",
     "ForSequenceClassification": "classify",
     "ForTokenClassification": "classify-tokens",
 }
-_UNSUPPORTED = ("is_decoder", "add_cross_attention", "pruned_heads", "quantization_config")
-_POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens")
 # Old buffers, and what pretraining leaves behind.
 _SPARE = re.compile(
     r"(\w+\.)?(embeddings\.(position|token_type)_ids|pooler\.dense\.\w+)"
-    r"|(cls\.(predictions|seq_relationship)|lm_head|vocab_(transform|layer_norm|projector))\..+"
+    r"|(cls\.(predictions|seq_relationship)|lm_head)\..+"
 )
-_BODY = re.compile(r"(\w+\.)?(embeddings|encoder|transformer)\..+")
+_BODY = re.compile(r"(\w+\.)?(embeddings|encoder|transformer|layers|final_norm)\..+")
 
 
 @dataclass(frozen=True)
 class EncoderPlan:
     checkpoint: Checkpoint
-    family: Family
+    family: Family | None
+    """None for an embedder with a language model's network."""
     task: Task
     drops_heads: bool
     """The user asked for the encoder alone."""
-    seq_len: int
-    activation: str
+    lengths: tuple[int, ...]
+    """In rising order."""
     token_types: int
     pooling: Pooling
     text: TextSettings
+    prompts: dict[str, str]
 
     @property
     def input_names(self) -> tuple[str, ...]:
         return ("input_ids", "attention_mask", "token_type_ids")[: 3 if self.token_types > 1 else 2]
 
     @property
-    def output_name(self) -> str:
-        return "embedding" if self.task == "embed" else "logits"
+    def output_names(self) -> tuple[str, ...]:
+        return {"embed": ("embedding",), "answer": ANSWER_OUTPUTS}.get(self.task, ("logits",))
+
+    @property
+    def minimum_os(self) -> str:
+        """Before iOS 18, only one of a model's inputs may have enumerated shapes."""
+        return "iOS18" if self.lengths[1:] else "iOS17"
 
 
-def plan_encoder(source: ModelSource, asked: Task | None, seq_len: int | None) -> EncoderPlan:
+def parse_lengths(given: int | str | Sequence[int] | None) -> tuple[int, ...]:
+    """`--seq-len`, sorted. Empty if it is not given."""
+    if given is None:
+        return ()
+    items = given.split(",") if isinstance(given, str) else given
+    words = [str(item).strip() for item in (items if isinstance(items, Sequence) else [items])]
+    if not words or not all(re.fullmatch("[0-9]{1,9}", word) for word in words):
+        raise UsageError(f"--seq-len takes a length or several, as in 32,64,128, not {given!r:.60}")
+    if len(lengths := sorted(set(map(int, words)))) > _MOST_LENGTHS:
+        raise UsageError(
+            f"--seq-len has {len(lengths):,} lengths, and Core ML takes {_MOST_LENGTHS}"
+        )
+    return tuple(lengths)
+
+
+def plan_encoder(source: ModelSource, asked: Task | None, lengths: tuple[int, ...]) -> EncoderPlan:
     """Weights are fetched only once the config files are found fit."""
     if asked is not None and asked not in get_args(Task):
         raise UsageError(f"--task must be one of {', '.join(get_args(Task))}")
     config = source.require_config()
-    family = family_of(config.get("model_type"))
-    activation = config.get(family.activation_field, "gelu")
-    default_types = 0 if config["model_type"] in ("distilbert", "mpnet") else 2
-    token_types = config.get("type_vocab_size", default_types) if default_types else 0
-    pad = config.get("pad_token_id", 1)
-    unsupported = {
-        **{
-            field: not 0 <= config[field] < math.inf
-            for field in config
-            if _is_amount(config, field)
-        },
-        "pad_token_id": family.positions_follow_padding
-        and (type(pad) is not int or not 0 <= pad < (facts.vocabulary(config) or math.inf)),
-        "is_causal": config.get("is_causal") is not None and config["is_causal"] is not False,
-        family.activation_field: activation not in tuple(ACTIVATIONS),
-        "position_embedding_type": config.get("position_embedding_type") not in (None, "absolute"),
-        "type_vocab_size": default_types and (token_types or 0) < 1,
-        "auto_map": any(name.startswith("AutoModel") for name in config.get("auto_map") or ()),
-        **{field: config.get(field) for field in _UNSUPPORTED},
-    }
-    for field, found in unsupported.items():
-        if found:
-            raise ToolError(f"{source.name}: {field}={config.get(field)!r:.60} is not supported")
+    if (kind := config.get("model_type")) not in (known := (*FAMILIES, *DECODERS)):
+        raise ToolError(
+            f"model type {kind!r} is not a supported encoder ({', '.join(known)}). "
+            "Export a causal LM with coreml-export-llm; convert anything else with coremltools, "
+            "then quantize that package."
+        )
+    family = FAMILIES[kind]
     text, pooling = read_text_settings(source), read_pooling(source)
-    length = _length(source, config, seq_len)
+    lengths = _lengths(source, {"max_position_embeddings": family.max_positions, **config}, lengths)
+    require_supported(source.name, config, family, lengths[-1])
+    types = 0 if family.token_types is None else config.get("type_vocab_size", family.token_types)
 
     checkpoint = open_checkpoint(source)
     task = _task(checkpoint, asked, pooled=pooling is not None)
+    if task == "answer" and not family.answerer:
+        raise UsageError(f"transformers has no question-answering head for {kind} models")
     if asked != "embed":
         checkpoint.require_no_extra_weights()
     if task == "embed" and pooling is None:
         console.note(f"{source.name} has no pooling config; using the mean of the tokens")
     if task != "embed" or pooling is None:
         pooling = Pooling()
-    if others := [mode for mode in pooling.modes if mode not in _POOLING_MODES]:
-        raise ToolError(
-            f"{source.name}: pooling {others[0]} is not supported ({', '.join(_POOLING_MODES)})"
-        )
+    prompts = read_prompts(source)
     return EncoderPlan(
-        checkpoint, family, task, asked == "embed", length, activation, token_types, pooling, text
+        checkpoint, family, task, asked == "embed", lengths, types, pooling, text, prompts
     )
-
-
-def _is_amount(config: dict[str, Any], field: str) -> bool:
-    named = re.search(r"dropout|_range$|_eps$|_heads$", field)
-    return bool(named) and isinstance(config[field], int | float)
 
 
 def _task(checkpoint: Checkpoint, asked: Task | None, pooled: bool) -> Task:
@@ -117,8 +125,9 @@ def _task(checkpoint: Checkpoint, asked: Task | None, pooled: bool) -> Task:
         raise UsageError(f"{name} is a {architecture}, so its head is for --task {saved}")
     if asked:
         return asked
-    # A classifier that was tuned from an embedder may still have that one's modules beside it.
-    if saved and (not pooled or any(key.startswith("classifier.") for key in checkpoint.tensors)):
+    # A head that was tuned from an embedder may still have that one's modules beside it.
+    has_head = any(key.startswith(("classifier.", "qa_outputs.")) for key in checkpoint.tensors)
+    if saved and (has_head or not pooled):
         if pooled:
             console.note(
                 f"converting the {architecture}; --task embed follows modules.json instead"
@@ -132,19 +141,25 @@ def _task(checkpoint: Checkpoint, asked: Task | None, pooled: bool) -> Task:
     )
 
 
-def _length(source: ModelSource, config: dict[str, Any], asked: int | None) -> int:
-    limit = facts.positions({"max_position_embeddings": 512, **config}) or 0
+def _lengths(
+    source: ModelSource, config: dict[str, Any], asked: tuple[int, ...]
+) -> tuple[int, ...]:
+    limit = facts.positions(config) or 0
     if limit < 2:
         raise ToolError(f"{source.name}: max_position_embeddings leaves no room for two tokens")
-    if asked is not None and not 2 <= asked <= limit:
-        raise UsageError(f"--seq-len must be between 2 and {limit} for {source.name}, not {asked}")
-    length = asked or min(default_length(source), limit)
-    if not asked and length > LONGEST_DEFAULT:
+    for length in asked:
+        if not 2 <= length <= limit:
+            raise UsageError(
+                f"--seq-len must be between 2 and {limit} for {source.name}, not {length}"
+            )
+    if asked:
+        return asked
+    if (length := min(default_length(source), limit)) > LONGEST_DEFAULT:
         raise UsageError(
             f"{source.name} has a max_seq_length of {length:,}, and a package computes all its "
             "positions in every call; give --seq-len with the length that your texts need"
         )
-    return length
+    return (length,)
 
 
 def require_all_used(plan: EncoderPlan, target: Callable[[str], str | None]) -> None:
@@ -154,7 +169,11 @@ def require_all_used(plan: EncoderPlan, target: Callable[[str], str | None]) -> 
     for key in plan.checkpoint.tensors:
         if (loaded := target(key)) and seen.setdefault(loaded, key) != key:
             raise ToolError(f"{name} holds {loaded} twice, as {seen[loaded]} and {key}; remove one")
-        if loaded or _SPARE.fullmatch(key):
+        if (
+            loaded
+            or _SPARE.fullmatch(key)
+            or (plan.family and re.fullmatch(plan.family.spare, key))
+        ):
             continue
         if _BODY.fullmatch(key):
             raise ToolError(

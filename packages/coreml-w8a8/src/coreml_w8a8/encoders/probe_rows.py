@@ -26,7 +26,7 @@ def probe_rows(
         encode = tokenizer.backend.encode
         rows = [Row(e.ids, e.attention_mask, e.type_ids) for e in (encode(*t) for t in _TEXTS)]
     vocabulary = np.setdiff1d(np.arange(size), [pad or 0])
-    for length in (plan.seq_len // 2, plan.seq_len):
+    for length in (plan.lengths[-1] // 2, plan.lengths[-1]):
         types = np.arange(length) * max(plan.token_types, 1) // length
         rows.append(Row(random.choice(vocabulary, length).tolist(), [1] * length, types.tolist()))
     return [row for row in rows if row.input_ids and max(row.input_ids) < size]

@@ -95,7 +95,9 @@ def find_outputs(source: Source, metric: Metric) -> list[Target]:
             continue
         softmax, single = _softmax_behind(flow, tensor), declared.shape[-1:] in ((), (1,))
         # What our own converter made is known; in a foreign model a width may equal the length.
-        over_tokens = source.layout is not None and not task and _is_over_tokens(flow, tensor)
+        over_tokens = task == "answer" or (
+            source.layout is not None and not task and _is_over_tokens(flow, tensor)
+        )
         is_logits = classifies or "logit" in name.lower() or (scores and len(function.outputs) == 1)
         single = single and (declared.size == 1 or len(declared.shape) <= 3)
         if metric != "kl" and (single or problem == "regression"):
@@ -120,12 +122,9 @@ def require_limits_apply(
     targets: Sequence[Target], max_kl: float | None, min_cosine: float | None, advice: str = ""
 ) -> None:
     """A limit that the user set and no output is judged by would be a check that cannot fail."""
-    given = {"kl": max_kl, "cosine": min_cosine}
     used = {target.metric for target in targets}
-    if any(limit is not None for limit in given.values()) and all(given[m] is None for m in used):
-        idle, apt = (
-            ("--max-kl", "--min-cosine") if max_kl is not None else ("--min-cosine", "--max-kl")
-        )
+    if len(used) == 1 and (min_cosine if "kl" in used else max_kl) is not None:
+        idle, apt = ("--min-cosine", "--max-kl") if "kl" in used else ("--max-kl", "--min-cosine")
         raise UsageError(
             f"{idle} applies to no output: {targets[0].name!r} is judged by {targets[0].metric}; "
             f"use {apt}{advice}"

@@ -19,9 +19,19 @@ if TYPE_CHECKING:
 _WEIGHTS_LINE = re.compile(rb"^- Weights: [^\r\n]*", re.MULTILINE)
 
 
+def names_bundle(output: StrPath) -> bool:
+    """Xcode and Core ML tell a package by its suffix, so a bundle must not have one like it."""
+    suffix = Path(output).suffix
+    if suffix != ".mlpackage" and suffix.lower() in (".mlpackage", ".mlmodel", ".mlmodelc", ".zip"):
+        raise UsageError(
+            f"cannot write a {suffix}; end -o in .mlpackage for a package, "
+            "or leave the suffix out for a bundle"
+        )
+    return suffix != ".mlpackage"
+
+
 def require_suffix(output: StrPath, bundle: bool) -> None:
-    """Xcode and Core ML tell a package by its suffix."""
-    if bundle == (Path(output).suffix == ".mlpackage"):
+    if bundle == (Path(output).suffix == ".mlpackage") or bundle != names_bundle(output):
         raise UsageError(
             f"the source is a bundle, so the output is a folder, not {os.fspath(output)}; "
             "name the package inside the bundle to quantize that alone"

@@ -91,15 +91,24 @@ def _tokenizer_limit(source: ModelSource) -> int | None:
     return limit if limit and 1 < limit < _NO_LIMIT else None
 
 
-def _default_prompt(source: ModelSource) -> str:
-    config = source.read_json(MODEL_CONFIG) or {}
-    if (name := config.get("default_prompt_name")) is None:
-        return ""
-    if not isinstance(prompts := config.get("prompts") or {}, dict):
+def read_prompts(source: ModelSource) -> dict[str, str]:
+    """The saved prompts by name, such as `query`. A model that saves only empty ones has none."""
+    prompts = _saved_prompts(source)
+    return prompts if any(prompts.values()) else {}
+
+
+def _saved_prompts(source: ModelSource) -> dict[str, str]:
+    prompts = (source.read_json(MODEL_CONFIG) or {}).get("prompts") or {}
+    if not isinstance(prompts, dict) or not all(isinstance(p or "", str) for p in prompts.values()):
         refuse_setting(source, MODEL_CONFIG, "prompts", prompts)
+    return {name: prompt or "" for name, prompt in prompts.items()}
+
+
+def _default_prompt(source: ModelSource) -> str:
+    if (name := (source.read_json(MODEL_CONFIG) or {}).get("default_prompt_name")) is None:
+        return ""
+    prompts = _saved_prompts(source)
     # The library always has these two, empty unless they are saved.
     if not isinstance(name, str) or name not in (*prompts, "query", "document"):
         refuse_setting(source, MODEL_CONFIG, "default_prompt_name", name)
-    if not isinstance(prompt := prompts.get(name) or "", str):
-        refuse_setting(source, MODEL_CONFIG, "prompts", prompts)
-    return prompt
+    return prompts.get(name, "")

@@ -1,0 +1,90 @@
+"""What a caller must know of an encoder, for `metadata.json` and for the package's own metadata."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from coreml_run.mlpackage import metadata as keys
+from coreml_w8a8.encoders.conversion_plan import EncoderPlan
+from manifest_common import ToolError
+from manifest_common.model.text_settings import MODEL_CONFIG
+
+if TYPE_CHECKING:
+    from ckpt_run.tokenizer.loading import ModelTokenizer
+
+
+def describe(plan: EncoderPlan, config: Any, tokenizer: ModelTokenizer | None) -> dict[str, Any]:
+    """`config` is the model's, as transformers reads it."""
+    pad = config.pad_token_id
+    return {
+        "architecture": config.model_type,
+        "interface": "encoder",
+        "task": plan.task,
+        "weights": "fp16",
+        "minimum_os": plan.minimum_os,
+        "sequence_length": plan.lengths[-1],
+        "sequence_lengths": list(plan.lengths),
+        "input_names": list(plan.input_names),
+        "output_name": plan.output_names[0],
+        "output_names": list(plan.output_names),
+        "vocab_size": config.vocab_size,
+        # Padding is masked, so any id does in place of none.
+        "pad_token_id": pad if type(pad) is int and pad >= 0 else 0,
+        "truncation_side": tokenizer.truncation_side if tokenizer else "right",
+        "special_tokens": tokenizer
+        and {
+            "single": tokenizer.single.specials,
+            "pair": tokenizer.pair.specials,
+            "types": tokenizer.pair.text_types,
+        },
+        "lower_case": plan.text.lower_case,
+        "prompt": plan.text.prompt,
+        "prompts": plan.prompts,
+        "labels": _labels(config) if plan.task.startswith("classify") else None,
+        "problem_type": config.problem_type if plan.task == "classify" else None,
+    }
+
+
+def describe_embedding(plan: EncoderPlan, width: int) -> dict[str, Any]:
+    kinds = [module.kind for module in plan.pooling.modules if module.kind != "Dropout"]
+    named = (plan.checkpoint.source.read_json(MODEL_CONFIG) or {}).get("similarity_fn_name")
+    return {
+        "embedding_width": width,
+        # `truncate_dim` cuts after the norm.
+        "normalized": kinds[-1] == "Normalize" and plan.pooling.width != width,
+        "similarity": str(named or "cosine").removesuffix("_product"),
+    }
+
+
+def package_metadata(
+    described: Mapping[str, Any], fingerprint: str | None, hub_id: str | None
+) -> dict[str, str]:
+    """What the package says of itself, with or without a bundle around it."""
+
+    def encoded(key: str) -> str | None:
+        return json.dumps(described[key]) if described[key] else None
+
+    entries = {
+        keys.INTERFACE: described["interface"],
+        keys.TASK: described["task"],
+        keys.TOKENIZER: fingerprint,
+        keys.VOCAB_SIZE: described["vocab_size"],
+        keys.PAD_ID: described["pad_token_id"],
+        keys.LABELS: encoded("labels"),
+        keys.PROBLEM_TYPE: described["problem_type"],
+        keys.SPECIAL_TOKENS: encoded("special_tokens"),
+        keys.TRUNCATION_SIDE: "left" if described["truncation_side"] == "left" else None,
+        keys.PROMPT: described["prompt"] or None,
+        keys.PROMPTS: encoded("prompts"),
+        keys.LOWER_CASE: encoded("lower_case"),
+        "co.huggingface.exporters.name": hub_id,
+    }
+    return {name: str(value) for name, value in entries.items() if value is not None}
+
+
+def _labels(config: Any) -> list[str]:
+    if sorted(config.id2label) != list(range(config.num_labels)):
+        raise ToolError("id2label in config.json must number the labels from 0, without a gap")
+    return [str(name) for _, name in sorted(config.id2label.items())]

@@ -1,0 +1,52 @@
+"""Find the layers whose values float16 could not hold, and how far to scale them down.
+
+A norm gives the same result for a scaled input, so this changes nothing else.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from ckpt_run.running.loading import StreamedModel
+from coreml_w8a8.encoders.families import Family
+from manifest_common import Row
+
+_PEAK = 2.0**13  # An eighth of float16's range: other texts, and padding, peak higher.
+_LEAST = 2.0**-14
+_TOKENS = 64
+
+
+@torch.no_grad()
+def measure_scales(
+    streamed: StreamedModel,
+    family: Family,
+    layers: Iterable[Any],
+    rows: Sequence[Row],
+    longest: int,
+) -> dict[Any, float]:
+    """For each layer, the power of two at which its residual stream and its branches are held."""
+    peaks: dict[Any, float] = defaultdict(float)
+
+    def note(layer: Any, _: object, inputs: tuple[Any, ...], output: Any) -> None:
+        for value in (*inputs[:1], output[0]):
+            peaks[layer] = max(peaks[layer], float(value.abs().nan_to_num(0, 0).max()))
+
+    with ExitStack() as hooks:
+        for layer in set(layers):
+            for path in ("", family.attention_out, family.mlp_out):
+                hook = layer.get_submodule(path).register_forward_hook(partial(note, layer))
+                hooks.enter_context(hook)
+        for row in rows:
+            ids = row.input_ids[: min(_TOKENS, longest)]
+            streamed.body(input_ids=torch.tensor([ids]))
+    return {
+        layer: max(2.0 ** -math.ceil(math.log2(max(peak / _PEAK, 1))), _LEAST)
+        for layer, peak in peaks.items()
+    }

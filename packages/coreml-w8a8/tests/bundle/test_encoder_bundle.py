@@ -1,0 +1,122 @@
+"""An encoder's bundle: what it holds, what its README tells an app, and `quantize` on it."""
+
+import json
+import re
+
+import pytest
+from tokenizers import Tokenizer, models, normalizers
+from w8a8_encoders import checkpoint, edit, letter_tokenizer, sentence_transformer
+from w8a8_models import write_rows
+
+from coreml_run import open_package, read_bundle
+from coreml_w8a8 import Policy, convert, quantize
+from coreml_w8a8.bundle import swift_tokenizer
+from manifest_common import ToolError
+
+
+def model_in(folder, **options):
+    checkpoint(folder, **options)
+    letter_tokenizer(folder)
+    return folder
+
+
+def swift(bundle):
+    (code,) = re.findall(r"(?ms)^```swift\n(.*?)^```$", (bundle / "README.md").read_text())
+    return code
+
+
+def test_a_bundle_has_all_that_an_app_needs_and_stays_true_when_quantized(command, tmp_path):
+    folder = model_in(tmp_path / "my embedder")
+    sentence_transformer(folder, {}, ("Normalize", None, None))
+    prompts = {"query": 'say "hi"\n```', "document": ""}
+    edit(folder / "config_sentence_transformers.json", prompts=prompts, similarity_fn_name="dot")
+    (folder / "LICENSE").write_text("Terms")
+    half, small = tmp_path / "half", tmp_path / "small"
+    assert command("convert", folder, "--seq-len", "8,16", "-o", half).json["kind"] == "bundle"
+    rows = write_rows(tmp_path / "rows.jsonl", [[2, 5 + i, 9, 40 - i, 3] for i in range(12)])
+    quantize(half, small, rows, Policy(recipe="weights-only"))
+
+    for path, weights in ((half, "fp16"), (small, "int8")):
+        bundle, readme = read_bundle(path), (path / "README.md").read_text()
+        assert bundle.package_path.name == "my-embedder.mlpackage"
+        assert (
+            bundle.metadata.items()
+            >= {
+                "weights": weights,
+                "sequence_lengths": [8, 16],
+                "minimum_os": "iOS18",
+                "prompts": prompts,
+                "embedding_width": 48,
+                "normalized": True,
+                "similarity": "dot",
+            }.items()
+        )
+        assert json.loads(open_package(path).metadata["corefit.prompts"]) == prompts
+        assert Tokenizer.from_file(str(path / "tokenizer/tokenizer.json")).encode("Ab").ids == [
+            2,
+            5,
+            32,
+            3,
+        ]
+        assert (path / "LICENSE").read_text() == "Terms"
+        assert f"- Weights: {weights}\n" in readme and "--seq-len 8,16" in readme
+        assert ("coreml-w8a8 quantize" in readme) == (path == small)
+    code = swift(small)
+    assert "[[2], a, [3]] : [[2], a, [3], b, [3]]" in code and "? 14 : 13" in code
+    assert "[0, 0, 0] : [0, 0, 0, 1, 1]" in code and "[8, 16].first" in code
+    assert '"my-embedder.mlmodelc"' in code and '"BertTokenizer"' in code and "say" not in code
+    assert command("convert", folder, "--no-verify", "--force", "-o", half).code == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"task": "classify"}, "exp($0 - top)"),
+        ({"task": "classify", "problem_type": "multi_label_classification"}, "exp(-$0)"),
+        ({"task": "classify", "id2label": {0: "score"}}, "let scores = logits\n"),
+        ({"task": "classify-tokens", "family": "distilbert"}, "func classifyTokens"),
+        ({"task": "answer"}, '"end_logits"'),
+    ],
+)
+def test_the_swift_fits_the_head_and_the_inputs(tmp_path, options, words):
+    convert(model_in(tmp_path / "model", **options), bundle := tmp_path / "bundle", verify=False)
+    code, function = swift(bundle), open_package(bundle).function()
+    assert words in code
+    assert re.findall(r'"(\w+)": padded', code) == list(function.inputs)
+    assert re.findall(r'values\("(\w+)"\)', code) == list(function.outputs)
+
+
+def test_tokenizer_json_alone_gives_the_models_tokens(tmp_path):
+    convert(folder := model_in(tmp_path / "model"), first := tmp_path / "first", verify=False)
+    stored = json.dumps(json.loads((first / "tokenizer/tokenizer.json").read_text()), indent=1)
+    (folder / "tokenizer.json").write_text(stored)
+    convert(folder, tmp_path / "copied", verify=False)
+    assert (tmp_path / "copied/tokenizer/tokenizer.json").read_text() == stored
+    edit(folder / "tokenizer_config.json", do_lower_case=False, tokenizer_class="BertTokenizer")
+    convert(folder, tmp_path / "cased", verify=False)
+    cased = Tokenizer.from_file(str(tmp_path / "cased/tokenizer/tokenizer.json"))
+    assert cased.encode("A").tokens[1] == "[UNK]"
+
+
+def test_a_tokenizer_that_swift_transformers_cannot_load_is_named(tmp_path):
+    checkpoint(folder := tmp_path / "model")
+    tokenizer = Tokenizer(models.Unigram([("<unk>", 0.0), ("a", -1.0)], unk_id=0))
+    assert "XLMRobertaTokenizer" in swift_tokenizer.loading(json.loads(tokenizer.to_str()))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Nmt()])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    convert(folder, bundle := tmp_path / "bundle", verify=False)
+    assert "lacks its Nmt normalizer" in (bundle / "README.md").read_text()
+    assert "Tokenizers" not in swift(bundle)
+    assert swift_tokenizer.literal('é"\\(x)\n') == r'"\u{e9}\u{22}\u{5c}(x)\u{a}"'
+
+
+def test_refusals_leave_nothing(tmp_path):
+    checkpoint(folder := tmp_path / "model")
+    with pytest.raises(ToolError, match=r"no tokenizer\.json.*\.mlpackage"):
+        convert(folder, tmp_path / "bundle")
+    letter_tokenizer(folder)
+    with pytest.raises(ToolError, match=r"cannot write a \.mlmodelc"):
+        convert(folder, tmp_path / "bundle.mlmodelc")
+    with pytest.raises(ToolError, match="give 5 or more"):
+        convert(folder, tmp_path / "bundle", seq_len=[4, 8])
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
