@@ -31,6 +31,13 @@ TRAITS = {
     | {"local_rope_theta": 10.0, "global_rope_theta": 300.0},
     "nomic_bert": {},
 }
+_DECODER = {"head_dim": 16, "num_key_value_heads": 2, "pad_token_id": 0}
+DECODERS = {
+    "qwen3": _DECODER,
+    "gemma3_text": _DECODER
+    | {"use_bidirectional_attention": True, "sliding_window": 6, "query_pre_attn_scalar": 16}
+    | {"layer_types": ["sliding_attention", "full_attention"]},
+}
 
 
 def checkpoint(folder, family="bert", task="embed", **changes):
@@ -47,7 +54,9 @@ def checkpoint(folder, family="bert", task="embed", **changes):
     if "roberta" in family:
         sizes["type_vocab_size"] = 1
     labels = {"id2label": {0: "no", 1: "peut-être", 2: "yes"}}
-    settings = sizes | ({} if task == "answer" else labels) | TRAITS.get(family, {}) | changes
+    settings = (
+        sizes | ({} if task == "answer" else labels) | (TRAITS | DECODERS).get(family, {}) | changes
+    )
     config = transformers.AutoConfig.for_model(settings.pop("type", family), **settings)
     torch.manual_seed(0)
     model = getattr(transformers, CLASSES[task]).from_config(config).eval()

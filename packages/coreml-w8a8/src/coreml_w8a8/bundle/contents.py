@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from ckpt_run.tokenizer.bundling import tokenizer_files
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_w8a8.bundle.usage import usage
 from manifest_common.disk.files import write_json
-from manifest_common.model.layout import CONFIG, TOKENIZER_FILES
-from manifest_common.model.shards import copy_files
 from manifest_common.publishing.card import Step, write_card
 
 _TOKENIZER_DIR = "tokenizer"
@@ -50,12 +48,13 @@ def write_bundle(
 
 def _write_tokenizer(tokenizer: ModelTokenizer, folder: Path) -> None:
     """An app reads `tokenizer.json` alone, so that is rewritten if other files overrule it."""
-    copy_files(tokenizer.source, tokenizer.source.side_files((*TOKENIZER_FILES, CONFIG)), folder)
-    file, whole = folder / "tokenizer.json", tokenizer.backend.to_str()
-    with suppress(Exception):  # tokenizers raises the base class, also for a missing file
-        copied = Tokenizer.from_file(str(file))
-        copied.no_padding()
-        copied.no_truncation()
-        if copied.to_str() == whole:
-            return
-    file.write_bytes(whole.encode())
+    files, whole = tokenizer_files(tokenizer), tokenizer.backend.to_str()
+    del files["token_decoder.json"]  # an encoder gives no tokens
+    stored = Tokenizer.from_buffer(files["tokenizer.json"])
+    stored.no_padding()
+    stored.no_truncation()
+    if stored.to_str() != whole:
+        files["tokenizer.json"] = whole.encode()
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)

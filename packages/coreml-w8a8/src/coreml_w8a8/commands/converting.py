@@ -75,7 +75,7 @@ def convert(
     )
     with Output(output, kind, force=force, inputs=protected, folder=replaceable) as out:
         from coreml_run import import_coremltools
-        from coreml_run.mlpackage.saving import save_program
+        from coreml_run.mlpackage.saving import save_spec
 
         import_coremltools()
         from ckpt_run.measuring.reference import Reference
@@ -104,13 +104,14 @@ def convert(
         about, name = description.describe(plan, config, tokenizer), model_id(described)
         package = out.staging / f"{bundle_name(name)}.mlpackage" if bundled else out.staging
         probes = probe_rows(tokenizer, plan, config.vocab_size, config.pad_token_id)
-        program = build_program(plan, reference.streamed, probes)
+        spec, weights = build_program(plan, reference.streamed, probes)
         if plan.task == "embed":
-            width = program.functions["main"].outputs[0].shape[-1]
-            about |= description.describe_embedding(plan, int(width))
+            width = spec.description.output[0].type.multiArrayType.shape[-1]
+            about |= description.describe_embedding(plan, width)
         metadata = description.package_metadata(about, fingerprint, described.origin().hub_id)
-        save_program(program, package, metadata)
-        del program
+        spec.description.metadata.userDefined.update(metadata)
+        save_spec(spec, package, weights)
+        del spec, weights
 
         results = _results(plan, about) | {"total": Total.unmeasured("--no-verify was given")}
         checks: list[Check] = []

@@ -11,6 +11,7 @@ from coreml_run.mlpackage.metadata import ANSWER_OUTPUTS
 from coreml_w8a8.encoders.config_rules import require_supported
 from coreml_w8a8.encoders.families import DECODERS, FAMILIES, Family
 from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint
+from manifest_common.errors import require_extra
 from manifest_common.model import facts
 from manifest_common.model.pooling import Pooling, read_pooling
 from manifest_common.model.source import ModelSource
@@ -95,15 +96,20 @@ def plan_encoder(source: ModelSource, asked: Task | None, lengths: tuple[int, ..
             "Export a causal LM with coreml-export-llm; convert anything else with coremltools, "
             "then quantize that package."
         )
-    family = FAMILIES[kind]
+    family, types = FAMILIES.get(kind), 0
     text, pooling = read_text_settings(source), read_pooling(source)
-    lengths = _lengths(source, {"max_position_embeddings": family.max_positions, **config}, lengths)
-    require_supported(source.name, config, family, lengths[-1])
-    types = 0 if family.token_types is None else config.get("type_vocab_size", family.token_types)
+    if family is None:
+        _require_embedder(source, config, asked, pooling)
+    usual = {"max_position_embeddings": family.max_positions if family else LONGEST_DEFAULT}
+    lengths = _lengths(source, usual | config, lengths)
+    if family:
+        require_supported(source.name, config, family, lengths[-1])
+    if family and family.token_types is not None:
+        types = config.get("type_vocab_size", family.token_types)
 
     checkpoint = open_checkpoint(source)
-    task = _task(checkpoint, asked, pooled=pooling is not None)
-    if task == "answer" and not family.answerer:
+    task = _task(checkpoint, asked, pooled=pooling is not None) if family else "embed"
+    if family and task == "answer" and not family.answerer:
         raise UsageError(f"transformers has no question-answering head for {kind} models")
     if asked != "embed":
         checkpoint.require_no_extra_weights()
@@ -115,6 +121,22 @@ def plan_encoder(source: ModelSource, asked: Task | None, lengths: tuple[int, ..
     return EncoderPlan(
         checkpoint, family, task, asked == "embed", lengths, types, pooling, text, prompts
     )
+
+
+def _require_embedder(
+    source: ModelSource, config: dict[str, Any], asked: Task | None, pooling: Pooling | None
+) -> None:
+    """No pooling is a safe guess for a decoder: some take the last token, and some the mean."""
+    if pooling is None or asked not in (None, "embed"):
+        raise ToolError(
+            f"a {config['model_type']} model is converted only as an embedder, which takes a "
+            "modules.json with its pooling. Save it with sentence-transformers, or export a "
+            "causal LM with coreml-export-llm"
+        )
+    require_extra("coreml-w8a8", "convert", f"converting {source.name}", "coreml_export_llm")
+    from coreml_export_llm import DecoderBody
+
+    DecoderBody.check(config)
 
 
 def _task(checkpoint: Checkpoint, asked: Task | None, pooled: bool) -> Task:

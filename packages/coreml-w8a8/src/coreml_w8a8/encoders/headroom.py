@@ -20,7 +20,7 @@ from manifest_common import Row
 
 _PEAK = 2.0**13  # An eighth of float16's range: other texts, and padding, peak higher.
 _LEAST = 2.0**-14
-_TOKENS = 64
+PROBED_TOKENS = 64
 
 
 @torch.no_grad()
@@ -44,7 +44,7 @@ def measure_scales(
                 hook = layer.get_submodule(path).register_forward_hook(partial(note, layer))
                 hooks.enter_context(hook)
         for row in rows:
-            ids = row.input_ids[: min(_TOKENS, longest)]
+            ids = row.input_ids[: min(PROBED_TOKENS, longest)]
             streamed.body(input_ids=torch.tensor([ids]))
     return {
         layer: max(2.0 ** -math.ceil(math.log2(max(peak / _PEAK, 1))), _LEAST)
