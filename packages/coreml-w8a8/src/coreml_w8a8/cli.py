@@ -8,7 +8,7 @@ import typer
 
 from ckpt_run.flags import Device, Force, Json, MaxTotalKl, MinTotalCosine, Model, Revision, bar
 from coreml_w8a8.encoders.conversion_plan import Task, parse_lengths
-from coreml_w8a8.policy import Activations, Embeddings, Metric, Policy, Recipe
+from coreml_w8a8.policy import Activations, Embeddings, Metric, Policy, Recipe, Use
 from manifest_common import UsageError
 from manifest_common.disk.sizes import format_size, parse_size
 from manifest_common.terminal import command, console
@@ -143,6 +143,12 @@ def quantize(
         Embeddings,
         typer.Option(help="One uint8 grid per table, one int8 grid per row, or by measured error."),
     ] = Policy.embeddings,
+    rotation: Annotated[
+        Use, typer.Option(help="auto rotates a spiky input in float16 so that it can stay 8-bit.")
+    ] = Policy.rotation,
+    output_pairs: Annotated[
+        Use, typer.Option(help="auto also quantizes layers' outputs, as far as the limit allows.")
+    ] = Policy.output_pairs,
     skip: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Leave matching ops in float16. Repeatable."),
@@ -191,6 +197,8 @@ def quantize(
         min_int8_share=min_int8_share,
         max_bytes=None if max_bytes is None else parse_size(max_bytes),
         seed=seed,
+        output_pairs=output_pairs,
+        rotation=rotation,
     )
     if dry_run:
         plan = quantizing.preview(package, policy, function=function)
@@ -212,11 +220,13 @@ def quantize(
         verify=not no_verify,
         force=force,
     )
+    from coreml_w8a8.report.results import summarize_pairs
+
     results = manifest.results
-    size, inputs = results["size"], f"{results['int8_inputs']} of {len(results['inputs'])}"
+    size = results["size"]
     summary = {
         "size": f"{size['package_bytes'] / size['source_package_bytes']:.1%} of the source package",
-        "int8 share": f"{results['int8_share']:.1%} ({inputs} inputs)",
+        **summarize_pairs(results),
     }
     if "top1" in results.get("fidelity", {}):
         summary["top-1 agreement"] = f"{results['fidelity']['top1']:.1%}"

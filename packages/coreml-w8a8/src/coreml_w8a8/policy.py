@@ -16,6 +16,7 @@ Recipe = Literal["smooth", "minmax", "coremltools", "weights-only"]
 Activations = Literal["uint8", "int8"]
 Embeddings = Literal["auto", "per-tensor", "per-row"]
 Metric = Literal["auto", "kl", "cosine"]
+Use = Literal["auto", "none"]
 
 DEFAULT_MAX_KL = 0.02
 DEFAULT_MIN_COSINE = 0.997
@@ -35,6 +36,8 @@ class Policy:
     min_int8_share: float = 0.5
     max_bytes: int | None = None
     seed: int = 0
+    output_pairs: Use = "auto"
+    rotation: Use = "auto"
 
     def __post_init__(self) -> None:
         choices = {
@@ -42,10 +45,13 @@ class Policy:
             "activations": Activations,
             "embeddings": Embeddings,
             "metric": Metric,
+            "output_pairs": Use,
+            "rotation": Use,
         }
         for field, kind in choices.items():
             if getattr(self, field) not in get_args(kind):
-                raise UsageError(f"--{field} must be one of {', '.join(get_args(kind))}")
+                flag = field.replace("_", "-")
+                raise UsageError(f"--{flag} must be one of {', '.join(get_args(kind))}")
         if isinstance(self.skip, str):
             raise UsageError("skip takes a sequence of patterns, not one string")
         if not 0 <= self.kl_limit < math.inf:

@@ -129,7 +129,7 @@ def test_smoothing_alone_changes_nothing(request, out, model, folded, multiplied
     actual = target.vectors(result[target.tensor], step.real)
     assert cosine(runner.outputs(sample)[0], actual).mean() > 0.98
     muls = len(models.ops_of(out, "mul")) - sum(op.type == "mul" for op in flow.ops)
-    assert muls == sum(not choice.fold for choice in forced)
+    assert muls == sum((not choice.fold) + len(choice.outputs) for choice in forced)
 
 
 @pytest.mark.parametrize("model", ["encoder", "bundle"])
@@ -175,7 +175,8 @@ def test_the_most_harmful_input_goes_back_to_float16_until_the_limit_holds(tmp_p
     assert results["int8_share"] == 0.75 and results["fidelity"]["cosine"] > 0.999
     with pytest.raises(CheckFailed) as failure:
         quantize(source, tmp_path / "b.mlpackage", data, Policy(min_int8_share=0.8))
-    assert failure.value.manifest.results["int8_share"] == 1
+    results = failure.value.manifest.results
+    assert results["int8_inputs"] == 4 and results["int8_share"] >= 0.8
 
 
 def test_trials_use_ranges_that_have_not_seen_their_samples(tmp_path):

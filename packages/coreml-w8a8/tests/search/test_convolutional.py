@@ -19,6 +19,7 @@ from coreml_w8a8.planning.placement import is_convolutional
 from coreml_w8a8.planning.run_plan import make_plan
 from coreml_w8a8.planning.source import open_source
 from coreml_w8a8.search import recipes
+from coreml_w8a8.search.remedies import Selection
 from coreml_w8a8.search.rounding import Moments, is_small, pack_compensated
 
 SHAPE = (1, 3, 12, 12)
@@ -82,7 +83,7 @@ def test_a_float16_input_keeps_the_factors_that_help_its_weights(lopsided, out, 
     others, inputs = [c for c in choices if c is not second], {"x": np.load(data)["x"][0]}
     errors = []
     for dropped in (second, replace(second, keeps_factors=False)):
-        Builder(plan, [], out, None, "cpu")._write(others, [dropped], correct_biases)
+        Builder(plan, [], out, None, "cpu")._write(Selection(others, [dropped]), correct_biases)
         assert ("second", "x") not in models.quantized_edges(out)
         errors.append(np.abs(models.predict(out, inputs) - models.predict(source, inputs)).mean())
     assert errors[0] < errors[1] / 5
@@ -107,7 +108,7 @@ def test_rounding_errors_cancel_on_inputs_that_move_together(tmp_path, out, kern
 
     errors = []
     for dropped in (choices[0], replace(choices[0], moments=None)):
-        Builder(plan, [], out, None, "cpu")._write([], [dropped], False)
+        Builder(plan, [], out, None, "cpu")._write(Selection([], [dropped]), False)
         errors.append((first(out) - first(source)).square().mean())
     assert errors[0] < errors[1] / 4
 

@@ -1,39 +1,61 @@
 import pytest
 
+from coreml_w8a8.planning.placement import Site
+from coreml_w8a8.search.remedies import rank_remedies, select, total_harm
 from coreml_w8a8.search.smoothing import Choice
-from coreml_w8a8.search.tuning import drop_order, tune, with_margin
+from coreml_w8a8.search.tuning import AIM, tune, with_margin
 
-CHOICES = [Choice(site, None, None, harm=0.8**site) for site in range(40)]
+
+def choice(layer, harm, **more):
+    return Choice(Site(str(layer), (layer,), (layer,), 1, False), None, None, harm=harm, **more)
+
+
+def rotatable(layer, harm, rotated_harm, overhead=0.1, **more):
+    plain = choice(layer, harm)
+    rotated = Choice(plain.site, None, None, harm=rotated_harm, rotation=64, overhead=overhead)
+    return Choice(plain.site, None, None, harm=harm, rotated=rotated, **more)
+
+
+CHOICES = [choice(layer, 0.8**layer) for layer in range(40)]
 SHARES = dict.fromkeys(range(40), 1 / 40)
 
 
-def run(strain_of, floor=0.5):
-    def measure(kept, correct_biases):
-        return strain_of(sum(choice.harm for choice in kept)) * (1.1 if correct_biases else 1)
+def run(strain_of, floor=0.5, allowed=1):
+    def measure(remedies, correct_biases):
+        harm = sum(map(total_harm, select(CHOICES, remedies).choices))
+        return strain_of(harm) * (1.1 if correct_biases else 1)
 
-    return tune(CHOICES, drop_order(CHOICES, SHARES, floor), measure)
+    tuned = tune(CHOICES, rank_remedies(CHOICES, SHARES, floor), allowed, measure)
+    assert not tuned.correct_biases
+    return tuned.selection.dropped
 
 
-@pytest.mark.parametrize(("base", "slope"), [(0, 0.1), (0, 1), (0.3, 1), (0.6, 3), (0.1, 8)])
-def test_it_stops_near_the_fewest_inputs_that_suffice(base, slope):
-    tuned = run(lambda harm: base + slope * harm)
+@pytest.mark.parametrize("allowed", [0.2, 1, 100], ids=["too high", "right", "too low"])
+@pytest.mark.parametrize(("base", "slope"), [(0, 0.1), (0, 1), (0.3, 1), (0.4, 3), (0.1, 8)])
+def test_it_stops_near_the_fewest_inputs_that_leave_room_whatever_the_estimates(
+    base, slope, allowed
+):
+    dropped = run(lambda harm: base + slope * harm, allowed=allowed)
     strains = [base + slope * sum(c.harm for c in CHOICES[count:]) for count in range(21)]
-    fewest = next(count for count, strain in enumerate(strains) if strain <= 1)
-    assert fewest <= len(tuned.dropped) <= fewest + 1
-    assert tuned.dropped == CHOICES[: len(tuned.dropped)] and not tuned.correct_biases
+    fewest = next(count for count, strain in enumerate(strains) if strain <= AIM)
+    assert fewest <= len(dropped) <= fewest + 1 and dropped == CHOICES[: len(dropped)]
+
+
+def test_a_trial_just_inside_the_limit_is_not_enough():
+    assert run(lambda harm: 0.98 * harm / 5, allowed=100)
 
 
 def test_it_stops_at_the_least_share():
-    assert len(run(lambda harm: 2 + 100 * harm, floor=0.9).dropped) == 4
+    assert len(run(lambda harm: 2 + 100 * harm, floor=0.9)) == 4
 
 
-def test_share_is_not_given_up_for_nothing():
-    assert run(lambda harm: 1.1 + harm / 1000).dropped == []
+@pytest.mark.parametrize("base", [0.9, 1.1])
+def test_share_is_not_given_up_for_nothing(base):
+    assert run(lambda harm: base + harm / 1000) == []
 
 
 def test_a_broken_first_candidate_does_not_stop_the_search():
-    tuned = run(lambda harm: float("inf") if harm > 4.5 else 0.5)
-    assert 1 <= len(tuned.dropped) <= 10
+    assert 1 <= len(run(lambda harm: float("inf") if harm > 4.5 else 0.5, allowed=100)) <= 10
 
 
 def test_the_margin_grows_with_the_spread_of_the_samples():
@@ -43,4 +65,20 @@ def test_the_margin_grows_with_the_spread_of_the_samples():
 
 
 def test_an_input_that_costs_no_share_can_always_go():
-    assert drop_order(CHOICES[:2], {0: 1.0, 1: 0.0}, floor=1) == [CHOICES[1]]
+    (remedy,) = rank_remedies(CHOICES[:2], {0: 1.0, 1: 0.0}, floor=1)
+    assert (remedy.kind, remedy.site) == ("drop", CHOICES[1].site)
+
+
+def test_cheap_remedies_come_before_float16():
+    site = rotatable(0, 1.0, 0.1, outputs={0: choice(0, 0.5)})
+    remedies = rank_remedies([site], {0: 1.0}, floor=0)
+    assert [remedy.kind for remedy in remedies] == ["rotate", "unpair", "drop"]
+    assert [remedy.gain for remedy in remedies] == pytest.approx([0.9, 0.5, 0.1])
+    assert select([site], remedies[:1]).choices[0].outputs == site.outputs
+    assert select([site], remedies).dropped == [site]
+
+
+def test_rotations_count_against_the_least_share():
+    sites = [rotatable(layer, 1.0, 0.0, overhead=0.2) for layer in range(4)]
+    remedies = rank_remedies(sites, dict.fromkeys(range(4), 0.25), floor=0.9)
+    assert [remedy.kind for remedy in remedies] == ["rotate"] * 2  # 1 / 1.15 would be too little

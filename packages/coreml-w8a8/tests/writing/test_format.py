@@ -145,8 +145,8 @@ def test_conv_blocks_get_those_pairs_by_default(convnet, pixels, out):
     assert {"stem_relu", "pool", "squeeze_relu", "grouped_relu", "expand", "join_relu"} <= before
 
 
-def test_a_transformer_gets_pairs_on_linear_inputs_alone(encoder, rows, out):
-    manifest = quantize(encoder, out, rows)
+def test_a_transformer_can_get_pairs_on_linear_inputs_alone(encoder, rows, out):
+    manifest = quantize(encoder, out, rows, Policy(output_pairs="none"))
     names = ("project", "query", "key", "value", "out", "up", "down")
     assert quantized_edges(out) == {(name, "x") for name in names}
     assert len(ops_of(out, "quantize")) == 5  # The three projections share one.
@@ -164,8 +164,10 @@ def test_a_transformer_written_with_convs_keeps_its_residual_stream(tmp_path, ou
         return x
 
     source = models.save(tmp_path / "in.mlpackage", build, {"x": models.floats(1, 3, 4, 4)})
-    quantize(source, out, models.write_arrays(tmp_path / "x.npz", (1, 3, 4, 4)))
-    assert quantized_edges(out) == {("patches", "x"), ("first", "x"), ("second", "x")}
+    data = models.write_arrays(tmp_path / "x.npz", (1, 3, 4, 4))
+    quantize(source, out, data, Policy(min_cosine=0.9))
+    readers = ("patches", "first", "first_restored", "second")
+    assert quantized_edges(out) == {(name, "x") for name in readers}
 
 
 def test_integer_adds_and_infinite_masks_do_not_stop_apples_placement(
@@ -305,7 +307,7 @@ def test_skipped_ops_keep_their_weights_and_inputs(encoder, rows, out):
     before, after = (open_package(path).function().constants for path in (encoder, out))
     for name in ("key_weight", "up_weight", "table"):
         np.testing.assert_array_equal(before[name].array(), after[name].array())
-    assert {name for name, _ in quantized_edges(out)} == {
+    assert {name.removesuffix("_restored") for name, _ in quantized_edges(out)} == {
         "project",
         "query",
         "value",

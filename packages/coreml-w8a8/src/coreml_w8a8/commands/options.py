@@ -32,6 +32,7 @@ def require_effect(policy: Policy, calib: object, evaluation: object, verify: bo
         refuse_idle({"--eval": evaluation}, "--no-verify")
     if policy.recipe == "smooth":  # its search has a use for all the others
         return
+    refuse_idle(flags("rotation", "output_pairs"), recipe)
     if not verify:
         refuse_idle(judging | flags("seed"), f"{recipe} and --no-verify")
     if evaluation is not None:

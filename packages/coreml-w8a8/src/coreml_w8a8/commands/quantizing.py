@@ -244,7 +244,7 @@ def _build(
     from coreml_w8a8.commands.checking import check_lengths
     from coreml_w8a8.commands.stages import Builder
     from coreml_w8a8.measuring.outputs import find_outputs, require_limits_apply
-    from coreml_w8a8.report.results import describe_search
+    from coreml_w8a8.report.results import describe_search, paired_share
 
     measured = held_out is not None or plan.policy.recipe == "smooth"
     targets = find_outputs(plan.source, plan.policy.metric) if measured else []
@@ -260,6 +260,7 @@ def _build(
     assert original.path is not None
     results = {
         "int8_share": int8_share(path, plan.source.flow.function.name),
+        "paired_share": paired_share(path, plan.source.flow.function.name),
         "size": {
             "max_bytes": plan.policy.max_bytes,
             "package_bytes": _size(path),

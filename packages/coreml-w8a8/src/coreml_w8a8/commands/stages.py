@@ -17,7 +17,8 @@ from coreml_w8a8.measuring.execution import Runner
 from coreml_w8a8.measuring.fidelity import Fidelity
 from coreml_w8a8.measuring.outputs import Target, with_spreads
 from coreml_w8a8.planning.run_plan import Plan
-from coreml_w8a8.search.recipes import plain_choices, searched_choices, shuffled
+from coreml_w8a8.search.recipes import allowed_loss, plain_choices, searched_choices, shuffled
+from coreml_w8a8.search.remedies import Remedy, Selection, rank_remedies, select
 from coreml_w8a8.search.smoothing import (
     Choice,
     follow_folds,
@@ -25,7 +26,7 @@ from coreml_w8a8.search.smoothing import (
     layer_moments,
     still_smoothed,
 )
-from coreml_w8a8.search.tuning import Tuned, drop_order, tune, with_margin
+from coreml_w8a8.search.tuning import Tuned, tune, with_margin
 from coreml_w8a8.writing.rewriting import Edits, write_package
 from manifest_common.terminal import console
 
@@ -49,13 +50,16 @@ class Builder:
         """Leave the finished package at `path`."""
         plan, samples = self.plan, self.calibration
         if samples is None or not plan.sites:
-            tuned = Tuned([], [])
+            tuned = Tuned(Selection())
         elif plan.policy.recipe == "smooth":
             tuned = self._search(samples)
         else:
-            tuned = Tuned(plain_choices(plan, self._runner(plan.source.package), samples), [])
-        self._write(tuned.choices, tuned.dropped, tuned.correct_biases)
-        return replace(tuned, choices=follow_folds(tuned.choices, tuned.dropped))
+            tuned = Tuned(
+                Selection(plain_choices(plan, self._runner(plan.source.package), samples))
+            )
+        self._write(tuned.selection, tuned.correct_biases)
+        choices, dropped = tuned.selection.choices, tuned.selection.dropped
+        return replace(tuned, selection=Selection(follow_folds(choices, dropped), dropped))
 
     def judge(self, original: Package, samples: Part) -> Fidelity:
         """Compare the saved package with the one that the user gave."""
@@ -79,13 +83,8 @@ class Builder:
         choices, stand_ins = searched_choices(plan, runner, samples, samples.data.part(references))
         del runner
 
-        def measure(kept: list[Choice], correct_biases: bool) -> float:
-            sites = {choice.site for choice in kept}
-            self._write(
-                [choice for choice in stand_ins if choice.site in sites],
-                [choice for choice in stand_ins if choice.site not in sites],
-                correct_biases,
-            )
+        def measure(remedies: Sequence[Remedy], correct_biases: bool) -> float:
+            self._write(select(stand_ins, remedies), correct_biases)
             candidate, strains, sizes = self._runner(open_package(self.path)), [], []
             for sample, expected in console.track(references.values(), "Trying a candidate"):
                 fidelity = self._fidelity(targets)
@@ -94,7 +93,9 @@ class Builder:
                 sizes.append(len(expected[0]))
             return with_margin(strains, sizes)
 
-        return tune(choices, drop_order(choices, plan.shares, plan.policy.min_int8_share), measure)
+        remedies = rank_remedies(choices, plan.shares, plan.policy.min_int8_share)
+        allowed = allowed_loss(targets, plan.policy.kl_limit, plan.policy.cosine_limit)
+        return tune(choices, remedies, allowed, measure)
 
     def _references(self, runner: Runner, samples: Part) -> dict[int, tuple[Sample, list[Tensor]]]:
         """The samples for trials by index, at most a quarter of all, with the source's outputs."""
@@ -117,10 +118,8 @@ class Builder:
     def _fidelity(self, targets: list[Target]) -> Fidelity:
         return Fidelity(targets, self.plan.policy.kl_limit, self.plan.policy.cosine_limit)
 
-    def _write(
-        self, choices: Sequence[Choice], dropped: Sequence[Choice], correct_biases: bool
-    ) -> None:
-        plan = self.plan
+    def _write(self, selection: Selection, correct_biases: bool) -> None:
+        plan, choices, dropped = self.plan, selection.choices, selection.dropped
         means = layer_means(choices, dropped) if correct_biases else {}
         refitted, smoothed = follow_folds(choices, dropped), still_smoothed(dropped)
         moments = layer_moments([*choices, *dropped])

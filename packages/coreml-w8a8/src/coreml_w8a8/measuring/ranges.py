@@ -13,6 +13,7 @@ from coreml_w8a8.measuring.calibration import Sample, Step
 from coreml_w8a8.measuring.execution import Runner
 from coreml_w8a8.measuring.outputs import real_rows
 from coreml_w8a8.planning.dataflow import Array
+from coreml_w8a8.planning.grids import LARGEST
 from coreml_w8a8.planning.placement import Site
 
 
@@ -59,11 +60,11 @@ def measure_ranges(
         rows = positions(value, site.axis, pending[0].real)
         if types[name].shape[site.axis] is None:
             rows = rows.reshape(-1, 1)
-        if not site.layers:
-            # Apple's placement reaches masks. Their -infinity is no fault of the model.
-            rows = rows.clamp_min(torch.finfo(torch.float16).min)
         if rows.numel():
             found = Range(rows.amin(0), rows.amax(0))
+            if not site.layers:
+                # Apple's placement reaches masks. Their -infinity is no fault of the model.
+                found = Range(found.low.clamp_min(-LARGEST), found.high.clamp_min(-LARGEST))
             ranges[site] = ranges[site] | found if site in ranges else found
 
     for sample in samples:

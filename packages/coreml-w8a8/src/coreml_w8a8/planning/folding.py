@@ -84,15 +84,19 @@ def find_fold(
                 return ()
             return _with_offset(flow, Fold(op, "gamma"), "beta")
         if op.type in LAYERS:
-            weight = weights.get(str(op.input("weight")))
-            if weight is None or not weight.private:
-                return ()
-            rank = len(weight.constant.type.shape)
-            if trailing == rank - 2:
-                return _with_offset(flow, Fold(op, "weight", rank - 1), "bias")
+            folds = output_fold(flow, op, weights)
+            return folds if folds and trailing == folds[0].trailing - 1 else ()
         return ()
 
     return search(site.tensor, list(site.readers), shape[site.axis])
+
+
+def output_fold(flow: Dataflow, layer: Op, weights: Mapping[str, Weight]) -> tuple[Fold, ...]:
+    """The layer's own constants that scale its output channels; empty if they are not its own."""
+    weight = weights.get(str(layer.input("weight")))
+    if weight is None or not weight.private:
+        return ()
+    return _with_offset(flow, Fold(layer, "weight", len(weight.constant.type.shape) - 1), "bias")
 
 
 def _window(flow: Dataflow, op: Op, axis: int) -> tuple[int, int] | None:

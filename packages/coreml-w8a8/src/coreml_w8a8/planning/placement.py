@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from coreml_run.mlpackage.graph import Op
@@ -83,6 +83,33 @@ def find_sites(
     return sites, kept
 
 
+def find_output_sites(flow: Dataflow, sites: Sequence[Site], policy: Policy) -> dict[Op, Site]:
+    """The pair that may follow each layer, as in coremltools, where the next site is not it."""
+    if policy.recipe != "smooth" or policy.output_pairs == "none" or is_convolutional(flow):
+        return {}
+    # A model's last layer makes its scores, which would be left with 256 values.
+    inner: set[str] = set()
+    for op in reversed(flow.ops):
+        if op.type in (*LAYERS, "layer_norm") or any(value.name in inner for value in op.outputs):
+            inner.update(op.reads())
+    taken = {site.tensor for site in sites} | _block_tensors(flow) | {*flow.function.block.outputs}
+    found = {}
+    for op in (op for site in sites for op in site.layers):
+        tensor, readers = key(op), flow.readers[key(op)]
+        free = tensor in inner and taken.isdisjoint((tensor, after_activation(flow, op)))
+        if free and not any(reader.blocks or policy.skips(reader) for reader in readers):
+            axis = 1 if op.type == "conv" else len(flow.shape(tensor)) - 1
+            found[op] = Site(tensor, tuple(readers), (), axis, False)
+    return found
+
+
+def after_activation(flow: Dataflow, op: Op) -> str:
+    """The output of `op`, or of the activation that is fused into it."""
+    readers = flow.readers[key(op)]
+    fused = len(readers) == 1 and readers[0].type in _FUSED and flow.readers[key(readers[0])]
+    return key(readers[0] if fused else op)
+
+
 def _operands(flow: Dataflow, op: Op) -> list[str]:
     """The tensors to quantize before `op`; none unless each is a float activation."""
     names = [flow.activation(op, p) for p in (("x", "y") if op.type == "add" else ("x",))]
@@ -92,10 +119,7 @@ def _operands(flow: Dataflow, op: Op) -> list[str]:
 
 def _trailing(flow: Dataflow, op: Op, policy: Policy) -> list[Edge]:
     """The pair that follows `op`, or follows the activation fused into it."""
-    tensor = key(op)
-    readers = flow.readers[tensor]
-    if len(readers) == 1 and readers[0].type in _FUSED and flow.readers[key(readers[0])]:
-        tensor = key(readers[0])
+    tensor = after_activation(flow, op)
     return [(tensor, r) for r in flow.readers[tensor] if not r.blocks and not policy.skips(r)]
 
 

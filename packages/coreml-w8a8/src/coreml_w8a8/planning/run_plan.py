@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from coreml_run import multiply_adds
+from coreml_run.mlpackage.graph import Op
 from coreml_w8a8.planning.dataflow import Dataflow
-from coreml_w8a8.planning.placement import Site, find_sites
+from coreml_w8a8.planning.placement import Site, find_output_sites, find_sites
 from coreml_w8a8.planning.source import Source, carried_files
 from coreml_w8a8.planning.weights import MIN_ELEMENTS, Kept, Weight, find_weights
 from coreml_w8a8.policy import Policy, matches
@@ -24,11 +25,17 @@ class Plan:
     others: list[tuple[Dataflow, dict[str, Weight]]]
     """The package's other functions. They are not calibrated, so only their weights change."""
     sites: list[Site]
-    shares: dict[Site, float]
-    """What each site adds to the int8 share."""
+    outputs: dict[Op, Site]
+    """The layers whose output may get a pair of its own."""
+    shares: dict[Op, float]
+    """What each layer of a site adds to the int8 share."""
     kept: list[Kept]
     least_bytes: int
     """The output cannot be smaller than this."""
+
+    @property
+    def all_sites(self) -> list[Site]:
+        return [*self.sites, *self.outputs.values()]
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -68,7 +75,7 @@ def make_plan(source: Source, policy: Policy) -> Plan:
     products = multiply_adds(source.package, flow.function.name)
     counts = {product.op: product.count for product in products if not product.is_head}
     total = sum(counts.values()) or 1
-    shares = {site: sum(counts.get(op, 0) for op in site.layers) / total for site in sites}
+    shares = {op: counts.get(op, 0) / total for site in sites for op in site.layers}
     most = sum(shares.values())
     if policy.min_int8_share != Policy.min_int8_share and most < policy.min_int8_share - 1e-9:
         raise UsageError(
@@ -82,7 +89,8 @@ def make_plan(source: Source, policy: Policy) -> Plan:
             f"takes at least {format_size(least)} ({least:,} bytes); raise the budget, or start "
             "from a smaller model"
         )
-    return Plan(source, policy, weights, others, sites, shares, kept_weights + kept_inputs, least)
+    outputs, kept = find_output_sites(flow, sites, policy), kept_weights + kept_inputs
+    return Plan(source, policy, weights, others, sites, outputs, shares, kept, least)
 
 
 def _require_float16(source: Source, weights: Iterable[str]) -> None:

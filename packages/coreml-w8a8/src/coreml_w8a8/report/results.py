@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from coreml_run import multiply_adds, open_package
+from coreml_run.mlpackage.graph import Op
+from coreml_w8a8.planning.dataflow import Dataflow
+from coreml_w8a8.planning.placement import after_activation
 from coreml_w8a8.planning.run_plan import Plan
 from coreml_w8a8.search.smoothing import Choice
 from coreml_w8a8.search.tuning import Tuned
@@ -13,21 +19,60 @@ def _short(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.4g}")
 
 
+def paired_share(path: Path, function: str) -> float:
+    """The int8 share, counting only layers whose output goes to a `quantize` and nowhere else."""
+    package = open_package(path)
+    flow = Dataflow(package.function(function))
+
+    def is_paired(op: Op) -> bool:
+        return {reader.type for reader in flow.readers[after_activation(flow, op)]} == {"quantize"}
+
+    products = [product for product in multiply_adds(package, function) if not product.is_head]
+    paired = sum(product.count for product in products if product.int8 and is_paired(product.op))
+    return paired / (sum(product.count for product in products) or 1)
+
+
+def summarize_pairs(results: Mapping[str, Any]) -> dict[str, str]:
+    """The summary's lines on what became 8-bit."""
+    inputs = f"{results['int8_inputs']} of {len(results['inputs'])} inputs"
+    if rotated := results["rotated_inputs"]:
+        inputs += f", {rotated} rotated"
+    lines = {"int8 share": f"{results['int8_share']:.1%} ({inputs})"}
+    if results["int8_inputs"]:
+        lines["paired share"] = (
+            f"{results['paired_share']:.1%} also has 8-bit outputs, as Apple's tool gives; "
+            "only a device can show int8 arithmetic"
+        )
+    return lines
+
+
 def describe_search(plan: Plan, tuned: Tuned) -> dict[str, Any]:
     order = {site: index for index, site in enumerate(plan.sites)}
-    dropped = {choice.site for choice in tuned.dropped}
-    everything = sorted([*tuned.choices, *tuned.dropped], key=lambda choice: order[choice.site])
-    float16 = [
-        {"name": choice.site.label, "what": "input", "reason": "too harmful at 8 bits"}
-        for choice in tuned.dropped
+    choices, dropped = tuned.selection.choices, tuned.selection.dropped
+    everything = sorted([*choices, *dropped], key=lambda choice: order[choice.site])
+    quantized, counts = {choice.site for choice in choices}, tuned.selection.counts()
+    paired = {op for choice in choices for op in choice.outputs}
+    reason = "too harmful at 8 bits"
+    float16 = [{"name": choice.site.label, "what": "input", "reason": reason} for choice in dropped]
+    float16 += [
+        {"name": op.name, "what": "output", "reason": reason}
+        for choice in choices
+        for op in choice.site.layers
+        if op in plan.outputs and op not in paired
+    ]
+    trials = [
+        {**t.counts, "corrected_biases": t.corrected_biases, "strain": _short(t.strain)}
+        for t in tuned.trials
     ]
     return {
         "int8_weights": len(plan.weights),
-        "int8_inputs": len(tuned.choices),
+        "int8_inputs": len(choices),
+        "rotated_inputs": counts["rotated_inputs"],
+        "output_pairs": counts["output_pairs"],
         "float16": float16 + [vars(kept) for kept in plan.kept],
         "corrected_biases": tuned.correct_biases,
-        "trials": [{**vars(trial), "strain": _short(trial.strain)} for trial in tuned.trials],
-        "inputs": [_describe(c, plan, c.site not in dropped) for c in everything],
+        "trials": trials,
+        "inputs": [_describe(c, plan, c.site in quantized) for c in everything],
     }
 
 
@@ -38,16 +83,17 @@ def _describe(choice: Choice, plan: Plan, quantized: bool) -> dict[str, Any]:
         "tensor": choice.site.tensor,
         "readers": choice.site.label,
         "dtype": choice.grid.dtype if quantized else "fp16",
-        "share": _short(plan.shares[choice.site]),
+        "share": _short(sum(plan.shares[op] for op in choice.site.layers)),
         "min": _short(float(choice.seen.low.min())),
         "max": _short(float(choice.seen.high.max())),
         "median_channel": _short(float(magnitude.median())),
-        "harm": _short(choice.harm),
+        "harm": _short(choice.harm and max(choice.harm, 0.0)),
         "minmax_harm": _short(choice.plain_harm),
     }
     if quantized:
         entry |= {"scale": choice.grid.scale, "zero_point": choice.grid.zero_point}
         entry["clip"] = choice.clip
+        entry["rotation"] = choice.rotation or None
     if (quantized or choice.keeps_factors) and choice.factors is not None:
         entry |= {
             "exponent": choice.exponent,

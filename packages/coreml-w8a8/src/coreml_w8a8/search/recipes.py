@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 
@@ -18,7 +19,9 @@ from coreml_w8a8.planning.folding import can_smooth, find_fold
 from coreml_w8a8.planning.placement import Site, is_convolutional
 from coreml_w8a8.planning.run_plan import Plan
 from coreml_w8a8.policy import DEFAULT_MAX_KL, DEFAULT_MIN_COSINE
-from coreml_w8a8.search.smoothing import Choice, plain_choice, search_choice
+from coreml_w8a8.search.pairing import output_choice
+from coreml_w8a8.search.rotating import offer_rotation
+from coreml_w8a8.search.smoothing import Choice, Readers, plain_choice, search_choice
 from manifest_common.terminal import console
 
 # The probe takes at least the first number of samples, and more until it has this many tokens.
@@ -51,7 +54,7 @@ def searched_choices(
     probed = _probe_samples(samples, policy.seed)
     rest = samples.data.part(samples.indices - probed.indices - tried.indices)
     parts = {
-        part: measure_ranges(runner, sites, console.track(part, "Calibrating", len(part)))
+        part: measure_ranges(runner, plan.all_sites, console.track(part, "Calibrating", len(part)))
         for part in (rest, probed, tried)
         if part
     }
@@ -70,25 +73,40 @@ def searched_choices(
         policy.seed,
     )
     convolutional, slack = is_convolutional(source.flow), _slack(plan, runner.targets)
-    final, for_trials = [], []
+    final: list[Choice] = []
+    for_trials: list[Choice] = []
     for site in console.track(sites, "Searching"):
-        smooth = can_smooth(source.flow, site, plan.weights)
+        probe, smooth = probes.pop(site), can_smooth(source.flow, site, plan.weights)
         fold = find_fold(source.flow, site, sites, plan.weights, policy) if smooth else ()
-        choice, trial = search_choice(
+        smooth = smooth and (bool(fold) or not site.in_block)
+        readers = Readers(source.flow, site, probe, fold) if smooth else None
+        both = search_choice(
             source.flow,
             site,
-            probes.pop(site),
+            probe,
             covering(site, without=probed),
             [covering(site, None), covering(site, without=tried)],
             policy.activations,
-            smooth and (bool(fold) or not site.in_block),
+            readers,
             fold,
             convolutional,
             slack[site],
         )
-        final.append(choice)
-        for_trials.append(trial)
+        if readers and policy.rotation == "auto" and not convolutional:
+            both = offer_rotation(source.flow, both, probe, readers, fold)
+        for found, choice, without in ((final, both[0], None), (for_trials, both[1], tried)):
+            outputs = {
+                op: output_choice(plan, op, covering(after, without), probe.output_cost[op])
+                for op in site.layers
+                if (after := plan.outputs.get(op))
+            }
+            found.append(replace(choice, outputs=outputs))
     return final, for_trials
+
+
+def allowed_loss(targets: Sequence[Target], max_kl: float, min_cosine: float) -> float:
+    """In the units of harm."""
+    return min(max_kl if target.metric == "kl" else 1 - min_cosine for target in targets)
 
 
 def _slack(plan: Plan, targets: Sequence[Target]) -> dict[Site, float]:
@@ -102,7 +120,7 @@ def _slack(plan: Plan, targets: Sequence[Target]) -> dict[Site, float]:
     # A loose limit is no reason to waste precision.
     kl = min(plan.policy.kl_limit, DEFAULT_MAX_KL)
     cosine = max(plan.policy.cosine_limit, DEFAULT_MIN_COSINE)
-    allowed = min(kl if target.metric == "kl" else 1 - cosine for target in targets)
+    allowed = allowed_loss(targets, kl, cosine)
     claims = {}
     for site in plan.sites:
         sizes = enumerate(plan.source.flow.shape(site.tensor))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ EXPONENTS = (0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1.0)
 CLIPS = (1.0, 0.85, 0.7, 0.55, 0.4)
 HEADROOMS = (1.25, 1.5, 2.0, 2.5, 3.0, 4.0)
 # Bounds each factor, so that scaled float16 constants neither overflow nor vanish.
-_MAX_FACTOR = 2.0**8
-_ROOM = 0.9 * LARGEST  # No factor takes a weight or an activation past this.
+MAX_FACTOR = 2.0**8
+ROOM = 0.9 * LARGEST  # No factor takes a weight or an activation past this.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ class Choice:
     clip: float = 1.0
     """The grid's bound as a multiple of the largest value seen. Above 1, it leaves headroom."""
     harm: float | None = None
-    """The estimated loss at the output that quantizing this site adds."""
+    """The estimated loss at the output that quantizing this site adds.
+
+    It is negative where the weights gain more than the activation loses.
+    """
     plain_harm: float | None = None
     """The same for plain min/max."""
     means: tuple[Tensor, Tensor] | None = None
@@ -49,6 +52,14 @@ class Choice:
     """The factors stay even if the site is left in float16, for the sake of the weights."""
     moments: Moments | None = None
     """Of the unscaled input, where its readers' weights are rounded with compensation."""
+    rotation: int = 0
+    """The width of the blocks in which the scaled channels are rotated, if they are."""
+    overhead: float = 0.0
+    """The rotation's multiply-adds, as a multiple of those of the site's layers."""
+    rotated: Choice | None = None
+    """The same site with a rotation, where that does less harm."""
+    outputs: Mapping[Op, Choice] = field(default_factory=dict)
+    """The pairs after its layers. Their factors are undone by a `mul` after the pair."""
 
 
 def follow_folds(choices: Sequence[Choice], dropped: Sequence[Choice] = ()) -> list[Choice]:
@@ -63,7 +74,7 @@ def follow_folds(choices: Sequence[Choice], dropped: Sequence[Choice] = ()) -> l
 
     def refit(choice: Choice, later: Choice) -> Choice:
         clip = max(later.clip, 1.0)
-        grid = _grid(choice.seen, later.factors, clip, choice.grid.dtype)
+        grid = fit_grid(choice.seen, later.factors, clip, choice.grid.dtype)
         return replace(choice, grid=grid, clip=clip)
 
     return [refit(c, scaled[c.site.tensor]) if c.site.tensor in scaled else c for c in choices]
@@ -97,7 +108,7 @@ def layer_means(
 
 
 def plain_choice(site: Site, seen: Range, dtype: str) -> Choice:
-    return Choice(site, seen, _grid(seen, None, 1.0, dtype))
+    return Choice(site, seen, fit_grid(seen, None, 1.0, dtype))
 
 
 def search_choice(
@@ -107,7 +118,7 @@ def search_choice(
     unprobed: Range,
     ranges: Sequence[Range],
     dtype: str,
-    smooth: bool,
+    weights: Readers | None,
     fold: tuple[Fold, ...],
     convolutional: bool,
     slack: float,
@@ -116,17 +127,16 @@ def search_choice(
 
     Candidates are built from the range of the `unprobed` samples, so that one which fits only
     the samples it has seen pays for that. In a `convolutional` network, the site may add `slack`
-    harm for the sake of a wider grid.
+    harm for the sake of a wider grid. Without `weights`, the site is not smoothed.
     """
     x = probe.values.float()
-    weights = _Weights(flow, site, probe, x, fold) if smooth else None
 
     def harm(factors: Tensor | None, clips: tuple[float, ...]) -> tuple[float, float]:
         scaled = x if factors is None else x * factors
         cost = probe.channel_cost if factors is None else probe.channel_cost / factors**2
         found: list[tuple[float, float]] = []
         for clip in clips:
-            error = _grid(unprobed, factors, clip, dtype).snap(scaled).sub_(scaled).square_()
+            error = fit_grid(unprobed, factors, clip, dtype).snap(scaled).sub_(scaled).square_()
             found.append((float(probe.position_cost @ (error @ cost)), clip))
             if found[-1][0] > 1.5 * min(found)[0]:
                 break  # Past its minimum, the error of clipping only grows.
@@ -157,7 +167,7 @@ def search_choice(
 
     def applied(seen: Range) -> Choice:
         factors = weights.factors(seen, exponent) if weights and exponent is not None else None
-        grid = _grid(seen, factors, clip, dtype)
+        grid = fit_grid(seen, factors, clip, dtype)
         scaled = x if factors is None else x * factors
         return Choice(
             site,
@@ -167,7 +177,7 @@ def search_choice(
             fold if factors is not None else (),
             exponent,
             clip,
-            harm=max(least + gain, 0.0),
+            harm=least + gain,
             plain_harm=plain_harm,
             means=(share @ scaled, share @ grid.snap(scaled)),
             keeps_factors=gain > 0,
@@ -177,7 +187,7 @@ def search_choice(
     return [applied(seen) for seen in ranges]
 
 
-def _grid(seen: Range, factors: Tensor | None, clip: float, dtype: str) -> Grid:
+def fit_grid(seen: Range, factors: Tensor | None, clip: float, dtype: str) -> Grid:
     low = float((seen.low if factors is None else seen.low * factors).min())
     high = float((seen.high if factors is None else seen.high * factors).max())
     if clip > 1:
@@ -186,13 +196,11 @@ def _grid(seen: Range, factors: Tensor | None, clip: float, dtype: str) -> Grid:
     return Grid.covering(max(low, -bound), min(high, bound), dtype)
 
 
-class _Weights:
+class Readers:
     """The weights that read a site, and what smoothing adds to their own rounding error."""
 
-    def __init__(
-        self, flow: Dataflow, site: Site, probe: Probe, x: Tensor, fold: Sequence[Fold]
-    ) -> None:
-        self._energy = probe.position_cost @ x.square()
+    def __init__(self, flow: Dataflow, site: Site, probe: Probe, fold: Sequence[Fold]) -> None:
+        self.energy = probe.position_cost @ probe.values.float().square()
         self._layers = []
         for op in site.layers:
             weight = to_tensor(flow.function.constants[str(op.input("weight"))].array()).abs_()
@@ -203,32 +211,32 @@ class _Weights:
             self._layers.append((weight.amax(3), probe.output_cost[op].view(groups, -1) * taps))
         columns = [weight.amax(1).flatten() for weight, _ in self._layers]
         largest = torch.stack(columns).amax(0)
-        self._columns, self._least = _floored(largest), (largest / _ROOM).clamp(max=1)
+        self._columns, self._least = floored(largest), (largest / ROOM).clamp(max=1)
         folded = filter(None, (flow.constant(each.op, each.parameter) for each in fold))
         self._folded = max((float(to_tensor(c.array()).abs().max()) for c in folded), default=0.0)
-        self._unsmoothed = self._harm(torch.ones_like(self._energy))
+        self.unsmoothed = self._harm(torch.ones_like(self.energy))
 
     def factors(self, seen: Range, exponent: float) -> Tensor:
         """SmoothQuant's balance of activation and weight ranges, exact in float16."""
-        factors = self._columns ** (1 - exponent) / _floored(seen.magnitude) ** exponent
-        factors = (factors / factors.median()).clamp(1 / _MAX_FACTOR, _MAX_FACTOR)
-        most = (_ROOM / seen.magnitude.clamp(min=self._folded)).clamp(min=1)
+        factors = self._columns ** (1 - exponent) / floored(seen.magnitude) ** exponent
+        factors = (factors / factors.median()).clamp(1 / MAX_FACTOR, MAX_FACTOR)
+        most = (ROOM / seen.magnitude.clamp(min=self._folded)).clamp(min=1)
         return factors.clamp(self._least, most).half().float()
 
     def added_harm(self, factors: Tensor | None) -> float:
-        return 0.0 if factors is None else self._harm(factors) - self._unsmoothed
+        return 0.0 if factors is None else self._harm(factors) - self.unsmoothed
 
     def _harm(self, factors: Tensor) -> float:
         total = 0.0
         for weight, cost in self._layers:
             groups = len(weight)
             step = (weight / factors.view(groups, 1, -1)).amax(2) / 127
-            energy = (self._energy * factors**2).view(groups, -1).sum(1, keepdim=True)
+            energy = (self.energy * factors**2).view(groups, -1).sum(1, keepdim=True)
             total += float((cost * step**2 / 12 * energy).sum())
         return total
 
 
-def _floored(magnitudes: Tensor) -> Tensor:
+def floored(magnitudes: Tensor) -> Tensor:
     """A channel that calibration never woke must not be amplified without bound."""
     awake = magnitudes[magnitudes > 0]
     return magnitudes.clamp_min(float(awake.median()) / 8 if len(awake) else 1.0)

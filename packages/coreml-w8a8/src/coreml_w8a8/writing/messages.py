@@ -23,12 +23,16 @@ def _dtype_name(array: Array) -> str:
     return "string" if array.dtype.kind == "U" else array.dtype.name.replace("float", "fp")
 
 
-def tensor_type(dtype: str, shape: Sequence[int]) -> Message:
+def tensor_type(dtype: str, shape: Sequence[int | None]) -> Message:
     result = MIL_pb2.ValueType()
     result.tensorType.dataType = MIL_pb2.DataType.Value(DTYPES[dtype].proto)
     result.tensorType.rank = len(shape)
     for size in shape:
-        result.tensorType.dimensions.add().constant.size = size
+        dimension = result.tensorType.dimensions.add()
+        if size is None:
+            dimension.unknown.SetInParent()
+        else:
+            dimension.constant.size = size
     return result
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from coreml_run.mlpackage.saving import WEIGHT_REFERENCE, WeightFile, save_spec
 from coreml_w8a8.planning.dataflow import Dataflow, key
 from coreml_w8a8.planning.folding import Fold
 from coreml_w8a8.planning.grids import LARGEST, Packed, pack, to_tensor
+from coreml_w8a8.planning.placement import Site
+from coreml_w8a8.planning.rotation import rotate, rotation_matrix
 from coreml_w8a8.planning.weights import Weight
 from coreml_w8a8.search.rounding import Moments, is_small, pack_compensated
 from coreml_w8a8.search.smoothing import Choice
@@ -109,6 +111,22 @@ class _Rewriter:
             self.inputs |= dict.fromkeys(choice.site.layers, choice)
             for fold in choice.fold:
                 self.folds[fold.op][fold.parameter] = _spread(choice, fold)
+        self.outputs = {op: pair for c in edits.choices for op, pair in c.outputs.items()}
+        self.restoring = {op: self.even_out(op, c) for op, c in self.outputs.items() if c.fold}
+        self.renamed: dict[str, str] = {}
+        self.matrices: dict[int, str] = {}
+
+    def even_out(self, layer: Op, pair: Choice) -> Tensor:
+        """Fold the pair's factors into its layer; return those of the `mul` after the pair.
+
+        That `mul` takes over any factors that a later site has folded into the layer.
+        """
+        assert pair.factors is not None
+        wanted = self.folds[layer].get("weight", torch.ones(1)).flatten()
+        restoring = (wanted / pair.factors).half().float()
+        exact = replace(pair, factors=wanted / restoring)
+        self.folds[layer] = {fold.parameter: _spread(exact, fold) for fold in pair.fold}
+        return restoring
 
     def run(self) -> None:
         originals = []
@@ -117,13 +135,17 @@ class _Rewriter:
                 self.emitted.append(self.constexpr(self.edits.weights[key(op)]))
                 continue
             self.rescale(op, message)
-            for choice in self.reads.get(op, ()):
-                dequantized = self.dequantize(choice)
-                for binding in messages.bindings(message):
-                    if binding.name == choice.site.tensor:
-                        binding.name = dequantized
+            own = {c.site.tensor: self.dequantize(c) for c in self.reads.get(op, ())}
+            for binding in messages.bindings(message):
+                if name := own.get(binding.name) or self.renamed.get(binding.name):
+                    binding.name = name
             self.emitted.append(message)
             originals.append(message)
+            if pair := self.outputs.get(op):
+                name = self.dequantize(pair)
+                if op in self.restoring:
+                    name = self.scale(name, pair.site, self.restoring[op], "restored")
+                self.renamed[key(op)] = name
 
         result = type(self.block)(operations=self.emitted)
         used = {b.name for op in messages.walk(result) for b in messages.bindings(op)}
@@ -161,16 +183,45 @@ class _Rewriter:
     def float_type(self, name: str) -> str:
         return DTYPES[self.flow.function.types[name].dtype].numpy
 
+    def scale(self, source: str, site: Site, factors: Tensor, suffix: str) -> str:
+        name = site.tensor
+        shape = (-1, *[1] * (len(self.flow.shape(name)) - 1 - site.axis))
+        array = factors.numpy().reshape(shape).astype(self.float_type(name))
+        y = self.constant(f"{name}_factors", array)
+        return self.emit("mul", f"{name}_{suffix}", self.types[name], x=source, y=y)
+
+    def rotate(self, source: str, name: str, width: int) -> str:
+        """A float16 `linear`, which the int8 share counts like any other."""
+        if width not in self.matrices:
+            matrix = rotation_matrix(width).numpy().astype(self.float_type(name))
+            self.matrices[width] = self.constant(f"rotation_{width}", matrix)
+
+        def reshape(x: str, suffix: str, value_type: Message, sizes: Sequence[int | None]) -> str:
+            array = np.asarray([size or -1 for size in sizes], np.int32)
+            shape = self.constant(f"{name}_{suffix}_shape", array)
+            return self.emit("reshape", f"{name}_{suffix}", value_type, x=x, shape=shape)
+
+        # `linear` takes at most three axes, and only the last one matters here.
+        declared = self.flow.function.types[name]
+        count = (declared.shape[-1] or 0) // width
+        rows = declared.size // width // count
+        shape = (None, rows * count, width) if None in declared.shape else (rows, count, width)
+        blocks = messages.tensor_type(declared.dtype, shape)
+        x = reshape(source, "blocks", blocks, shape)
+        bias = self.constant(f"{name}_rotation_bias", np.zeros(width, self.float_type(name)))
+        weight = self.matrices[width]
+        x = self.emit("linear", f"{name}_rotation", blocks, x=x, weight=weight, bias=bias)
+        return reshape(x, "rotated", self.types[name], declared.shape)
+
     def quantize(self, choice: Choice) -> tuple[str, dict[str, str]]:
         """Emit the site's one `quantize`; return its name and the constants of its grid."""
         site, grid = choice.site, choice.grid
         name, declared, dtype = site.tensor, self.types[site.tensor], self.float_type(site.tensor)
         source = name
         if choice.factors is not None and not choice.fold:
-            shape = (-1, *[1] * (len(self.flow.shape(name)) - 1 - site.axis))
-            factors = choice.factors.numpy().reshape(shape).astype(dtype)
-            y = self.constant(f"{name}_smoothing", factors)
-            source = self.emit("mul", f"{name}_smoothed", declared, x=name, y=y)
+            source = self.scale(source, site, choice.factors, "smoothed")
+        if choice.rotation:
+            source = self.rotate(source, name, choice.rotation)
         settings = {"scale": self.constant(f"{name}_scale", np.asarray(grid.scale, dtype))}
         if grid.dtype == "uint8":
             settings["zero_point"] = self.constant(f"{name}_zero_point", np.uint8(grid.zero_point))
@@ -247,6 +298,8 @@ class _Rewriter:
         if choice and choice.factors is not None:
             _grouped(values, groups).div_(choice.factors.view(groups, 1, -1, 1))
             moments = moments.scaled(choice.factors) if moments else None
+        if choice and choice.rotation:
+            values = rotate(values, choice.rotation)
         if "weight" in self.folds.get(op, {}):
             values *= self.folds[op]["weight"]
         _require_range(weight.name, values)

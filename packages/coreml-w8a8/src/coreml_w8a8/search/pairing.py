@@ -1,0 +1,38 @@
+"""Choose the grid of the pair that follows a layer."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from coreml_run.mlpackage.graph import Op
+from coreml_w8a8.measuring.ranges import Range
+from coreml_w8a8.planning.folding import output_fold
+from coreml_w8a8.planning.grids import to_tensor
+from coreml_w8a8.planning.run_plan import Plan
+from coreml_w8a8.search.smoothing import MAX_FACTOR, ROOM, Choice, fit_grid, floored
+
+# At 1, every channel would fill the grid, and any of them that went higher would be clipped.
+_EXPONENT = 0.75
+# A smaller factor would make the row's float16 scale subnormal.
+_LEAST_FACTOR = 2.0**-5
+# A channel this far above the median is woken by rare tokens, and a new one may take it higher.
+_MASSIVE, _HEADROOM = 32, 1.5
+
+
+def output_choice(plan: Plan, layer: Op, seen: Range, cost: Tensor) -> Choice:
+    """`cost` is the loss per unit of squared error in each output channel.
+
+    Each row of the weight has a scale of its own, so evening out the channels costs it nothing.
+    """
+    fold, factors = output_fold(plan.source.flow, layer, plan.weights), None
+    magnitude = floored(seen.magnitude)
+    if fold:
+        weight = to_tensor(plan.weights[str(layer.input("weight"))].constant.array())
+        most = (ROOM / MAX_FACTOR / weight.abs_().max()).clamp_min(1)
+        factors = ((magnitude.median() / magnitude) ** _EXPONENT).clamp(_LEAST_FACTOR, float(most))
+        cost = cost / factors**2
+    clip = _HEADROOM if magnitude.max() > _MASSIVE * magnitude.median() else 1.0
+    grid = fit_grid(seen, factors, clip, plan.policy.activations)
+    harm = grid.scale**2 / 12 * float(cost.sum())
+    exponent = _EXPONENT if fold else None
+    return Choice(plan.outputs[layer], seen, grid, factors, fold, exponent, clip, harm)

@@ -1,0 +1,109 @@
+"""What can be done about a harmful site, in the order of the most gain for the least int8 work."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from coreml_run.mlpackage.graph import Op
+from coreml_w8a8.planning.placement import Site
+from coreml_w8a8.search.smoothing import Choice
+
+# A layer without a pair on its output may still run in int8, and one with a float16 input cannot.
+# So the pair is worth only this part of the layer's share.
+_OUTPUT_WORTH = 0.25
+
+
+@dataclass(frozen=True)
+class Remedy:
+    kind: Literal["rotate", "unpair", "drop"]
+    """Rotate the input, take the pair off one layer's output, or leave the input in float16."""
+    site: Site
+    gain: float
+    """The estimated harm that it removes, after the remedies before it."""
+    layer: Op | None = None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The sites that are quantized, and those left in float16."""
+
+    choices: Sequence[Choice] = ()
+    dropped: Sequence[Choice] = ()
+
+    def counts(self) -> dict[str, int]:
+        return {
+            "float16_inputs": len(self.dropped),
+            "rotated_inputs": sum(bool(choice.rotation) for choice in self.choices),
+            "output_pairs": sum(len(choice.outputs) for choice in self.choices),
+        }
+
+
+def total_harm(choice: Choice) -> float:
+    return sum(max(each.harm or 0.0, 0.0) for each in (choice, *choice.outputs.values()))
+
+
+def select(choices: Sequence[Choice], remedies: Sequence[Remedy]) -> Selection:
+    by_site = defaultdict(list)
+    for remedy in remedies:
+        by_site[remedy.site].append(remedy)
+    kept, dropped = [], []
+    for choice in choices:
+        if any(remedy.kind == "drop" for remedy in by_site[choice.site]):
+            dropped.append(choice)
+            continue
+        for remedy in by_site[choice.site]:
+            choice = _after(choice, remedy)
+        kept.append(choice)
+    return Selection(kept, dropped)
+
+
+def rank_remedies(
+    choices: Sequence[Choice], shares: Mapping[Op, float], floor: float
+) -> list[Remedy]:
+    """Only as many as keep the int8 share at `floor`. `shares` has each layer's part of it."""
+
+    def share_of(choice: Choice) -> float:
+        return sum(shares[op] for op in choice.site.layers)
+
+    # A pair before an add or a head costs no share, but it is not free to lose either.
+    typical = statistics.median([share for c in choices if (share := share_of(c))] or [1.0])
+
+    def offers(choice: Choice) -> Iterator[tuple[Remedy, float]]:
+        """Each remedy with its price."""
+        site, share = choice.site, share_of(choice) or typical
+        yield Remedy("drop", site, total_harm(choice)), share * (1 - choice.overhead)
+        for op, output in choice.outputs.items():
+            price = _OUTPUT_WORTH * (shares[op] or typical)
+            yield Remedy("unpair", site, output.harm or 0.0, op), price
+        if choice.rotated:
+            gain = (choice.harm or 0.0) - (choice.rotated.harm or 0.0)
+            yield Remedy("rotate", site, gain), share * choice.rotated.overhead
+
+    current = {choice.site: choice for choice in choices}
+    waiting = {choice.site: list(offers(choice)) for choice in choices}
+    int8, work = sum(map(share_of, choices)), 1.0
+    ranked = []
+    while offered := [offer for each in waiting.values() for offer in each]:
+        remedy, price = max(offered, key=lambda offer: offer[0].gain / offer[1])
+        site, before = remedy.site, current[remedy.site]
+        after, share = _after(before, remedy), share_of(before)
+        lost = share if remedy.kind == "drop" else 0.0
+        added = share * (after.overhead - before.overhead) - lost * before.overhead
+        if (lost or added) and (int8 - lost) / (work + added) < floor - 1e-9:
+            waiting[site].remove((remedy, price))
+            continue
+        ranked.append(remedy)
+        int8, work = int8 - lost, work + added
+        current[site], waiting[site] = after, [] if remedy.kind == "drop" else list(offers(after))
+    return ranked
+
+
+def _after(choice: Choice, remedy: Remedy) -> Choice:
+    if remedy.kind == "rotate" and choice.rotated:
+        return replace(choice.rotated, outputs=choice.outputs)
+    outputs = {op: output for op, output in choice.outputs.items() if op is not remedy.layer}
+    return replace(choice, outputs=outputs)
