@@ -25,7 +25,7 @@ from manifest_common import read_rows
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TAGGER = "dslim/bert-base-NER"
 RESNET = "microsoft/resnet-50"
-LM_CALIBRATION_ROWS = 48
+LM_CALIBRATION_ROWS = (16, 64, 128)
 OTHER_RECIPES = ("minmax", "coremltools", "weights-only")
 PHOTOS = {
     "calibration": "astronaut.png coffee.png rocket.jpg brick.png ihc.png coins.png grass.png",
@@ -82,13 +82,13 @@ def minilm_job(bench: Bench) -> Job:
     return encoder_job(bench, ENCODER, *map(bench.banking_queries, ("train", "test")))
 
 
-def lm_job(bench: Bench, interface: str) -> Job:
+def lm_job(bench: Bench, interface: str, rows: int = 64) -> Job:
     source = bench.work / f"smollm2-{interface}"
     if not source.exists():
         context = ["--context", 128] if interface == "logits" else []
         export = [tool("coreml-export-llm"), "export", LM, "--interface", interface, *context]
         measure([*export, "--no-verify", "-o", source])
-    return Job(source, bench.lm_rows("valid", LM_CALIBRATION_ROWS), bench.lm_rows("test", 16))
+    return Job(source, bench.lm_rows("valid", rows), bench.lm_rows("test", 16))
 
 
 @torch.inference_mode()
@@ -108,7 +108,7 @@ def timings(job: Job, run: Run, model: Any, length: int, repeats: int) -> Iterat
     from coreml_w8a8.policy import Policy
 
     source = open_source(job.source)
-    sites, data = make_plan(source, Policy()).sites, open_data(job.calibration, source, "data")
+    sites, data = make_plan(source, Policy()).all_sites, open_data(job.calibration, source, "data")
     runner, rows = Runner(source.package, []), token_rows(job.calibration)
     measure_ranges(runner, sites, data.part([0]))  # Both sides load their weights untimed.
     forward(model, rows[:1], length)
@@ -128,6 +128,7 @@ def encoder(bench: Bench) -> Iterator[Result]:
     run, results = job.quantize()
     yield Result("cosine", results["fidelity"]["cosine"], at_least=0.997)
     yield Result("int8 share", results["int8_share"], at_least=0.9)
+    yield Result("paired share", results["paired_share"])
     yield Result("MiB", results["size"]["bytes"] / MIB, at_most=25)
     yield from timings(job, run, transformers.AutoModel.from_pretrained(ENCODER), 64, repeats=1)
 
@@ -146,7 +147,8 @@ def encoder_recipes(bench: Bench) -> Iterator[Result]:
 
 
 def shape(results: dict[str, Any]) -> str:
-    return f"share {results['int8_share']:.1%}, {results['size']['package_bytes'] / MIB:.1f} MiB"
+    shares = f"share {results['int8_share']:.1%}, paired {results['paired_share']:.1%}"
+    return f"{shares}, {results['size']['package_bytes'] / MIB:.1f} MiB"
 
 
 def load_lm() -> Any:
@@ -167,15 +169,19 @@ def against_transformers(job: Job, expected: list[np.ndarray]) -> tuple[float, s
 
 
 def lm(interface: str, bench: Bench) -> Iterator[Result]:
-    job = lm_job(bench, interface)
-    run, results = job.quantize()
-    reference, size = load_lm(), results["size"]
-    kl, detail = against_transformers(job, reference_logits(job, reference))
-    yield Result("KL", kl, at_most=0.02, detail=detail)
-    yield Result("int8 share", results["int8_share"], at_least=0.9)
-    ratio = size["package_bytes"] / size["source_package_bytes"]
-    yield Result("size / float16", ratio, at_most=0.52, detail=shape(results))
-    yield from timings(job, run, reference, 128, repeats=1)
+    reference = load_lm()
+    expected = reference_logits(lm_job(bench, interface), reference)
+    for rows in LM_CALIBRATION_ROWS:
+        job = lm_job(bench, interface, rows)
+        run, results = job.quantize()
+        kl, detail = against_transformers(job, expected)
+        yield Result(f"{rows} windows: KL", kl, at_most=0.02, detail=detail)
+        share, size = results["int8_share"], results["size"]
+        yield Result(f"{rows} windows: int8 share", share, at_least=0.9, detail=shape(results))
+        ratio = size["package_bytes"] / size["source_package_bytes"]
+        yield Result(f"{rows} windows: size / float16", ratio, at_most=0.52)
+        if rows == min(LM_CALIBRATION_ROWS):  # The search weighs most against the fewest rows.
+            yield from timings(job, run, reference, 128, repeats=1)
 
 
 def lm_recipes(bench: Bench) -> Iterator[Result]:
