@@ -92,7 +92,9 @@ def searched_choices(
             convolutional,
             slack[site],
         )
-        if readers and policy.rotation == "auto" and not convolutional:
+        # A language model's head has no share, so float16 is the cheaper remedy for it.
+        has_share = any(plan.shares[op] for op in site.layers)
+        if readers and has_share and policy.rotation == "auto" and not convolutional:
             both = offer_rotation(source.flow, both, probe, readers, fold)
         for found, choice, without in ((final, both[0], None), (for_trials, both[1], tried)):
             outputs = {
