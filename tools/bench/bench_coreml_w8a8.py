@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from encoder_families import families
 from harness import ENCODER, LM, MIB, Bench, Result, Run, best_times, main, measure, write_rows
 
 from coreml_run import LogitMetrics, Model, cosine, import_coremltools, run_row
@@ -296,6 +297,7 @@ if __name__ == "__main__":
             "lm-logits": partial(lm, "logits"),
             "lm-stateful": partial(lm, "stateful"),
             "lm-recipes": lm_recipes,
+            "families": families,
             "classifier": partial(text_model, CLASSIFIER),
             "token-classifier": partial(text_model, TAGGER),
             "resnet": resnet,
