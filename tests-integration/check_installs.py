@@ -7,6 +7,7 @@ import sys
 import tarfile
 import tomllib
 import zipfile
+from itertools import chain
 
 import pytest
 from packaging.requirements import Requirement
@@ -44,8 +45,9 @@ def project(tool):
     return tomllib.loads((ROOT / f"packages/{tool}/pyproject.toml").read_text())["project"]
 
 
-def with_siblings(tool):
-    needed = {Requirement(line).name for line in project(tool)["dependencies"]}
+def with_siblings(tool, extras=False):
+    more = project(tool).get("optional-dependencies", {}).values() if extras else ()
+    needed = {Requirement(line).name for line in chain(project(tool)["dependencies"], *more)}
     return [*(name for name in TOOLS if name in needed), tool]
 
 
@@ -92,7 +94,7 @@ def venv(tmp_path):
 def assert_works_alone(tool, venv, folder, extra=""):
     (site,) = venv.glob("lib/python*/site-packages")
     installed = {path.name.split("-")[0].replace("_", "-") for path in site.glob("*.dist-info")}
-    assert installed & set(TOOLS) == set(with_siblings(tool))
+    assert installed & set(TOOLS) == set(with_siblings(tool, extras=bool(extra)))
     assert extra or ("torch" in installed) == (tool not in WITHOUT_TORCH)
     sh(f"{JOBS[tool]}\n{extra}", folder, PATH=f"{venv / 'bin'}{os.pathsep}{os.defpath}")
 
@@ -131,8 +133,9 @@ def test_uv_tool(tool, repository, stocked, tmp_path):
 
 @pytest.mark.parametrize("tool", TOOLS)
 def test_lower_bounds(tool, dist, venv, stocked):
+    siblings = with_siblings(tool, extras=True)
     # Naming each dependency makes it direct, which is what uv takes at its lowest version.
-    lines = [line for name in with_siblings(tool) for line in project(name)["dependencies"]]
+    lines = [line for name in siblings for line in project(name)["dependencies"]]
     lines += [
         line for more in project(tool).get("optional-dependencies", {}).values() for line in more
     ]
@@ -141,7 +144,7 @@ def test_lower_bounds(tool, dist, venv, stocked):
         for extra in wanted.extras if wanted.name in TOOLS else ():
             lines += project(wanted.name)["optional-dependencies"][extra]
     assert all(">=" in line for line in lines), "every dependency needs a lower bound"
-    wheels = [built(dist, name, ".whl") for name in with_siblings(tool)]
+    wheels = [built(dist, name, ".whl") for name in siblings]
     outside = [line for line in lines if Requirement(line).name not in TOOLS]
     (venv / "declared.txt").write_text("\n".join(outside))
     # Two steps, because `lowest` alone would pass over a local build such as torch 2.13.0+cpu.
