@@ -23,11 +23,17 @@ app = typer.Typer(
 NoVerify = Annotated[bool, typer.Option("--no-verify", help="Do not measure the saved result.")]
 MaxKl = Annotated[
     float | None,
-    typer.Option(metavar="X", help="Limit on logits' mean KL. Default: 0.02; 0.001 in convert."),
+    typer.Option(
+        metavar="X", help="Limit on the mean KL of logits. Default: 0.02; 0.001 in convert."
+    ),
 ]
 MinCosine = Annotated[
     float | None,
-    typer.Option(metavar="X", help="Limit for other outputs. Default: 0.997; 0.9995 in convert."),
+    typer.Option(
+        metavar="X",
+        help="Limit on the mean cosine of other outputs, and of single scores. "
+        "Default: 0.997; 0.9995 in convert.",
+    ),
 ]
 
 
@@ -63,7 +69,10 @@ def convert(
     ] = None,
     revision: Revision = None,
     data: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Rows to verify on. Default: built in.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Token rows to verify on (- for a pipe). Default: built in."
+        ),
     ] = None,
     max_kl: MaxKl = None,
     min_cosine: MinCosine = None,
@@ -119,7 +128,12 @@ def quantize(
     ],
     output: Annotated[
         Path | None,
-        typer.Option("-o", "--output", metavar="OUT", help="The package or bundle to write."),
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="OUT",
+            help="The .mlpackage to write, or the folder if PKG is a bundle.",
+        ),
     ] = None,
     calib: Annotated[
         str | None,
@@ -132,10 +146,19 @@ def quantize(
     evaluation: Annotated[
         str | None,
         typer.Option(
-            "--eval", "--data", metavar="FILE", help="Data to verify on. Default: held out."
+            "--eval",
+            "--data",
+            metavar="FILE",
+            help="Data to verify on. Default: a fifth of --calib, at most 256 samples.",
         ),
     ] = None,
-    recipe: Annotated[Recipe, typer.Option(help="How to calibrate.")] = Policy.recipe,
+    recipe: Annotated[
+        Recipe,
+        typer.Option(
+            help="smooth searches each layer; minmax and coremltools are baselines; "
+            "weights-only needs no data."
+        ),
+    ] = Policy.recipe,
     activations: Annotated[
         Activations, typer.Option(help="Asymmetric uint8, or symmetric int8.")
     ] = Policy.activations,
@@ -151,9 +174,16 @@ def quantize(
     ] = Policy.output_pairs,
     skip: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATTERN", help="Leave matching ops in float16. Repeatable."),
+        typer.Option(
+            metavar="PATTERN",
+            help="Leave matching ops in float16: a shell pattern over an op's whole name or "
+            "type, such as '*down_proj'. Repeatable.",
+        ),
     ] = None,
-    metric: Annotated[Metric, typer.Option(help="How outputs are compared.")] = Policy.metric,
+    metric: Annotated[
+        Metric,
+        typer.Option(help="How outputs are compared. auto: KL for logits, cosine for others."),
+    ] = Policy.metric,
     max_kl: MaxKl = None,
     min_cosine: MinCosine = None,
     max_total_kl: MaxTotalKl = None,
@@ -162,15 +192,22 @@ def quantize(
         float, typer.Option(metavar="X", help="Fraction of multiply-adds that must stay int8.")
     ] = Policy.min_int8_share,
     max_bytes: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Size budget, such as 25MiB.")
+        str | None, typer.Option(metavar="SIZE", help="Budget for the whole output, such as 25MiB.")
     ] = None,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also write a page of charts.")
     ] = None,
     function: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The function of a multifunction package.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The function of a multifunction package to calibrate and check. "
+            "The others get int8 weights alone.",
+        ),
     ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="Picks the held-out samples.")] = 0,
+    seed: Annotated[
+        int, typer.Option(metavar="N", help="Picks the held-out, probe and trial samples.")
+    ] = 0,
     device: Device = "cpu",
     dry_run: Annotated[
         bool,
