@@ -6,7 +6,7 @@ import torch
 from w8a8_encoders import CLASSES, TRAITS, checkpoint, edit, edit_tensors
 from w8a8_models import write_rows
 
-from coreml_run import Model, compare_with_checkpoint, open_package, run_row
+from coreml_run import Model, compare_with_checkpoint, multiply_adds, open_package, run_row
 from coreml_w8a8 import Policy, convert, quantize
 from manifest_common import CheckFailed, ToolError
 
@@ -96,6 +96,15 @@ def test_lengths_and_repeated_layers_store_their_weights_once(tmp_path, out, cal
         sizes[depth] = weight_bytes(half)
     quantize(half, out, calib, Policy(recipe="minmax"), verify=False)
     assert sizes[8] < 1.1 * sizes[2] and weight_bytes(out) < 0.6 * sizes[2]
+
+
+def test_the_work_of_several_lengths_is_counted_at_the_longest(tmp_path, out):
+    checkpoint(tmp_path / "model", task="classify")
+    counts = []
+    for lengths in ([16], [8, 16]):
+        convert(tmp_path / "model", out, seq_len=lengths, verify=False, force=True)
+        counts.append([product.count for product in multiply_adds(out)])
+    assert counts[0] == counts[1]
 
 
 def test_a_fault_at_one_length_fails_both_checks(tmp_path, out, calib, monkeypatch):

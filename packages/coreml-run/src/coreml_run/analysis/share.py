@@ -26,7 +26,7 @@ class Product:
 
     op: Op
     count: int
-    """Its multiply-adds, counting an unknown dimension as 1."""
+    """Its multiply-adds, at an encoder's longest length. Any other unknown dimension is 1."""
     int8: bool
     is_head: bool
     """It is a language model's output projection."""
@@ -44,9 +44,12 @@ def multiply_adds(package: PackageLike, function: str | None = None) -> list[Pro
     package = open_package(package)
     graph = package.function(function)
     heads: set[Op] = set()
+    tokens = 1
     if takes_tokens(package, function):
         layout = token_layout(package, function)
         heads = _last_products(graph, layout.output) if layout.is_language_model else heads
+        if layout.features["ids"].shapes and not layout.is_language_model:
+            tokens = layout.context  # or a layer after the pooling would weigh as much as the others
     products = []
     for op in graph.block.walk():
         x, weight = op.input("x"), op.input("weight")
@@ -55,6 +58,7 @@ def multiply_adds(package: PackageLike, function: str | None = None) -> list[Pro
         # Each output element takes one filter; a transposed convolution spreads each input.
         positions = graph.type_of(x) if op.type == "conv_transpose" else op.outputs[0].type
         count = positions.size * math.prod(n or 1 for n in graph.type_of(weight).shape[1:])
+        count *= tokens if None in positions.shape else 1
         int8 = _is_int8(graph, x) and _is_int8(graph, weight)
         products.append(Product(op, count, int8, op in heads))
     return products
