@@ -23,7 +23,6 @@ from coreml_export_llm.program.calibrating import calibrate, to_calibrate
 from coreml_export_llm.program.compression import weight_error
 from coreml_export_llm.program.export_plan import (
     Plan,
-    bundle_name,
     make_plan,
     read_model,
     require_usable,
@@ -37,8 +36,8 @@ from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.background import in_background
 from manifest_common.disk.files import StrPath, read_json_object, write_json
 from manifest_common.disk.hashing import folder_bytes
-from manifest_common.manifest import Input
-from manifest_common.model.source import ModelSource, locate_model
+from manifest_common.model.source import locate_model
+from manifest_common.publishing import names
 from manifest_common.publishing.card import Step, write_card
 from manifest_common.terminal import console
 
@@ -108,8 +107,8 @@ def export(
             task="causal",
             length=plan.signature.context,
         )
-        model_id = options.model_id or _model_id(described, source)
-        name = options.name or bundle_name(model_id)
+        model_id = options.model_id or names.model_id(described)
+        name = options.name or names.bundle_name(model_id)
         with tempfile.NamedTemporaryFile(dir=out.staging) as spool:
             if calibration is not None and spooled:
                 calibrate(plan, calibration, spool)
@@ -230,15 +229,6 @@ def _rescale(plan: Plan, calib: Rows | None) -> tuple[Plan, dict[str, Any]]:
         "score_peak": peak("scores"),
         "float32_score_layers": wide,
     }
-
-
-def _model_id(described: Input, source: ModelSource) -> str:
-    """The Hub id that the lineage began with, or else that first folder's name."""
-    origin = described.origin()
-    if origin.hub_id:
-        return origin.hub_id
-    path = origin.path or source.folder.resolve()
-    return (path.parent if path.suffix == ".safetensors" else path).name
 
 
 def _write(plan: Plan, folder: Path, name: str, model_id: str, runtime: str) -> Path:

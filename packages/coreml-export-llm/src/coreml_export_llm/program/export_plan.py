@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import chain
@@ -186,8 +185,3 @@ def estimate(
         verification_memory_bytes=plan.verification_memory(checked, rows) if checked else 0,
         bundle_bytes=plan.bundle_bytes,
     )
-
-
-def bundle_name(model_id: str) -> str:
-    """The last part of an id, as a file name that is safe on every system."""
-    return re.sub(r"[^\w.-]+", "-", model_id.rpartition("/")[2]).strip(".-")[:100] or "model"
