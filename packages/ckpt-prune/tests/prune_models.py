@@ -72,6 +72,15 @@ SIGLIP = {
     "patch_size": 2,
 }
 
+GEMMA4 = GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention"] * 4,
+    "global_head_dim": 16,
+    "num_kv_shared_layers": 4,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": VOCAB,
+    "hidden_size_per_layer_input": 6,
+}
+
 TEXT = {
     "llama": GQA | {"tie_word_embeddings": True},
     "mistral": GQA | {"sliding_window": 4},
@@ -90,6 +99,22 @@ TEXT = {
     "gpt2": {k: v for k, v in BASE.items() if k != "intermediate_size"},
     "gpt_neox": BASE,
     "bert": BASE,
+    "lfm2": GQA | {"full_attn_idxs": [3, 7], "block_multiple_of": 16},
+    "olmo2": GQA,
+    "olmo3": GQA | {"sliding_window": 4},
+    "ministral3": GQA | {"head_dim": 8},
+    "ernie4_5": GQA | {"head_dim": 8},
+    "hunyuan_v1_dense": GQA | {"head_dim": 8},
+    "exaone4": GQA | {"sliding_window": 4},
+    "granitemoehybrid": GQA
+    | {
+        "layer_types": ["attention"] * DEPTH,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 48,
+        "position_embedding_type": "rope",
+        "residual_multiplier": 0.5,
+        "mamba_n_heads": 4,
+    },
 }
 MULTIMODAL = {
     "qwen3_5": {
@@ -99,6 +124,15 @@ MULTIMODAL = {
     },
     "qwen3_5_moe": {"text_config": DELTA_MOE, "vision_config": QWEN_VISION},
     "gemma3": {"text_config": GEMMA, "vision_config": SIGLIP, "mm_tokens_per_image": 4},
+    "gemma4": {
+        "text_config": GEMMA4,
+        "vision_config": {
+            **SIGLIP,
+            "model_type": "gemma4_vision",
+            "num_key_value_heads": 2,
+            "position_embedding_size": 8,
+        },
+    },
     "llava": {"text_config": GQA | {"model_type": "llama"}, "vision_config": SIGLIP},
 }
 

@@ -65,6 +65,23 @@ def test_other_ways_of_tying_a_config_to_layers(family, settings, dropped, tmp_p
     models.assert_is_cut_of(tmp_path / "out", original, dropped)
 
 
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma4"])
+def test_per_layer_embeddings_lose_the_slices_of_dropped_layers(family, tmp_path):
+    settings = models.GEMMA4 if family == "gemma4_text" else {}
+    original = models.save(tmp_path / "in", family, **settings)
+    manifest = prune(tmp_path / "in", tmp_path / "a", Selection(drop_layers=DROPPED))
+    pruned = models.assert_is_cut_of(tmp_path / "a", original, DROPPED)
+    assert type(pruned).__name__ == "Gemma4ForCausalLM"
+    assert manifest.results["text_after"]["parameters"] == pruned.num_parameters()
+    prune(tmp_path / "a", tmp_path / "b", Selection(layers=3))
+    models.assert_is_cut_of(tmp_path / "b", original, (*DROPPED, 6, 7))
+
+    name = "model.embed_tokens_per_layer.weight"
+    models.edit_tensors(tmp_path / "a", lambda t: t.update({name: t[name].to(torch.int8)}))
+    with pytest.raises(ToolError, match="prune the unquantized model"):
+        prune(tmp_path / "a", tmp_path / "c", Selection(layers=3))
+
+
 def with_extras(folder):
     extra = {"mtp.layers.0.mlp.up_proj.weight": torch.ones(4, 4), "mtp.fc.weight": torch.ones(2)}
     models.edit_tensors(folder, lambda tensors: tensors.update(extra))

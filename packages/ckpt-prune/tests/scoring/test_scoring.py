@@ -91,6 +91,9 @@ def test_drop_finds_the_quiet_layers_and_reports_what_it_wrote(llama, tmp_path, 
         ("gemma3", "mlp.down_proj"),
         ("qwen3_5", "mlp.down_proj"),
         ("mixtral", "self_attn.o_proj"),
+        ("lfm2", "feed_forward.w2"),
+        ("exaone4", "mlp.down_proj"),
+        ("granitemoehybrid", "shared_mlp.output_linear"),
         ("deepseek_v3", "mlp.shared_experts.down_proj"),
     ],
 )
@@ -255,11 +258,7 @@ def test_waves_and_slabs_change_no_figure(llama, tmp_path, monkeypatch):
 
 
 def test_layers_that_share_keys_and_values(tmp_path):
-    types = ["sliding_attention", "full_attention"] * 4
-    sizes = {"head_dim": 8, "global_head_dim": 8, "hidden_size_per_layer_input": 0}
-    model = models.save(
-        tmp_path / "in", "gemma4_text", layer_types=types, num_kv_shared_layers=4, **sizes
-    )
+    model = models.save(tmp_path / "in", "gemma4_text", **models.GEMMA4)
     rows = torch.randint(3, 90, (12, 10), generator=torch.Generator().manual_seed(0)).tolist()
     calib = models.write_rows(tmp_path / "rows", rows)
     cut = prune(

@@ -1,9 +1,10 @@
 """The two passes over the input's weights, which run side by side: the copy and the hash."""
 
 import hashlib
+import math
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
@@ -61,6 +62,19 @@ class Reader:
             for row in rows:
                 file.seek(tensor.offset + row * width)
                 yield from _read(file, width, self._buffer)
+            self._passed(file, tensor)
+
+    def slices(
+        self, tensor: TensorInfo, axis: int, count: int, kept: Sequence[range]
+    ) -> Iterator[memoryview]:
+        """Yield the bytes of some runs of `count` equal slices along an axis, as `chunks` does."""
+        outer = math.prod(tensor.shape[:axis])
+        width = tensor.nbytes // max(outer * count, 1)
+        with FileIO(tensor.file) as file:
+            for row in range(outer):
+                for run in kept:
+                    file.seek(tensor.offset + (row * count + run.start) * width)
+                    yield from _read(file, len(run) * width, self._buffer)
             self._passed(file, tensor)
 
     def describe(self) -> Input:

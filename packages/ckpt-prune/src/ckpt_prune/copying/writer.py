@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ckpt_prune.copying.passes import CHUNK_BYTES, Reader, release
 from ckpt_prune.cuts.cut_plan import Copy, Plan
+from ckpt_prune.layer_lists import runs
 from manifest_common.disk.files import write_json
 from manifest_common.disk.hashing import Digest
 from manifest_common.model.headers import encode_header
@@ -33,6 +34,9 @@ def write_checkpoint(
         _adopt_chat_template(source, folder)
 
     def contents(tensor: Copy) -> Iterable[memoryview]:
+        if tensor.sliced is not None and plan.dropped:
+            depth = len(plan.kept) + len(plan.dropped)
+            return reader.slices(tensor.source, tensor.sliced, depth, runs(plan.kept))
         new = replaced.get(tensor.source.name)
         return reader.chunks(tensor.source) if new is None else [memoryview(new)]
 

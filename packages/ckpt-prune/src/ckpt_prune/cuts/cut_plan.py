@@ -8,7 +8,7 @@ from typing import Any
 from ckpt_prune.cuts.remap import UnsupportedCutError, remap_config
 from ckpt_prune.cuts.text_only import standalone_config
 from ckpt_prune.structure import quantized
-from ckpt_prune.structure.anatomy import MTP, TOWER, Anatomy, Part, Size
+from ckpt_prune.structure.anatomy import MTP, PACKED, TOWER, Anatomy, Part, Size
 from ckpt_prune.structure.config_fields import MTP_COUNTS
 from manifest_common.errors import ToolError
 from manifest_common.model.headers import TensorInfo, TensorSpec
@@ -21,9 +21,13 @@ _TEXT_ROOTS = ("model.language_model.", "language_model.model.")
 
 @dataclass(frozen=True, slots=True)
 class Copy(TensorSpec):
-    """A tensor of the output, and the one that it is copied from."""
+    """A tensor of the output, and the one that it is copied from.
+
+    `sliced` is the axis along which only the kept layers' slices are copied.
+    """
 
     source: TensorInfo
+    sliced: int | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,12 @@ def require_prunable(anatomy: Anatomy) -> None:
 def cut_text_config(anatomy: Anatomy, kept: Sequence[int], keep_vision: bool) -> dict[str, Any]:
     """Return the text config after the cut, or raise `UnsupportedCutError`."""
     config = remap_config(anatomy.text_config, anatomy.depth, kept)
+    packs = config.get("hidden_size_per_layer_input") and len(kept) < anatomy.depth
+    if packs and len(anatomy.packed) < len(PACKED):
+        raise UnsupportedCutError(
+            f"hidden_size_per_layer_input gives each layer a slice of {' and of '.join(PACKED)}, "
+            "which must both be stored as floats; prune the unquantized model, then quantize it"
+        )
     vision = anatomy.config.get("vision_config")
     taps = vision.get("deepstack_visual_indexes") if isinstance(vision, dict) else None
     if keep_vision and isinstance(taps, list):
@@ -122,7 +132,10 @@ def make_plan(
     for placed in anatomy.tensors:
         tensor = placed.tensor
         if name := rename(tensor.name):
-            copy = Copy(name, tensor.dtype, tensor.shape, tensor)
+            sliced, shape = anatomy.packed_axis(placed), list(tensor.shape)
+            if sliced is not None:
+                shape[sliced] = shape[sliced] // anatomy.depth * len(kept)
+            copy = Copy(name, tensor.dtype, tuple(shape), tensor, sliced)
             modules.setdefault(name.rpartition(".")[0], []).append(copy)
 
     left_out = (CONFIG, *PROCESSOR_FILES) if text_only else (CONFIG,)

@@ -62,11 +62,6 @@ def remap_config(config: Config, depth: int, keep: Sequence[int]) -> dict[str, A
 def _refuse_by_family(cut: _Cut) -> None:
     if reason := fields.DEPTH_DEPENDENT.get(cut.family):
         raise UnsupportedCutError(f"{cut.family} cannot lose layers: {reason}")
-    if cut.config.get("hidden_size_per_layer_input"):
-        raise UnsupportedCutError(
-            f"{cut.family} cannot lose layers: hidden_size_per_layer_input packs an embedding "
-            "for every layer into one table"
-        )
     reason = fields.INDEX_DEPENDENT.get(cut.family)
     if cut.config.get("scale_attn_by_inverse_layer_idx"):
         reason = "scale_attn_by_inverse_layer_idx divides attention by the layer's number"

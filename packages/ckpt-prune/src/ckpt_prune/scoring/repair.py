@@ -33,13 +33,14 @@ PROJECTIONS = (
     "ffn.down_proj",
     "feed_forward.down_proj",
     "feed_forward.w2",
+    "shared_mlp.output_linear",
     "mlp.shared_experts.down_proj",
     "self_attn.o_proj",
     "linear_attn.out_proj",
     "mixer.out_proj",
     "output.dense",
 )
-# An RMSNorm between the projection and the residual stream (Gemma 2 and 3, OLMo 2).
+# An RMSNorm between the projection and the residual stream (Gemma, OLMo 2 and 3, EXAONE 4).
 OUTPUT_NORM = "post_feedforward_layernorm"
 
 # Relative to the features' mean energy. Less fits the calibration text no better, and carries
@@ -55,7 +56,7 @@ class _Site:
     name: str
     projection: Any
     norm: Any | None
-    branch_scale: float  # Granite and MiniCPM scale each branch before adding it
+    branch_scale: float  # Granite and MiniCPM scale each branch, and Gemma 4 a layer's output
 
 
 def fit_repair(start: States, shared: int, drop: Sequence[int], stored: Stored) -> Weights:
@@ -121,9 +122,12 @@ def _find_site(stack: Stack, index: int, stored: Stored) -> _Site | None:
     for name in PROJECTIONS:
         if name in modules and (index, f"{name}.weight") in stored:
             scale = getattr(layer, "residual_multiplier", getattr(layer, "residual_scale", 1.0))
+            scale = (scale if type(scale) is float else 1.0) * float(
+                getattr(layer, "layer_scalar", 1)
+            )
             normed = name == "mlp.down_proj" and (index, f"{OUTPUT_NORM}.weight") in stored
             norm = modules[OUTPUT_NORM] if normed else None
-            return _Site(index, name, modules[name], norm, scale if type(scale) is float else 1.0)
+            return _Site(index, name, modules[name], norm, scale)
     return None
 
 

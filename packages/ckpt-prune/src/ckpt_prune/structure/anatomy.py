@@ -58,7 +58,11 @@ _TOKEN_TABLE = re.compile(
 )
 _OUTPUT_TABLE = re.compile(r"(?:^|\.)(?:lm_head|embed_out|cls\.predictions\.decoder)\.weight$")
 # Masks and tables that older releases saved beside the parameters.
-_BUFFER = re.compile(r"\.(?:attn|attention)\.(?:masked_)?bias$|inv_freq$|\.position_ids$")
+_BUFFER = re.compile(
+    r"\.(?:attn|attention)\.(?:masked_)?bias$|inv_freq$|\.(?:position_ids|layer_scalar)$"
+)
+# Gemma 3n and 4 pack a slice for each layer into these, along the axis given.
+PACKED = {"embed_tokens_per_layer.weight": 1, "per_layer_model_projection.weight": 0}
 _UNTIED_BY_DEFAULT = re.compile(r"llama|mistral|mixtral|qwen|deepseek|phi|gpt_neox$")
 _DECODERS = re.compile(rf"{_UNTIED_BY_DEFAULT.pattern}|gemma|gpt|smollm|olmo|bloom|falcon|opt$")
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -167,12 +171,13 @@ class Anatomy:
     def part_sizes(self) -> dict[Part, Size]:
         sizes = dict.fromkeys(Part, Size())
         for placed in self.tensors:
-            sizes[placed.part] += self._size(placed)
+            sizes[Part.LAYERS if placed in self.packed else placed.part] += self._size(placed)
         return sizes
 
     @cached_property
     def layer_sizes(self) -> list[Size]:
-        sizes = [Size()] * self.depth
+        whole = sum(map(self._size, self.packed), Size())
+        sizes = [Size(whole.parameters // self.depth, whole.bytes // self.depth)] * self.depth
         for placed in self.tensors:
             if placed.layer is not None:
                 sizes[placed.layer] += self._size(placed)
@@ -184,6 +189,16 @@ class Anatomy:
         chosen = range(self.depth) if layers is None else layers
         sizes = [*(self.part_sizes[part] for part in fixed), *(self.layer_sizes[i] for i in chosen)]
         return sum(sizes, Size())
+
+    def packed_axis(self, placed: Placed) -> int | None:
+        """The axis along which a plain tensor holds an equal slice for each layer, if any."""
+        axis, shape = PACKED.get(placed.tensor.name.removeprefix(self.root)), placed.tensor.shape
+        plain = placed.tensor.dtype in ("F32", "F16", "BF16") and len(shape) == 2
+        return axis if plain and axis is not None and shape[axis] % self.depth == 0 else None
+
+    @cached_property
+    def packed(self) -> list[Placed]:
+        return [placed for placed in self.tensors if self.packed_axis(placed) is not None]
 
     def other_stacks(self) -> list[str]:
         """Name the other module lists that run alongside the layers, as an encoder's does."""

@@ -107,7 +107,7 @@ FULLY_READ = frozenset(
     gemma3_text gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granitemoe llama ministral ministral3
     mistral mixtral mobilebert modernbert mpnet olmo olmo2 olmo3 olmoe opt phi phi3 qwen2 qwen2_moe
     qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next roberta smollm3 stablelm starcoder2
-    xlm-roberta
+    xlm-roberta ernie4_5 exaone4 gemma4_text granitemoehybrid hunyuan_v1_dense lfm2
     """.split()  # noqa: SIM905
 )
 
