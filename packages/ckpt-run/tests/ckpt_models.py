@@ -27,6 +27,14 @@ _QWEN3_5 = _DECODER | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_GEMMA4 = _WINDOWED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["full_attention"] * 3,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 8,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCAB,
+}
 _VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2}
 FAMILIES = {
     "llama": ("LlamaForCausalLM", _DECODER | {"tie_word_embeddings": True}),
@@ -35,6 +43,7 @@ FAMILIES = {
     "qwen3": ("Qwen3ForCausalLM", _DECODER),
     "gemma2": ("Gemma2ForCausalLM", _WINDOWED),
     "gemma3": ("Gemma3ForCausalLM", _WINDOWED),
+    "gemma4": ("Gemma4ForCausalLM", _GEMMA4),
     "phi3": ("Phi3ForCausalLM", _SIZES),
     "granite": ("GraniteForCausalLM", _DECODER | {"embedding_multiplier": 4.0}),
     "smollm3": ("SmolLM3ForCausalLM", _DECODER | {"no_rope_layers": [1, 0]}),

@@ -46,14 +46,16 @@ def test_streaming_changes_no_output(family, tmp_path, monkeypatch):
 
     stack = Stack(streamed)
     batch = stack.record({"input_ids": ids})
-    found = stack.finish(batch, stack.run(batch, batch.embedded, range(2)))
+    found = stack.finish(batch, stack.run(batch, batch.embedded, range(len(stack.paths))))
     if family != "bert":
         found = token_logits(streamed, found.flatten(0, 1)).view_as(expected)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
     streamed.release()
     held = [name for name, p in streamed.model.named_parameters() if p.ndim > 1 and p.stride(0)]
-    assert [name for name in held if not re.search("pooler|position|type|wpe", name)] == []
+    assert [
+        name for name in held if not re.search("pooler|position|type|wpe|model_proj", name)
+    ] == []
 
 
 @pytest.mark.parametrize("keep", [True, False])

@@ -95,6 +95,9 @@ def palettized(folder, family="llama", table="mixing", free=True):
             "dtype": {"_type": "torch.dtype", "_data": "float32"},
         }
         records[name] = {"_type": "PaletteTensor", "_data": data, "_tensor_data_names": list(parts)}
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            tensors[name], records[name] = buffer, {"_type": "Tensor"}
     metadata = {name: json.dumps(record) for name, record in records.items()}
     metadata |= {"format": "pt", "tensor_names": json.dumps(list(records))}
     save_file(tensors, folder / "model.safetensors", metadata)

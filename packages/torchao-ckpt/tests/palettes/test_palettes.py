@@ -101,11 +101,13 @@ def test_a_budget_is_filled_and_more_bytes_lose_less(target, wordy, tmp_path):
         assert not any(key.endswith("_order") for key in tensors)
 
 
-@pytest.mark.parametrize("family", ["granite", "gemma2"])
+@pytest.mark.parametrize("family", ["granite", "gemma2", "gemma4"])
 def test_sensitivities_predict_the_loss_of_a_small_error(family, tmp_path):
     folder = save_tiny(tmp_path / "m", family, tie_word_embeddings=False, logits_scaling=0.5)
     ids = token_ids(64, 48)
     keys = ["model.layers.0.mlp.down_proj.weight", "model.embed_tokens.weight", "lm_head.weight"]
+    if family == "gemma4":  # the later layers read these values as well
+        keys += ["model.embed_tokens_per_layer.weight", "model.layers.0.self_attn.v_proj.weight"]
     rows = [Row(row, [1] * 48) for row in ids.tolist()]
     streamed = StreamedModel(open_checkpoint(folder), keep=False)
     found = dict(sensitivity.measure(streamed, rows, keys, tmp_path, 0))

@@ -20,6 +20,7 @@ from ckpt_run.running.loading import StreamedModel
 from ckpt_run.running.stack import Batch, Stack
 from manifest_common import Row, ToolError
 from manifest_common.terminal import console
+from torchao_ckpt.selection.layers import PER_LAYER_TABLE
 
 # A token counts for at most this many average ones, so that a few cannot decide the rounding.
 _CLIP = 5.0
@@ -73,6 +74,7 @@ def measure(
         states[number] = tables.through_head(batches[number], states[number])
     gradients, total = states, tables.head.tokens
 
+    backward = _Backward(stack)
     paths = {key: str(streamed.skeleton.target(key)).rpartition(".")[0] for key in keys}
     for index in console.track(range(len(stack.paths))[::-1], "Running backwards"):
         sums = {key: _Sums() for key in keys if paths[key].startswith(f"{stack.paths[index]}.")}
@@ -84,14 +86,57 @@ def measure(
                 file = folder / f"{index}-{number}"
                 hidden = torch.load(file, weights_only=True).requires_grad_()
                 file.unlink()
-                output = stack.run(batch, hidden, [index])
-                (gradients[number],) = torch.autograd.grad(output, hidden, gradients[number])
+                gradients[number] = backward.through(batch, index, hidden, gradients[number])
         streamed.release()
         while sums:
             key, each = sums.popitem()
             if each.weight:
                 yield key, _finite(key, mirror(each.products) / each.weight, each.rows / total)
     yield from tables.finish(gradients, keys)
+    if backward.table in keys:
+        uses = tables.head.rows / tables.head.rows.sum()
+        yield backward.table, _finite(backward.table, backward.table_hessian(), uses)
+
+
+class _Backward:
+    """A block's backward pass, with what Gemma 4 hands a block beside the hidden states.
+
+    That is its slice of a second token table, and keys and values that an earlier block made.
+    """
+
+    def __init__(self, stack: Stack) -> None:
+        self._stack, keys = stack, stack.streamed.keys
+        self.table = next((keys[n] for n in keys if n.endswith(f"{PER_LAYER_TABLE}.weight")), "")
+        self._slices = [_Sums() for _ in stack.paths]
+
+    def through(self, batch: Batch, index: int, hidden: Tensor, gradient: Tensor) -> Tensor:
+        args, kwargs = batch.calls[index]
+        own = args[0].requires_grad_() if self.table else None
+        shared = kwargs.get("shared_kv_states") or {}
+        read = [part.requires_grad_() for pair in shared.values() for part in pair]
+        outputs, gradients = [self._stack.run(batch, hidden, [index])], [gradient]
+        for old, new in zip(read, (part for pair in shared.values() for part in pair), strict=True):
+            if new is not old and old.grad is not None:  # this block made them
+                outputs.append(new)
+                gradients.append(old.grad)
+        torch.autograd.backward(outputs, gradients)
+        if own is not None:
+            _add_lookup(self._slices[index], own.grad)
+            own.grad = None
+        assert hidden.grad is not None
+        return hidden.grad
+
+    def table_hessian(self) -> Tensor:
+        body = self._stack.streamed.body
+        scale = float(getattr(body, PER_LAYER_TABLE).embed_scale * body.per_layer_input_scale)
+        blocks = (mirror(sums.products) * scale**2 / sums.tokens for sums in self._slices)
+        return torch.as_tensor(torch.block_diag(*blocks))
+
+
+def _add_lookup(sums: _Sums, gradient: Tensor) -> None:
+    """The gradient at rows that were looked up in a table."""
+    sizes = (flat := gradient.flatten(0, -2)).square().sum(1).clamp(min=1e-30)
+    sums.add(flat, (_CLIP * sizes.mean() / sizes).clamp(max=1), torch.zeros(()))
 
 
 def _watch(sums: _Sums, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
@@ -158,8 +203,7 @@ class _Tables:
         embedded = self._stack.record({"input_ids": ids}).embedded[:, 0]
         scale, lookup = _slope(self._read(self._table, slice(len(ids))), embedded), _Sums()
         for gradient in gradients:
-            sizes = (flat := gradient.flatten(0, -2) * scale).square().sum(1).clamp(min=1e-30)
-            lookup.add(flat, (_CLIP * sizes.mean() / sizes).clamp(max=1), torch.zeros(()))
+            _add_lookup(lookup, gradient * scale)
         hessians: Mapping[str, Tensor] = {}
         for key, sums in ((self._head, self.head), (self._table, lookup)):
             hessian = mirror(sums.products) / sums.tokens + hessians.get(key, 0)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # These are searched for in the names and class names of the modules between a block and a linear.
 _ATTENTION = re.compile(r"att(n|ention)|mha|\b(w?[qkv]|to_\w*[qkv]|\w*qkv\w*|[qkv]_proj|query)\b")
 _BLOCK_BODY = re.compile(
-    r"mlp|ffn|feed_?forward|mixer|moe|expert|intermediate|glu|conv|dense"
+    r"mlp|ffn|feed_?forward|mixer|moe|expert|intermediate|glu|conv|dense|per_layer_"
     r"|\b(ff|output|(fc|lin|linear|w)_?\d|w?o|(o|out|up|down|gate)_proj)\b"
 )
 _CONDITIONING = re.compile(r"ada_?(ln|norm|layer)|modulation|\bnorm\w*")
@@ -25,6 +25,7 @@ _ROUTER = re.compile(r"(^|\.)(router(\.\w+)?|shared_expert_gate)$")
 _EMBEDDING = re.compile(r"(^|_)(emb|embed|embeddings?|wte|wpe|shared|codebook)$|^embed_|_bias$")
 _POSITIONAL = re.compile(r"(^|_)pos|wpe|type|segment|relative")
 
+PER_LAYER_TABLE = "embed_tokens_per_layer"  # Gemma 4's second token table, half of a small model
 CONV1D = "Conv1D stores its weight transposed, and torchao runs only nn.Linear"
 FUSED_EXPERTS = "fused experts are not nn.Linear layers"
 _INSIDE_MHA = "nn.MultiheadAttention reads this weight directly"
@@ -122,7 +123,7 @@ def layers_of_module(model: "nn.Module") -> list[Layer]:
             return Role.OTHER, _INSIDE_MHA
         if isinstance(module, nn.Embedding) and leaf == "weight":
             tokens = module is table if table else not _POSITIONAL.search(path.split(".")[-1])
-            if tokens and module.max_norm is None:
+            if (tokens or path.endswith(PER_LAYER_TABLE)) and module.max_norm is None:
                 return Role.TABLE, ""
             return Role.OTHER, "an embedding other than the token table"
         if isinstance(module, nn.Linear) and leaf == "weight" and dimensions == 2:

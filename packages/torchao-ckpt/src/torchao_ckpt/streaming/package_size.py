@@ -73,4 +73,13 @@ def _rotary_width(config: Mapping[str, Any]) -> int:
     heads = facts.size_of(config, "num_attention_heads", "n_head") or 1
     head = config.get("head_dim") or (facts.size_of(config, "hidden_size", "n_embd") or 0) // heads
     share = "partial_rotary_factor"
-    return sum(int(head * (rope.get(share) or config.get(share) or 1)) for rope in _ropes(config))
+    # Gemma 4's proportional RoPE has a column for each value of its wider heads.
+    wide = max(
+        [head, *(own.get("head_dim", 0) for own in (config.get("per_layer_config") or {}).values())]
+    )
+    return sum(
+        wide
+        if rope.get("rope_type") == "proportional"
+        else int(head * (rope.get(share) or config.get(share) or 1))
+        for rope in _ropes(config)
+    )
