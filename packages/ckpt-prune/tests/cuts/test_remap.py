@@ -135,6 +135,7 @@ def test_two_cuts_equal_one(cut, data):
 @pytest.mark.parametrize(
     ("config", "keep", "named"),
     [
+        ({"model_type": "gemma3n_text"}, [0, 1, 2], "hidden_size_per_layer_input"),
         ({"model_type": "minimax"}, [0, 1, 2], "minimax"),
         ({"model_type": "diffllama"}, [0, 2], "lambda_init"),
         ({"scale_attn_by_inverse_layer_idx": True}, [0, 2], "scale_attn_by_inverse_layer_idx"),

@@ -61,7 +61,7 @@ _OUTPUT_TABLE = re.compile(r"(?:^|\.)(?:lm_head|embed_out|cls\.predictions\.deco
 _BUFFER = re.compile(
     r"\.(?:attn|attention)\.(?:masked_)?bias$|inv_freq$|\.(?:position_ids|layer_scalar)$"
 )
-# Gemma 3n and 4 pack a slice for each layer into these, along the axis given.
+# Gemma 4 packs a slice for each layer into these, along the axis given.
 PACKED = {"embed_tokens_per_layer.weight": 1, "per_layer_model_projection.weight": 0}
 _UNTIED_BY_DEFAULT = re.compile(r"llama|mistral|mixtral|qwen|deepseek|phi|gpt_neox$")
 _DECODERS = re.compile(rf"{_UNTIED_BY_DEFAULT.pattern}|gemma|gpt|smollm|olmo|bloom|falcon|opt$")

@@ -107,7 +107,7 @@ FULLY_READ = frozenset(
     gemma3_text gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granitemoe llama ministral ministral3
     mistral mixtral mobilebert modernbert mpnet olmo olmo2 olmo3 olmoe opt phi phi3 qwen2 qwen2_moe
     qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next roberta smollm3 stablelm starcoder2
-    xlm-roberta ernie4_5 exaone4 gemma4_text granitemoehybrid hunyuan_v1_dense lfm2
+    xlm-roberta ernie4_5 exaone4 granitemoehybrid hunyuan_v1_dense lfm2
     """.split()  # noqa: SIM905
 )
 
@@ -115,6 +115,7 @@ FULLY_READ = frozenset(
 DEPTH_DEPENDENT = {
     "albert": "its layers share one set of weights",
     "esmc": "it scales each residual branch by the number of layers",
+    "gemma3n_text": "hidden_size_per_layer_input packs an embedding for every layer into one table",
     "minimax": "its attention decay is computed from the layer's number and the depth",
     "zamba": "its layers share one attention block",
     "zamba2": "its layers share attention blocks",

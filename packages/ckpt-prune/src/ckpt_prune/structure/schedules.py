@@ -76,7 +76,6 @@ IMPLIED_FIELDS: dict[str, dict[str, Any]] = {
     "afmoe": {"num_dense_layers": 1},
     "deepseek_v3": {"first_k_dense_replace": 3},
     "ernie4_5_moe": {"moe_layer_start_index": 1},
-    "gemma3n_text": {"hidden_size_per_layer_input": 256},
     "gemma4_text": {"hidden_size_per_layer_input": 256},
     "glm4_moe": {"first_k_dense_replace": 1},
     "jamba": {
