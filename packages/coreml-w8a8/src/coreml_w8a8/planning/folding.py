@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -32,11 +33,33 @@ class Fold:
 
 def can_smooth(flow: Dataflow, site: Site, weights: Mapping[str, Weight]) -> bool:
     """Whether every reader can undo the factor in a weight of its own."""
+    own = all(weights[str(op.input("weight"))].private for op in site.layers)
+    return own and _only_layers_read(flow, site)
+
+
+def find_repeats(
+    flow: Dataflow, sites: Sequence[Site], weights: Mapping[str, Weight]
+) -> list[list[Site]]:
+    """Groups of sites that are all the uses of the same weights, so one set of factors serves."""
+    groups = defaultdict(list)
+    for site in sites:
+        names = frozenset(str(op.input("weight")) for op in site.layers)
+        linear = all(op.type == "linear" for op in site.layers)
+        if linear and _only_layers_read(flow, site) and all(weights[n].repeated for n in names):
+            groups[names].append(site)
+    return [
+        group
+        for names, group in groups.items()
+        if {op for name in names for op in flow.readers[name]}
+        == {op for site in group for op in site.layers}
+    ]
+
+
+def _only_layers_read(flow: Dataflow, site: Site) -> bool:
     return (
         site.readers == site.layers
         and len({op.type for op in site.layers}) == 1
         and flow.shape(site.tensor)[site.axis] is not None
-        and all(weights[str(op.input("weight"))].private for op in site.layers)
     )
 
 

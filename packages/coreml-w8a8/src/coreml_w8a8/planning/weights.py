@@ -30,6 +30,8 @@ class Weight:
     """The axis with one symmetric int8 scale per index; None is per-tensor asymmetric uint8."""
     private: bool
     """One op reads it and nothing shares its storage, so its channels may be rescaled."""
+    repeated: bool = False
+    """The same, but several ops read it, as in ALBERT. They would all have to be rescaled alike."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def find_weights(
             weights[name] = Weight(name, constant, "matmul", axis, False)
         else:
             role: Literal["conv", "linear"] = "conv" if "conv" in types else "linear"
-            weights[name] = Weight(name, constant, role, axis, private)
+            weights[name] = Weight(name, constant, role, axis, private, alone and not private)
     return _join_tied_tables(weights), kept
 
 

@@ -15,13 +15,13 @@ from coreml_w8a8.measuring.execution import Runner
 from coreml_w8a8.measuring.outputs import Target
 from coreml_w8a8.measuring.ranges import Range, measure_ranges
 from coreml_w8a8.measuring.sensitivity import measure_sensitivity
-from coreml_w8a8.planning.folding import can_smooth, find_fold
+from coreml_w8a8.planning.folding import can_smooth, find_fold, find_repeats
 from coreml_w8a8.planning.placement import Site, is_convolutional
 from coreml_w8a8.planning.run_plan import Plan
 from coreml_w8a8.policy import DEFAULT_MAX_KL, DEFAULT_MIN_COSINE
 from coreml_w8a8.search.pairing import output_choice
 from coreml_w8a8.search.rotating import offer_rotation
-from coreml_w8a8.search.smoothing import Choice, Readers, plain_choice, search_choice
+from coreml_w8a8.search.smoothing import EXPONENTS, Choice, Readers, plain_choice, search_choice
 from manifest_common.terminal import console
 
 # The probe takes at least the first number of samples, and more until it has this many tokens.
@@ -73,32 +73,48 @@ def searched_choices(
         policy.seed,
     )
     convolutional, slack = is_convolutional(source.flow), _slack(plan, runner.targets)
-    final: list[Choice] = []
-    for_trials: list[Choice] = []
-    for site in console.track(sites, "Searching"):
-        probe, smooth = probes.pop(site), can_smooth(source.flow, site, plan.weights)
-        fold = find_fold(source.flow, site, sites, plan.weights, policy) if smooth else ()
+    flow, dtype = source.flow, policy.activations
+
+    def ranges(site: Site) -> tuple[Range, list[Range]]:
+        return covering(site, probed), [covering(site, None), covering(site, without=tried)]
+
+    def search_alone(site: Site) -> list[Choice]:
+        probe, smooth = probes[site], can_smooth(flow, site, plan.weights)
+        fold = find_fold(flow, site, sites, plan.weights, policy) if smooth else ()
         smooth = smooth and (bool(fold) or not site.in_block)
-        readers = Readers(source.flow, site, probe, fold) if smooth else None
+        readers = Readers(flow, site, probe, fold) if smooth else None
         both = search_choice(
-            source.flow,
-            site,
-            probe,
-            covering(site, without=probed),
-            [covering(site, None), covering(site, without=tried)],
-            policy.activations,
-            readers,
-            fold,
-            convolutional,
-            slack[site],
+            flow, site, probe, *ranges(site), dtype, readers, fold, convolutional, slack[site]
         )
         # A language model's head has no share, so float16 is the cheaper remedy for it.
         has_share = any(plan.shares[op] for op in site.layers)
         if readers and has_share and policy.rotation == "auto" and not convolutional:
-            both = offer_rotation(source.flow, both, probe, readers, fold)
+            return offer_rotation(flow, both, probe, readers, fold)
+        return both
+
+    def search_together(group: list[Site]) -> dict[Site, list[Choice]]:
+        """The weights undo the factors for all, so a site left in float16 keeps them too."""
+        common = reduce(or_, (covering(site, without=tried) for site in group))
+        candidates: dict[float | None, dict[Site, list[Choice]]] = {e: {} for e in EXPONENTS}
+        for site in group:
+            readers = Readers(flow, site, probes[site], (), common)
+            for e, found in candidates.items():
+                both = search_choice(
+                    flow, site, probes[site], *ranges(site), dtype, readers, (), exponents=[e]
+                )
+                found[site] = [replace(choice, keeps_factors=e is not None) for choice in both]
+        return min(candidates.values(), key=lambda c: sum(b[0].harm or 0.0 for b in c.values()))
+
+    repeats: dict[Site, list[Choice]] = {}
+    for group in find_repeats(flow, sites, plan.weights):
+        repeats |= search_together(group)
+    final: list[Choice] = []
+    for_trials: list[Choice] = []
+    for site in console.track(sites, "Searching"):
+        both, costs = repeats.get(site) or search_alone(site), probes.pop(site).output_cost
         for found, choice, without in ((final, both[0], None), (for_trials, both[1], tried)):
             outputs = {
-                op: output_choice(plan, op, covering(after, without), probe.output_cost[op])
+                op: output_choice(plan, op, covering(after, without), costs[op])
                 for op in site.layers
                 if (after := plan.outputs.get(op))
             }

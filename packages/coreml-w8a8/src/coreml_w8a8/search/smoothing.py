@@ -17,7 +17,7 @@ from coreml_w8a8.planning.grids import LARGEST, Grid, to_tensor
 from coreml_w8a8.planning.placement import Site
 from coreml_w8a8.search.rounding import Moments, measure_moments
 
-EXPONENTS = (0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1.0)
+EXPONENTS = (None, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1.0)
 CLIPS = (1.0, 0.85, 0.7, 0.55, 0.4)
 HEADROOMS = (1.25, 1.5, 2.0, 2.5, 3.0, 4.0)
 # Bounds each factor, so that scaled float16 constants neither overflow nor vanish.
@@ -120,8 +120,9 @@ def search_choice(
     dtype: str,
     weights: Readers | None,
     fold: tuple[Fold, ...],
-    convolutional: bool,
-    slack: float,
+    convolutional: bool = False,
+    slack: float = 0.0,
+    exponents: Sequence[float | None] = EXPONENTS,
 ) -> list[Choice]:
     """The best exponent and clipping, applied to each of `ranges`.
 
@@ -143,15 +144,16 @@ def search_choice(
         least, clip = min(found, key=lambda pair: pair[0])
         return least + (weights.added_harm(factors) if weights else 0.0), clip
 
-    results: dict[float | None, tuple[float, float]] = {None: harm(None, CLIPS)}
-    if weights:
-        results |= {e: harm(weights.factors(unprobed, e), CLIPS) for e in EXPONENTS}
+    def factors_of(seen: Range, exponent: float | None) -> Tensor | None:
+        return weights.factors(seen, exponent) if weights and exponent is not None else None
+
+    results = {e: harm(factors_of(unprobed, e), CLIPS) for e in (exponents if weights else [None])}
     exponent = min(results, key=lambda candidate: results[candidate][0])
     least, clip = results[exponent]
     gain, moments = 0.0, None
     if convolutional:
         moments = measure_moments(flow, site, probe)
-        chosen = weights.factors(unprobed, exponent) if weights and exponent is not None else None
+        chosen = factors_of(unprobed, exponent)
         affordable = least + slack
         for wider in sorted(c for c in (*CLIPS, *HEADROOMS) if c > clip):
             if (widened := harm(chosen, (wider,)))[0] > affordable:
@@ -166,7 +168,7 @@ def search_choice(
     share = probe.position_cost / probe.position_cost.sum().clamp_min(1e-30)
 
     def applied(seen: Range) -> Choice:
-        factors = weights.factors(seen, exponent) if weights and exponent is not None else None
+        factors = factors_of(seen, exponent)
         grid = fit_grid(seen, factors, clip, dtype)
         scaled = x if factors is None else x * factors
         return Choice(
@@ -199,7 +201,16 @@ def fit_grid(seen: Range, factors: Tensor | None, clip: float, dtype: str) -> Gr
 class Readers:
     """The weights that read a site, and what smoothing adds to their own rounding error."""
 
-    def __init__(self, flow: Dataflow, site: Site, probe: Probe, fold: Sequence[Fold]) -> None:
+    def __init__(
+        self,
+        flow: Dataflow,
+        site: Site,
+        probe: Probe,
+        fold: Sequence[Fold],
+        common: Range | None = None,
+    ) -> None:
+        """With a `common` range, every site that these weights read gets the same factors."""
+        self._common = common
         self.energy = probe.position_cost @ probe.values.float().square()
         self._layers = []
         for op in site.layers:
@@ -218,6 +229,7 @@ class Readers:
 
     def factors(self, seen: Range, exponent: float) -> Tensor:
         """SmoothQuant's balance of activation and weight ranges, exact in float16."""
+        seen = self._common or seen
         factors = self._columns ** (1 - exponent) / floored(seen.magnitude) ** exponent
         factors = (factors / factors.median()).clamp(1 / MAX_FACTOR, MAX_FACTOR)
         most = (ROOM / seen.magnitude.clamp(min=self._folded)).clamp(min=1)

@@ -44,7 +44,7 @@ class Edits:
     means: Mapping[Op, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """For each layer whose bias is corrected, its mean input before and after quantization."""
     smoothed: Sequence[Choice] = ()
-    """Sites that stay float16, but whose factors are folded in all the same."""
+    """Sites that stay float16, but whose factors are applied all the same."""
     moments: Mapping[Op, Moments] = field(default_factory=dict)
     """The unscaled input of each layer whose weights may be rounded with compensation."""
 
@@ -114,6 +114,7 @@ class _Rewriter:
         self.outputs = {op: pair for c in edits.choices for op, pair in c.outputs.items()}
         self.restoring = {op: self.even_out(op, c) for op, c in self.outputs.items() if c.fold}
         self.renamed: dict[str, str] = {}
+        self.smoothed: dict[Site, str] = {}
         self.matrices: dict[int, str] = {}
 
     def even_out(self, layer: Op, pair: Choice) -> Tensor:
@@ -136,6 +137,8 @@ class _Rewriter:
                 continue
             self.rescale(op, message)
             own = {c.site.tensor: self.dequantize(c) for c in self.reads.get(op, ())}
+            if (kept := self.inputs.get(op)) and kept.site.tensor not in own and not kept.fold:
+                own[kept.site.tensor] = self.smooth(kept)
             for binding in messages.bindings(message):
                 if name := own.get(binding.name) or self.renamed.get(binding.name):
                     binding.name = name
@@ -190,6 +193,15 @@ class _Rewriter:
         y = self.constant(f"{name}_factors", array)
         return self.emit("mul", f"{name}_{suffix}", self.types[name], x=source, y=y)
 
+    def smooth(self, choice: Choice) -> str:
+        """The site's tensor with its factors, by one `mul` unless they are folded in."""
+        site = choice.site
+        if choice.factors is None or choice.fold:
+            return site.tensor
+        if site not in self.smoothed:
+            self.smoothed[site] = self.scale(site.tensor, site, choice.factors, "smoothed")
+        return self.smoothed[site]
+
     def rotate(self, source: str, name: str, width: int) -> str:
         """A float16 `linear`, which the int8 share counts like any other."""
         if width not in self.matrices:
@@ -217,9 +229,7 @@ class _Rewriter:
         """Emit the site's one `quantize`; return its name and the constants of its grid."""
         site, grid = choice.site, choice.grid
         name, declared, dtype = site.tensor, self.types[site.tensor], self.float_type(site.tensor)
-        source = name
-        if choice.factors is not None and not choice.fold:
-            source = self.scale(source, site, choice.factors, "smoothed")
+        source = self.smooth(choice)
         if choice.rotation:
             source = self.rotate(source, name, choice.rotation)
         settings = {"scale": self.constant(f"{name}_scale", np.asarray(grid.scale, dtype))}
@@ -292,7 +302,7 @@ class _Rewriter:
                 f"the weight {weight.name!r} holds NaN or infinity; fix it or --skip it"
             )
         op = self.flow.readers[weight.name][0]
-        choice = self.inputs.get(op) if weight.private else None
+        choice = self.inputs.get(op) if weight.private or weight.repeated else None
         groups = int(self.flow.setting(op, "groups", 1))
         moments = self.edits.moments.get(op) if weight.private else None
         if choice and choice.factors is not None:
