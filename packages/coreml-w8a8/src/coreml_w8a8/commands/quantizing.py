@@ -21,7 +21,7 @@ from manifest_common import Check, CheckFailed, Manifest, Output, Row, UsageErro
 from manifest_common.artifacts.inputs import describe, is_stdin, one_stdin, resolve_path
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
-from manifest_common.disk.hashing import list_files
+from manifest_common.disk.hashing import folder_bytes
 from manifest_common.disk.stamps import Unchanged
 from manifest_common.manifest import find_manifest, manifest_path
 from manifest_common.publishing.card import Step
@@ -134,7 +134,7 @@ def quantize(
             copy_bundle(bundle, out.staging, activations, step)
             if any(bundle.path.glob("*.mlmodelc")):
                 console.note("the compiled float16 model is left out; compile the new bundle")
-        size = results["size"]["bytes"] = _size(out.staging)
+        size = results["size"]["bytes"] = folder_bytes(out.staging)
         if policy.max_bytes is not None:
             checks.append(Check.at_most("bytes", size, policy.max_bytes))
 
@@ -263,8 +263,8 @@ def _build(
         "paired_share": paired_share(path, plan.source.flow.function.name),
         "size": {
             "max_bytes": plan.policy.max_bytes,
-            "package_bytes": _size(path),
-            "source_package_bytes": _size(original.path),
+            "package_bytes": folder_bytes(path),
+            "source_package_bytes": folder_bytes(original.path),
         },
         "unchecked_functions": [flow.function.name for flow, _ in plan.others],
         "minimum_os": f"iOS{plan.source.flow.function.opset}",
@@ -274,7 +274,3 @@ def _build(
         "evaluation": None if held_out is None else held_out.describe(),
     }
     return results, fidelity.checks() + more if fidelity else []
-
-
-def _size(folder: Path) -> int:
-    return sum((folder / name).stat().st_size for name in list_files(folder))

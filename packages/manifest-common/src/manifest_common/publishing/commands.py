@@ -82,6 +82,8 @@ _COMMANDS = (
             "max_kl": 0.02,
             "min_cosine": 0.997,
             "min_int8_share": 0.5,
+            "output_pairs": "auto",
+            "rotation": "auto",
         },
     ),
     _Command("coreml-w8a8", "convert", "encoder"),
