@@ -70,7 +70,7 @@ ${types}\
         "attention_mask": padded(ids.map { _ in 1 }, with: 0),
 ${type_input}\
     ])
-    let end = ids.count - (second == nil ? $single_closing : $pair_closing)
+    let end = ids.count - $closing
     let start = end - (second == nil ? a.count : b.count)
     return Prediction(ids: ids, text: start..<end, outputs: try model.prediction(from: inputs))
 }
@@ -185,10 +185,8 @@ def _facts(metadata: Mapping[str, Any]) -> list[str]:
         f"Outputs: {coded('output_names')}, float32 `{shape}`",
     ]
     if metadata["task"] == "embed":
-        unit = "of length 1" if metadata["normalized"] else "not normalized"
-        facts.append(
-            f"Embeddings are {unit}. Their measure of similarity: {metadata['similarity']}"
-        )
+        unit = "normalized" if metadata["normalized"] else "not normalized"
+        facts.append(f"Embeddings are {unit}. Similarity: {metadata['similarity']}")
     if labels:
         facts.append(f"Labels, in order: {listed(labels)}")
     if metadata["prompts"]:
@@ -212,12 +210,13 @@ def _swift(
         "types": "",
         "type_input": "",
     }
+    one, two = len(tokenizer.single.specials[-1]), len(tokenizer.pair.specials[-1])
+    fields["closing"] = one if one == two else f"(second == nil ? {one} : {two})"
     kinds = []
     for key, frame in (("single", tokenizer.single), ("pair", tokenizer.pair)):
         parts = _parts(frame)
         fields[key] = f"[{', '.join(code for code, _ in parts)}]"
         fields[f"{key}_room"] = metadata["sequence_length"] - frame.size
-        fields[f"{key}_closing"] = len(frame.specials[-1])
         kinds.append([kind if tokenizer.makes_type_ids else 0 for _, kind in parts])
     if "token_type_ids" in metadata["input_names"]:
         fields |= {"types": _TYPES.format(*kinds), "type_input": _TYPE_INPUT}

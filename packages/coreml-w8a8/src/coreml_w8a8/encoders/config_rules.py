@@ -24,6 +24,7 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
     "position_embedding_type": (None, "absolute"),
 }
 _ALSO: dict[str, dict[str, tuple[Any, ...]]] = {
+    "albert": {"num_hidden_layers": tuple(range(1, 257))},  # no weights bound their number
     "deberta-v2": {
         **dict.fromkeys(("pooler_hidden_act", "conv_act"), _NAMED),
         "conv_kernel_size": (0, *range(1, 64, 2)),

@@ -31,7 +31,7 @@ def names_bundle(output: StrPath) -> bool:
 
 
 def require_suffix(output: StrPath, bundle: bool) -> None:
-    if bundle == (Path(output).suffix == ".mlpackage") or bundle != names_bundle(output):
+    if bundle == (Path(output).suffix == ".mlpackage"):
         raise UsageError(
             f"the source is a bundle, so the output is a folder, not {os.fspath(output)}; "
             "name the package inside the bundle to quantize that alone"
