@@ -34,16 +34,11 @@ class Point:
     answers: tuple[str, ...] = ()
 
 
-def _tokenizer_bytes() -> int:
-    """A GGUF holds its tokenizer, so a Core ML package is counted with one too."""
-    return (locate_model(LM).folder / "tokenizer.json").stat().st_size
-
-
 def _ours(bench: Bench, series: str, label: str, checkpoint: object, *flags: object) -> Point:
-    kl, size = exported(bench, LM, checkpoint, *flags)
-    ask = ["coreml-export-llm", "generate", bench.work / "bundle", "--max-new-tokens", 40, "--json"]
+    kl, bundle = exported(bench, LM, checkpoint, *flags)[0], bench.work / "bundle"
+    ask = ["coreml-export-llm", "generate", bundle, "--max-new-tokens", 40, "--json"]
     answers = tuple(json.loads(measure([*ask, text]).stdout)["text"] for text in QUESTIONS)
-    return Point(series, label, size + _tokenizer_bytes(), kl, answers)
+    return Point(series, label, hash_path(bundle).bytes, kl, answers)
 
 
 def _corefit(bench: Bench) -> Iterator[Point]:
@@ -51,7 +46,7 @@ def _corefit(bench: Bench) -> Iterator[Point]:
         folder = bench.work / f"palette-{megabytes}"
         if not folder.exists():  # --work keeps it
             quantize(LM, folder, *PALETTE, f"{megabytes}MB", "--max-total-kl", "none")
-        yield _ours(bench, "Corefit palettes", f"{megabytes}MB", folder)
+        yield _ours(bench, "Corefit palettes", f"{megabytes} MB", folder)
     if not (folder := bench.work / "int4-gptq").exists():
         flags = ("--type", "int4-weight-only", "--group-size", 32, "--embeddings", "int8")
         quantize(LM, folder, *flags, "--calib", bench.lm_rows("valid", 128))
@@ -65,8 +60,11 @@ def _coremltools(bench: Bench) -> Iterator[Point]:
     from coremltools.optimize import coreml as optimize
 
     bundle, small = bench.work / "bundle", bench.work / "palettized.mlpackage"
-    measure(["coreml-export-llm", "export", LM, "-o", bundle, "--force", "--no-verify"])
-    model = ct.models.MLModel(str(next(bundle.glob("*.mlpackage"))), skip_model_load=True)
+    flags = ("-o", bundle, "--force", "--no-verify", "--no-compile")
+    measure(["coreml-export-llm", "export", LM, *flags])
+    package = next(bundle.glob("*.mlpackage"))
+    beside = hash_path(bundle).bytes - hash_path(package).bytes
+    model = ct.models.MLModel(str(package), skip_model_load=True)
     matrices = [
         name
         for name, weight in optimize.get_weights_metadata(model).items()
@@ -76,7 +74,7 @@ def _coremltools(bench: Bench) -> Iterator[Point]:
         each = optimize.OpPalettizerConfig("kmeans", bits, granularity="per_grouped_channel")
         config = optimize.OptimizationConfig(op_name_configs=dict.fromkeys(matrices, each))
         optimize.palettize_weights(model, config).save(str(small))
-        size = hash_path(small).bytes + _tokenizer_bytes()
+        size = hash_path(small).bytes + beside
         yield Point("coremltools palettes", f"{bits} bits", size, on_package(bench, LM, small))
 
 
@@ -114,7 +112,10 @@ def draw(points: list[Point]) -> None:
     axes.yaxis.set_major_formatter("{x:g}")
     axes.margins(0.1)
     axes.set_title("SmolLM2-135M-Instruct: smaller is to the left, better is lower", loc="left")
-    axes.set(xlabel="MB, with the tokenizer", ylabel="KL to the original, on WikiText-2")
+    axes.set(
+        xlabel="MB of the whole bundle, or of the GGUF file",
+        ylabel="KL to the original, on WikiText-2",
+    )
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

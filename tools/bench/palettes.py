@@ -12,6 +12,7 @@ from harness import LM, MIB, Bench, Result, Run, measure
 from models import plain_kl, transformers_logits
 
 import coreml_run
+from manifest_common.disk.hashing import hash_path
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PALETTE = ("--type", "palette", "--max-bytes")
@@ -63,7 +64,8 @@ def at_budget(bench: Bench, megabytes: int, targets: tuple[float, float]) -> Ite
     yield Result(
         "checkpoint MB", folder / 1e6, megabytes, detail=f"{results['bits']} bits a weight"
     )
-    yield Result("package MB", size / 1e6, megabytes)
+    bundle = hash_path(bench.work / "bundle").bytes
+    yield Result("bundle MB", bundle / 1e6, megabytes, detail=f"package {size / 1e6:.1f}")
     forward, rows = transformers_logits(LM), bench.lm_windows("valid", 8, 160)
     forward(rows[0])
     start = time.perf_counter()
