@@ -8,13 +8,15 @@ import pytest
 import torch
 
 import ckpt_prune
+import coreml_run
+import coreml_w8a8
 import torchao_ckpt
 from torchao_ckpt.selection.recipe import Recipe
 
 RECIPES = {
     "int8": Recipe("int8-weight-only"),
     "int4": Recipe("int4-weight-only", embeddings="int8"),
-    "palette": Recipe("palette", bits=6, samples=0),
+    "palette": Recipe("palette", bits=6, samples=2),
 }
 CASES = [
     *(("gemma4", kind) for kind in RECIPES),
@@ -29,12 +31,17 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("family", "kind"), CASES)
-def test_a_cut_and_quantized_model_exports_as_it_runs(family, kind, tmp_path):
-    source, rows = models.save(models.make_model(family), tmp_path / "m"), tmp_path / "rows.jsonl"
-    rows.write_text(
+def write_rows(path):
+    path.write_text(
         "".join(json.dumps({"input_ids": models.tokens(24, n)}) + "\n" for n in range(6))
     )
+    return path
+
+
+@pytest.mark.parametrize(("family", "kind"), CASES)
+def test_a_cut_and_quantized_model_exports_as_it_runs(family, kind, tmp_path):
+    source = models.save(models.make_model(family), tmp_path / "m")
+    rows = write_rows(tmp_path / "rows.jsonl")
     cut, small = tmp_path / "cut", tmp_path / "small"
     ckpt_prune.prune(source, cut, ckpt_prune.Selection(drop=1), calib=rows, verify=False)
     calib = None if kind == "int8" else rows
@@ -44,3 +51,15 @@ def test_a_cut_and_quantized_model_exports_as_it_runs(family, kind, tmp_path):
     loaded = torchao_ckpt.load(small, dtype=torch.float32)
     found = calls.stateful(package, ids, [30, 1, 9])
     assert models.kl(models.expected(loaded, ids), found).mean() < 2e-4
+
+
+def test_w8a8_of_last_logits_is_calibrated_and_judged_on_every_token(tmp_path):
+    source, found = models.save(models.make_model(), tmp_path / "m"), []
+    rows = write_rows(tmp_path / "rows.jsonl")
+    for logits in ("all", "last"):
+        calls.exported(source, tmp_path / logits, logits=logits)
+        made = coreml_w8a8.quantize(tmp_path / logits, tmp_path / f"{logits}8", calib=rows)
+        found.append([made.results[key]["kl"] for key in ("fidelity", "total")])
+    assert found[1] == pytest.approx(found[0], rel=0.05)
+    outputs = coreml_run.open_package(tmp_path / "last8").function().outputs
+    assert outputs["logits"].shape == (1, 1, models.VOCAB)
