@@ -162,6 +162,15 @@ def test_the_check_reads_what_is_on_disk(tensor, code, llama, tmp_path, capsys, 
     assert run(capsys, "quantize", llama, "-o", tmp_path / "q", "--no-verify")[1]["checks"] == []
 
 
+@pytest.mark.parametrize(("value", "code"), [(-torch.inf, 0), (torch.nan, 3)])
+def test_a_scalar_may_be_an_open_bound(value, code, tmp_path, capsys):
+    source = save_tiny(tmp_path / "source")
+    tensors, metadata = read_file(source / "model.safetensors")
+    tensors["tower.input_min"] = torch.tensor(value)
+    save_file(tensors, source / "model.safetensors", metadata)
+    assert run(capsys, "quantize", source, "-o", tmp_path / "q")[0] == code
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize(
     ("name", "code"), [("model.layers.1.mlp.up_proj.weight", 1), ("model.norm.weight", 3)]

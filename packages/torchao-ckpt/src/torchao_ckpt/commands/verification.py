@@ -72,7 +72,8 @@ def _check_copy(source: TensorInfo, copy: TensorInfo) -> bool:
         expected = read_tensor(source, slab).flatten().to(stored.dtype)
         if not np.array_equal(expected.view(torch.uint8).numpy(), stored.view(torch.uint8).numpy()):
             raise ToolError(f"{source.name} read back differently from what was written")
-        if copy.dtype in _FLOATS:
+        # A lone infinity is an open bound, as the clipping in Gemma 4's towers has.
+        if copy.dtype in _FLOATS and (copy.shape or not stored.isinf().all()):
             finite &= all(end.isfinite() for end in stored.aminmax())
     return finite
 
