@@ -24,7 +24,7 @@ from coreml_w8a8.writing.rewriting import Edits, write_package
 from manifest_common import CheckFailed
 from manifest_common.terminal.devices import works
 
-LOOSE = {"max_kl": 1e6, "min_cosine": -1}
+LOOSE = {"min_cosine": -1}
 
 
 def by_reader(manifest):
@@ -86,7 +86,8 @@ def test_the_default_recipe_beats_min_max_at_the_same_share(request, rows, tmp_p
     source, losses = request.getfixturevalue(model), {}
     for recipe in ("smooth", "minmax"):
         output = tmp_path / f"{recipe}{source.suffix}"
-        results = quantize(source, output, rows, Policy(recipe, **LOOSE)).results
+        loose = {"max_kl": 1e6} if model == "bundle" else LOOSE
+        results = quantize(source, output, rows, Policy(recipe, **loose)).results
         assert results["int8_share"] == 1
         losses[recipe] = results["fidelity"].get("kl") or 1 - results["fidelity"]["cosine"]
     assert losses["smooth"] < losses["minmax"] / 5

@@ -173,8 +173,8 @@ def test_a_transformer_written_with_convs_keeps_its_residual_stream(tmp_path, ou
 def test_integer_adds_and_infinite_masks_do_not_stop_apples_placement(
     encoder, bundle, rows, tmp_path
 ):
-    policy = Policy(recipe="coremltools", min_cosine=-1, max_kl=1e6)
-    for source in (encoder, bundle):
+    for source, loose in ((encoder, {"min_cosine": -1}), (bundle, {"max_kl": 1e6})):
+        policy = Policy(recipe="coremltools", **loose)
         output = tmp_path / source.name
         quantize(source, output, rows, policy)
         types = open_package(output).function().types

@@ -111,10 +111,10 @@ def searched_choices(
     final: list[Choice] = []
     for_trials: list[Choice] = []
     for site in console.track(sites, "Searching"):
-        both, costs = repeats.get(site) or search_alone(site), probes.pop(site).output_cost
+        both, probe = repeats.get(site) or search_alone(site), probes.pop(site)
         for found, choice, without in ((final, both[0], None), (for_trials, both[1], tried)):
             outputs = {
-                op: output_choice(plan, op, covering(after, without), costs[op])
+                op: output_choice(plan, op, covering(after, without), probe)
                 for op in site.layers
                 if (after := plan.outputs.get(op))
             }
