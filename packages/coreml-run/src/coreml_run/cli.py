@@ -33,7 +33,8 @@ _DATA = "Token rows, .npz, JSON Lines of named inputs, an image, a folder of ima
 
 Package = Annotated[str, typer.Argument(metavar="PKG", help=_PACKAGE)]
 Function = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Which function of a multifunction package.")
+    str | None,
+    typer.Option(metavar="NAME", help="A function of a multifunction package, not its default."),
 ]
 Backend = Annotated[
     Literal["torch", "coreml"], typer.Option(help="PyTorch, or Apple's runtime (macOS only).")
@@ -119,11 +120,16 @@ def predict(
     ] = None,
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Write .npz or .jsonl, not stdout."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Write .npz or .jsonl, with a manifest. Default: stdout.",
+        ),
     ] = None,
     force: flags.Force = False,
     top_k: Annotated[
-        int | None, typer.Option(metavar="K", min=1, help="Keep only each output's top K scores.")
+        int | None, typer.Option(metavar="K", min=1, help="Keep only the top K classes or scores.")
     ] = None,
     keep_state: Annotated[
         bool, typer.Option("--keep-state", help="Carry the state from one sample to the next.")
