@@ -15,7 +15,7 @@ from manifest_common import Output, verify
 
 TEXTS = ["ada met bob", "", "bob, in paris", "ada met bob"]
 TOKENS = ["ada met bob", "", "bob , in paris", "ada met bob"]
-CSV = 'id,text\n1,ada met bob\n2,\n3,"bob, in\nparis"\n\n4,ada met bob\n'
+CSV = 'id,text\n1,ada met bob\n2,\n3,"bob, in\nparis"\n\n  \n4,ada met bob\n'
 
 
 @pytest.fixture(scope="module")

@@ -142,7 +142,10 @@ def _lines(path: Path, name: str) -> Iterator[str]:
                 if len(line) > MAX_ROW_BYTES:
                     raise InputError(f"{name}, line {number} is over {MAX_ROW_BYTES >> 20} MiB")
                 if "\0" in line:
-                    raise InputError(f"{name} is binary or compressed; {_KINDS}")
+                    raise InputError(
+                        f"{name}, line {number} has a NUL, as in a binary or compressed file; "
+                        f"{_KINDS}"
+                    )
                 # Files joined with `cat` keep their byte-order marks.
                 yield _checked(line, f"{name}, line {number}").removeprefix("\ufeff")
         except UnicodeError as error:
@@ -161,7 +164,10 @@ def _records(
         elif line.strip():
             where = f"{name}, line {number}"
             if (value := _json(line)) is None:
-                raise InputError(f"{where} is not one JSON object; for plain text, --format lines")
+                raise InputError(
+                    f"{where} is not one JSON object; write one on each line, or give "
+                    "--format lines for plain text"
+                )
             yield Record(number, _texts_of(value, columns, where))
 
 
@@ -173,7 +179,7 @@ def _table(lines: Iterator[str], name: str, kind: str, columns: Sequence[str]) -
     style: dict[str, Any] = {"delimiter": mark, "skipinitialspace": f"{mark} " in header}
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     names = next(csv.reader([header], **style))
-    chosen = _columns_among(names, columns, f"{name}, line {number} (the header)")
+    chosen = _columns_among(names, columns, f"{name}, line {number} (which must be the header)")
     # Most TSV has no quoting, and a lone quote in it must not swallow the rows below.
     style["quoting"] = csv.QUOTE_NONE if mark == "\t" else csv.QUOTE_MINIMAL
     reader = csv.reader(lines, strict=True, **style)
@@ -182,6 +188,8 @@ def _table(lines: Iterator[str], name: str, kind: str, columns: Sequence[str]) -
         for cells in reader:
             if mark == "\t":
                 cells = [c[1:-1].replace('""', '"') if _QUOTED.fullmatch(c) else c for c in cells]
+            if len(cells) == 1 < len(names) and not cells[0].strip():
+                cells = []
             if cells and len(cells) != len(names):
                 raise csv.Error(f"it has {len(cells)} cells, and the header {len(names)}")
             if cells or len(names) == 1:  # a lone column's blank cell is an empty line
