@@ -66,6 +66,7 @@ ZipOption = Annotated[bool, Option("--zip", help="Also write the bundle as <fold
     epilog=command.examples(
         "coreml-export-llm export HuggingFaceTB/SmolLM2-135M-Instruct -o bundle",
         "coreml-export-llm export MODEL -o bundle --weights int8 --context 4096 --zip",
+        "coreml-export-llm export MODEL -o phone --interface anemll --weights int8",
         "coreml-export-llm export MODEL --interface logits --context 128 --dry-run",
     )
 )
@@ -74,7 +75,9 @@ def export(
     output: Annotated[
         str | None, Option("-o", "--output", metavar="DIR", help="The bundle folder to write.")
     ] = None,
-    interface: Annotated[Interface, Option(help="How an app calls the package.")] = "stateful",
+    interface: Annotated[
+        Interface, Option(help="How an app calls the package. anemll is for the Neural Engine.")
+    ] = "stateful",
     logits: Annotated[
         Logits,
         Option(
@@ -86,8 +89,16 @@ def export(
         int | None,
         Option(
             metavar="N",
-            help="Most tokens in a text. Default: 2048, 512 for logits, or the model's maximum "
-            "if that is lower.",
+            help="Most tokens in a text. Default: 2048; 512 for logits, and for anemll, "
+            "which needs a multiple of 64; or the model's maximum if that is lower.",
+        ),
+    ] = None,
+    chunks: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="For anemll: the files that hold the layers. "
+            "Default: the fewest that keep each under 950 MB.",
         ),
     ] = None,
     weights: Annotated[
@@ -162,6 +173,7 @@ def export(
         interface=interface,
         logits=logits,
         context=context,
+        chunks=chunks,
         weights=weights,
         embedding_weights=embedding_weights,
         group_size=group_size,
@@ -299,6 +311,8 @@ def compile_(
 
 def _rows(values: dict[str, Any]) -> Iterable[tuple[str, object]]:
     for key, value in values.items():
+        if value is None:
+            continue
         if key.endswith("_bytes"):
             key, value = key.removesuffix("_bytes"), format_size(value)
         elif isinstance(value, dict):
@@ -308,7 +322,7 @@ def _rows(values: dict[str, Any]) -> Iterable[tuple[str, object]]:
 
 def _summary(manifest: Manifest) -> dict[str, object]:
     results, options = manifest.results, manifest.options
-    shown = {key: options[key] for key in ("interface", "context")}
+    shown = {key: options[key] for key in ("interface", "context", "chunks")}
     shown |= {
         key: results[key] for key in ("minimum_os", "matrices", "package_bytes", "state_bytes")
     }

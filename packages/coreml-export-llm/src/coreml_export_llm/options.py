@@ -9,13 +9,13 @@ from ckpt_run.limits import Limit, TotalLimits
 from manifest_common import ToolError, UsageError
 from manifest_common.disk.sizes import parse_size
 
-Interface = Literal["stateful", "swift-transformers", "logits"]
+Interface = Literal["stateful", "swift-transformers", "logits", "anemll"]
 Logits = Literal["all", "last"]
 Weights = Literal["fp16", "int8", "int4", "palette"]
 Backend = Literal["torch", "coreml"]
 ComputeUnits = Literal["auto", "all", "cpu-only", "cpu-and-gpu", "cpu-and-ne"]
 
-DEFAULT_CONTEXT = {"stateful": 2048, "swift-transformers": 2048, "logits": 512}
+DEFAULT_CONTEXT = {"stateful": 2048, "swift-transformers": 2048, "logits": 512, "anemll": 512}
 DEFAULT_GROUP_SIZE = 32
 DEFAULT_MAX_KL = {"fp16": 0.005, "int8": 0.05, "int4": 0.75}
 DEFAULT_NEW_TOKENS = 128
@@ -47,6 +47,7 @@ class ExportOptions:
     compute_units: ComputeUnits = "auto"
     max_total_kl: Limit = None
     logits: Logits = "all"
+    chunks: int | None = None
     max_bytes: int | str | None = None
 
     @property
@@ -67,6 +68,9 @@ class ExportOptions:
         _choice("--backend", self.backend, Backend)
         _choice("--compute-units", self.compute_units, ComputeUnits)
         _within("--context", self.context, MIN_CONTEXT, MAX_CONTEXT)
+        _within("--chunks", self.chunks, 1, 99)
+        if self.chunks is not None and self.interface != "anemll":
+            raise UsageError("--chunks is for --interface anemll")
         _within("--group-size", self.group_size, 2)
         _within("--verify-tokens", self.verify_tokens, MIN_CONTEXT)
         _within("--max-kl", self.max_kl, 0)

@@ -11,6 +11,7 @@ from pathlib import Path
 import export_calls as calls
 import export_models as models
 import pytest
+from export_compiler import install_xcrun
 
 import coreml_run
 from coreml_export_llm import ExportOptions, compile_bundle, export
@@ -20,22 +21,6 @@ from manifest_common.disk.hashing import hash_path
 from manifest_common.model.fingerprint import tokenizer_fingerprint
 
 QUICK = ("--context", 48, "--no-verify")
-XCRUN = """#!{python}
-import pathlib, sys
-if sys.argv[1:3] == ["coremlc", "compile"]:
-    package, folder = map(pathlib.Path, sys.argv[3:])
-    compiled = folder / (package.stem + ".mlmodelc")
-    compiled.mkdir()
-    (compiled / "coremldata.bin").write_bytes((package / "Manifest.json").read_bytes())
-    sys.exit({failure!r})
-"""
-
-
-def install_xcrun(tmp_path, failure=None):
-    """A stand-in with coremlc's command line."""
-    (tmp_path / "bin").mkdir(exist_ok=True)
-    (tmp_path / "bin/xcrun").write_text(XCRUN.format(python=sys.executable, failure=failure))
-    (tmp_path / "bin/xcrun").chmod(0o755)
 
 
 def roots(archive):

@@ -29,14 +29,17 @@ def tokenizer_files(tokenizer: ModelTokenizer) -> dict[str, bytes]:
     return files | {"token_decoder.json": json.dumps(tokens, ensure_ascii=False).encode() + b"\n"}
 
 
-def bytes_beside_package(tokenizer: ModelTokenizer) -> int:
-    """A bound on all of a language model's bundle but its graph and weights."""
+def bytes_beside_package(tokenizer: ModelTokenizer, files: dict[str, bytes] | None = None) -> int:
+    """A bound on all of a language model's bundle but its graph and weights.
+
+    `files` are the tokenizer's, if the bundle has others than `tokenizer_files`.
+    """
     source = tokenizer.source
     # The decoding settings go into metadata.json, indented.
     settings = {"generation": source.read_json("generation_config.json")}
     size = _DESCRIPTION_BYTES + len(json.dumps(settings, indent=2))
     size += sum(path.stat().st_size for path in source.fetch(filter(is_legal, source.side_files())))
-    return size + sum(map(len, tokenizer_files(tokenizer).values()))
+    return size + sum(map(len, (files or tokenizer_files(tokenizer)).values()))
 
 
 def _shareable(config: bytes) -> bytes:

@@ -15,6 +15,7 @@ from manifest_common.artifacts.inputs import describe, resolve_path
 from manifest_common.disk.files import StrPath, member
 from manifest_common.disk.hashing import hash_file, list_files
 from manifest_common.manifest import find_manifest, read_manifest
+from manifest_common.terminal import console
 
 TOOL = "coreml-export-llm"
 
@@ -27,8 +28,17 @@ def has_compiler() -> bool:
     return found.returncode == 0
 
 
-def compile_package(package: Path) -> None:
-    """Make ``<name>.mlmodelc`` beside ``<name>.mlpackage``."""
+def compile_packages(folder: Path) -> None:
+    """Make ``<name>.mlmodelc`` beside a bundle's package, or beside each of its parts."""
+    for package in console.track(_packages(coreml_run.read_bundle(folder)), "Compiling"):
+        _compile(package)
+
+
+def _packages(bundle: coreml_run.Bundle) -> tuple[Path, ...]:
+    return bundle.parts or (bundle.package_path,)
+
+
+def _compile(package: Path) -> None:
     package = package.absolute()  # so that no name can be taken for an option
     command = ["xcrun", "coremlc", "compile", str(package), str(package.parent)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
@@ -51,7 +61,7 @@ def _is_own_zip(path: Path) -> bool:
 
 
 def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -> Manifest:
-    """Add ``<name>.mlmodelc`` to a bundle. A failure leaves the bundle as it was.
+    """Add each ``.mlmodelc`` to a bundle. A failure leaves the bundle as it was.
 
     The zip that export wrote is rewritten too. ``force`` lets ``zip`` replace any other.
     """
@@ -76,8 +86,8 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
         archive = None
         if zip or own_zip:
             archive = stack.enter_context(Output(existing, ZIP_KIND, force=force or own_zip))
-        _carry_over(folder, out.staging, f"{found.package_path.stem}.mlmodelc/")
-        compile_package(out.staging / found.package_path.name)
+        _carry_over(folder, out.staging, tuple(f"{p.stem}.mlmodelc/" for p in _packages(found)))
+        compile_packages(out.staging)
         if archive:
             write_zip(out.staging, archive.staging)
         # Our own export is amended. Another tool's manifest becomes a step of the lineage.
@@ -95,7 +105,7 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
         return manifest
 
 
-def _carry_over(folder: Path, staging: Path, stale: str) -> None:
+def _carry_over(folder: Path, staging: Path, stale: tuple[str, ...]) -> None:
     for name in list_files(folder):
         if not name.startswith(stale):
             source, target = member(folder, name).resolve(), staging / name

@@ -7,11 +7,12 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from ckpt_run.tokenizer.bundling import tokenizer_files
-from ckpt_run.tokenizer.loading import ModelTokenizer
+from coreml_export_llm.bundle import anemll
 from coreml_export_llm.program.export_plan import Plan
 from coreml_export_llm.program.interfaces import OUTPUT
 from coreml_run.mlpackage import metadata as keys
+from coreml_run.mlpackage.parts import META
+from coreml_run.mlpackage.saving import save_spec
 from manifest_common.disk.hashing import list_files
 
 KIND = "bundle"
@@ -40,7 +41,7 @@ def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[
         "logits": signature.logits,
         "logits_width": plan.arch.vocab,
         "vocab_size": plan.tokenizer.vocab_size,
-        "tokenizer_dir": TOKENIZER_DIR,
+        "tokenizer_dir": "." if plan.program.meta else TOKENIZER_DIR,
         "bos_token_id": plan.special.bos,
         "eos_token_ids": list(plan.special.eos),
         "pad_token_id": plan.special.pad,
@@ -64,9 +65,24 @@ def package_metadata(plan: Plan, model_id: str) -> dict[str, str]:
     return {key: str(value) for key, value in values.items() if value is not None}
 
 
-def write_tokenizer(tokenizer: ModelTokenizer, folder: Path) -> None:
-    tokenizer.source.refuse_pickles()
-    for name, data in tokenizer_files(tokenizer).items():
+def write_packages(plan: Plan, folder: Path, name: str, model_id: str) -> None:
+    """The one package, or the parts and ``meta.yaml``."""
+    files, shared = plan.program.files, package_metadata(plan, model_id)
+    stems, described = [name], [shared]
+    if plan.program.meta:
+        meta = anemll.named(plan.program.meta, name)
+        (folder / META).write_bytes(anemll.meta_text(meta).encode())
+        del shared[keys.INTERFACE]  # which no part has by itself
+        roles = ["embeddings", *["layers"] * meta.num_chunks, "head"]
+        stems, described = meta.stems, [shared | {keys.PART: role} for role in roles]
+    for file, stem, values in zip(files, stems, described, strict=True):
+        file.spec.description.metadata.userDefined.update(values)
+        save_spec(file.spec, folder / f"{stem}.mlpackage", file.weights)
+
+
+def write_tokenizer(plan: Plan, folder: Path) -> None:
+    plan.tokenizer.source.refuse_pickles()
+    for name, data in plan.side_files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
 

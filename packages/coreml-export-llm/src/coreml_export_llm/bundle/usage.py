@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpt_run.tokenizer.loading import ModelTokenizer
-from coreml_export_llm.bundle import swift
+from coreml_export_llm.bundle import anemll, swift
 
 _SYSTEMS = {"iOS17": "iOS 17 or macOS 14", "iOS18": "iOS 18 or macOS 15"}
 _TURN = """\
@@ -24,6 +24,8 @@ def usage(metadata: Mapping[str, Any], tokenizer: ModelTokenizer) -> str:
         f"Context: {metadata['sequence_length']} tokens",
         f"Stop at these token ids: {', '.join(map(str, metadata['eos_token_ids'])) or 'none'}",
     ]
+    if metadata["interface"] == "anemll":
+        return anemll.usage("".join(f"- {fact}\n" for fact in facts))
     if metadata.get("logits") == "last":
         facts.append("The output has one row: the logits of a call's last token")
     if settings := metadata.get("generation"):

@@ -17,6 +17,7 @@ from ckpt_run.metrics import Array, LogitMetrics
 from coreml_export_llm.program.export_plan import Plan
 from coreml_export_llm.program.interfaces import OUTPUT
 from coreml_export_llm.source.samples import spread
+from coreml_run.mlpackage import limits
 from manifest_common import Check, Row
 from manifest_common.terminal import console
 
@@ -25,6 +26,7 @@ _DECODED_ROWS = 2  # a single token costs a whole pass over the weights
 # A fault in a few decoding steps hides in the mean of a long prefill, so each phase has a limit
 # of its own. It is wider because a mean over so few tokens is noisy.
 _PHASE_ALLOWANCE = 4
+_SECOND_PROMPT = 70  # into a second batch, which is mostly padding
 
 
 def verify_package(
@@ -37,6 +39,9 @@ def verify_package(
     step: str,
 ) -> tuple[dict[str, Any], list[Check]]:
     """The results and checks of a loaded package: on ``rows`` against its source, and the total."""
+    products = _ProductPeak()
+    if plan.signature.interface == "anemll":
+        model.audit = products.audit
     data, known = total.kinds.get("data", ()), {}
     places = spread(len(data), len(rows))
     if not total.skipped and [data[place].unpadded().input_ids for place in places] == [
@@ -57,7 +62,26 @@ def verify_package(
     ]
     del own  # and with it the last slab of logits
     measured, more = total.measure(coreml_run.package_outputs(model), step, fidelity["kl"], known)
-    return {"total": measured, "fidelity": fidelity}, checks + more
+    results = {"total": measured, "fidelity": fidelity}
+    if plan.signature.interface == "anemll":
+        broken = coreml_run.inspect_package(model.package, target="neural-engine").violations or ()
+        checks.append(Check.at_most("rule_violations", len(broken), 0))
+    if products.op:  # Apple's runtime shows no values inside a graph
+        peak = float(f"{products.peak:.4g}")
+        checks.append(Check.at_most("product_peak", peak, limits.MAX_PRODUCT))
+        if not checks[-1].passed:
+            console.note(f"{products.op} reaches {peak:g}; --calib with such text rescales layers.")
+    return results, checks + more
+
+
+class _ProductPeak:
+    """The largest result of any product, before its rounding to float16."""
+
+    op, peak = "", 0.0
+
+    def audit(self, step: Any, arguments: object, exact: Any, rounded: object) -> None:
+        if step.op.type in limits.PRODUCTS and (peak := exact.abs().max().item()) > self.peak:
+            self.op, self.peak = step.op.name, peak
 
 
 def _every_token(session: coreml_run.Session, ids: list[int]) -> Iterator[Array]:
@@ -86,7 +110,8 @@ class _OwnCheck:
         self._switch = plan.arch.rope_switch(plan.signature.context)
         self._ids = {place: row.input_ids for place, row in rows.items()}
         self._longest = sorted(rows, key=lambda place: -len(self._ids[place]))[:_DECODED_ROWS]
-        self._overall, self._left = LogitMetrics(), LogitMetrics()
+        self._relayed = plan.signature.interface == "anemll"
+        self._overall, self._again = LogitMetrics(), LogitMetrics()
         self._sums: dict[str, Counter[str]] = defaultdict(Counter)
 
     def _calls(self, place: int, length: int) -> Iterator[tuple[str, slice]]:
@@ -102,6 +127,15 @@ class _OwnCheck:
         for start, stop in pairwise(sorted({0, prefill, *range(steps_from, length + 1)})):
             phase = "prefill" if start == 0 else "second_chunk" if start < steps_from else "steps"
             yield phase, slice(start, stop)
+
+    def _phases(self, place: int, length: int) -> Iterator[tuple[str, slice]]:
+        """ANEMLL's clients send the last token of a prefill again, and score it only then."""
+        for phase, span in self._calls(place, length):
+            if self._relayed and span.stop - span.start > 1:
+                yield phase, slice(span.start, span.stop - 1)
+                yield "repeated_token", slice(span.stop - 1, span.stop)
+            else:
+                yield phase, span
 
     def _first_call(self, wanted: int, length: int) -> int:
         """The reference turns a long row with LongRoPE's long frequencies, so every call must."""
@@ -123,21 +157,36 @@ class _OwnCheck:
             reference = self._theirs.take(len(logits))
         kl = self._overall.add(reference, logits, targets=ids[start + 1 : start + len(logits) + 1])
         agreed = (reference.argmax(-1) == logits.argmax(-1)) & np.isfinite(kl)
-        for phase, span in self._calls(place, len(ids)):
+        for phase, span in self._phases(place, len(ids)):
             part = slice(max(span.start - start, 0), max(span.stop - start, 0))
             self._sums[phase].update(
                 {"kl": kl[part].sum(), "top1": agreed[part].sum(), "tokens": len(kl[part])}
             )
-        if place == self._longest[0] and not self._plan.signature.states:
-            self._add_left_padded(ids, start, reference)
+        if place == self._longest[0] and (self._relayed or not self._plan.signature.states):
+            self._add_again(ids, start, reference)
 
-    def _add_left_padded(self, ids: list[int], start: int, reference: Array) -> None:
-        length = self._first_call(min(len(ids), self._plan.signature.context * 3 // 4), len(ids))
+    def _add_again(self, ids: list[int], start: int, reference: Array) -> None:
+        """The start of a row once more: as a second prompt, or else padded on the left."""
+        if self._relayed:
+            length = min(len(ids) * 3 // 4, _SECOND_PROMPT)
+        else:
+            length = self._first_call(
+                min(len(ids), self._plan.signature.context * 3 // 4), len(ids)
+            )
         if start == 0:
-            self._padded = Stream(self._left_padded(ids[:length]))
+            run = self._second_prompt if self._relayed else self._left_padded
+            self._repeated = Stream(run(ids[:length]))
         if start < length:
             reference = reference[: length - start]
-            self._left.add(reference, self._padded.take(len(reference)))
+            self._again.add(reference, self._repeated.take(len(reference)))
+
+    def _second_prompt(self, ids: list[int]) -> Iterator[Array]:
+        """On a state that another, longer text has used."""
+        session = coreml_run.Session(self._model)
+        session.slabs((ids[::-1] * 2)[: session.context])
+        session.rewind(0)
+        for part in (ids[:-2], ids[-2:-1], ids[-1:]):
+            yield from session.slabs(part) if part else ()
 
     def _left_padded(self, ids: list[int]) -> Iterator[Array]:
         context = self._plan.signature.context
@@ -156,6 +205,7 @@ class _OwnCheck:
             | {"tokens": sums["tokens"]}
             for name, sums in self._sums.items()
         }
-        if (left := self._left).count:  # its tokens are already in the overall figures
-            phases["left_padding"] = {"kl": left.kl, "top1": left.top1, "tokens": left.count}
+        if (again := self._again).count:  # its tokens are already in the overall figures
+            name = "second_prompt" if self._relayed else "left_padding"
+            phases[name] = {"kl": again.kl, "top1": again.top1, "tokens": again.count}
         return {**self._overall.as_dict(), "phases": phases}

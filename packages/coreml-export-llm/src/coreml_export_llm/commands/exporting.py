@@ -18,7 +18,6 @@ from coreml_export_llm.bundle.usage import usage
 from coreml_export_llm.network.measuring import choose_scales, measure_peaks, unscaled
 from coreml_export_llm.options import ExportOptions
 from coreml_export_llm.program import memory
-from coreml_export_llm.program.assembly import build_program
 from coreml_export_llm.program.calibrating import calibrate, to_calibrate
 from coreml_export_llm.program.compression import weight_error
 from coreml_export_llm.program.export_plan import (
@@ -29,7 +28,6 @@ from coreml_export_llm.program.export_plan import (
 )
 from coreml_export_llm.source import samples
 from coreml_run.mlpackage.layout import is_bundle_folder
-from coreml_run.mlpackage.saving import save_spec
 from manifest_common import Check, Manifest, Output, Row, UsageError, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
@@ -112,7 +110,7 @@ def export(
         with tempfile.NamedTemporaryFile(dir=out.staging) as spool:
             if calibration is not None and spooled:
                 calibrate(plan, calibration, spool)
-            package = _write(plan, out.staging, name, model_id, options.runtime)
+            _write(plan, out.staging, name, model_id, options.runtime)
         results = {
             "total": Total.unmeasured(_UNCHECKED),
             **_results(plan),
@@ -124,7 +122,7 @@ def export(
             from coreml_export_llm.checking.verification import verify_package
 
             loaded = coreml_run.load(
-                package,
+                out.staging,
                 backend=options.backend,
                 compute_units=options.compute_units,
                 stream=True,
@@ -140,6 +138,7 @@ def export(
         settled = replace(
             options,
             context=plan.signature.context,
+            chunks=plan.signature.chunks,
             weights=plan.policy.weights,
             embedding_weights=plan.policy.format(plan.tensors.table).kind,
             name=name,
@@ -162,7 +161,7 @@ def export(
         passed = all(check.passed for check in checks)
         results["compiled"] = compiled and passed
         if results["compiled"]:
-            compiling.compile_package(package)
+            compiling.compile_packages(out.staging)
         if archive and passed:
             contents.write_zip(out.staging, archive.staging)
         manifest = out.publish(
@@ -211,10 +210,9 @@ def _rescale(plan: Plan, calib: Rows | None) -> tuple[Plan, dict[str, Any]]:
     arch = plan.arch
     rows = samples.probe_rows(plan.tokenizer.backend, arch.vocab, plan.signature.context, calib)
     peaks = measure_peaks(arch, plan.tensors, console.track(rows, "Measuring activations"))
-    scales = choose_scales(arch, peaks)
+    scales = choose_scales(arch, peaks, engine=plan.signature.interface == "anemll")
     if scales != unscaled(arch):
-        program = build_program(arch, plan.tensors, plan.signature, plan.policy, scales)
-        plan = replace(plan, program=program)
+        plan = plan.rescaled(scales)
     wide = [branch // 2 for branch, scale in enumerate(scales) if scale.wide_scores]
     if wide:
         console.note(f"Attention scores take float32, for their size, in layers {wide}.")
@@ -231,20 +229,17 @@ def _rescale(plan: Plan, calib: Rows | None) -> tuple[Plan, dict[str, Any]]:
     }
 
 
-def _write(plan: Plan, folder: Path, name: str, model_id: str, runtime: str) -> Path:
-    package, program = folder / f"{name}.mlpackage", plan.program
-    program.spec.description.metadata.userDefined.update(contents.package_metadata(plan, model_id))
-    save_spec(program.spec, package, program.weights)
-    if rounded := sum(conversion.rounded_scales for conversion in program.conversions):
+def _write(plan: Plan, folder: Path, name: str, model_id: str, runtime: str) -> None:
+    contents.write_packages(plan, folder, name, model_id)
+    if rounded := plan.program.count(lambda conversion: conversion.rounded_scales):
         console.note(f"The scales of {rounded} matrices do not fit float16, and are rounded to it.")
-    contents.write_tokenizer(plan.tokenizer, folder / contents.TOKENIZER_DIR)
     metadata = contents.bundle_metadata(plan, name, model_id, runtime)
     write_json(folder / contents.METADATA, metadata)
-    return package
+    contents.write_tokenizer(plan, folder / metadata["tokenizer_dir"])
 
 
 def _results(plan: Plan) -> dict[str, Any]:
-    conversions = plan.program.conversions
+    program = plan.program
     return {
         "architecture": plan.arch.model_type,
         "parameters": plan.parameters,
@@ -252,9 +247,9 @@ def _results(plan: Plan) -> dict[str, Any]:
         "package_bytes": plan.program.size,
         "state_bytes": plan.signature.state_bytes(*plan.signature.states),
         "matrices": plan.matrix_formats,
-        "weight_error": weight_error(conversions),
-        "matrices_calibrated": sum(c.calibrated is not None for c in conversions),
-        "matrices_carried_over": sum(c.target.exact for c in conversions),
-        "matrices_with_rounded_scales": sum(c.rounded_scales for c in conversions),
+        "weight_error": weight_error(program.conversions),
+        "matrices_calibrated": program.count(lambda c: c.calibrated),
+        "matrices_carried_over": program.count(lambda c: c.target.exact),
+        "matrices_with_rounded_scales": program.count(lambda c: c.rounded_scales),
         "tokenizer": {"fingerprint": plan.tokenizer.fingerprint},
     }

@@ -25,9 +25,9 @@ class Scales:
 class _Stream:
     """The residual stream, held at ``held`` times its true size. Each layer adds two branches."""
 
-    def __init__(self, g: Graph, value: Value, scales: list[Scales]) -> None:
+    def __init__(self, g: Graph, value: Value, scales: list[Scales], first_layer: int) -> None:
         self.g, self.value, self.scales = g, value, scales
-        self.held = scales[0].stream
+        self.held = scales[max(2 * first_layer - 1, 0)].stream
 
     @property
     def inner(self) -> float:
@@ -55,11 +55,34 @@ class _Stream:
 
 def decode(g: Graph, sequence: Sequence, scales: list[Scales]) -> Value:
     """Token ids [1, Q] to the head's input [1, Q, hidden]."""
-    arch, names = g.arch, g.arch.family.names
     rows = g.lookup(g.tensors.table, sequence.ids)
-    stream = _Stream(g, _embed(g, sequence, rows, scales[0].stream), scales)
-    per_layer = _per_layer_inputs(g, sequence, rows) if arch.per_layer_width else None
-    for index, layer in enumerate(arch.layers):
+    x = embed(g, rows, scales)
+    per_layer = _per_layer_inputs(g, sequence, rows) if g.arch.per_layer_width else None
+    return run_layers(g, sequence, x, scales, range(len(g.arch.layers)), per_layer)
+
+
+def embed(g: Graph, rows: Value, scales: list[Scales]) -> Value:
+    """The table's rows to the first layer's input."""
+    return g.scaled(rows, g.arch.embedding_scale * scales[0].stream)
+
+
+def run_layers(
+    g: Graph,
+    sequence: Sequence,
+    x: Value,
+    scales: list[Scales],
+    layers: range,
+    per_layer: Value = None,
+) -> Value:
+    """The stream [1, Q, hidden] through some layers, and after the last one the final norm."""
+    arch, names = g.arch, g.arch.family.names
+    if names.positions and layers.start == 0:
+        table = g.vector(f"{names.positions}.weight", arch.max_positions, arch.hidden)
+        learned = g.gather(x=table[: sequence.context], indices=sequence.positions, axis=0)
+        x = g.add(x=x, y=g.scaled(learned, scales[0].stream))
+    stream = _Stream(g, x, scales, layers.start)
+    for index in layers:
+        layer = arch.layers[index]
         with g.within(f"{names.layers}.{index}."):
             g.branch = 2 * index
             _mix(g, sequence, stream, layer)
@@ -72,6 +95,8 @@ def decode(g: Graph, sequence: Sequence, scales: list[Scales]) -> Value:
             if arch.family.layer_scalar:
                 stream.value = g.scaled(stream.value, float(g.vector("layer_scalar", 1)[0]))
                 g.watch("stream", stream.value)
+    if layers.stop < len(arch.layers):
+        return stream.value
     # The head is linear, so dividing the logits is free here.
     return stream.normed(names.final_norm, arch.logit_scale / (arch.logit_cap or 1))
 
@@ -94,17 +119,11 @@ def _mix(g: Graph, sequence: Sequence, stream: _Stream, layer: Layer) -> None:
 
 def logits(g: Graph, x: Value) -> Value:
     """The head's input to logits [1, Q, vocabulary]."""
-    x = g.product(x, g.tensors.head, "lm_head")
+    return capped(g, g.product(x, g.tensors.head, "lm_head"))
+
+
+def capped(g: Graph, x: Value) -> Value:
     return g.soft_cap(x, g.arch.logit_cap) if g.arch.logit_cap else x
-
-
-def _embed(g: Graph, sequence: Sequence, rows: Value, held: float) -> Value:
-    arch = g.arch
-    x = g.scaled(rows, arch.embedding_scale * held)
-    if learned := arch.family.names.positions:
-        table = g.vector(f"{learned}.weight", arch.max_positions, arch.hidden)[: sequence.context]
-        x = g.add(x=x, y=g.scaled(g.gather(x=table, indices=sequence.positions, axis=0), held))
-    return x
 
 
 def _per_layer_inputs(g: Graph, sequence: Sequence, rows: Value) -> Value:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpt_run.format.palette_values import hadamard
 from coreml_export_llm.network import palettes
 from coreml_export_llm.source.architecture import ACTIVATIONS, Architecture
 from coreml_export_llm.source.tensors import Matrix, Palette, Tensors
@@ -76,6 +77,15 @@ class Graph(ABC):
         if isinstance(table, Palette) and self.keeps(table):
             return palettes.lookup(self, table, ids)
         return self.gather(x=table, indices=ids, axis=0)
+
+    def rotated(self, x: Value, size: int) -> Value:
+        """Each run of ``size`` values times Hadamard's matrix, which is symmetric."""
+        if size == 1:
+            return x
+        runs = self.reshape(x=x, shape=[1, -1, size])
+        # Left out, each flag would be a constant of its own in every layer.
+        runs = self.matmul(x=runs, y=hadamard(size), transpose_x=False, transpose_y=False)
+        return self.reshape(x=runs, shape=[1, -1, x.shape[-1]])
 
     def activate(self, x: Value) -> Value:
         kind, parameters = ACTIVATIONS[self.arch.activation]

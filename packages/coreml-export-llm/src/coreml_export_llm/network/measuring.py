@@ -24,6 +24,8 @@ from manifest_common import ToolError
 # a factor of two of float16's limit, and then to a quarter of it.
 _TRIGGER = 2.0**15
 _TARGET = 2.0**14
+# The Neural Engine's products are reported to stop at half of float16's range.
+_ENGINE_PEAK = 2.0**13
 _WIDE_SCORES = 128.0  # float16 steps by 1/8 from here, which moves an attention weight by 13%
 
 Peaks = Mapping[tuple[int, str], float]
@@ -147,11 +149,15 @@ def measure_peaks(arch: Architecture, tensors: Tensors, rows: Iterable[list[int]
     return g.peaks
 
 
-def choose_scales(arch: Architecture, peaks: Peaks) -> list[Scales]:
-    """Powers of two change only the exponent, and every norm undoes them, so this is exact."""
+def choose_scales(arch: Architecture, peaks: Peaks, engine: bool = False) -> list[Scales]:
+    """Powers of two change only the exponent, and every norm undoes them, so this is exact.
+
+    For the Neural Engine (``engine``) values are held lower, and nothing takes float32.
+    """
+    trigger, target = (_ENGINE_PEAK, _ENGINE_PEAK) if engine else (_TRIGGER, _TARGET)
 
     def fit(peak: float, scale: float) -> float:
-        return scale if peak * scale <= _TRIGGER else 2.0 ** -math.ceil(math.log2(peak / _TARGET))
+        return scale if peak * scale <= trigger else 2.0 ** -math.ceil(math.log2(peak / target))
 
     scales, stream = [], 1.0
     for branch in range(2 * len(arch.layers)):
@@ -161,6 +167,6 @@ def choose_scales(arch: Architecture, peaks: Peaks) -> list[Scales]:
                 "rescaling, and float16 ends at 65,504, so this model cannot be exported"
             )
         stream = fit(peaks[branch, "stream"], stream)
-        wide = peaks.get((branch, "scores"), 0) > _WIDE_SCORES
+        wide = not engine and peaks.get((branch, "scores"), 0) > _WIDE_SCORES
         scales.append(Scales(fit(peaks[branch, "inner"], 1.0), stream, wide))
     return scales

@@ -8,20 +8,22 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ckpt_run.format.palette_values import hadamard
 from coreml_export_llm.source.tensors import Palette
 
 if TYPE_CHECKING:
     from coreml_export_llm.network.graph import Graph, Value
 
 
+def transformed(g: Graph, x: Value, weight: Palette) -> Value:
+    """A product's input, in the coordinates of the weight's tiers."""
+    if weight.layout.transform == "mixing":
+        return g.matmul(x=x, y=weight.transform, transpose_y=True)
+    return g.rotated(g.mul(x=x, y=weight.transform), weight.layout.rotation)
+
+
 def product(g: Graph, x: Value, weight: Palette, name: str) -> Value:
     """[1, Q, in] to [1, Q, out]."""
-    if weight.layout.transform == "mixing":
-        x = g.matmul(x=x, y=weight.transform, transpose_y=True)
-    else:
-        x = _rotated(g, g.mul(x=x, y=weight.transform), weight.layout.rotation)
-    parts = []
+    x, parts = transformed(g, x, weight), []
     for tier in weight.tiers:
         y = g.linear(name=f"{name}{tier.suffix}", x=x, weight=tier)
         parts.append(y if (scale := tier.scale_after) is None else g.mul(x=y, y=scale))
@@ -49,14 +51,4 @@ def lookup(g: Graph, table: Palette, ids: Value) -> Value:
         x, start = found, stop
     if table.layout.transform == "mixing":
         return g.matmul(x=x, y=table.transform)
-    return g.mul(x=_rotated(g, x, table.layout.rotation), y=table.transform)
-
-
-def _rotated(g: Graph, x: Value, size: int) -> Value:
-    """Each run of ``size`` values times Hadamard's matrix, which is symmetric."""
-    if size == 1:
-        return x
-    runs = g.reshape(x=x, shape=[1, -1, size])
-    # Left out, each flag would be a constant of its own in every layer.
-    runs = g.matmul(x=runs, y=hadamard(size), transpose_x=False, transpose_y=False)
-    return g.reshape(x=runs, shape=[1, -1, x.shape[-1]])
+    return g.mul(x=g.rotated(x, table.layout.rotation), y=table.transform)

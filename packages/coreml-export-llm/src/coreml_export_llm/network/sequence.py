@@ -15,7 +15,7 @@ from coreml_export_llm.source.rope import Rope
 from coreml_run.mlpackage.metadata import LAST_POSITION
 
 DELTA_CHUNK = 64
-_HIDDEN = -30000.0  # finite, and far enough from -65504 that adding a score leaves it so
+HIDDEN = -30000.0  # finite, and far enough from -65504 that adding a score leaves it so
 
 
 class Sequence:
@@ -102,7 +102,7 @@ class Sequence:
 
     def _additive(self, visible: Value) -> Value:
         g = self.g
-        return g.mul(x=g.sub(x=1.0, y=g.cast(x=visible, dtype="fp16")), y=_HIDDEN)
+        return g.mul(x=g.sub(x=1.0, y=g.cast(x=visible, dtype="fp16")), y=HIDDEN)
 
     def without_padding(self, x: Value) -> Value:
         return x

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ckpt_run.weights import Floats
 from ckpt_run.weights import Matrix as StoredMatrix
 from coreml_export_llm.options import DEFAULT_GROUP_SIZE, ExportOptions, Weights
-from coreml_export_llm.source.tensors import Matrix, Tensors
+from coreml_export_llm.source.tensors import Matrix, Tensors, spans_within
 from manifest_common import ToolError, UsageError
 
 # These make one value per head, which decides what the delta rule forgets, and weigh nothing.
@@ -119,10 +119,11 @@ def _own_format(matrix: Matrix) -> Weights:
 
 
 class Conversion:
-    """One matrix on its way to the weight file. ``data`` must be read before the other two."""
+    """A matrix, or some ``rows``, on the way to a weight file. ``data`` must be read first."""
 
-    def __init__(self, matrix: Matrix, target: Format) -> None:
+    def __init__(self, matrix: Matrix, target: Format, rows: range | None = None) -> None:
         self.matrix, self.target = matrix, target
+        self._rows = rows or range(matrix.shape[0])
         self.calibrated: StoredMatrix | None = None  # int4 that stands in for plain rounding
         self.rounded_scales = False
         self.squared_error = self.squared_size = 0.0
@@ -135,7 +136,7 @@ class Conversion:
 
     def data(self) -> Iterator[NDArray[Any]]:
         matrix, target = self.matrix, self.target
-        for rows in matrix.spans():
+        for rows in spans_within(matrix, self._rows):
             if target.kind == "fp16":
                 yield matrix.floats(rows).astype(np.float16)
                 continue

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import coreml_run
-from ckpt_run.tokenizer.bundling import bytes_beside_package
+from ckpt_run.tokenizer.bundling import bytes_beside_package, tokenizer_files
 from ckpt_run.tokenizer.loading import ModelTokenizer, SpecialIds
+from coreml_export_llm.network.batched import STATE
+from coreml_export_llm.network.decoder import Scales
 from coreml_export_llm.network.measuring import unscaled
 from coreml_export_llm.options import DEFAULT_MAX_KL, ExportOptions
 from coreml_export_llm.program import memory
-from coreml_export_llm.program.assembly import Program, build_program
+from coreml_export_llm.program.assembly import Program, build_package
 from coreml_export_llm.program.compression import Policy
 from coreml_export_llm.program.interfaces import Signature, choose_signature
+from coreml_export_llm.program.splitting import build_parts
 from coreml_export_llm.source import decoding, samples
 from coreml_export_llm.source.architecture import Architecture, read_architecture
+from coreml_export_llm.source.client_tokenizer import client_files
 from coreml_export_llm.source.tensors import Tensors
 from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint, read_rows
 from manifest_common.artifacts.inputs import one_stdin
@@ -26,6 +30,9 @@ from manifest_common.disk.sizes import format_size
 from manifest_common.model.layout import CONFIG
 from manifest_common.model.source import ModelSource, locate_model
 from manifest_common.terminal import console
+
+_CLIENT_CONTEXT = 256
+_PART_BYTES = 1500  # a further package's manifest and metadata
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,13 @@ class Plan:
 
     @property
     def matrix_formats(self) -> dict[str, int]:
-        return dict(sorted(Counter(c.target.kind for c in self.program.conversions).items()))
+        kinds = {c.matrix: c.target.kind for c in self.program.conversions}
+        return dict(sorted(Counter(kinds.values()).items()))
+
+    def rescaled(self, scales: list[Scales]) -> Plan:
+        build = build_parts if self.program.meta else build_package
+        program = build(self.arch, self.tensors, self.signature, self.policy, scales)
+        return replace(self, program=program)
 
     @property
     def default_max_kl(self) -> float:
@@ -60,7 +73,15 @@ class Plan:
     @property
     def bundle_bytes(self) -> int:
         """A bound, a few kilobytes above the folder as it is before compiling."""
-        return self.program.size + bytes_beside_package(self.tokenizer)
+        parts = _PART_BYTES * (len(self.program.files) - 1)
+        return self.program.size + parts + bytes_beside_package(self.tokenizer, self.side_files)
+
+    @property
+    def side_files(self) -> dict[str, bytes]:
+        """The tokenizer's files, by name."""
+        if self.program.meta:
+            return client_files(self.tokenizer, self.special.eos)
+        return tokenizer_files(self.tokenizer)
 
     def require_within(self, limit: int | None) -> None:
         if limit is not None and (size := self.bundle_bytes) > limit:
@@ -101,6 +122,7 @@ class Estimate:
     recurrent_state_bytes: int
     export_memory_bytes: int
     verification_memory_bytes: int
+    chunks: int | None
     bundle_bytes: int
 
 
@@ -127,7 +149,16 @@ def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
     checkpoint.require_no_extra_weights()
     tensors = Tensors(checkpoint, arch)
     policy = Policy.choose(options, tensors)
-    program = build_program(arch, tensors, signature, policy, unscaled(arch))
+    if signature.interface == "anemll":
+        program = build_parts(arch, tensors, signature, policy, unscaled(arch))
+        signature = replace(signature, chunks=len(program.files) - 2)
+        if signature.context < _CLIENT_CONTEXT:
+            console.note(
+                f"ANEMLL's clients keep up to 200 tokens for the answer, so they need a --context "
+                f"of {_CLIENT_CONTEXT} or more."
+            )
+    else:
+        program = build_package(arch, tensors, signature, policy, unscaled(arch))
     formats = {conversion.matrix: conversion.target for conversion in program.conversions}
     policy.require_group_fits(formats)
     for notice in policy.notices(formats):
@@ -179,9 +210,10 @@ def estimate(
         parameters=plan.parameters,
         matrices=plan.matrix_formats,
         package_bytes=plan.program.size,
-        kv_cache_bytes=signature.state_bytes("keyCache", "valueCache"),
+        kv_cache_bytes=signature.state_bytes("keyCache", "valueCache", STATE),
         recurrent_state_bytes=signature.state_bytes("convState", "recurrentState"),
         export_memory_bytes=memory.to_export(plan.arch, signature),
         verification_memory_bytes=plan.verification_memory(checked, rows) if checked else 0,
+        chunks=signature.chunks,
         bundle_bytes=plan.bundle_bytes,
     )

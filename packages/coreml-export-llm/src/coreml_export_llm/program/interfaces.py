@@ -1,4 +1,4 @@
-"""The three ways to call a package: their inputs, their states and the system that they need."""
+"""The ways to call a package: their inputs, their states and the system that they need."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from coreml_export_llm.network.batched import STATE, Batched
 from coreml_export_llm.network.sequence import DELTA_CHUNK, Cached, Padded, SwiftCached
 from coreml_export_llm.options import DEFAULT_CONTEXT, MIN_CONTEXT, ExportOptions, Interface, Logits
 from coreml_export_llm.source.architecture import Architecture
+from coreml_run.mlpackage import parts
+from coreml_run.mlpackage.limits import MAX_WIDTH
 from manifest_common import ToolError
 
 OUTPUT = "logits"
+_BATCH = 64  # the tokens in one of ANEMLL's prefill calls
 _STATE_ALIGNMENT = 32  # other widths are reported to fail on the Neural Engine
 
 
@@ -25,14 +29,25 @@ class Range:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """A last dimension that takes one of these sizes, the first by default."""
+
+    sizes: tuple[int, ...]
+
+
+Inputs = Mapping[str, tuple[str, tuple[int | Range | Choice, ...]]]  # name: numpy type, shape
+
+
+@dataclass(frozen=True)
 class Signature:
     interface: Interface
     context: int
     max_query: int
-    inputs: Mapping[str, tuple[str, tuple[int | Range, ...]]]  # name: numpy type, shape
+    inputs: Inputs
     states: Mapping[str, tuple[int, ...]]  # all float16
-    sequence: type[Cached] | type[Padded]
+    sequence: type[Cached] | type[Padded] | type[Batched]
     logits: Logits = "all"
+    chunks: int | None = None  # for anemll, if their number is settled
 
     def state_bytes(self, *names: str) -> int:
         return sum(2 * math.prod(self.states[name]) for name in names if name in self.states)
@@ -46,13 +61,15 @@ def choose_signature(arch: Architecture, options: ExportOptions) -> Signature:
             f"--context {context} is past the model's max_position_embeddings of "
             f"{arch.max_positions}; choose a shorter one"
         )
-    if interface == "swift-transformers" and (switch := arch.rope_switch(context)):
+    if interface in ("swift-transformers", "anemll") and (switch := arch.rope_switch(context)):
         if options.context or switch < MIN_CONTEXT:
             raise ToolError(
                 f"LongRoPE needs the text fed again once it passes {switch} tokens, which "
-                f"swift-transformers does not do; use --context {switch}, or another --interface"
+                f"{interface} does not do; use --context {switch}, or another --interface"
             )
         context = switch
+    if interface == "anemll":
+        return _for_anemll(arch, options, context)
     if interface == "logits":
         fixed = ("int32", (1, context))
         inputs = {"input_ids": fixed, "attention_mask": fixed}
@@ -75,6 +92,36 @@ def choose_signature(arch: Architecture, options: ExportOptions) -> Signature:
         Cached if interface == "stateful" else SwiftCached,
         options.logits,
     )
+
+
+def _for_anemll(arch: Architecture, options: ExportOptions, context: int) -> Signature:
+    """The inputs are those of a chunk's prefill."""
+    obstacle = None
+    if arch.recurrent:
+        obstacle = (
+            "keeps a running state, which the clients' padding and repeated token would spoil"
+        )
+    elif arch.per_layer_width:
+        obstacle = "looks up the token ids in every layer, and the clients give a chunk none"
+    elif context < _BATCH and not options.context:
+        obstacle = f"takes {context} tokens here, and the clients send {_BATCH} at a time"
+    if obstacle:
+        raise ToolError(
+            f"--interface anemll cannot run {arch.family.title} ({arch.model_type}): it "
+            f"{obstacle}; use --interface stateful"
+        )
+    if (options.chunks or 1) > len(arch.layers):
+        raise ToolError(f"--chunks {options.chunks} is more than the {len(arch.layers)} layers")
+    whole = context - context % _BATCH
+    if options.context and (context != whole or context > MAX_WIDTH):
+        raise ToolError(
+            f"--interface anemll needs a --context that is a multiple of {_BATCH}, up to "
+            f"{MAX_WIDTH}, such as {min(max(whole, _BATCH), MAX_WIDTH)}"
+        )
+    width = arch.head_dim + -arch.head_dim % _STATE_ALIGNMENT
+    states = {STATE: (2 * arch.cache_rows, arch.kv_heads, whole, width)}
+    inputs = parts.chunk_inputs(_BATCH, arch.hidden, whole)
+    return Signature("anemll", whole, _BATCH, inputs, states, Batched, chunks=options.chunks)
 
 
 def _states(arch: Architecture, context: int) -> dict[str, tuple[int, ...]]:

@@ -14,7 +14,15 @@ from ckpt_run.format.palettes import INT8_BITS
 from coreml_export_llm.network.graph import Graph, Value
 from coreml_export_llm.program.compression import Conversion, Policy
 from coreml_export_llm.source.architecture import Architecture
-from coreml_export_llm.source.tensors import FP16_MAX, Matrix, Palette, Tensors, Tier
+from coreml_export_llm.source.tensors import (
+    FP16_MAX,
+    Kernel,
+    Matrix,
+    Palette,
+    Tensors,
+    Tier,
+    spans_within,
+)
 from coreml_run.mlpackage.saving import Chunks, WeightFile
 from manifest_common import ToolError
 
@@ -41,10 +49,18 @@ class MilGraph(Graph):
         super().__init__(arch, tensors)
         self.weights = WeightFile()
         self.placed: dict[str, int] = {}
-        self.conversions: list[Conversion] = []
+        self._conversions: dict[str, Conversion] = {}
         self._policy, self._opset, self._scope = policy, opset, scope
         self._shared: dict[Hashable, Value] = {}
         self._counts: Counter[str] = Counter()
+
+    @property
+    def conversions(self) -> list[Conversion]:
+        return list(self._conversions.values())
+
+    def begin_function(self) -> None:
+        """A further function has its own constants. Those of weights name the same blobs."""
+        self._shared.clear()
 
     def watch(self, site: str, value: Value) -> None:
         """Nothing is computed here, so there is nothing to measure."""
@@ -74,14 +90,12 @@ class MilGraph(Graph):
         if isinstance(value, tuple):
             return [self._bind(item, f"{name}_{i}", private) for i, item in enumerate(value)]
         key: Hashable = value
-        if not isinstance(value, Matrix | Tier | str):
+        if not isinstance(value, Matrix | Tier | Kernel | str):
             value = self._narrow(np.asarray(value), name)
             key = name if private else (value.dtype.char, value.shape, value.tobytes())
-        if key not in self._shared and isinstance(value, Tier):
-            self._shared[key] = self._tier(value)
-        elif key not in self._shared:
-            is_matrix = isinstance(value, Matrix)
-            self._shared[key] = self._matrix(value) if is_matrix else mb.const(val=value, name=name)
+        if key not in self._shared:
+            stored = isinstance(value, Matrix | Tier | Kernel)
+            self._shared[key] = self._weight(value) if stored else mb.const(val=value, name=name)
         return self._shared[key]
 
     @staticmethod
@@ -97,44 +111,57 @@ class MilGraph(Graph):
     def _stem(self, matrix: Matrix) -> str:
         return matrix.name.removeprefix(self.tensors.prefix).replace(".", "_") + "_weight"
 
-    def _tier(self, tier: Tier) -> Value:
-        owner, rows = tier.owner, tier.shape[0]
-        if not tier.number:
-            self.conversions.append(Conversion(owner, self._policy.format(owner)))
-        name = self._stem(owner) + tier.suffix
+    def _weight(self, weight: Matrix | Tier | Kernel) -> Value:
+        whole = weight.weight if isinstance(weight, Kernel) else weight
+        rows = (
+            range(weight.start, weight.stop)
+            if isinstance(weight, Kernel)
+            else range(whole.shape[0])
+        )
+        name = (
+            self._stem(whole.owner) + whole.suffix if isinstance(whole, Tier) else self._stem(whole)
+        )
+        name += f"_from{rows.start}" if rows.start else ""
+        ones = (1, 1) if isinstance(weight, Kernel) else ()
+        if isinstance(whole, Tier):
+            return self._tier(name, whole, rows, ones)
+        return self._matrix(name, whole, rows, ones)
 
-        def stored(kind: str, *shape: int) -> Value:
+    def _tier(self, name: str, tier: Tier, rows: range, ones: tuple[int, ...]) -> Value:
+        owner = tier.owner
+        self._conversions.setdefault(owner.name, Conversion(owner, self._policy.format(owner)))
+
+        def stored(kind: str, group: int, *inner: int) -> Value:
+            groups = slice(rows.start // group, rows.stop // group)
             return self._deferred(
                 f"{name}_{kind}",
                 "fp16",
-                shape,
-                lambda: [owner.part(kind, tier.number).astype(np.float16)],
+                (len(rows) // group, 1, *ones, *inner),
+                lambda: [owner.part(kind, tier.number, groups).astype(np.float16)],
             )
 
         data = self._deferred(
             f"{name}_data",
             "int8" if tier.bits == INT8_BITS else f"uint{tier.bits}",
-            tier.shape,
-            lambda: (owner.values.indices(tier.number, span) for span in tier.spans()),
+            (len(rows), tier.shape[1], *ones),
+            lambda: (owner.values.indices(tier.number, span) for span in spans_within(tier, rows)),
         )
         if tier.bits == INT8_BITS:
-            scale = stored("scale", rows, 1)
+            scale = stored("scale", 1)
             return mb.constexpr_blockwise_shift_scale(data=data, scale=scale, name=name)
-        lut = stored("palette", rows // tier.group, 1, 2**tier.bits, 1)
+        lut = stored("palette", tier.group, 2**tier.bits, 1)
         return mb.constexpr_lut_to_dense(indices=data, lut=lut, name=name)
 
-    def _matrix(self, matrix: Matrix) -> Value:
+    def _matrix(self, name: str, matrix: Matrix, rows: range, ones: tuple[int, ...]) -> Value:
         target = self._policy.format(matrix)
-        source = Conversion(matrix, target)
-        self.conversions.append(source)
-        name = self._stem(matrix)
+        source = self._conversions.setdefault(name, Conversion(matrix, target, rows))
+        shape = (len(rows), matrix.shape[1], *ones)
         if target.kind == "fp16":
-            return self._deferred(name, "fp16", matrix.shape, source.data)
-        rows, columns = matrix.shape
+            return self._deferred(name, "fp16", shape, source.data)
         dtype = "int8" if target.kind == "int8" else "uint4"
         blockwise = self._opset >= 18  # the op that coremltools itself picks for each target
-        groups = (rows, columns // target.group) if blockwise else (rows,)
-        data = self._deferred(f"{name}_data", dtype, matrix.shape, source.data)
+        groups = (len(rows), shape[1] // target.group, *ones) if blockwise else (len(rows),)
+        data = self._deferred(f"{name}_data", dtype, shape, source.data)
         scale = self._deferred(f"{name}_scale", "fp16", groups, source.scales)
         zero = None
         if source.has_zeros:
@@ -153,5 +180,6 @@ class MilGraph(Graph):
 
     def _deferred(self, name: str, dtype: str, shape: tuple[int, ...], chunks: Chunks) -> Value:
         stand_in = np.broadcast_to(np.zeros((), _PLACEHOLDERS[dtype]), shape)  # takes no memory
-        self.placed[name] = self.weights.defer(dtype, stand_in.size, chunks)
+        if name not in self.placed:
+            self.placed[name] = self.weights.defer(dtype, stand_in.size, chunks)
         return mb.const(val=stand_in, name=name)

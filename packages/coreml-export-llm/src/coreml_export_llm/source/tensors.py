@@ -129,6 +129,21 @@ class Tier:
         return np.asarray(palettes.take(indices + ((groups - groups[0]) << self.bits)[:, None]))
 
 
+@dataclass(frozen=True)
+class Kernel:
+    """Rows of a weight, as that of a 1x1 convolution: [rows, width, 1, 1]."""
+
+    weight: Matrix | Tier
+    start: int
+    stop: int
+
+
+def spans_within(weight: Matrix | Tier, rows: range) -> Iterator[slice]:
+    for span in weight.spans():
+        if (start := max(span.start, rows.start)) < (stop := min(span.stop, rows.stop)):
+            yield slice(start, stop)
+
+
 def _quantized(checkpoint: Checkpoint, weight: QuantizedWeight) -> Matrix:
     if weight.palette is None:
         return Matrix.of(checkpoint, weight)

@@ -10,13 +10,8 @@ import numpy as np
 from coreml_run.analysis import hazards
 from coreml_run.analysis.hazards import Rule
 from coreml_run.mlpackage.graph import Constant, Function, Op
+from coreml_run.mlpackage.limits import MAX_FILE_BYTES, MAX_WIDTH, PRODUCTS, SMALLEST_NORMAL
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
-
-MAX_FILE_BYTES = 950 * 10**6
-MAX_WIDTH = 2**14
-MAX_PRODUCT = 2.0**14  # half of where a product is reported to become infinite
-SMALLEST_NORMAL = 2.0**-14
-PRODUCTS = ("conv", "linear", "matmul")
 
 _APPLE = "https://github.com/apple/coreai-models"
 _ANEMLL = "https://github.com/Anemll/Anemll"

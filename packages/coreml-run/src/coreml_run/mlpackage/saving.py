@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -135,9 +135,15 @@ def program_to_spec(
     offsets: dict[Any, int] = dict(placed or {})  # by name, or else by identity
     version = max(int(function.opset_version) for function in program.functions.values())
 
+    def identity(var: Any) -> Hashable:
+        """Several functions store once each constant that they have in common."""
+        if len(program.functions) == 1 or not isinstance(var.val, np.ndarray):
+            return id(var)
+        return var.dtype, var.val.tobytes()
+
     class Exporter(load.MILProtoExporter):  # type: ignore[misc]
         def get_milproto_value(self, var: Any) -> Any:
-            key = var.name if var.name in offsets else id(var)
+            key = var.name if var.name in offsets else identity(var)
             if key not in offsets:
                 if not load.should_use_weight_file(var.val, version):
                     return helper.create_immediate_value(var)
