@@ -335,6 +335,31 @@ def last_logits(bench: Bench) -> Iterator[Result]:
     yield Result("first token: last / all", last / every, at_most=0.85, detail=detail)
 
 
+def _anemll(bench: Bench, model: object, most_kl: float) -> Iterator[Result]:
+    bundle = bench.work / "anemll"
+    flags = ("--interface", "anemll", "-o", bundle, "--force", "--no-compile")
+    run = measure(["coreml-export-llm", "export", model, *flags])
+    manifest, metrics = json.loads(run.stdout), lm_protocol(bench, bundle)
+    checks = {check["name"]: check["value"] for check in manifest["checks"]}
+    yield Result("LM protocol: KL", metrics.kl, at_most=most_kl, detail=describe(metrics))
+    yield Result("ops that break a rule", checks["rule_violations"], at_most=0)
+    yield Result("largest product", checks["product_peak"], at_most=16384)
+    yield Result("parts MB", manifest["results"]["package_bytes"] / 1e6)
+    yield Result("export seconds", run.seconds, detail=f"{run.peak_bytes // MIB} MiB, checked")
+
+
+def anemll(bench: Bench) -> Iterator[Result]:
+    return _anemll(bench, LM, 0.001)
+
+
+def anemll_palette(bench: Bench) -> Iterator[Result]:
+    checkpoint = bench.work / "six-bits"
+    if not checkpoint.exists():
+        flags = ("--type", "palette", "--target", "neural-engine", "--bits", 6)
+        measure(["torchao-ckpt", "quantize", LM, *flags, "-o", checkpoint])
+    return _anemll(bench, checkpoint, 0.02)
+
+
 if __name__ == "__main__":
     cases = (
         fidelity,
@@ -350,5 +375,7 @@ if __name__ == "__main__":
         calibrated,
         families,
         last_logits,
+        anemll,
+        anemll_palette,
     )
     main({case.__name__.replace("_", "-"): case for case in cases})

@@ -137,7 +137,8 @@ def test_what_the_engine_cannot_take_is_refused(run, llama, tmp_path, monkeypatc
     attempt(tmp_path / "gpu").refused("made for the GPU", "--target neural-engine")
     long = models.save(models.make_longrope(), tmp_path / "long")
     attempt(long, "--context", 64).refused("LongRoPE")
-    monkeypatch.setattr(engine_graph, "MAX_WIDTH", 64)
+    for module in (limits, engine_graph):
+        monkeypatch.setattr(module, "MAX_WIDTH", 64)
     attempt(llama).refused("gate_proj", "96 outputs")
     assert not Path("b").exists()
 

@@ -25,6 +25,7 @@ CASES = {
     "swift-transformers": ("llama", {"interface": "swift-transformers"}),
     "logits": ("llama", {"interface": "logits"}),
     "last": ("llama", {"logits": "last"}),
+    "anemll": ("llama", {"interface": "anemll"}),
     "windows": ("gemma3", {}),
     "recurrent": ("qwen3.5", {}),
     "longrope": ("longrope", {}),
