@@ -99,7 +99,7 @@ def installs(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def macos(session: nox.Session) -> None:
-    """Compile each kind of package, and compare Apple's runtime with coreml-run."""
+    """Compare Apple's runtime with coreml-run, and print the Neural Engine's share and speed."""
     if sys.platform != "darwin":
         session.skip("Apple's compiler and runtime exist only on macOS")
     install_workspace(session, "test")

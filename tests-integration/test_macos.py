@@ -1,15 +1,21 @@
 """Each kind of package that the tools write, on Apple's compiler and runtime."""
 
 import sys
+import time
+from collections import Counter
 
 import numpy as np
 import pytest
 from shell import sh, sh_json
 
+import coreml_run
+
 pytestmark = pytest.mark.skipif(sys.platform != "darwin", reason="Core ML runs only on macOS")
 
 EXPORT = "coreml-export-llm export --context 64 --no-compile"
 W8A8 = "coreml-w8a8 quantize -o out"
+PALETTE = "torchao-ckpt quantize $M --type palette --bits 6 --samples 8 -o q"
+ANEMLL = f"{EXPORT} --interface anemll --chunks 2"
 LLM_PACKAGES = {
     "stateful": f"{EXPORT} $M -o out",
     "swift-transformers": f"{EXPORT} $M --interface swift-transformers -o out",
@@ -20,12 +26,28 @@ LLM_PACKAGES = {
     "hybrid-logits": f"{EXPORT} $QWEN --interface logits -o out",
     "int8-logits": f"{EXPORT} $M --interface logits --weights int8 -o out",
     "torchao-int4": f"torchao-ckpt quantize $M --type int4-weight-only -o q | {EXPORT} - -o out",
+    "last-logits": f"{EXPORT} $M --logits last -o out",
+    "palette": f"{PALETTE} | {EXPORT} - -o out",
+    "anemll": f"{ANEMLL} $M -o out",
+    "anemll-int8": f"{ANEMLL} $M --weights int8 -o out",
+    "anemll-palette": f"{PALETTE} --target neural-engine | {ANEMLL} - -o out",
     "w8a8-logits": f"{EXPORT} $M --interface logits -o fp16 | {W8A8} - --calib calib.jsonl",
     "w8a8": f"{EXPORT} $M -o fp16 | {W8A8} - --calib calib.jsonl",
 }
 ENCODER_PACKAGES = {
     "float16": "cp -R fp16.mlpackage out.mlpackage",
     "w8a8": f"{W8A8}.mlpackage fp16.mlpackage --calib queries.jsonl",
+}
+ENCODER_BUNDLE = "coreml-w8a8 convert $ENCODER --seq-len 16,32,64"
+ENCODER_BUNDLES = {
+    "float16": f"{ENCODER_BUNDLE} -o out",
+    "w8a8": f"{ENCODER_BUNDLE} -o fp16 | {W8A8} - --calib queries.jsonl",
+}
+# Tiny models are not worth the engine's while, so placement and speed are taken on the real one.
+ON_THE_ENGINE = {
+    "float16": "coreml-export-llm export $M",
+    "int8": "coreml-export-llm export $M --weights int8",
+    "palette": f"{PALETTE} --target neural-engine | coreml-export-llm export -",
 }
 
 
@@ -47,12 +69,15 @@ def test_llm_bundles(kind, stocked):
     sh(LLM_PACKAGES[kind], stocked)
     assert_backends_agree("out", "calib.jsonl", stocked)
     sh("coreml-export-llm compile out && manifest-common verify out", stocked)
-    assert len(list((stocked / "out").glob("*.mlmodelc/coremldata.bin"))) == 1
+    packages = list((stocked / "out").glob("*.mlpackage"))
+    assert packages and all(
+        (p.with_suffix(".mlmodelc") / "coremldata.bin").exists() for p in packages
+    )
     generate = "coreml-export-llm generate out Hello --max-new-tokens 4 --backend coreml --json"
     assert sh_json(generate, stocked)["text"]
 
 
-@pytest.mark.parametrize("interface", ["stateful", "swift-transformers", "logits"])
+@pytest.mark.parametrize("interface", ["stateful", "swift-transformers", "logits", "anemll"])
 def test_prefill_and_decoding_on_apples_runtime(interface, world):
     manifest = sh_json(f"{EXPORT} $M --interface {interface} --backend coreml -o out", world)
     assert any(check["name"] == "kl" and check["passed"] for check in manifest["checks"])
@@ -63,3 +88,52 @@ def test_encoders(kind, stocked):
     sh(f"{ENCODER_PACKAGES[kind]}\nxcrun coremlc compile out.mlpackage .", stocked)
     assert (stocked / "out.mlmodelc/coremldata.bin").exists()
     assert_backends_agree("out.mlpackage", "queries.jsonl", stocked)
+
+
+@pytest.mark.parametrize("kind", ENCODER_BUNDLES)
+def test_encoder_bundles_of_several_lengths(kind, stocked):
+    sh(f"{ENCODER_BUNDLES[kind]}\nxcrun coremlc compile out/*.mlpackage .", stocked)
+    assert list(stocked.glob("*.mlmodelc/coremldata.bin"))
+    assert_backends_agree("out", "queries.jsonl", stocked)
+
+
+def placement(compiled):
+    """How many ops Core ML plans for each device. It plans only a package's default function."""
+    ct = coreml_run.import_coremltools()
+    from coremltools.models.compute_plan import MLComputePlan
+
+    plan = MLComputePlan.load_from_path(str(compiled), compute_units=ct.ComputeUnit.CPU_AND_NE)
+    functions = plan.model_structure.program.functions.values()
+    ops = (op for function in functions for op in function.block.operations)
+    usages = filter(None, map(plan.get_compute_device_usage_for_mlprogram_operation, ops))
+    names = (type(usage.preferred_compute_device).__name__ for usage in usages)
+    return Counter(name.removeprefix("ML").removesuffix("ComputeDevice") for name in names)
+
+
+def tokens_per_second(bundle):
+    """For a prompt of 256 tokens, and for 64 steps after it. The first round warms up."""
+    session = coreml_run.Session(coreml_run.load(bundle, backend="coreml"))
+    for _ in range(2):
+        session.rewind(0)
+        start = time.perf_counter()
+        session.slabs(range(100, 356))  # unread, so the head does not run
+        middle = time.perf_counter()
+        for token in range(400, 464):
+            session.feed([token])
+        end = time.perf_counter()
+    return 256 / (middle - start), 64 / (end - middle)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("weights", ON_THE_ENGINE)
+def test_placement_and_speed_are_printed(weights, tmp_path, capsys):
+    """The export's own check runs on the device too. A virtual Mac has no engine, and shows CPU."""
+    script = f"{ON_THE_ENGINE[weights]} --interface anemll --backend coreml -o out"
+    assert sh_json(script, tmp_path, HF_HUB_OFFLINE=0)["results"]["compiled"]
+    plans = {part.stem: placement(part) for part in sorted(tmp_path.glob("out/*.mlmodelc"))}
+    prefill, decoding = tokens_per_second(tmp_path / "out")
+    with capsys.disabled():
+        print(f"\n{weights}: prefill {prefill:.0f} tokens/s, decoding {decoding:.1f}, from Python")
+        for name, devices in plans.items():
+            print(f"  {name}: {', '.join(f'{n} ops on {d}' for d, n in devices.most_common())}")
+    assert len(plans) == 3 and all(plans.values())

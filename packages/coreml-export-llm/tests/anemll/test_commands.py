@@ -98,6 +98,31 @@ def test_another_converters_parts_are_scored_only_through_infer(copy, llama_mode
     assert models.kl(models.expected(llama_model, ids), logits).max() < 1e-3
 
 
+def test_the_parts_reach_apples_bridge_as_the_clients_load_them(manifest, llama_model, monkeypatch):
+    """Only the native bridge is replaced, so coremltools' own `MLModel` checks each call."""
+    units = set()
+
+    class Bridge:
+        def __init__(self, path, unit, function, *rest):
+            model = coreml_run.Model(path, function or None)
+            self.newState, self.predict = model.make_state, model.predict
+            units.add(unit)
+
+        @staticmethod
+        def maximum_supported_specification_version():
+            return 10
+
+    apple = coreml_run.import_coremltools().models.model
+    monkeypatch.setattr("coreml_run.engine.backends._ON_MACOS", True)
+    monkeypatch.setattr(apple, "_MLModelProxy", Bridge)
+    monkeypatch.setattr(apple, "_is_macos", lambda: True)
+    monkeypatch.setattr(apple, "_macos_version", lambda: (15, 0))
+    ids = models.tokens(5)
+    logits = coreml_run.Session(coreml_run.load(manifest.output.path, backend="coreml")).feed(ids)
+    assert models.kl(models.expected(llama_model, ids), logits).max() < 1e-3
+    assert units == {"CPU_AND_NE"}
+
+
 def test_each_part_is_compiled_and_the_bytes_repeat(run, llama, tmp_path):
     quick = ("export", llama, *ANEMLL, "--no-verify", "--chunks", 2)
     estimate = run(*quick, "--dry-run", "--json").json

@@ -63,6 +63,15 @@ def test_a_chunk_reads_keys_that_an_earlier_chunk_wrote(tmp_path):
     assert_matches(Client(out), model, models.tokens(23), 20)
 
 
+def test_a_large_key_bias_needs_no_float32(tmp_path):
+    model = models.make_model("qwen2")
+    with torch.no_grad():
+        model.model.layers[0].self_attn.k_proj.bias[7] = 300
+    out = exported(models.save(model, tmp_path / "tiny"), tmp_path / "out", context=64)
+    assert_matches(Client(out), model, models.tokens(23), 20, 5e-3)
+    assert_keeps_the_rules(out)
+
+
 def test_the_files_are_those_that_the_clients_look_for(bundle):
     client, text = Client(bundle), (bundle / "meta.yaml").read_text()
     assert {path.name for path in bundle.iterdir()} >= {

@@ -42,7 +42,7 @@ def test_fidelity_is_recorded(run, llama, llama_model, tmp_path, interface):
         assert tokens == {"right_padding": 81, "left_padding": 36}
     else:
         assert tokens == {"prefill": 33, "second_chunk": 32, "steps": 16}
-    assert done.err == "To finish, on a Mac: coreml-export-llm compile b\n"
+    assert done.err.endswith("To finish, on a Mac: coreml-export-llm compile b\n")
 
 
 @pytest.mark.parametrize("name", [*models.FAMILIES, "longrope"])

@@ -70,7 +70,10 @@ def verify_package(
         peak = float(f"{products.peak:.4g}")
         checks.append(Check.at_most("product_peak", peak, limits.MAX_PRODUCT))
         if not checks[-1].passed:
-            console.note(f"{products.op} reaches {peak:g}; --calib with such text rescales layers.")
+            console.note(
+                f"{products.op} reaches {peak:g}. If it is a layer's output projection, --calib "
+                "with such text rescales it."
+            )
     return results, checks + more
 
 

@@ -15,7 +15,7 @@ from ckpt_run.measuring.total import Total
 from ckpt_run.running.quiet import quiet_libraries
 from coreml_export_llm.bundle import compiling, contents
 from coreml_export_llm.bundle.usage import usage
-from coreml_export_llm.network.measuring import choose_scales, measure_peaks, unscaled
+from coreml_export_llm.network.measuring import WIDE_SCORES, choose_scales, measure_peaks, unscaled
 from coreml_export_llm.options import ExportOptions
 from coreml_export_llm.program import memory
 from coreml_export_llm.program.calibrating import calibrate, to_calibrate
@@ -221,6 +221,11 @@ def _rescale(plan: Plan, calib: Rows | None) -> tuple[Plan, dict[str, Any]]:
         largest = max((v for (_, site), v in peaks.items() if site in sites), default=0)
         return float(f"{largest:.3g}")  # further digits depend on how threads split the sums
 
+    if plan.program.meta and peak("scores") > WIDE_SCORES:
+        console.note(
+            f"Attention scores reach {peak('scores'):g}, where float16 is coarse, and the Neural "
+            "Engine has no float32; the check shows what that costs."
+        )
     return plan, {
         "peak": peak("inner", "stream"),
         "residual_scale": scales[-1].stream,

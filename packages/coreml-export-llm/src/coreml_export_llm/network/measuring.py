@@ -26,7 +26,7 @@ _TRIGGER = 2.0**15
 _TARGET = 2.0**14
 # The Neural Engine's products are reported to stop at half of float16's range.
 _ENGINE_PEAK = 2.0**13
-_WIDE_SCORES = 128.0  # float16 steps by 1/8 from here, which moves an attention weight by 13%
+WIDE_SCORES = 128.0  # float16 steps by 1/8 from here, which moves an attention weight by 13%
 
 Peaks = Mapping[tuple[int, str], float]
 
@@ -167,6 +167,6 @@ def choose_scales(arch: Architecture, peaks: Peaks, engine: bool = False) -> lis
                 "rescaling, and float16 ends at 65,504, so this model cannot be exported"
             )
         stream = fit(peaks[branch, "stream"], stream)
-        wide = not engine and peaks.get((branch, "scores"), 0) > _WIDE_SCORES
+        wide = not engine and peaks.get((branch, "scores"), 0) > WIDE_SCORES
         scales.append(Scales(fit(peaks[branch, "inner"], 1.0), stream, wide))
     return scales
