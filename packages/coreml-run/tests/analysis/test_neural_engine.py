@@ -9,6 +9,7 @@ from run_packages import build, half, language_model, mb, run_cli, state, types
 
 from coreml_run import inspect_package
 from coreml_run.analysis import neural_engine
+from coreml_run.commands.reports import format_inspection
 
 
 def ones(*shape):
@@ -94,6 +95,9 @@ def test_the_command_lists_every_op_of_a_model_for_the_gpu(tmp_path, capsys):
     code, out, _ = run_cli(capsys, "inspect", path, "--target", "neural-engine", "--json")
     found = json.loads(out)["violations"]
     assert code == 0 and {"dynamic-shape", "projection"} <= {v["rule"] for v in found}
+    text = format_inspection(inspect_package(path, target="neural-engine"))
+    assert all(v["op"] in text and v["message"] in text for v in found)
+    assert "broken rules: dynamic-shape (" in text.splitlines()[-1]
     assert json.loads(run_cli(capsys, "inspect", path, "--json")[1])["violations"] is None
     assert run_cli(capsys, "inspect", path, "--target", "tpu")[0] == 2
 

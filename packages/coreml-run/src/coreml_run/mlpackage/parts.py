@@ -121,7 +121,7 @@ def joined(meta: Meta, parts: Mapping[str, Mapping[str, Function]], vocab: int |
     given += [Value(name, opening.types[name]) for name in opening.states]
     logits = Value("logits", ValueType("tensor", "fp16", (1, None, min(vocab or width, width))))
     block = Block(tuple(given), (Op("parts", "parts", {}, (logits,)),), (logits.name,))
-    outputs = {logits.name: Feature(logits.name, "array", "float16")}
+    outputs = {logits.name: Feature(logits.name, "array", "fp16")}
     return Function("main", opening.opset, inputs, outputs, opening.states, block)
 
 
