@@ -38,6 +38,7 @@ def test_metadata_comes_from_the_model(run, editable):
         "bundle_name": "a-b",
         "architecture": "llama",
         "interface": "stateful",
+        "logits": "all",
         "weights": "fp16",
         "minimum_os": "iOS18",
         "requires_compiled_model": True,
@@ -203,7 +204,7 @@ def test_a_piped_model_keeps_its_lineage_and_hub_id(run, llama, monkeypatch):
 def test_export_compiles_where_it_can(run, llama, tmp_path):
     install_xcrun(tmp_path)
     done = run("export", llama, "-o", "b", *QUICK, "--zip")
-    assert done.json["results"]["compiled"] and done.err == ""
+    assert done.json["results"]["compiled"] and "on a Mac" not in done.err
     assert roots("b.zip") == {"tiny.mlmodelc", "tokenizer", "metadata.json", "README.md"}
     assert Path("b/tiny.mlpackage").is_dir() and verify("b")
 

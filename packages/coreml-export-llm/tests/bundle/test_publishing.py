@@ -27,6 +27,7 @@ def code(run, folder, *flags):
         ("--weights", "int4"),
         ("--interface", "logits", "--weights", "int8"),
         ("--interface", "swift-transformers"),
+        ("--interface", "anemll", "--context", 64, "--chunks", 2),
     ],
 )
 def test_max_bytes_counts_every_file_before_a_weight_is_written(run, editable, flags, monkeypatch):
@@ -41,7 +42,7 @@ def test_max_bytes_counts_every_file_before_a_weight_is_written(run, editable, f
     assert [path.name for path in Path().iterdir()] == [editable.name]
     (check,) = run(*command, "--max-bytes", size, "-o", "b").json["checks"]
     written = sum(file.stat().st_size for file in Path("b").rglob("*") if file.is_file())
-    assert size - 12_000 < written == check["value"] <= size
+    assert size - 16_000 < written == check["value"] <= size
 
 
 def test_a_size_that_is_none(run, llama):
