@@ -14,7 +14,7 @@ from coreml_w8a8.search.smoothing import Choice
 
 # A layer without a pair on its output may still run in int8, and one with a float16 input cannot.
 # So the pair is worth only this part of the layer's share.
-_OUTPUT_WORTH = 0.25
+_OUTPUT_WORTH = 0.125
 
 
 @dataclass(frozen=True)
