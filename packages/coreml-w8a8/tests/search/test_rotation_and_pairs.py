@@ -75,6 +75,12 @@ def test_layers_feed_a_quantize_as_in_coremltools(encoder, rows, out):
     assert results["output_pairs"] == 5 and results["paired_share"] == pytest.approx(7 / 9)
 
 
+def test_keys_and_values_get_a_pair_on_their_way_into_the_state(bundle, rows, tmp_path):
+    quantize(bundle, tmp_path / "out", rows, Policy(max_kl=1))
+    feeding = {op.input("input") for op in models.ops_of(tmp_path / "out", "quantize")}
+    assert {"l0_k", "l0_v", "l1_k", "l1_v"} <= feeding and "logits" not in feeding
+
+
 def two_layers(tmp_path):
     """The first layer's output channels differ 100-fold, and the second reads them gated."""
     w, gains = models.Weights(), np.geomspace(0.1, 10, 64).astype(HALF)

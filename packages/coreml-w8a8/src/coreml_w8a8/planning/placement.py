@@ -15,6 +15,8 @@ LAYERS = ("linear", "conv")
 _POOLS = ("avg_pool", "max_pool")
 # What Apple's int8 path fuses into the conv, add or pool before it.
 _FUSED = ("leaky_relu", "relu", "relu6", "scaled_tanh", "sigmoid", "tanh")
+# What these read is not a model's result. A key or a value reaches later layers through the state.
+_INNER = (*LAYERS, "layer_norm", "write_state")
 
 Edge = tuple[str, Op]  # A tensor, and an op that is to read it dequantized.
 
@@ -90,7 +92,7 @@ def find_output_sites(flow: Dataflow, sites: Sequence[Site], policy: Policy) -> 
     # A model's last layer makes its scores, which would be left with 256 values.
     inner: set[str] = set()
     for op in reversed(flow.ops):
-        if op.type in (*LAYERS, "layer_norm") or any(value.name in inner for value in op.outputs):
+        if op.type in _INNER or any(value.name in inner for value in op.outputs):
             inner.update(op.reads())
     taken = {site.tensor for site in sites} | _block_tensors(flow) | {*flow.function.block.outputs}
     found = {}
