@@ -37,6 +37,8 @@ LLM_PACKAGES = {
 ENCODER_PACKAGES = {
     "float16": "cp -R fp16.mlpackage out.mlpackage",
     "w8a8": f"{W8A8}.mlpackage fp16.mlpackage --calib queries.jsonl",
+    "lengths": "coreml-w8a8 convert $ENCODER --seq-len 16,32,64 -o half.mlpackage"
+    f" | {W8A8}.mlpackage - --calib queries.jsonl",
 }
 ENCODER_BUNDLE = "coreml-w8a8 convert $ENCODER --seq-len 16,32,64"
 ENCODER_BUNDLES = {
