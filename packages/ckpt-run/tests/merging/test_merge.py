@@ -7,13 +7,16 @@ import peft
 import pytest
 import torch
 import transformers
-from ckpt_models import VOCAB, save_tiny, save_tokenizer, token_ids
+from ckpt_models import VOCAB, save_tiny, save_tokenizer, tiny, token_ids
 from safetensors.torch import load_file, save_file
 
 from ckpt_run import cli, merge
 from ckpt_run.measuring.lineage import open_original
+from ckpt_run.merging import command
 from ckpt_run.running import tensor_files
 from manifest_common import ToolError, open_checkpoint
+from manifest_common.disk.hashing import list_files
+from manifest_common.model import hub
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -155,6 +158,44 @@ def test_a_new_head_makes_a_classifier(tmp_path, family, auto, task):
     assert "lm_head.weight" not in open_checkpoint(tmp_path / "out").tensors
 
 
+def save_masked_lm(folder):
+    transformers.BertForMaskedLM(tiny("bert").config).save_pretrained(folder / "base")
+
+
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+def test_an_embedder_loses_the_head_of_its_pretrained_base(tmp_path, family):
+    if family == "bert":  # which has no pooler either
+        save_masked_lm(tmp_path)
+    auto = transformers.AutoModel
+    model = train(tmp_path, family, auto, task_type="FEATURE_EXTRACTION", **ALL)
+    merge(tmp_path / "adapter", tmp_path / "out")
+    loaded, report = auto.from_pretrained(tmp_path / "out", output_loading_info=True)
+    torch.testing.assert_close(loaded(token_ids())[0], model(token_ids())[0], atol=2e-4, rtol=1e-4)
+    assert loaded.config.architectures == [type(loaded).__name__] and not report["unexpected_keys"]
+
+
+def test_features_of_a_model_that_kept_its_head(tmp_path):
+    model = train(tmp_path, "qwen3", task_type="FEATURE_EXTRACTION", **QUERY)
+    assert merged_like(model, tmp_path)[1].config.architectures == ["Qwen3ForCausalLM"]
+
+
+def test_a_new_pooler_must_have_been_saved(tmp_path):
+    save_masked_lm(tmp_path)
+    auto = transformers.AutoModelForSequenceClassification
+    lora = {"auto": auto, "task_type": "SEQ_CLS", "target_modules": ["query"]}
+    train(tmp_path, **lora)
+    with pytest.raises(ToolError, match=r"holds bert.pooler.dense.weight.*`modules_to_save`"):
+        merge(tmp_path / "adapter", tmp_path / "out")
+    merged_like(train(tmp_path, modules_to_save=["pooler"], **lora), tmp_path, auto)
+
+
+def test_question_answering(tmp_path):
+    save_masked_lm(tmp_path)
+    auto = transformers.AutoModelForQuestionAnswering
+    model = train(tmp_path, auto=auto, task_type="QUESTION_ANS", target_modules=["query"])
+    merged_like(model, tmp_path, auto)
+
+
 @pytest.mark.parametrize(("size", "dtype"), [(0.05, torch.bfloat16), (0.00005, torch.float32)])
 def test_an_update_that_the_bases_type_would_round_away_is_kept(tmp_path, size, dtype):
     save_tiny(tmp_path / "base")
@@ -201,6 +242,70 @@ def test_the_adapters_tokenizer_replaces_the_bases_and_both_licences_stay(folder
     out = folder / "out"
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == "the adapter's"
     assert [(out / name).read_text() for name in ("LICENSE", "LICENSE.adapter")] == ["one", "two"]
+
+
+@pytest.mark.parametrize("name", ["LICENSE", "USE_POLICY.md", "licence.txt"])
+def test_no_licence_is_lost_to_a_later_adapters(folder, name):
+    base, texts = folder / "base", ["the base's", "one", "two"]
+    (base / name).write_text(texts[0])
+    for index, text in enumerate([*texts[1:], "one"]):
+        (folder / "adapter" / name).write_text(text)
+        base = merge(folder / "adapter", folder / f"out{index}", base=base).output.path
+    assert [path.read_text() for path in sorted(base.glob(f"{name}*"))] == texts
+    assert len(open_checkpoint(base).source.side_files((f"{name}*",))) == 3
+
+
+def test_an_adapter_that_is_saved_again_while_the_base_opens(folder, monkeypatch):
+    opening = command.open_base
+
+    def slowly(*arguments):
+        train(folder, lora_alpha=99, **QUERY)
+        return opening(*arguments)
+
+    monkeypatch.setattr(command, "open_base", slowly)
+    with pytest.raises(ToolError, match="changed while it was being read"):
+        merge(folder / "adapter", folder / "out")
+    assert not (folder / "out").exists()
+
+
+@pytest.fixture
+def cache(folder, monkeypatch):
+    """`org/NAME` on the Hub is `folder/NAME`, and its downloads go to `cache/NAME`."""
+
+    def download(repo, revision, patterns):
+        served, local = (root / repo.removeprefix("org/") for root in (folder, folder / "cache"))
+        for name in (n for n in patterns if (served / n).exists()):
+            (local / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(served / name, local / name)
+        local.mkdir(parents=True, exist_ok=True)
+        return local
+
+    monkeypatch.setattr(hub, "download", download)
+    monkeypatch.setattr(hub, "file_names", lambda repo, _: list_files(folder / repo[4:]))
+    edit_settings(folder, base_model_name_or_path="org/base")
+    return folder / "cache"
+
+
+def test_from_the_hub(folder, cache):
+    (folder / "adapter/README.md").write_text("---\nlicense: mit\n---\n")
+    base, adapter = merge("org/adapter", folder / "out").inputs
+    assert (base.hub_id, adapter.hub_id) == ("org/base", "org/adapter")
+    assert adapter.card == {"license": ["mit"]}
+
+
+def test_a_trained_module_on_the_hub_that_is_a_pickle(folder, cache):
+    (folder / "adapter/modules.json").write_text('[{"type": "Dense", "path": "2_Dense"}]')
+    (folder / "adapter/2_Dense").mkdir()
+    (folder / "adapter/2_Dense/pytorch_model.bin").touch()
+    with pytest.raises(ToolError, match=r"2_Dense/pytorch_model\.bin may hold trained weights"):
+        merge("org/adapter", folder / "out")
+
+
+def test_a_quantized_base_is_not_downloaded(folder, cache):
+    _quantized_base(folder)
+    with pytest.raises(ToolError, match="org/base is quantized"):
+        merge("org/adapter", folder / "out")
+    assert not (cache / "base/model.safetensors").exists()
 
 
 def test_weights_beside_the_adapter_are_its_base(folder):

@@ -12,6 +12,7 @@ from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint
 from manifest_common.artifacts.inputs import is_stdin
 from manifest_common.disk.files import StrPath
 from manifest_common.disk.json_types import ANY_KEY, wrong_type
+from manifest_common.disk.stamps import Unchanged
 from manifest_common.model import layout
 from manifest_common.model.headers import TensorInfo
 from manifest_common.model.source import ModelSource, locate_model
@@ -61,6 +62,7 @@ class Adapter:
     whole: dict[str, TensorInfo]
     copies: dict[str, TensorInfo]
     side_files: list[str]
+    as_read: Unchanged
 
     @property
     def files(self) -> list[str]:
@@ -96,7 +98,8 @@ class Adapter:
 def open_adapter(spec: StrPath, revision: str | None = None) -> Adapter:
     source = replace(locate_model(spec, revision), file=None)
     name = source.name
-    _, weights = source.fetch([SETTINGS, WEIGHTS])
+    settings_file, weights = source.fetch([SETTINGS, WEIGHTS])
+    as_read = Unchanged([settings_file, weights])  # a trainer may save again while the base loads
     if (settings := source.read_json(SETTINGS)) is None:
         raise ToolError(f"{name} has no {SETTINGS}; give the folder that peft saved the adapter in")
     settings = _checked(settings, name)
@@ -105,7 +108,7 @@ def open_adapter(spec: StrPath, revision: str | None = None) -> Adapter:
             f"{name} has no {WEIGHTS}; a pickle (adapter_model.bin) is never read, "
             "so save the adapter with safe_serialization=True"
         )
-    adapter = Adapter(source, settings, {}, {}, {}, _side_files(source))
+    adapter = Adapter(source, settings, {}, {}, {}, _side_files(source), as_read)
     copied = tuple(settings.get("modules_to_save", ()))
     for key, tensor in source.header(WEIGHTS).tensors.items():
         key = key.removeprefix("base_model.model.")
@@ -142,10 +145,9 @@ def _checked(settings: dict[str, Any], name: str) -> dict[str, Any]:
 
 def _side_files(source: ModelSource) -> list[str]:
     """The tokenizer and whatever else was saved with the adapter. No trained weight is lost."""
-    beside = replace(source, without_adapter=True)
-    names = layout.local_names(source.folder)
+    names = replace(source, without_adapter=True).side_files(("*", "*/*", "*/*/*"))
     parts = layout.fixed_parts(source.folder, names)
-    loose = layout.loose_weights(source.folder, beside.side_files(("*", "*/*")))
+    loose = layout.loose_weights(source.folder, names)
     if extra := [*loose, *(name for name in parts if name.endswith(layout.PICKLES))]:
         raise ToolError(
             f"{source.name}: {extra[0]} may hold trained weights, which the merge would lack; "
@@ -159,23 +161,27 @@ def open_base(adapter: Adapter, base: StrPath | None, revision: str | None) -> C
     name, beside = adapter.source.name, replace(adapter.source, without_adapter=True)
     named = adapter.settings.get("base_model_name_or_path")
     if base is not None:
-        checkpoint = open_checkpoint(base, revision)
-    elif revision is not None:
+        return _open_plain(locate_model(base, revision))
+    if revision is not None:
         raise UsageError("--base-revision needs --base")
-    elif beside.side_files((layout.WEIGHTS, layout.INDEX)):
-        checkpoint = open_checkpoint(beside)
-    elif not named or is_stdin(named):
+    if beside.side_files((layout.WEIGHTS, layout.INDEX)):
+        return _open_plain(beside)
+    if not named or is_stdin(named):
         raise ToolError(f"{name} does not name its base model; give it with --base")
-    else:
-        try:
-            pinned = None if Path(named).exists() else adapter.settings.get("revision")
-            checkpoint = open_checkpoint(named, pinned)
-        except ToolError as error:
-            raise ToolError(f"the base of {name}: {error}; --base names another") from error
-    config = checkpoint.require_config()
-    if config.get("quantization_config") or quantized_weights(checkpoint):
-        raise ToolError(
-            f"the base {checkpoint.source.name} is quantized; "
-            "give the model that it was made from with --base"
-        )
-    return checkpoint
+    try:
+        pinned = None if Path(named).exists() else adapter.settings.get("revision")
+        source = locate_model(named, pinned)
+    except ToolError as error:
+        raise ToolError(f"the base of {name}: {error}; --base names another") from error
+    return _open_plain(source)
+
+
+def _open_plain(source: ModelSource) -> Checkpoint:
+    """QLoRA's adapters name a quantized base, which its config shows before any download."""
+    if not source.require_config().get("quantization_config"):
+        checkpoint = open_checkpoint(source)
+        if not quantized_weights(checkpoint):
+            return checkpoint
+    raise ToolError(
+        f"the base {source.name} is quantized; give the model that it was made from with --base"
+    )

@@ -58,6 +58,7 @@ def merge(
         changed = write_weights(result.tensors, model, storage, out, shard_bytes)
         sources = [described.result(), lora.source.describe("adapter", lora.files)]
         model.require_unchanged()
+        lora.as_read.require()
         return out.publish(
             "ckpt-run",
             inputs=sources,

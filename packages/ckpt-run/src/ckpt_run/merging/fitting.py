@@ -1,25 +1,24 @@
 """Fitting an adapter's tensors onto its base: the merged model's config and its tensors."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
+from ckpt_run.format.records import some
 from ckpt_run.merging.adapter import SETTINGS, Adapter
 from ckpt_run.merging.arithmetic import Merged, Update, are_equal
+from ckpt_run.merging.classes import with_trained_class
 from ckpt_run.running.skeleton import Skeleton
 from manifest_common import Checkpoint, ToolError
 from manifest_common.model import facts
 from manifest_common.model.headers import TensorInfo
 from manifest_common.model.layout import CONFIG
 from manifest_common.model.shards import with_setting
+from manifest_common.terminal import console
 
-_HEADS = {
-    "SEQ_CLS": "ForSequenceClassification",
-    "TOKEN_CLS": "ForTokenClassification",
-    "QUESTION_ANS": "ForQuestionAnswering",
-}
 _TOKENS = "token_adapter.trainable_tokens_delta"
 _WRONG_BASE = "is it the model that the adapter was trained on? --base names another"
 
@@ -35,7 +34,7 @@ class Fit:
 
 
 def fit(adapter: Adapter, base: Checkpoint) -> Fit:
-    config = _with_head(adapter, base)
+    config = with_trained_class(adapter, base.require_config())
     skeleton = Skeleton.of(replace(base, config=config))
     config = _resized(adapter, skeleton, config)
     new_class = config.get("architectures") != base.require_config().get("architectures")
@@ -45,6 +44,8 @@ def fit(adapter: Adapter, base: Checkpoint) -> Fit:
             stored[name] = info
         elif skeleton.rearranges(key) or not new_class:  # a new head takes the old one's place
             tensors[key] = Merged(info)
+    if new_class and not tensors:
+        _require_new_layers(adapter, skeleton, stored.keys(), base.source.name)
     merged = _parameters(adapter, skeleton, stored, base.source.name)
     groups = {tuple(names) for names in skeleton.ties.values() if names[0] in merged}
     untied = not all(are_equal(merged[g[0]], merged[name]) for g in groups for name in g[1:])
@@ -68,27 +69,6 @@ def fit(adapter: Adapter, base: Checkpoint) -> Fit:
     return Fit(config, tensors, untied)
 
 
-def _with_head(adapter: Adapter, base: Checkpoint) -> dict[str, Any]:
-    """The base's config, naming the class that was trained if that has a head of its own."""
-    config, settings = dict(base.require_config()), adapter.settings
-    trained = settings.get("auto_mapping", {}).get("base_model_class") or ""
-    task = settings.get("task_type") or next(
-        (task for task, ending in _HEADS.items() if trained.endswith(ending)), None
-    )
-    if task not in _HEADS:
-        return config
-    from transformers.models.auto import modeling_auto as auto
-
-    classes = {
-        "SEQ_CLS": auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
-        "TOKEN_CLS": auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
-        "QUESTION_ANS": auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
-    }[task]
-    if (model_type := config.get("model_type")) not in classes:
-        raise ToolError(f"transformers has no {task} class for the model type {model_type!r}")
-    return config | {"architectures": [classes[model_type]]}
-
-
 def _resized(adapter: Adapter, skeleton: Skeleton, config: dict[str, Any]) -> dict[str, Any]:
     """The config with the vocabulary and the labels that the adapter's own tensors have."""
     model = skeleton.model
@@ -100,7 +80,7 @@ def _resized(adapter: Adapter, skeleton: Skeleton, config: dict[str, Any]) -> di
         size = {"vocab_size": table.shape[0]}
         config = config | ({text: config[text] | size} if text else {})
         config |= size if not text or "vocab_size" in config else {}
-    if not type(model).__name__.endswith((_HEADS["SEQ_CLS"], _HEADS["TOKEN_CLS"])):
+    if not type(model).__name__.endswith(("ForSequenceClassification", "ForTokenClassification")):
         return config
     last = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
     count = head.shape[0] if (head := weights[last]) and head.shape else last.out_features
@@ -118,6 +98,29 @@ def _find(skeleton: Skeleton, key: str) -> str | None:
         return None
     body = next(path for path, module in skeleton.model.named_modules() if module is skeleton.body)
     return skeleton.target(key) or skeleton.target(f"{body}.{key.removeprefix('model.')}")
+
+
+def _is_idle_pooler(skeleton: Skeleton, name: str) -> bool:
+    """transformers makes up a pooler for a base that has none, and embedders do not use it."""
+    return skeleton.model.base_model is skeleton.model and name.startswith("pooler.")
+
+
+def _require_new_layers(
+    adapter: Adapter, skeleton: Skeleton, stored: Collection[str], base: str
+) -> None:
+    """peft saves a new head by its usual name, and not a new pooler or a head of another name."""
+    held = {*stored, *(_find(skeleton, key) for key in adapter.whole | adapter.copies)}
+    lost = [
+        name
+        for name, _ in skeleton.model.named_parameters()
+        if held.isdisjoint(skeleton.ties.get(name, [name]))
+        and not (_is_idle_pooler(skeleton, name) or re.search(skeleton.towers, name))
+    ]
+    if lost:
+        raise ToolError(
+            f"neither {base} nor {adapter.source.name} holds {some(lost)}, so the values from "
+            "training are lost; train again with that module in `modules_to_save`"
+        )
 
 
 def _parameters(
@@ -145,6 +148,9 @@ def _parameters(
         return name, merged[name]
 
     for module, parts in adapter.parts.items():
+        if _is_idle_pooler(skeleton, module + ".") and f"{module}.weight" not in merged:
+            console.note(f"left out {module}: the base has none, so it began from random values")
+            continue
         name, tensor = current(f"{module}.weight")
         layer = skeleton.model.get_submodule(name.rpartition(".")[0])
         if _TOKENS in parts:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckpt_run.merging.adapter import Adapter
 from manifest_common import Checkpoint, ToolError
-from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, matching
+from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, is_legal, matching
 from manifest_common.model.shards import copy_files
 from manifest_common.model.side_checks import require_intact
 from manifest_common.model.source import ModelSource
@@ -26,13 +26,21 @@ def copy_side_files(adapter: Adapter, base: Checkpoint, folder: Path) -> None:
         outdated = _TEMPLATES
     copy_files(base.source, sorted(set(names).difference(matching(names, outdated))), folder)
     for name in own:
-        source, target = adapter.source.folder / name, folder / name
+        source = adapter.source.folder / name
         require_intact(source)
-        is_licence = name.startswith(("LICENSE", "NOTICE"))
-        if is_licence and not (target.exists() and filecmp.cmp(source, target, shallow=False)):
-            target = folder / f"{name}.adapter"  # both apply
+        target = _beside_the_bases(source, folder) if is_legal(name) else folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
+
+
+def _beside_the_bases(licence: Path, folder: Path) -> Path:
+    """The terms of the base, and of adapters that were merged into it, still apply."""
+    target = folder / licence.name
+    while not (target.exists() and filecmp.cmp(licence, target, shallow=False)):
+        target = target.with_name(f"{target.name}.adapter")
+        if not target.exists():
+            break
+    return target
 
 
 def require_rows_for_tokens(adapter: Adapter, base: Checkpoint, vocabulary: int | None) -> None:
