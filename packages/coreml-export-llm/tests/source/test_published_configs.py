@@ -9,6 +9,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from coreml_export_llm.source.architecture import read_architecture
+from manifest_common import ToolError
+
 OLD = {"rope_parameters": ...}  # an ellipsis removes a key
 HUNYUAN_ROPE = {"type": "dynamic", "alpha": 1e3, "factor": 1.0, "beta_fast": 32, "mscale": 1.0}
 LLAMA3 = {**models.YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -66,6 +69,12 @@ def test_a_config_is_read_as_transformers_reads_it(name, fields, changes, tmp_pa
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v != ...}))
     assert_as_transformers(folder, tmp_path / "b")
+
+
+def test_a_rope_parameter_that_transformers_ignores_in_a_layer_types_set():
+    config = models.make_config("olmo3", rope_scaling=models.YARN | {"truncate": False})
+    with pytest.raises(ToolError, match="'truncate' must be true for OLMo 3"):
+        read_architecture(config.to_dict())
 
 
 def test_gemma4_as_published_holds_keys_for_the_layers_that_share_theirs(tmp_path):

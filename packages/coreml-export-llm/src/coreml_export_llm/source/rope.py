@@ -145,6 +145,8 @@ def read_rope(family: Family, fields: Fields, layer_type: str, head_dim: int) ->
     for key in sorted(p.keys() - f"{own} {_SHARED} {_INERT}".split()):
         if p[key] is not None:
             raise ToolError(f"RoPE parameter {key!r} is not supported with type {kind!r}")
+    if "rope_local_base_freq" in fields and not p.get("truncate", True):  # transformers ignores it
+        raise ToolError(f"RoPE parameter 'truncate' must be true for {family.title}")
     share = p.get("partial_rotary_factor") or fields.get("partial_rotary_factor") or 1
     if kind == "proportional":
         p["partial_rotary_factor"], share = share, 1
