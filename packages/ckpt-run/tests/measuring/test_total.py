@@ -130,6 +130,18 @@ def test_without_its_original_the_total_is_unknown(harm, words, chain):
     assert error.value.exit_code == 1
 
 
+def test_an_original_may_gain_a_licence_and_labels_but_no_other_config(chain):
+    made = open_checkpoint("cut").describe()
+    for name in ("USE_POLICY.md", "LICENSE", "labels.txt"):
+        (chain / "original" / name).write_text(name)
+    assert lineage.open_original(made, None).source.folder == chain / "original"
+    for name in ("special_tokens_map.json", "generation_config.json"):  # one new, and one edited
+        (chain / "original" / name).write_text("{}")
+        with pytest.raises(ToolError, match="has changed since it was used"):
+            lineage.open_original(made, None)
+        (chain / "original" / name).unlink()
+
+
 def test_new_weights_start_a_new_original_and_a_new_config_does_not(chain):
     config = json.loads((chain / "cut/config.json").read_text())
     (chain / "cut/config.json").write_text(json.dumps(config | {"use_cache": False}))

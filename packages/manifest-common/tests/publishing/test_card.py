@@ -152,3 +152,6 @@ def test_flags_come_from_options_roles_and_checks():
 def test_which_files_are_legal():
     assert all(map(is_legal, ("LICENSE-MIT", "licence.md", "MODEL_LICENSE", "LICENSE.adapter")))
     assert not any(map(is_legal, ("license_head.safetensors", "notice.py", "a/LICENSE")))
+    usual = ("ThirdPartyNotices.txt", "license-mit", "Community License for Model 2.pdf", "COPYING")
+    assert all(map(is_legal, (*usual, "Qwen LICENSE AGREEMENT", "use_policy.txt.adapter")))
+    assert not any(map(is_legal, ("license_key.txt", "train_notices.txt", "license-plates")))

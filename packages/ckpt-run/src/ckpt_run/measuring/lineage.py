@@ -59,7 +59,7 @@ def _intact(item: Input, what: str) -> Checkpoint:
         checkpoint = open_checkpoint(item.hub_id or item.path or "", item.revision)
     except ToolError as error:
         raise ToolError(f"{what} cannot be opened: {error}") from error
-    if checkpoint.describe().sha256 != item.sha256:
+    if not checkpoint.is_as_recorded(item.sha256):
         raise ToolError(f"{what}, {checkpoint.source.name}, has changed since it was used")
     return checkpoint
 

@@ -36,17 +36,15 @@ PROCESSOR_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
-# What travels with the weights under a fixed name. The numbered folders are sentence-transformers'.
+# With the weights, these decide a model's outputs. Numbered folders are sentence-transformers'.
+DEFINING_FILES = (CONFIG, *TOKENIZER_FILES, MODULES, "[0-9]_*/config.json", f"[0-9]_*/{WEIGHTS}")
+# What travels with the weights under a fixed name.
 SIDE_FILES = (
-    CONFIG,
+    *DEFINING_FILES,
     "generation_config.json",
-    *TOKENIZER_FILES,
     *PROCESSOR_FILES,
-    MODULES,
     "sentence_*_config.json",
     "config_sentence_transformers.json",
-    "[0-9]_*/config.json",
-    "[0-9]_*/model.safetensors",
     "config_setfit.json",
     "decision_config.json",
     "judge_config.json",
@@ -55,10 +53,14 @@ SIDE_FILES = (
 SHARD = re.compile(r"-\d+-of-0*(\d+)\.(safetensors|bin)$")
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".joblib")
 
+_TERMS = r"(licen[cs]es?|notices?|copying|use[-_ ]policy|terms[-_ ]of[-_ ]use)"
+_WHOSE = r"(model|weights|code|third[-_ ]?party|acceptable|community|agreement|mit|apache[-\d.]*)"
+# These are published with a bundle, so `license_key.txt` and `train_notices.txt` must not match.
 _LEGAL = re.compile(
     r"(LICENSE|NOTICE)[^/]*"
-    r"|(?i:([\w .-]*[-_ ])?(licen[cs]es?|notices?|copying|use[-_ ]policy|terms[-_ ]of[-_ ]use)"
-    r"([-_ ][\w -]*)?(\.(md|txt|rst|pdf|html|adapter))*)"
+    r"|([\w .-]*[-_ ])?(LICEN[CS]ES?|NOTICES?|COPYING)([-_ ][\w -]*)?(\.txt)?(\.adapter)*"
+    rf"|(?i:({_WHOSE}[-_ ]?)*{_TERMS}([-_ ]{_WHOSE})*(\.txt)?(\.adapter)*)"
+    rf"|(?i:([\w .-]*[-_ ])?{_TERMS}([-_ ][\w -]*)?\.(md|rst|pdf|html)(\.adapter)*)"
 )
 _LABELS = re.compile(
     r"(labels?|class(es)?|class_labels|id(2|_to_)label|label(2|_to_)id|tags)"
