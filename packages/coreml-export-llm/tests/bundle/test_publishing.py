@@ -45,6 +45,14 @@ def test_max_bytes_counts_every_file_before_a_weight_is_written(run, editable, f
     assert size - 16_000 < written == check["value"] <= size
 
 
+def test_max_bytes_counts_the_tokens_that_the_swift_spells_out(run, tmp_path):
+    folder = models.save(models.make_model(vocab_size=700), tmp_path / "m")
+    added = {str(380 + n): {"content": f"<|extra_{n}|>", "special": True} for n in range(300)}
+    models.edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
+    size = run("export", folder, *QUICK, "--dry-run").json["bundle_bytes"]
+    assert "<|extra_299|>" in code(run, folder, "--max-bytes", size)
+
+
 def test_a_size_that_is_none(run, llama):
     for size in ("big", "0", "-5MB"):
         run("export", llama, "--dry-run", "--max-bytes", size).refused("not a size", code=2)

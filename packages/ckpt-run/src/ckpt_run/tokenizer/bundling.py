@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+from tokenizers import AddedToken
+
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common.model.config import WEIGHTS_FIELD
 from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, is_legal
@@ -12,6 +14,7 @@ from manifest_common.model.side_checks import require_intact
 _ABSOLUTE = re.compile(r"[/\\~]|[A-Za-z]:[/\\]")
 # The model card, metadata.json, and what a package holds beside its graph and weights.
 _DESCRIPTION_BYTES = 16_000
+_TOKEN_LINE_BYTES = 120  # of the card's Swift, for a token that it must spell out
 
 
 def tokenizer_files(tokenizer: ModelTokenizer) -> dict[str, bytes]:
@@ -29,6 +32,15 @@ def tokenizer_files(tokenizer: ModelTokenizer) -> dict[str, bytes]:
     return files | {"token_decoder.json": json.dumps(tokens, ensure_ascii=False).encode() + b"\n"}
 
 
+def unlisted_tokens(tokenizer: ModelTokenizer) -> dict[int, AddedToken]:
+    """By id, the tokens that `tokenizer.json` lacks and the tokenizer's other files add."""
+    if not (stored := tokenizer.source.read_json("tokenizer.json")):
+        return {}
+    listed = {token["id"] for token in stored.get("added_tokens") or ()}
+    added = tokenizer.backend.get_added_tokens_decoder()
+    return {index: added[index] for index in sorted(added.keys() - listed)}
+
+
 def bytes_beside_package(tokenizer: ModelTokenizer, files: dict[str, bytes] | None = None) -> int:
     """A bound on all of a language model's bundle but its graph and weights.
 
@@ -38,6 +50,8 @@ def bytes_beside_package(tokenizer: ModelTokenizer, files: dict[str, bytes] | No
     # The decoding settings go into metadata.json, indented.
     settings = {"generation": source.read_json("generation_config.json")}
     size = _DESCRIPTION_BYTES + len(json.dumps(settings, indent=2))
+    spelled = (json.dumps(token.content) for token in unlisted_tokens(tokenizer).values())
+    size += sum(_TOKEN_LINE_BYTES + 2 * len(text) for text in spelled)
     size += sum(path.stat().st_size for path in source.fetch(filter(is_legal, source.side_files())))
     return size + sum(map(len, (files or tokenizer_files(tokenizer)).values()))
 

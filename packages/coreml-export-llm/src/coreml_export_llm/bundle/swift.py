@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from string import Template
 from typing import Any
 
+from ckpt_run.tokenizer.bundling import unlisted_tokens
 from ckpt_run.tokenizer.chat import ChatTemplate, load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm.options import DEFAULT_CHAT_TOKENS
@@ -277,16 +278,12 @@ def _tokenizer_lines(tokenizer: ModelTokenizer) -> Iterator[str]:
     for name, text in tokenizer.named_tokens.items():
         if name in _NAMED:
             yield f'settings["{name}"] = {literal(text)}'
-    added = tokenizer.backend.get_added_tokens_decoder()
-    stored = tokenizer.source.read_json("tokenizer.json")
-    listed = {token["id"] for token in stored.get("added_tokens") or ()} if stored else added.keys()
-    if added.keys() <= listed:
+    if not (unlisted := unlisted_tokens(tokenizer)):
         yield "let data = try await files.tokenizerData"
     else:
         yield "var parts = try await files.tokenizerData.dictionary(or: [:])"
         yield 'var added = parts["added_tokens"]?.array() ?? []'
-        for index in sorted(added.keys() - listed):
-            token = added[index]
+        for index, token in unlisted.items():
             fields = {k: str(getattr(token, k)).lower() for k in ("special", "lstrip", "rstrip")}
             fields = {"id": str(index), "content": literal(token.content), **fields}
             entries = ", ".join(f'"{key}": {value}' for key, value in fields.items())
