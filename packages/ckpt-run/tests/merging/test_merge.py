@@ -14,9 +14,11 @@ from ckpt_run import cli, merge
 from ckpt_run.measuring.lineage import open_original
 from ckpt_run.merging import command
 from ckpt_run.running import tensor_files
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import ToolError, open_checkpoint
 from manifest_common.disk.hashing import list_files
 from manifest_common.model import hub
+from manifest_common.model.source import locate_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -318,8 +320,11 @@ def test_weights_beside_the_adapter_are_its_base(folder):
 
 
 def test_other_commands_name_this_one(folder):
-    with pytest.raises(ToolError, match=r"ckpt-run merge \S+adapter -o DIR"):
-        open_checkpoint(folder / "adapter")
+    readers = (open_checkpoint, lambda spec: locate_model(spec).require_config())
+    for read in (*readers, lambda spec: ModelTokenizer(locate_model(spec)).backend):
+        for spec in ("adapter", "adapter/adapter_model.safetensors"):
+            with pytest.raises(ToolError, match=r"ckpt-run merge \S+/adapter -o DIR"):
+                read(folder / spec)
 
 
 @pytest.mark.parametrize(

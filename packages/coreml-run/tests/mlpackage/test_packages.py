@@ -157,6 +157,12 @@ def test_files_that_are_not_packages(tmp_path):
             open_package(tmp_path / name)
 
 
+def test_an_adapter_is_sent_to_its_command(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ToolError, match="ckpt-run merge"):
+        open_package(tmp_path)
+
+
 def test_the_specification_inside_a_package_opens(path):
     assert inspect_package(path / SPEC).ops["linear"] == 2
 

@@ -123,6 +123,7 @@ class ModelTokenizer:
                 self.source.folder, trust_remote_code=False, local_files_only=True
             ).backend_tokenizer
         else:
+            self.source.refuse_adapter()
             raise NoTokenizer(
                 f"{self.source.name} has no tokenizer.json; "
                 "copy the model's tokenizer files into its folder"

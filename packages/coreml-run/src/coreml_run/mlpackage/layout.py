@@ -15,6 +15,7 @@ from manifest_common.disk import files
 from manifest_common.disk.hashing import list_files
 from manifest_common.errors import ToolError
 from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, is_legal
+from manifest_common.model.weight_files import refuse_adapter
 
 MAX_SPECIFICATION_BYTES = 2**31 - 1  # protobuf's own limit
 
@@ -52,6 +53,7 @@ def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
     if not names:
         if compiled := sorted(folder.glob("*.mlmodelc")):
             raise _compiled(compiled[0])
+        refuse_adapter(str(folder), [path.name for path in folder.glob("*")])
         raise PackageError(f"{folder} is neither an .mlpackage nor a folder that holds one")
     tokenizer = member(folder, folder, str(metadata.get("tokenizer_dir") or "tokenizer"))
     package = member(folder, folder, names[0])

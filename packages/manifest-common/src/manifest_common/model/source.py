@@ -65,15 +65,19 @@ class ModelSource:
 
     def require_config(self) -> dict[str, Any]:
         """The config of a whole model, before any of its weights are fetched."""
-        refuse_adapter(self.name, self._names())
+        self.refuse_adapter()
         if (config := self.read_json(CONFIG)) is None:
             raise ToolError(f"{self.name} has no {CONFIG}; give the whole model folder")
         return config
 
+    def refuse_adapter(self) -> None:
+        names = [*self._names(), *([self.file.name] if self.file else [])]
+        refuse_adapter(self.hub_id or str(self.folder), names)
+
     def weights(self) -> WeightFiles:
         """The files that hold the model itself. On the Hub, this fetches at most their index."""
+        self.refuse_adapter()
         names = self._names()
-        refuse_adapter(self.name, [*names, self.file.name] if self.file else names)
         if self.file:
             return lone_file(self.name, self.file.name)
         named = (self.read_json(CONFIG) or {}).get(WEIGHTS_FIELD)
