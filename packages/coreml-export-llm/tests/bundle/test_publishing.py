@@ -96,6 +96,13 @@ def test_the_swift_spells_out_what_the_library_would_not_read(run, editable):
     assert "history: [Int] = [1]" in block and "applyChatTemplate" not in block
 
 
+def test_the_swift_finds_no_other_template_than_the_one_that_chat_uses(run, editable):
+    for template, kept in ((models.CHAT, True), ("the processor's", False)):
+        (editable / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+        code(run, editable)
+        assert Path("b/tokenizer/chat_template.json").exists() == kept
+
+
 def test_the_swift_starts_again_where_a_cache_cannot_go_back(run, llama, tmp_path):
     recurrent = code(run, models.save(models.make_model("qwen3.5"), tmp_path / "q"))
     longrope = code(run, models.save(models.make_longrope(), tmp_path / "l"))

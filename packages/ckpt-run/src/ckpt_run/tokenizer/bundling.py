@@ -11,6 +11,7 @@ from manifest_common.model.config import WEIGHTS_FIELD
 from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, is_legal
 from manifest_common.model.side_checks import require_intact
 
+_PROCESSOR_TEMPLATE = "chat_template.json"
 _ABSOLUTE = re.compile(r"[/\\~]|[A-Za-z]:[/\\]")
 # The model card, metadata.json, and what a package holds beside its graph and weights.
 _DESCRIPTION_BYTES = 16_000
@@ -26,6 +27,10 @@ def tokenizer_files(tokenizer: ModelTokenizer) -> dict[str, bytes]:
         if name.endswith((".json", ".jinja")):
             data = data.decode(json.detect_encoding(data), "replace").encode()
         files[name] = _shareable(data) if name in (CONFIG, "tokenizer_config.json") else data
+    # A processor's template, which swift-transformers would take over the tokenizer's own.
+    own, other = tokenizer.config.get("chat_template"), source.read_json(_PROCESSOR_TEMPLATE) or {}
+    if own and own != other.get("chat_template"):
+        files.pop(_PROCESSOR_TEMPLATE, None)
     if "tokenizer.json" not in files:
         files["tokenizer.json"] = tokenizer.backend.to_str().encode()
     tokens = dict(sorted((index, token) for token, index in tokenizer.backend.get_vocab().items()))
