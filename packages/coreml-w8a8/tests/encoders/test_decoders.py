@@ -1,12 +1,14 @@
 """Embedders with a language model's network, laid out as Qwen3-Embedding and EmbeddingGemma are."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from w8a8_encoders import checkpoint, edit, letter_tokenizer, sentence_transformer
 from w8a8_models import write_rows
 
-from coreml_run import Model, read_bundle, run_row
+from coreml_run import Model, predict, read_bundle, run_row
 from coreml_w8a8 import Policy, convert, quantize
 from manifest_common import ToolError
 
@@ -60,3 +62,44 @@ def test_a_decoder_without_pooling_or_with_other_arithmetic_is_refused(tmp_path,
     edit(folder / "config.json", use_bidirectional_attention=True)
     with pytest.raises(ToolError, match="use_bidirectional_attention"):
         convert(folder, out)
+
+
+def save_with_messages(folder, template, form="flat"):
+    """As sentence-transformers 6 saves a model that it built on a tokenizer with a template."""
+    letter_tokenizer(folder)
+    edit(folder / "tokenizer_config.json", tokenizer_class="BertTokenizer", chat_template=template)
+    edit(folder / "config_sentence_transformers.json", prompts={"query": "q: "})
+    text = {"method": "forward", "method_output_name": "last_hidden_state"}
+    kinds = {"text": text, "message": text | {"format": form}}
+    edit(folder / "sentence_bert_config.json", modality_config=kinds)
+
+
+@pytest.mark.parametrize(("form", "content"), [("flat", ""), ("structured", "[0].text")])
+def test_a_chat_template_that_gives_plain_tokens_is_accepted(tmp_path, form, content):
+    embed = qwen(folder := tmp_path / "model")
+    template = "[CLS]{% for m in messages %}{{ m.content" + content + " }}{% endfor %}[SEP]"
+    save_with_messages(folder, template, form)
+    convert(folder, tmp_path / "half", seq_len=8)
+    (found,) = predict(tmp_path / "half", texts="a")
+    expected = embed([2, 5, 3]).detach()
+    np.testing.assert_allclose(found.outputs["embedding"], expected / expected.norm(), atol=0.004)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages %}{{ m.content }}{% endfor %}",
+        "[CLS]{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}[SEP]",
+        "[CLS]{{ messages[-1].content }}[SEP]",
+        "[CLS]{{ task }} {% for m in messages %}{{ m.content }}{% endfor %}[SEP]",
+    ],
+    ids=["no frame", "roles", "no prompt", "by task"],
+)
+def test_any_other_template_is_refused_with_a_fix_that_works(tmp_path, out, template):
+    qwen(folder := tmp_path / "model")
+    save_with_messages(folder, template)
+    with pytest.raises(ToolError, match=r'Remove "message" from .* sentence_bert_config\.json'):
+        convert(folder, out, seq_len=8)
+    settings = folder / "sentence_bert_config.json"
+    edit(settings, modality_config={"text": json.loads(settings.read_text())["modality_config"]["text"]})
+    assert convert(folder, out, seq_len=8, verify=False).results["pooling"] == ["lasttoken"]

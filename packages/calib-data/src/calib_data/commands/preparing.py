@@ -20,13 +20,14 @@ from calib_data.tally import Tally, counted
 from calib_data.tokens.chat_template import ChatRenderer
 from calib_data.tokens.encoding import Encoder
 from ckpt_run.tokenizer.loading import ModelTokenizer
+from ckpt_run.tokenizer.plain_text import plain_text_settings
 from ckpt_run.tokenizer.settings import set_lowercase
 from manifest_common import ToolError, UsageError
 from manifest_common.artifacts import inputs
 from manifest_common.disk.files import StrPath
 from manifest_common.manifest import Input
 from manifest_common.model.source import locate_model
-from manifest_common.model.text_settings import default_length, read_text_settings
+from manifest_common.model.text_settings import default_length
 from manifest_common.terminal import console
 
 MAX_SEQ_LEN = 1 << 24
@@ -99,7 +100,7 @@ class Job:
         self._weights = _weights(given, options)
         self.sources = [open_source(source, options) for source in given]
         self.tokenizer = ModelTokenizer(locate_model(model, revision))
-        self._text_settings = read_text_settings(self.tokenizer.source)
+        self._text_settings = plain_text_settings(self.tokenizer)
         if self._text_settings.lower_case:
             set_lowercase(self.tokenizer.backend, True)
         self._renderer = ChatRenderer(self.tokenizer, options.chat_template)

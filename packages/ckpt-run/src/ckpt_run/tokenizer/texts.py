@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from ckpt_run.tokenizer.framing import kept_spans
 from ckpt_run.tokenizer.loading import ModelTokenizer
+from ckpt_run.tokenizer.plain_text import plain_text_settings
 from ckpt_run.tokenizer.settings import set_lowercase
 from manifest_common import Row
-from manifest_common.model.text_settings import TextSettings, read_text_settings
+from manifest_common.model.text_settings import TextSettings
 
 # The tokenizer needs over a hundred bytes a character, and no row reaches this far.
 _MAX_CHARS = 1 << 19
@@ -36,7 +37,7 @@ class TextEncoder:
 
     def __init__(self, tokenizer: ModelTokenizer, settings: TextSettings | None = None) -> None:
         self.tokenizer = tokenizer
-        self.settings = settings or read_text_settings(tokenizer.source)
+        self.settings = settings or plain_text_settings(tokenizer)
         self._typed = tokenizer.makes_type_ids
         if self.settings.lower_case:
             set_lowercase(tokenizer.backend, True)

@@ -146,6 +146,7 @@ def convert(
 
 def _tokenizer(plan: EncoderPlan, needed: bool) -> ModelTokenizer | None:
     from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
+    from ckpt_run.tokenizer.plain_text import plain_text_settings
 
     try:
         tokenizer = ModelTokenizer(plan.checkpoint.source)
@@ -153,6 +154,7 @@ def _tokenizer(plan: EncoderPlan, needed: bool) -> ModelTokenizer | None:
         if needed:
             raise ToolError(f"{error}, or end -o in .mlpackage for the package alone") from None
         return None
+    plain_text_settings(tokenizer)  # refuses a chat template that changes the texts
     if plan.lengths[0] < (least := tokenizer.pair.size + 2):
         raise UsageError(
             f"--seq-len {plan.lengths[0]} leaves no room for text beside the special tokens; "

@@ -16,6 +16,7 @@ from manifest_common.model.headers import read_header
 from manifest_common.model.layout import CONFIG, MODULES, WEIGHTS
 from manifest_common.model.source import ModelSource
 from manifest_common.model.text_settings import (
+    MESSAGE_FORMATS,
     MODEL_CONFIG,
     TEXT_KEYS,
     refuse_setting,
@@ -62,7 +63,9 @@ def _are_modes(value: object) -> bool:
 
 
 def _reads(output: str) -> Rule:
-    return _one_of({"text": {"method": "forward", "method_output_name": output}})
+    text = {"method": "forward", "method_output_name": output}
+    messages = (text | {"format": name} for name in MESSAGE_FORMATS)
+    return _one_of({"text": text}, *({"text": text, "message": each} for each in messages))
 
 
 _FLAG = _one_of(True, False)

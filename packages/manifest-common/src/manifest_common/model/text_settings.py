@@ -17,6 +17,7 @@ _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-robert
 _TOKENIZER_ARGUMENTS = ("tokenizer_args", "processor_kwargs")
 _OTHER_TOKENS = ("processing_kwargs", "tokenizer_name_or_path")
 TEXT_KEYS = ("max_seq_length", "do_lower_case", *_TOKENIZER_ARGUMENTS, *_OTHER_TOKENS)
+MESSAGE_FORMATS = ("flat", "structured")  # a message's content is text, or a list of parts
 _NO_LIMIT = 10**9  # transformers writes 1e30
 
 
@@ -27,6 +28,8 @@ class TextSettings:
     max_length: int | None = None
     lower_case: bool = False
     prompt: str = ""
+    message_format: str | None = None
+    """Set if the library sends a text through the chat template, which the caller must check."""
 
 
 def refuse_setting(source: ModelSource, file: str, key: str, value: object) -> NoReturn:
@@ -52,11 +55,21 @@ def read_text_settings(source: ModelSource) -> TextSettings:
         given = config.get(key) or {}
         if not isinstance(given, dict) or given.keys() - {"model_max_length", "trust_remote_code"}:
             refuse_setting(source, file, key, given)
-    if isinstance(kinds := config.get("modality_config"), dict) and "message" in kinds:
-        refuse_setting(source, file, "modality_config", list(kinds))  # texts go through a template
     if not isinstance(lower := config.get("do_lower_case") or False, bool):
         refuse_setting(source, file, "do_lower_case", lower)
-    return TextSettings(_saved_length(source), lower, _default_prompt(source))
+    messages = _message_format(source, file, config)
+    return TextSettings(_saved_length(source), lower, _default_prompt(source), messages)
+
+
+def _message_format(source: ModelSource, file: str, config: dict[str, Any]) -> str | None:
+    if not isinstance(kinds := config.get("modality_config"), dict) or "message" not in kinds:
+        return None
+    named = kinds["message"].get("format") if isinstance(kinds["message"], dict) else None
+    # A cross-encoder's pair becomes two messages with roles of their own.
+    embeds = config.get("transformer_task", "feature-extraction") == "feature-extraction"
+    if named not in MESSAGE_FORMATS or not embeds:
+        refuse_setting(source, file, "modality_config", list(kinds))
+    return str(named)
 
 
 def default_length(source: ModelSource) -> int:
