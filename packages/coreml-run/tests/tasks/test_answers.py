@@ -170,6 +170,16 @@ def test_an_answer_is_found_anywhere_in_a_long_context(tmp_path, capsys):
     assert code == 1 and "a question and its context" in err
 
 
+@pytest.mark.parametrize("piece", ["love", "##lace"])
+def test_an_answer_never_splits_a_word(tmp_path, piece):
+    model = bundle(tmp_path, "answer", scored(2, **{piece: slice(None)}))
+    found = predict(model, texts=[("who", "Ada Lovelace, in Paris"), ("who", "Lovelace")])
+    assert [(a.outputs["answer"], a.outputs["start"], a.outputs["end"]) for a in found] == [
+        ("Lovelace", 4, 12),
+        ("Lovelace", 0, 8),
+    ]
+
+
 def test_saved_answers_and_a_bare_package(embedder, tmp_path, capsys):
     bare, output = encoder(tmp_path / "bare.mlpackage").path, tmp_path / "out.npz"
     code, _, err = run_cli(capsys, "predict", bare, "--text", "ada")

@@ -101,5 +101,8 @@ def test_any_other_template_is_refused_with_a_fix_that_works(tmp_path, out, temp
     with pytest.raises(ToolError, match=r'Remove "message" from .* sentence_bert_config\.json'):
         convert(folder, out, seq_len=8)
     settings = folder / "sentence_bert_config.json"
-    edit(settings, modality_config={"text": json.loads(settings.read_text())["modality_config"]["text"]})
+    edit(
+        settings,
+        modality_config={"text": json.loads(settings.read_text())["modality_config"]["text"]},
+    )
     assert convert(folder, out, seq_len=8, verify=False).results["pooling"] == ["lasttoken"]

@@ -156,7 +156,8 @@ class Answerer:
             chances = _softmax(starts), _softmax(ends)
             none = min(none, float(chances[0][0] * chances[1][0]))
             if (logit := starts[first + 1] + ends[last + 1]) > best:
-                best, found = logit, spans.place(context, window[first].start, window[last].end)
+                best = logit
+                found = spans.whole_words(context, window[first].start, window[last].end)
                 found["score"] = float(chances[0][first + 1] * chances[1][last + 1])
         cut = len(kept) < len(asked) or not encoder.reads_all(context)
         return {"answer": found.pop("text"), **found, "no_answer_score": none, "cut": cut}

@@ -67,6 +67,17 @@ def entities(text: str, tokens: Sequence[dict[str, Any]]) -> list[dict[str, Any]
     ]
 
 
+def whole_words(text: str, start: int, end: int) -> dict[str, Any]:
+    """The place, widened where it would begin or end inside a word."""
+    found = place(text, start, end)
+    start, end = found["start"], found["end"]
+    while 0 < start < len(text) and _in_word(text, start):
+        start -= 1
+    while 0 < end < len(text) and _in_word(text, end):
+        end += 1
+    return place(text, start, end)
+
+
 def _in_word(text: str, at: int) -> bool:
     around = text[at - 1 : at + 1]
     return all(unicodedata.category(c)[0] in "LMN" for c in around) and not _UNSPACED.search(around)
