@@ -99,7 +99,7 @@ def predict(
         typer.Option(
             "--format",
             help="How to read texts. Default: by the ending; a pipe is lines, unless it starts "
-            "with a JSON object, or --text-column makes it a table.",
+            "with JSON or a known header, or --text-column makes it a table.",
         ),
     ] = None,
     prompt: Annotated[

@@ -85,6 +85,25 @@ def test_a_bad_file_gets_no_answer_at_all(embedder, tmp_path, capsys, name, cont
     assert (code, out) == (1, "") and message in err
 
 
+def test_a_piped_header_of_one_column_is_never_answered_by_chance(embedder, capsys, monkeypatch):
+    command = embedder, "--data", "-"
+    pipe(monkeypatch, content := b"text\r\nada\r\nbob\r\n")
+    code, out, err = run_cli(capsys, "predict", *command)
+    assert (code, out) == (2, "") and "--format csv or --format lines" in err
+    for flag, lines in (
+        ("--format=csv", [2, 3]),
+        ("--text-column=text", [2, 3]),
+        ("--format=lines", [1, 2, 3]),
+    ):
+        pipe(monkeypatch, content)
+        assert [a["line"] for a in answers(capsys, *command, flag)[0]] == lines
+
+
+def test_a_remark_on_a_pair_shows_both_texts(embedder, capsys):
+    _, err = answers(capsys, embedder, "--text", "", "--text-pair", "bob")
+    assert "blank, and answered all the same; the first is '' with 'bob'" in err
+
+
 def test_the_shortest_length_is_used_and_a_cut_is_reported(embedder, capsys, monkeypatch):
     shapes, original = [], Model.predict
 

@@ -58,7 +58,9 @@ class Texts:
     read: Callable[[], Iterator[Record]]
 
     def where(self, record: Record) -> str:
-        return f"{self.name}, line {record.line}" if record.line else _short(record.texts[-1])
+        if record.line:
+            return f"{self.name}, line {record.line}"
+        return " with ".join(map(_short, record.texts))
 
 
 def given_texts(texts: Sequence[str | Sequence[str]]) -> Texts:
@@ -107,18 +109,23 @@ def _holds_ids(line: str, tensors: Collection[str]) -> bool:
 
 
 def _texts(path: Path, name: str, source: Input, kind: str | None, columns: Sequence[str]) -> Texts:
-    found = kind or _kind_of(_first_line(path), columns)
+    found = kind or _kind_of(_first_line(path), name, columns)
     if columns and found == "lines":
         raise UsageError(f"{name} has no columns for --text-column; name its --format")
     return Texts(name, source, lambda: _records(_lines(path, name), name, found, columns))
 
 
-def _kind_of(line: str, columns: Sequence[str]) -> str:
+def _kind_of(line: str, name: str, columns: Sequence[str]) -> str:
     """JSON, or a table's header, must not be answered as if it were a text."""
     if re.match(r'\{|\[\s*(\{|"|$)', line):
         return "jsonl"
     cells = [cell.strip('"').casefold() for cell in re.split(r"[,;\t|]", line)]
-    is_header = len(cells) > 1 and any(set(names) <= set(cells) for names in _COLUMNS)
+    is_header = any(set(names) <= set(cells) for names in _COLUMNS)
+    if is_header and len(cells) == 1 and not columns:  # either guess could shift every answer
+        raise UsageError(
+            f"{name} starts with {line!r}, which may be a header or a text; "
+            "give --format csv or --format lines"
+        )
     return "csv" if columns or is_header else "lines"
 
 
