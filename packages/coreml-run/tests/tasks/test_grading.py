@@ -96,6 +96,16 @@ def test_names_that_are_numbers_go_before_class_numbers(tmp_path):
     assert report.task_metric.candidate == 1
 
 
+@pytest.mark.parametrize("width", [1, 2])
+def test_true_and_false_count_however_a_file_spells_them(tmp_path, width):
+    model = bundle(tmp_path / "m", "classify", TABLE[:, :width].copy())
+    truth = [c == 1 for c in CLASSES]
+    says = [summed(t)[0] > 0 if width == 1 else summed(t)[1] > summed(t)[0] for t in TEXTS]
+    for spell in (bool, int, str, json.dumps, lambda value: str(value).upper()):
+        metric = compare(model, data=rows_of(tmp_path, TEXTS, map(spell, truth))).task_metric
+        assert (metric.name, metric.candidate) == ("accuracy", np.equal(says, truth).mean())
+
+
 def test_the_drop_is_a_check_in_points(classifiers, tmp_path, capsys, monkeypatch):
     command = "compare", *classifiers, "--data", rows_of(tmp_path, TEXTS, CLASSES)
     points = 100 * json.loads(run_cli(capsys, *command)[1])["task_metric"]["drop"]

@@ -22,6 +22,7 @@ from manifest_common.manifest import Check
 from manifest_common.terminal.console import warn
 
 _HOW_TO_LABEL = "build them with `calib-data build --label-column COL`"
+_TRUTHS = {"false": "0", "true": "1"}  # a table spells them in any case
 
 
 class Vectors:
@@ -120,9 +121,13 @@ class _Labels:
         return scores
 
 
+def _numeral(name: str) -> str:
+    return _TRUTHS.get(name.casefold(), name)
+
+
 def _number(value: Any) -> float:
     try:
-        return float(value)
+        return float(_numeral(value) if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):
         return math.nan
 
@@ -201,7 +206,7 @@ def _right_classes(labels: _Labels, names: list[str], multi: bool) -> list[froze
             n: {at for at, own in enumerate(names) if own.casefold() == n.casefold()}
             for n in distinct
         },
-        {n: numbered.get({"False": "0", "True": "1"}.get(n, n), set()) for n in distinct},
+        {n: numbered.get(_numeral(n), set()) for n in distinct},
     ]
     reading = max(readings, key=lambda classes: sum(map(bool, classes.values())))
     for index, row in enumerate(given):
