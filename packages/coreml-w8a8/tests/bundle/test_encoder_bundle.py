@@ -120,3 +120,14 @@ def test_refusals_leave_nothing(tmp_path):
     with pytest.raises(ToolError, match="give 5 or more"):
         convert(folder, tmp_path / "bundle", seq_len=[4, 8])
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("kept", "width", "unit"), [(16, 16, False), (48, 48, True), (99, 48, True)]
+)
+def test_an_embedding_stays_normalized_unless_it_is_really_cut(tmp_path, kept, width, unit):
+    sentence_transformer(folder := model_in(tmp_path / "model"), {}, ("Normalize", None, None))
+    edit(folder / "config_sentence_transformers.json", truncate_dim=kept)
+    convert(folder, tmp_path / "half", seq_len=8, verify=False)
+    metadata = read_bundle(tmp_path / "half").metadata
+    assert (metadata["embedding_width"], metadata["normalized"]) == (width, unit)

@@ -53,7 +53,7 @@ def describe_embedding(plan: EncoderPlan, width: int) -> dict[str, Any]:
     return {
         "embedding_width": width,
         # `truncate_dim` cuts after the norm.
-        "normalized": kinds[-1] == "Normalize" and plan.pooling.width != width,
+        "normalized": kinds[-1] == "Normalize" and plan.pooling.width is None,
         "similarity": str(named or "cosine").removesuffix("_product"),
     }
 

@@ -174,9 +174,9 @@ def read_pooling(source: ModelSource) -> Pooling | None:
     if len(kinds) == 1:
         return None
     modules = [_module(source, k, e["path"]) for k, e in zip(kinds[1:], entries[1:], strict=True)]
-    pooling = Pooling(tuple(modules), settings.get("truncate_dim"))
-    _require_shapes(source, pooling)
-    return pooling
+    whole = Pooling(tuple(modules))
+    full, kept = _checked_width(source, whole), settings.get("truncate_dim")
+    return whole if kept and 0 < full <= kept else Pooling(whole.modules, kept)
 
 
 def _chain(source: ModelSource, entries: list[dict[str, Any]], pools: bool) -> list[str]:
@@ -225,8 +225,9 @@ def _module(source: ModelSource, kind: str, folder: str) -> Module:
     return Module(kind, config or {}, weights)
 
 
-def _require_shapes(source: ModelSource, pooling: Pooling) -> None:
-    """Each module's file must hold just the tensors that its config and its input call for."""
+def _checked_width(source: ModelSource, pooling: Pooling) -> int:
+    """Of the last module's result; 0 if unknown. Each module's file must hold just the tensors
+    that its config and its input call for."""
     text = facts.text_config(source.read_json(CONFIG) or {})
     width = (facts.size_of(text, "hidden_size", "dim", "d_model") or 0) * len(pooling.modes)
     for module in pooling.modules:
@@ -247,3 +248,4 @@ def _require_shapes(source: ModelSource, pooling: Pooling) -> None:
         if found != wanted:
             listed = ", ".join(f"{name} {list(shape)}" for name, shape in wanted.items())
             raise ToolError(f"{module.weights} does not fit its module, which needs just {listed}")
+    return width
