@@ -225,3 +225,17 @@ def test_it_runs_from_a_pipe_without_torch(tmp_path):
     rows = (tmp_path / "rows").read_bytes()
     subprocess.run([sys.executable, "-c", script], input=rows, cwd=tmp_path, check=True)
     assert (tmp_path / "out" / "model.safetensors").is_file()
+
+
+def test_a_prompt_keeps_the_tokens_that_it_has_when_lowercased(tmp_path, capsys):
+    start(tmp_path)
+    prompt = texts(CYRILLIC, 1)[0]
+    files = {
+        "config_sentence_transformers.json": {"prompts": {"query": prompt.upper()}},
+        "sentence_bert_config.json": {"do_lower_case": True},
+    }
+    for name, data in files.items():
+        (tmp_path / "in" / name).write_text(json.dumps(data))
+    cut(capsys, tmp_path)
+    before, after = (tokenizer_of(tmp_path / name).encode(prompt) for name in ("in", "out"))
+    assert list(map(tokenizer_of(tmp_path / "out").id_to_token, after.ids)) == before.tokens

@@ -11,6 +11,7 @@ from typing import Any
 from ckpt_run.tokenizer.chat import RejectedChat, load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Row
+from manifest_common.model.text_settings import read_prompts, transformer_config
 
 _HELD_OUT_SHARE = 10  # one row in so many
 _HELD_OUT_ROWS, _HELD_OUT_TOKENS, _HELD_OUT_LENGTH = 256, 4096, 512
@@ -64,9 +65,10 @@ def _key(row: Row) -> bytes:
 
 def written_ids(tokenizer: ModelTokenizer) -> set[int]:
     """The tokens of the chat templates' own words, and of sentence-transformers' prompts."""
-    saved = tokenizer.source.read_json("config_sentence_transformers.json") or {}
-    prompts = saved["prompts"].values() if isinstance(saved.get("prompts"), dict) else ()
-    texts = [*(prompt for prompt in prompts if isinstance(prompt, str)), *_chats(tokenizer)]
+    prompts = list(read_prompts(tokenizer.source).values())
+    if transformer_config(tokenizer.source)[1].get("do_lower_case"):
+        prompts = [prompt.lower() for prompt in prompts]
+    texts = [*prompts, *_chats(tokenizer)]
     return {index for text in texts for index in tokenizer.encode(text)}
 
 
