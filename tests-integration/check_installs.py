@@ -17,22 +17,31 @@ JOBS = {
     "manifest-common": "manifest-common verify int8",
     "ckpt-run": "ckpt-run --help",
     "calib-data": "calib-data build chats.jsonl --tokenizer $M -o out.jsonl",
-    "ckpt-prune": "ckpt-prune prune $M --layers 2 -o out",
+    "ckpt-prune": "ckpt-prune prune $M --layers 2 -o out"
+    "\nckpt-prune vocab $ENCODER --keep queries.jsonl -o cut",
     "torchao-ckpt": "torchao-ckpt quantize $M --eval calib.jsonl -o out"
     "\ntorchao-ckpt quantize $M --type palette --bits 4 --samples 4 -o palette",
-    "coreml-run": "coreml-run predict fp16.mlpackage --data queries.jsonl -o out.npz",
+    "coreml-run": "coreml-run predict fp16.mlpackage --data queries.jsonl -o out.npz"
+    "\ncoreml-run predict encoder --text Hello"
+    "\ncoreml-run inspect encoder --target neural-engine",
     "coreml-export-llm": "coreml-export-llm export $M --context 64 -o out"
-    " | coreml-export-llm generate - Hello --max-new-tokens 2",
-    "coreml-w8a8": "coreml-w8a8 quantize fp16.mlpackage --calib queries.jsonl -o out.mlpackage",
+    " | coreml-export-llm generate - Hello --max-new-tokens 2"
+    "\ncoreml-export-llm export $M --context 64 --logits last -o last"
+    "\ncoreml-export-llm export $M --context 256 --interface anemll -o phone"
+    "\nfor b in last phone; do echo Hello | coreml-export-llm chat $b --max-new-tokens 2; done",
+    "coreml-w8a8": "coreml-w8a8 quantize fp16.mlpackage --calib queries.jsonl -o out.mlpackage"
+    "\ncoreml-w8a8 quantize encoder --calib queries.jsonl -o out",
 }
 EXTRA_JOBS = {
-    "ckpt-run": "ckpt-run sample $M --samples 4 | ckpt-run compare $M int8 --data -",
+    "ckpt-run": "ckpt-run sample $M --samples 4 | ckpt-run compare $M int8 --data -"
+    "\nckpt-run merge my-adapter -o merged",
     "coreml-run": "coreml-run compare $ENCODER fp16.mlpackage",
     "calib-data": "python -c 'from pyarrow import csv, parquet;"
     ' parquet.write_table(csv.read_csv("queries.csv"), "q.parquet")\''
     "\ncalib-data build q.parquet --tokenizer $M -o extra.jsonl",
     "ckpt-prune": "ckpt-prune prune $M --drop 1 --calib calib.jsonl -o extra",
-    "coreml-w8a8": "coreml-w8a8 convert $ENCODER -o extra.mlpackage",
+    "coreml-w8a8": "coreml-w8a8 convert $ENCODER -o extra.mlpackage"
+    "\ncoreml-w8a8 convert $ENCODER --seq-len 32,64 -o extra",
 }
 WITHOUT_TORCH = ("manifest-common", "ckpt-run", "calib-data", "ckpt-prune")
 # uv ignores this variable of pip, and would fetch a CUDA torch in place of a local CPU build.

@@ -21,6 +21,7 @@ def prepared(pristine, tmp_path_factory):
         calib-data build queries.csv --tokenizer $ENCODER --seq-len 32 --samples 16 -o queries.jsonl
         torchao-ckpt quantize $M -o int8
         coreml-w8a8 convert $ENCODER --seq-len 64 -o fp16.mlpackage --no-verify
+        coreml-w8a8 convert $ENCODER --seq-len 32,64 -o encoder --no-verify
     """
     sh(script, folder)
     return folder
@@ -34,5 +35,5 @@ def world(pristine, tmp_path):
 
 @pytest.fixture
 def stocked(prepared, tmp_path):
-    """The same, with calib.jsonl, queries.jsonl, int8 and fp16.mlpackage already made."""
+    """The same, with calib.jsonl, queries.jsonl, int8, fp16.mlpackage and encoder made."""
     return shutil.copytree(prepared, tmp_path / "wörld with spaces")

@@ -12,6 +12,8 @@ HOOKS = ROOT / "tests-integration/hooks"
 WRITERS = {
     "calib-data build": ("notes.txt --tokenizer $M", ".jsonl"),
     "ckpt-run sample": ("$M --samples 8 --seq-len 16", ".jsonl"),
+    "ckpt-run merge": ("my-adapter", ""),
+    "ckpt-prune vocab": ("$ENCODER --keep queries.jsonl", ""),
     "ckpt-prune prune": ("$M --layers 2", ""),
     "torchao-ckpt quantize": ("$M", ""),
     "torchao-ckpt dequantize": ("int8", ""),
@@ -98,6 +100,9 @@ def test_an_output_inside_a_checked_folder_is_refused(writer, stocked):
     ("writer", "model"),
     [
         ("ckpt-prune prune", LLAMA),
+        ("ckpt-prune vocab", ENCODER),
+        ("ckpt-run merge", LLAMA),
+        ("ckpt-run merge", "my-adapter"),
         ("torchao-ckpt quantize", LLAMA),
         ("torchao-ckpt dequantize", "int8"),
         ("coreml-export-llm export", LLAMA),
@@ -121,6 +126,7 @@ def test_weights_replaced_during_a_run(writer, model, stocked, tmp_path):
         ("calib-data build rows.parquet --tokenizer $M", "datasets pyarrow", "[datasets]"),
         ("ckpt-prune prune $M --drop 1 --calib calib.jsonl -o x", "torch transformers", "[score]"),
         ("ckpt-prune score $M --calib calib.jsonl", "torch transformers", "[score]"),
+        ("ckpt-run merge my-adapter -o x", "torch transformers", "[run]"),
         ("coreml-w8a8 convert $ENCODER -o x.mlpackage", "transformers", "[convert]"),
     ],
 )

@@ -20,6 +20,8 @@ from tokenizers import (
     trainers,
 )
 
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -41,6 +43,9 @@ DECODER = {
 def build(folder):
     for name in ("tests-integration/notes.txt", "tools/demo/queries.csv"):  # both model-written
         shutil.copy(ROOT / name, folder)
+    header, *queries = (folder / "queries.csv").read_text().splitlines(keepends=True)
+    for name, part in (("train.csv", queries[::2]), ("test.csv", queries[1::2])):
+        (folder / name).write_text("".join([header, *part]))
     paragraphs = (folder / "notes.txt").read_text().strip().split("\n\n")
     chats = (
         {"messages": [{"role": "user", "content": first}, {"role": "assistant", "content": rest}]}
@@ -58,6 +63,8 @@ def build(folder):
     for name in (LLAMA, QWEN):
         save_chat_tokenizer(paragraphs, folder / name)
     save_encoder(paragraphs, folder / ENCODER)
+    shutil.copytree(folder / ENCODER, folder / MULTILINGUAL)
+    save_classifier(folder / ENCODER, folder / CLASSIFIER)
     save_adapter(folder / "my-adapter")
 
 
@@ -67,6 +74,13 @@ def save(model, folder):
             if "norm" in name.lower():
                 weight += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder)
+
+
+def save_classifier(encoder, folder):
+    shutil.copytree(encoder, folder, ignore=shutil.ignore_patterns("modules.json", "1_*"))
+    labels = {0: "NEGATIVE", 1: "POSITIVE"}
+    config = transformers.BertConfig.from_pretrained(encoder, id2label=labels)
+    save(transformers.BertForSequenceClassification(config), folder)
 
 
 def save_adapter(folder):

@@ -10,7 +10,7 @@ permissions:
 jobs:
   release:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 45
     env:
       TAG: ${{ github.ref_name }}
     steps:
@@ -19,6 +19,10 @@ jobs:
           persist-credentials: false
       - name: Test the package
         run: tools/nox -s tests -- "packages/${TAG%-v*}"
+        env:
+          UV_TORCH_BACKEND: cpu
+      - name: Install it alone, in each way, and run its jobs
+        run: tools/nox -s install -- -k "${TAG%-v*}"
         env:
           UV_TORCH_BACKEND: cpu
       - name: Build the package that the tag names

@@ -23,22 +23,19 @@ SCRIPT = {
     "A chat model in 95 MB, with no data": [
         f"torchao-ckpt quantize {LM} --type palette --max-bytes 95MB -o small \\\n"
         "  | coreml-export-llm export - -o bundle",
-        "coreml-export-llm generate bundle 'Why is the sky blue? Answer in one sentence.' --json",
+        "echo 'Why is the sky blue? Answer in one sentence.' | coreml-export-llm chat bundle",
     ],
     "An encoder with 8-bit weights and activations": [
-        f"coreml-w8a8 convert {ENCODER} --seq-len 64 -o fp16.mlpackage",
+        f"coreml-w8a8 convert {ENCODER} --seq-len 64 -o float",
         f"calib-data build queries.csv --tokenizer {ENCODER} --stratify category --seq-len 64 \\\n"
-        "  | coreml-w8a8 quantize fp16.mlpackage --calib - -o w8a8.mlpackage --max-bytes 25MiB \\\n"
-        "      --report w8a8.html",
+        "  | coreml-w8a8 quantize float --calib - -o encoder --max-bytes 25MiB --report w8a8.html",
     ],
 }
 
 
 def summary(printed: str) -> str:
-    """A command's JSON in a line or two: the answer, or the artifact and its total."""
+    """A manifest in two lines: the artifact and its total."""
     report = json.loads(printed)
-    if "text" in report:
-        return report["text"]
     output = report["output"]
     total = format_total(report["results"]["total"])
     return f"{Path(output['path']).name}, {format_size(output['bytes'])}\ntotal: {total}"
@@ -59,7 +56,7 @@ def main() -> None:
             done = subprocess.run(shell, cwd=folder, stdout=subprocess.PIPE, text=True)
             if done.returncode:
                 sys.exit(done.returncode)
-            print(summary(done.stdout))
+            print(done.stdout.strip() if " chat " in command else summary(done.stdout))
     print(f"\nDone in {time.monotonic() - start:.0f} s. Everything is in {folder}.")
 
 
