@@ -116,7 +116,7 @@ def test_the_check_catches_a_package_that_ignores_its_mask(
         ({}, {"seq_len": [8, 21]}, "between 2 and 20"),
         ({}, {"seq_len": "8,,16"}, "as in 32,64,128"),
         ({}, {"seq_len": range(2, 200)}, "Core ML takes 128"),
-        ({}, {"max_kl": 0.1, "min_cosine": 0.9}, "--max-kl applies to no output"),
+        ({}, {"max_kl": 0.1}, "--max-kl applies to no output"),
     ],
 )
 def test_refusals(tmp_path, out, changes, options, words):

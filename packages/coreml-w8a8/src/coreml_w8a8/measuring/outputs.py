@@ -122,9 +122,12 @@ def require_limits_apply(
     targets: Sequence[Target], max_kl: float | None, min_cosine: float | None, advice: str = ""
 ) -> None:
     """A limit that the user set and no output is judged by would be a check that cannot fail."""
+    given = {"kl": max_kl, "cosine": min_cosine}
     used = {target.metric for target in targets}
-    if len(used) == 1 and (min_cosine if "kl" in used else max_kl) is not None:
-        idle, apt = ("--min-cosine", "--max-kl") if "kl" in used else ("--max-kl", "--min-cosine")
+    if any(limit is not None for limit in given.values()) and all(given[m] is None for m in used):
+        idle, apt = (
+            ("--max-kl", "--min-cosine") if max_kl is not None else ("--min-cosine", "--max-kl")
+        )
         raise UsageError(
             f"{idle} applies to no output: {targets[0].name!r} is judged by {targets[0].metric}; "
             f"use {apt}{advice}"
