@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import cycle
 
 import export_calls as calls
 import export_models as models
@@ -29,6 +30,7 @@ CASES = {
     "deep": ("gemma3", {"num_hidden_layers": 12, "layer_types": models.ALTERNATING * 6}),
     "large key bias": ("qwen2", {}),
     "mixed table": ("llama", {"vocab_size": 9000}),
+    "wide head": ("llama", {"vocab_size": 70_000}),
     "untied table": ("qwen3", {"vocab_size": 9000}),
 }
 
@@ -56,30 +58,40 @@ def write_blank(plan, source, folder):
                 file.write(bytes(spec.nbytes))
 
 
-def rescale_everything(arch, peaks):
-    return [Scales(2.0 ** -(1 + n % 2), 2.0**-n, True) for n in range(2 * len(arch.layers))]
+def rescale_everything(arch, peaks, engine):
+    return [Scales(2.0 ** -(1 + n % 2), 2.0**-n, not engine) for n in range(2 * len(arch.layers))]
 
 
-def bound_and_size(case, folder):
+def blank_checkpoint(case, folder, target, widths):
     family, own = CASES[case]
     model = models.make_model(family, **LONG, **own)
     if case == "large key bias":
         model.model.layers[1].self_attn.k_proj.bias.data[0] = 100
     checkpoint = open_checkpoint(models.save(model, folder / "m"))
-    recipe = Recipe("palette", bits=4)
-    skeleton = find_skeleton(checkpoint)
-    budget = Budget(checkpoint, skeleton, recipe, None, 2**30, None)
-    plan = budget.plan({part: (8, 6, 4, 3)[n % 4] for n, part in enumerate(budget.narrowest)})
+    recipe = Recipe("palette", bits=4, target=target)
+    budget = Budget(checkpoint, find_skeleton(checkpoint), recipe, None, 2**30, None)
+    plan = budget.plan(dict(zip(budget.narrowest, cycle(widths))))
     write_blank(plan, folder / "m", folder / "q")
-    export(folder / "q", folder / "b", ExportOptions(verify=False, compile=False))
-    return package_size.package_bytes(checkpoint, skeleton, plan), package_bytes(folder / "b")
+    return checkpoint, budget, plan
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_bound_is_true_and_close(case, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "choose_scales", rescale_everything)
-    bound, size = bound_and_size(case, tmp_path)
-    assert size <= bound < size + 80_000
+    checkpoint, _, plan = blank_checkpoint(case, tmp_path, "gpu", (8, 6, 4, 3))
+    export(tmp_path / "q", tmp_path / "b", ExportOptions(verify=False, compile=False))
+    bound = package_size.package_bytes(checkpoint, find_skeleton(checkpoint), plan)
+    assert 0 <= bound - package_bytes(tmp_path / "b") < 80_000
+
+
+@pytest.mark.parametrize("case", ["olmo3", "deep", "untied table", "wide head"])
+def test_a_budget_for_the_neural_engine_bounds_the_anemll_bundle(case, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "choose_scales", rescale_everything)
+    _, budget, plan = blank_checkpoint(case, tmp_path, "neural-engine", (8, 6, 4))
+    bound = budget.size(plan)
+    options = ExportOptions("anemll", verify=False, compile=False, max_bytes=bound)
+    size = export(tmp_path / "q", tmp_path / "b", options).output.bytes
+    assert 0 <= bound - size < 500_000  # mostly the stateful bundle's longer RoPE tables
 
 
 @pytest.mark.parametrize(("family", "target"), [("gpt2", "gpu"), ("qwen3.5", "neural-engine")])

@@ -78,16 +78,17 @@ def test_a_budget_is_filled_and_more_bytes_lose_less(target, wordy, tmp_path):
     smallest = plan_quantization(wordy, recipe, max_bytes="1GB").smallest_bytes
     with pytest.raises(ToolError, match=f"smallest that can is {smallest:,}"):
         quantize_checkpoint(wordy, tmp_path / "no", recipe, max_bytes=str(smallest - 1))
-    losses = []
+    losses, copies = [], 1 if target == "gpu" else 2  # of the tied table, in the bundle
     for spare in (0, 40_000, 80_000):
         out = tmp_path / str(spare)
         manifest = quantize_checkpoint(wordy, out, recipe, max_bytes=str(smallest + spare))
-        losses.append((manifest.results["total"]["kl"], manifest.results["bytes"] - spare))
+        tensors, metadata = read_file(out / "model.safetensors")
+        used = sum(t.nbytes * (copies if "embed" in key else 1) for key, t in tensors.items())
+        losses.append((manifest.results["total"]["kl"], used - spare))
         assert manifest.output.bytes <= smallest + spare
     assert losses[0][0] > losses[1][0] > losses[2][0] < losses[0][0] / 2
-    assert losses[2][1] > losses[0][1] - 1024 * 64 // 4  # less is left than a tier's next step
+    assert losses[2][1] > losses[0][1] - copies * 1024 * 64 // 4  # less than a tier's next step
 
-    tensors, metadata = read_file(out / "model.safetensors")
     name = "model.embed_tokens.weight"
     tiers = manifest.results["widths"][name]
     assert len(tiers) > 1 and "model.embed_tokens._weight_mixing" in tensors

@@ -12,10 +12,11 @@ from manifest_common.disk.sizes import format_size
 from manifest_common.model.headers import encode_header
 from manifest_common.model.layout import CONFIG
 from torchao_ckpt.palettes.widths import choose_widths
+from torchao_ckpt.selection.layers import Role
 from torchao_ckpt.selection.palette_shapes import Part, parts_of, shape_of
 from torchao_ckpt.selection.recipe import Recipe, select
 from torchao_ckpt.streaming.file_plan import Plan, find_layers, make_plan
-from torchao_ckpt.streaming.package_size import package_bytes
+from torchao_ckpt.streaming.package_size import added_by_parts, package_bytes
 
 Losses = Mapping[Part, Mapping[int, float]]
 
@@ -40,7 +41,11 @@ class Budget:
             )
         self._arguments = checkpoint, skeleton, recipe, dtype, shard_bytes
         self.limit = limit
-        chosen = select(find_layers(checkpoint, skeleton, recipe), recipe).chosen
+        layers = find_layers(checkpoint, skeleton, recipe)
+        chosen = select(layers, recipe).chosen
+        self._in_parts = recipe.target == "neural-engine"
+        tied = (layer.name for layer in layers if layer.role is Role.TABLE and layer.tied)
+        self._stored_twice = set(tied) if self._in_parts else set()
         self.shapes = [shape_of(layer, recipe.palette_target) for layer in chosen]
         self._parts = parts_of(self.shapes)
         self.narrowest = {
@@ -63,6 +68,8 @@ class Budget:
     def size(self, plan: Plan) -> int:
         """The checkpoint's folder or its bundle, whichever is larger."""
         bundle = package_bytes(*self._arguments[:2], plan) + self._beside_package
+        if self._in_parts:
+            bundle += added_by_parts(self._arguments[1], plan, self._stored_twice)
         return max(self._folder_bytes(plan), bundle)
 
     @cached_property
@@ -89,7 +96,7 @@ class Budget:
         options = {
             part: {
                 bits: (
-                    shape.bytes(part[1], bits),
+                    shape.bytes(part[1], bits) * (1 + (shape.name in self._stored_twice)),
                     losses[part][bits] if losses else shape.bytes(part[1], 8) / 4**bits,
                 )
                 for bits in shape.widths(part[1])

@@ -1,10 +1,10 @@
-"""A bound on the stateful package that coreml-export-llm makes of a palette checkpoint.
+"""Bounds on the packages that coreml-export-llm makes of a palette checkpoint.
 
 tests-integration/test_palette_budget.py holds it against real packages of every family.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ckpt_run.running.skeleton import Skeleton
 from ckpt_run.weights import read_floats
 from manifest_common import Checkpoint
 from manifest_common.model import facts
+from manifest_common.model.headers import TensorSpec
 from torchao_ckpt.streaming.file_plan import Plan
 
 _CONTEXT = 2048  # export's default
@@ -21,9 +22,13 @@ _GRAPH_BYTES, _LAYER_BYTES, _MATRIX_BYTES, _VECTOR_BYTES = 32_000, 18_000, 2_200
 _TIER_BYTES = 4_500  # for each but a weight's first
 _DELTA_BYTES, _DELTA_LAYER_BYTES = 90_000, 16_000  # the delta rule's masks, and its longer graph
 _LARGE_BIAS = 31.0  # from 32, export stores a key bias rotated for each position
+# What an anemll bundle adds: each layer's second function, and the head's further parts.
+_PARTS_BYTES, _PARTS_LAYER_BYTES, _PARTS_MATRIX_BYTES = 20_000, 28_000, 3_500
+_HEAD_WIDTH, _HEAD_PART_BYTES = 2**14, 4_500
 
 
 def package_bytes(checkpoint: Checkpoint, skeleton: Skeleton, plan: Plan) -> int:
+    """Of the stateful package."""
     config = facts.text_config(skeleton.model.config.to_dict())
     context = min(_CONTEXT, facts.positions(config) or _CONTEXT)
     layouts = plan.palettes.values()
@@ -54,6 +59,23 @@ def package_bytes(checkpoint: Checkpoint, skeleton: Skeleton, plan: Plan) -> int
     values += sum(outputs)  # products of one width share a bias of zeros
     values += 2 * positions * _rotary_width(config) * rotates  # cosines and sines
     return int(size + 2 * values)
+
+
+def added_by_parts(skeleton: Skeleton, plan: Plan, tied: Collection[str]) -> int:
+    """How much larger an anemll bundle may be. It stores the `tied` tables twice."""
+    config = facts.text_config(skeleton.model.config.to_dict())
+    running_state = {"linear_attention", "conv"} & set(config.get("layer_types") or ())
+    if running_state or config.get("hidden_size_per_layer_input"):
+        return 0  # export refuses to make one
+    size = _PARTS_BYTES + _PARTS_LAYER_BYTES * (facts.depth(config) or 0)
+    size += _PARTS_MATRIX_BYTES * sum(len(layout.tiers) for layout in plan.palettes.values())
+    size += _HEAD_PART_BYTES * ((facts.size_of(config, "vocab_size") or 0) // _HEAD_WIDTH)
+    for name in tied:
+        if layout := plan.palettes.get(name):
+            size += sum(TensorSpec("", *spec).nbytes for spec in layout.parts().values())
+        else:
+            size += 2 * plan.copied[name].numel
+    return size
 
 
 def _ropes(config: Mapping[str, Any]) -> list[Any]:
