@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from export_client import Client
 from shell import sh, sh_json
 
 import coreml_run
@@ -31,6 +32,9 @@ LLM_PACKAGES = {
     "anemll": f"{ANEMLL} $M -o out",
     "anemll-int8": f"{ANEMLL} $M --weights int8 -o out",
     "anemll-palette": f"{PALETTE} --target neural-engine | {ANEMLL} - -o out",
+    # Four bits beside a state are reported to crash: apple/coremltools#2716.
+    "anemll-palette-4": f"{PALETTE.replace('--bits 6', '--bits 4')} --target neural-engine"
+    f" | {ANEMLL} - -o out",
     "w8a8-logits": f"{EXPORT} $M --interface logits -o fp16 | {W8A8} - --calib calib.jsonl",
     "w8a8": f"{EXPORT} $M -o fp16 | {W8A8} - --calib calib.jsonl",
 }
@@ -53,6 +57,10 @@ ON_THE_ENGINE = {
 }
 
 
+def assert_close(ours, apple, name):
+    assert np.linalg.norm(ours - apple) < 0.05 * np.linalg.norm(ours), name
+
+
 def assert_backends_agree(package, data, folder):
     for backend in ("torch", "coreml"):
         sh(
@@ -62,8 +70,7 @@ def assert_backends_agree(package, data, folder):
     with np.load(folder / "torch.npz") as ours, np.load(folder / "coreml.npz") as apple:
         assert ours.files and ours.files == apple.files
         for name in ours.files:
-            error = np.linalg.norm(ours[name] - apple[name]) / np.linalg.norm(ours[name])
-            assert error < 0.05, name
+            assert_close(ours[name], apple[name], name)
 
 
 @pytest.mark.parametrize("kind", LLM_PACKAGES)
@@ -83,6 +90,33 @@ def test_llm_bundles(kind, stocked):
 def test_prefill_and_decoding_on_apples_runtime(interface, world):
     manifest = sh_json(f"{EXPORT} $M --interface {interface} --backend coreml -o out", world)
     assert any(check["name"] == "kl" and check["passed"] for check in manifest["checks"])
+
+
+class Compiled:
+    """A part as ANEMLL's Python loads it, with the undeclared input that it sends to `infer`."""
+
+    def __init__(self, package, function=None):
+        ct = coreml_run.import_coremltools()
+        self.extra = (
+            {"update_mask": np.zeros((1, 1, 128, 1), np.float16)} if function == "infer" else {}
+        )
+        path = str(package.with_suffix(".mlmodelc"))
+        self.model = ct.models.CompiledMLModel(
+            path, ct.ComputeUnit.CPU_AND_NE, function_name=function
+        )
+        self.make_state = self.model.make_state
+
+    def predict(self, inputs, state=None):
+        return self.model.predict(inputs | self.extra, state)
+
+
+def test_compiled_parts_serve_a_client(world):
+    """With Swift's habits: unset padding, and a mask that opens one position too many."""
+    sh("coreml-export-llm export $M --interface anemll --context 128 --chunks 2 -o out", world)
+    ours, apple = Client(world / "out"), Client(world / "out", 2**31 - 1, 1, load=Compiled)
+    for length, prompt in ((74, 70), (66, 64), (5, 3)):
+        ids = list(range(length, 2 * length))
+        assert_close(ours.logits(ids, prompt), apple.logits(ids, prompt), f"{prompt} tokens")
 
 
 @pytest.mark.parametrize("kind", ENCODER_PACKAGES)

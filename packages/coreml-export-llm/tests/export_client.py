@@ -9,7 +9,7 @@ import coreml_run
 class Client:
     """`filler` pads a batch. `slack` opens that many positions too many when decoding."""
 
-    def __init__(self, folder, filler=0, slack=0):
+    def __init__(self, folder, filler=0, slack=0, load=coreml_run.load):
         self.filler, self.slack = filler, slack
         self.meta = meta = yaml.safe_load((folder / "meta.yaml").read_text())
         self.given = given = meta["model_info"]["parameters"]
@@ -22,10 +22,9 @@ class Client:
         count = given["num_chunks"]
         chunks = [path("FFN_PF", "lut_ffn", f"_chunk_{n + 1:02}of{count:02}") for n in range(count)]
         self.paths = [path("embeddings", "lut_embeddings"), *chunks, path("lm_head", "lut_lmhead")]
-        self.embeddings, self.head = (coreml_run.load(self.paths[end]) for end in (0, -1))
+        self.embeddings, self.head = (load(self.paths[end]) for end in (0, -1))
         self.chunks = {
-            name: [coreml_run.load(chunk, name) for chunk in chunks]
-            for name in ("prefill", "infer")
+            name: [load(chunk, name) for chunk in chunks] for name in ("prefill", "infer")
         }
         self.state = self.chunks["prefill"][0].make_state()
 
