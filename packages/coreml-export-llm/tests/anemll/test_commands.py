@@ -156,6 +156,8 @@ def test_what_the_engine_cannot_take_is_refused(run, llama, tmp_path, monkeypatc
     attempt(llama, "--chunks", 3).refused("2 layers")
     attempt(llama, "--chunks", 0).refused("--chunks", code=2)
     attempt(llama, "--weights", "int4").refused("int4", "--target neural-engine")
+    attempt(llama, "--weights", "palette").refused("--type palette --target neural-engine")
+    attempt(llama, "--max-bytes", "100kB").refused("--target neural-engine --max-bytes")
     attempt(llama, "--embedding-weights", "int4").refused("embed_tokens", "int4")
     run("export", llama, "--chunks", 2, "-o", "b").refused("--interface anemll", code=2)
     palettized(tmp_path / "gpu")

@@ -12,6 +12,8 @@ from export_client import Client
 from export_palettes import palettized
 
 import coreml_run
+from ckpt_run.tokenizer.chat import load_template
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm import ExportOptions, export
 from coreml_export_llm.bundle.anemll import named
 from coreml_run.engine import planner
@@ -20,6 +22,7 @@ from coreml_run.engine.ops import OPS
 from coreml_run.mlpackage import limits
 from coreml_run.mlpackage.parts import Meta
 from manifest_common import ToolError
+from manifest_common.model.source import locate_model
 
 REFUSED = {"qwen3.5": "running state", "lfm2": "running state", "gemma4": "ids in every layer"}
 
@@ -132,6 +135,17 @@ def test_large_activations_are_rescaled_across_chunks(tmp_path):
     assert manifest.results["activations"]["peak"] > 2**14 > checks["product_peak"] > 2**11
 
 
+@pytest.mark.parametrize("module", ["self_attn.v_proj", "mlp.up_proj", "self_attn.q_proj"])
+def test_a_product_that_only_the_engine_overflows_is_refused_with_no_check(tmp_path, module):
+    model = models.make_model(attention_bias=True, mlp_bias=True)
+    with torch.no_grad():
+        # Queries of 20,000 fit, and their scores do not.
+        size = 20_000 if "q_proj" in module else 40_000
+        model.model.layers[1].get_submodule(module).bias[:16] = size
+    with pytest.raises(ToolError, match=r"layer 1 computes .* end at 32,752"):
+        exported(models.save(model, tmp_path / "tiny"), tmp_path / "out", context=64)
+
+
 @pytest.mark.parametrize("weights", ["fp16", "int8"])
 def test_a_wide_head_has_equal_parts_whose_padding_never_wins(tmp_path, monkeypatch, weights):
     monkeypatch.setattr(limits, "MAX_WIDTH", 100)
@@ -173,7 +187,7 @@ def test_a_session_may_go_on_or_go_back_anywhere(bundle, llama_model, stream, mo
 
 
 def test_the_end_of_a_turn_is_the_token_at_which_clients_stop(editable, tmp_path):
-    template = "{% for m in messages %}{{ eos_token }}{{ m.content }}<pad>{% endfor %}"
+    template = "\n{% for m in messages %}{{ eos_token }}{{ m.content }}<pad>{% endfor %}"
     models.edit_json(
         editable / "tokenizer_config.json",
         chat_template=template,
@@ -189,7 +203,29 @@ def test_the_end_of_a_turn_is_the_token_at_which_clients_stop(editable, tmp_path
     assert tokenizer.eos_token_id == 0
     assert tokenizer("A cat").input_ids == models.tokenizer().encode("A cat").ids
     chat = [{"role": "user", "content": "Hi"}]
-    assert tokenizer.apply_chat_template(chat, tokenize=False) == "</s>Hi<pad>"
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == "\n</s>Hi<pad>"
+
+
+def test_a_template_that_reads_typed_parts_takes_the_clients_text(editable, tmp_path):
+    template = (
+        "{% for m in messages %}[{{ m.role }}]{% for part in m.content %}"
+        "{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}</s>{% endfor %}"
+    )
+    models.edit_json(editable / "tokenizer_config.json", chat_template=template)
+    out = exported(editable, tmp_path / "out", context=64)
+    chat = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": [{"type": "text", "text": "Yes"}]},
+    ]
+    text = transformers.AutoTokenizer.from_pretrained(out).apply_chat_template(chat, tokenize=False)
+    assert text == "[user]Hi</s>[assistant]Yes</s>"
+    assert load_template(ModelTokenizer(locate_model(out))).text(chat[:1]) == "[user]Hi</s>"
+
+
+def test_the_config_is_json_that_swift_parses(editable, tmp_path):
+    models.edit_config(editable, time_step_limit=[0.0, float("inf")])
+    text = (exported(editable, tmp_path / "out", context=64) / "config.json").read_text()
+    assert json.loads(text, parse_constant=pytest.fail)["eos_token_id"] == 2
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,14 @@ from dataclasses import asdict, replace
 from coreml_run.mlpackage.parts import META, Meta
 
 _VERSION = "0.3.4"  # of the clients' contract
-# The clients search file names for these words, and `gemma3` selects another kind of cache.
-_RESERVED = re.compile(r"^gemma3|_lut|_chunk|ffn|embeddings|lm_head")
+_RESERVED = re.compile(r"_lut|_chunk|ffn|embeddings|lm_head")  # the clients search names for these
 _NOT_TEXT = re.compile(r"[^a-z].*|y|n|yes|no|on|off|true|false|null|none|")  # to YAML, unquoted
 
 
 def named(meta: Meta, name: str) -> Meta:
     """With a prefix that every client takes: the app reads only letters, digits and `_`."""
     prefix = "_".join(re.findall(r"[a-z0-9]+", name.lower()))
+    # `gemma3` would select another kind of cache.
     if prefix.startswith("gemma3") or _NOT_TEXT.fullmatch(prefix):
         prefix = f"model_{prefix}".rstrip("_")
     return replace(meta, model_prefix="model" if _RESERVED.search(prefix) else prefix)

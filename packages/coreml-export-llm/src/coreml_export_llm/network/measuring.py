@@ -25,6 +25,7 @@ from manifest_common import ToolError
 _TRIGGER = 2.0**15
 _TARGET = 2.0**14
 # The Neural Engine's products are reported to stop at half of float16's range.
+_ENGINE_LIMIT = FP16_MAX / 2
 _ENGINE_PEAK = 2.0**13
 WIDE_SCORES = 128.0  # float16 steps by 1/8 from here, which moves an attention weight by 13%
 
@@ -165,6 +166,13 @@ def choose_scales(arch: Architecture, peaks: Peaks, engine: bool = False) -> lis
             raise ToolError(
                 f"layer {branch // 2} computes {peak:.3g} where no norm follows to undo a "
                 "rescaling, and float16 ends at 65,504, so this model cannot be exported"
+            )
+        peak = max(peak, peaks.get((branch, "scores"), 0))
+        if engine and peak > _ENGINE_LIMIT:
+            raise ToolError(
+                f"layer {branch // 2} computes {peak:.3g} where it cannot be rescaled, and the "
+                f"Neural Engine's products are reported to end at {_ENGINE_LIMIT:,.0f}; "
+                "use --interface stateful"
             )
         stream = fit(peaks[branch, "stream"], stream)
         wide = not engine and peaks.get((branch, "scores"), 0) > WIDE_SCORES

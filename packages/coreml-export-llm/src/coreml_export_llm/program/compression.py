@@ -51,9 +51,10 @@ class Policy:
             ("--embedding-weights", options.embedding_weights, {tensors.table.stored}),
         ):
             if kind == "palette" and kind not in has:
+                target = " --target neural-engine" if options.interface == "anemll" else ""
                 raise ToolError(
                     f"{flag} palette copies a checkpoint's palettes, and this one has none to "
-                    "copy; make them with `torchao-ckpt quantize --type palette`"
+                    f"copy; make them with `torchao-ckpt quantize --type palette{target}`"
                 )
         if options.group_size and "int4" not in (weights, options.embedding_weights):
             raise UsageError("--group-size is for int4; add --weights int4")

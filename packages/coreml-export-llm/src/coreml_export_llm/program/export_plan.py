@@ -85,11 +85,12 @@ class Plan:
 
     def require_within(self, limit: int | None) -> None:
         if limit is not None and (size := self.bundle_bytes) > limit:
+            target = " --target neural-engine" if self.program.meta else ""
             raise ToolError(
                 f"the bundle needs {size:,} bytes ({format_size(size)}), "
                 f"{self.program.size:,} of them for the package, and --max-bytes is {limit:,}; "
                 "raise it, use smaller --weights, or fit the model with "
-                "`torchao-ckpt quantize --type palette --max-bytes SIZE`"
+                f"`torchao-ckpt quantize --type palette{target} --max-bytes SIZE`"
             )
 
     def rows_to_check(self, tokens: int | None, data: Rows | None) -> list[list[int]]:

@@ -18,6 +18,14 @@ _KEPT_SETTINGS = (
     "model_max_length",
     "split_special_tokens",
 )
+# The clients send a message's content as text, which a template that reads parts would drop.
+_AS_PARTS = (
+    "{% set typed = namespace(all=[]) %}{% for m in messages %}{% if m['content'] is string %}"
+    "{% set parts = [{'type': 'text', 'text': m['content']}] %}"
+    "{% set typed.all = typed.all + [{'role': m['role'], 'content': parts}] %}"
+    "{% else %}{% set typed.all = typed.all + [m] %}{% endif %}{% endfor %}"
+    "{% set messages = typed.all %}\n"
+)
 
 
 def client_files(tokenizer: ModelTokenizer, stop_tokens: Sequence[int]) -> dict[str, bytes]:
@@ -25,7 +33,8 @@ def client_files(tokenizer: ModelTokenizer, stop_tokens: Sequence[int]) -> dict[
     own = tokenizer_files(tokenizer)
     first = tokenizer.end_of_turn, tokenizer.token_id("eos")
     stops = sorted(stop_tokens, key=lambda token: (token != first[0], token != first[1]))
-    config = json.loads(own[CONFIG])
+    # Python writes Infinity and NaN, at which Swift's parser stops.
+    config = json.loads(own[CONFIG], parse_constant=lambda _: None)
     config.pop("quantization_config", None)
     settings = {key: tokenizer.config[key] for key in _KEPT_SETTINGS if key in tokenizer.config}
     # The one class that transformers 4 and 5 both know, and that leaves tokenizer.json as it is.
@@ -37,9 +46,11 @@ def client_files(tokenizer: ModelTokenizer, stop_tokens: Sequence[int]) -> dict[
         settings["eos_token"] = tokenizer.backend.id_to_token(stops[0]) or own_eos
     texts = {}
     if template := load_template(tokenizer):
-        text = template.source
+        # The line break after a tag is not printed.
+        text = _AS_PARTS * template.needs_parts + template.source
         if settings.get("eos_token") != own_eos and "eos_token" in text:
-            text = f"{{% set eos_token = {json.dumps(own_eos or '', ensure_ascii=False)} %}}{text}"
+            own_token = json.dumps(own_eos or "", ensure_ascii=False)
+            text = f"{{% set eos_token = {own_token} %}}\n{text}"
         settings["chat_template"] = texts["chat_template.jinja"] = text
     for name, values in (("tokenizer_config.json", settings), (CONFIG, config)):
         texts[name] = json.dumps(values, indent=2) + "\n"
