@@ -55,7 +55,9 @@ def build(
     tokenizer: Annotated[
         str,
         _option(
-            "--tokenizer", "MODEL", "Hub id, model folder, or - for the previous step's output."
+            "--tokenizer",
+            "MODEL",
+            "Hub id, model folder, bundle, or - for the previous step's output.",
         ),
     ],
     revision: flags.Revision = None,

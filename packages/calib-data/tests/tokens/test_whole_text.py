@@ -115,6 +115,18 @@ def test_ready_pairs_and_left_cuts_follow_the_tokenizer(tmp_path):
         assert (row["input_ids"], row["token_type_ids"]) == (wanted.ids, wanted.type_ids)
 
 
+@pytest.mark.parametrize("inside", ["", "tokenizer"])
+def test_an_encoders_bundle_gives_its_prompt_lowercasing_and_length(tmp_path, inside):
+    (folder := tmp_path / "bundle/tokenizer").mkdir(parents=True)
+    bundle = write_llama(folder).parent
+    (bundle / "model.mlpackage").mkdir()
+    metadata = {"interface": "encoder", "sequence_length": 10, "lower_case": True, "prompt": "Q: "}
+    write(bundle / "metadata.json", json.dumps(metadata))
+    assert prepare(["High Tide"], bundle / inside).text(0) == "<s>q: high t"
+    write(bundle / "metadata.json", json.dumps({"interface": "stateful"}))
+    assert prepare(["High Tide"], bundle / inside).text(0) == "<s>High Tide"
+
+
 def test_sentence_transformers_settings(tmp_path):
     model = write_llama(tmp_path)
     saved = {"max_seq_length": 10, "do_lower_case": True}

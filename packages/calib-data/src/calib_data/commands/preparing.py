@@ -27,7 +27,7 @@ from manifest_common.artifacts import inputs
 from manifest_common.disk.files import StrPath
 from manifest_common.manifest import Input
 from manifest_common.model.source import locate_model
-from manifest_common.model.text_settings import default_length
+from manifest_common.model.text_settings import default_length, tokenizer_source
 from manifest_common.terminal import console
 
 MAX_SEQ_LEN = 1 << 24
@@ -99,7 +99,7 @@ class Job:
         self.options, self._tally = options, Tally(options.skip_invalid)
         self._weights = _weights(given, options)
         self.sources = [open_source(source, options) for source in given]
-        self.tokenizer = ModelTokenizer(locate_model(model, revision))
+        self.tokenizer = ModelTokenizer(tokenizer_source(locate_model(model, revision)))
         self._text_settings = plain_text_settings(self.tokenizer)
         if self._text_settings.lower_case:
             set_lowercase(self.tokenizer.backend, True)

@@ -93,8 +93,9 @@ def stats(file: StrPath, tokenizer: StrPath | None = None, *, revision: str | No
     if tokenizer is not None:
         from ckpt_run.tokenizer.loading import ModelTokenizer
         from manifest_common.model.source import locate_model
+        from manifest_common.model.text_settings import tokenizer_source
 
-        given = ModelTokenizer(locate_model(tokenizer, revision)).summary()
+        given = ModelTokenizer(tokenizer_source(locate_model(tokenizer, revision))).summary()
         if known.get("fingerprint", given["fingerprint"]) != given["fingerprint"]:
             raise ToolError(f"the rows in {file} come from another tokenizer than {tokenizer}")
         known = given

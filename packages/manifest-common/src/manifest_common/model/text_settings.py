@@ -1,9 +1,11 @@
 """What a model's folder says must happen to a text before it is tokenized, and where it is cut.
 
-These are sentence-transformers' settings for the text. `pooling` reads those for the vectors.
+These are sentence-transformers' settings for the text. `pooling` reads those for the vectors. An
+encoder's bundle has them in its `metadata.json`.
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from manifest_common.errors import ToolError
@@ -18,6 +20,7 @@ _TOKENIZER_ARGUMENTS = ("tokenizer_args", "processor_kwargs")
 _OTHER_TOKENS = ("processing_kwargs", "tokenizer_name_or_path")
 TEXT_KEYS = ("max_seq_length", "do_lower_case", *_TOKENIZER_ARGUMENTS, *_OTHER_TOKENS)
 MESSAGE_FORMATS = ("flat", "structured")  # a message's content is text, or a list of parts
+_BUNDLED, _METADATA = "tokenizer", "metadata.json"
 _NO_LIMIT = 10**9  # transformers writes 1e30
 
 
@@ -47,6 +50,8 @@ def transformer_config(source: ModelSource) -> tuple[str, dict[str, Any]]:
 
 def read_text_settings(source: ModelSource) -> TextSettings:
     """Refuses a setting that would give other tokens and is not among those returned."""
+    if bundled := _of_bundle(source):
+        return bundled
     file, config = transformer_config(source)
     for key in _OTHER_TOKENS:
         if config.get(key):
@@ -59,6 +64,31 @@ def read_text_settings(source: ModelSource) -> TextSettings:
         refuse_setting(source, file, "do_lower_case", lower)
     messages = _message_format(source, file, config)
     return TextSettings(_saved_length(source), lower, _default_prompt(source), messages)
+
+
+def tokenizer_source(source: ModelSource) -> ModelSource:
+    """The source itself, or a bundle's `tokenizer/`."""
+    inner = source.folder / _BUNDLED
+    in_bundle = not source.file and inner.is_dir() and _is_bundle(source.folder)
+    return ModelSource(inner) if in_bundle else source
+
+
+def _is_bundle(folder: Path) -> bool:
+    return (folder / _METADATA).is_file() and any(folder.glob("*.mlpackage"))
+
+
+def _of_bundle(source: ModelSource) -> TextSettings | None:
+    folder = source.folder.resolve()
+    if folder.name != _BUNDLED or not _is_bundle(folder.parent):
+        return None
+    bundle = ModelSource(folder.parent)
+    if (metadata := bundle.read_json(_METADATA) or {}).get("interface") != "encoder":
+        return None
+    kinds = {"sequence_length": int, "lower_case": bool, "prompt": str}
+    for key, kind in kinds.items():
+        if type(metadata.get(key)) is not kind:
+            raise ToolError(f"{bundle.name}: {key} in {_METADATA} is damaged; convert it again")
+    return TextSettings(*(metadata[key] for key in kinds))
 
 
 def _message_format(source: ModelSource, file: str, config: dict[str, Any]) -> str | None:
@@ -82,6 +112,8 @@ def default_length(source: ModelSource) -> int:
 
 
 def _saved_length(source: ModelSource) -> int | None:
+    if bundled := _of_bundle(source):
+        return bundled.max_length
     file, config = transformer_config(source)
     arguments = [
         given for key in _TOKENIZER_ARGUMENTS if isinstance(given := config.get(key), dict)
