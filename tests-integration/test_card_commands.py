@@ -13,6 +13,7 @@ import peft
 import pytest
 from huggingface_hub import ModelCard
 
+from coreml_export_llm.bundle import compiling
 from manifest_common import verify
 
 CALIBRATED = "--calib a.jsonl --max-total-kl none"
@@ -46,7 +47,8 @@ def run_in(folder, script):
 
 
 @pytest.mark.parametrize("name", PIPELINES)
-def test_the_commands_of_a_card_make_the_same_bundle(name, tmp_path):
+def test_the_commands_of_a_card_make_the_same_bundle(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "has_compiler", lambda: False)  # its bytes may vary
     model = models.make_model(num_hidden_layers=3)
     source = models.save(model, tmp_path / "first/tiny")
     lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
