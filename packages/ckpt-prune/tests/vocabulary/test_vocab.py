@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE, WordLevel
 
 from ckpt_prune import vocab
+from ckpt_prune.vocabulary.configs import LATER_DEFAULTS
 
 KEPT = texts(LATIN, 40, words=slice(40))
 
@@ -239,3 +240,18 @@ def test_a_prompt_keeps_the_tokens_that_it_has_when_lowercased(tmp_path, capsys)
     cut(capsys, tmp_path)
     before, after = (tokenizer_of(tmp_path / name).encode(prompt) for name in ("in", "out"))
     assert list(map(tokenizer_of(tmp_path / "out").id_to_token, after.ids)) == before.tokens
+
+
+def test_an_id_that_the_config_leaves_to_its_class_is_renumbered(tmp_path, capsys, monkeypatch):
+    for kind, ids in LATER_DEFAULTS.items():
+        config = models.tf.AutoConfig.for_model(kind)
+        assert {role: getattr(config, f"{role}_token_id") for role in ids} == ids
+
+    start(tmp_path)
+    monkeypatch.setitem(LATER_DEFAULTS, "mistral", {"pad": train("unigram").token_to_id("<fill>")})
+    config = config_of(tmp_path / "in")
+    config.pop("pad_token_id", None)
+    (tmp_path / "in/config.json").write_text(json.dumps(config))
+    cut(capsys, tmp_path)
+    out = tmp_path / "out"
+    assert config_of(out)["pad_token_id"] == tokenizer_of(out).token_to_id("<fill>")

@@ -22,12 +22,24 @@ _LABELS = ("id2label", "label2id", "prompts")  # their keys are the user's words
 _SETTINGS = re.compile(r"(.*config.*|special_tokens_map)\.json")
 # A config may leave its bos, eos, pad and unknown ids to its class, which takes the first few.
 _CLASS_DEFAULTS = 4
+# The classes that take later ones. A cut renumbers those, so its config must state them.
+LATER_DEFAULTS = {
+    "gpt2": {"bos": 50256, "eos": 50256},
+    "ministral3": {"pad": 11},
+    "modernbert": {"bos": 50281, "cls": 50281, "eos": 50282, "sep": 50282, "pad": 50283},
+    "olmo2": {"eos": 50279},
+    "olmo3": {"eos": 50279},
+    "phi3": {"eos": 32000, "pad": 32000},
+    "smollm3": {"bos": 128000, "eos": 128001, "pad": 128004},
+}
 
 
 class Configs:
     def __init__(self, checkpoint: Checkpoint) -> None:
         source, config = checkpoint.source, checkpoint.require_config()
         self._name, self._size = source.name, facts.vocabulary(config)
+        assumed = LATER_DEFAULTS.get(str(config.get("model_type")), {}).items()
+        config = {f"{role}_token_id": i for role, i in assumed if i < (self._size or 0)} | config
         names = filter(_SETTINGS.fullmatch, source.side_files())
         self._files = {name: source.read_json(name) or {} for name in names} | {CONFIG: config}
 
