@@ -65,6 +65,11 @@ def test_every_command_flag_and_public_name_is_documented(tool):
 
 
 @pytest.mark.parametrize("tool", TOOLS)
+def test_a_readme_is_short(tool):
+    assert len(read(f"packages/{tool}/README.md").split()) <= 1200
+
+
+@pytest.mark.parametrize("tool", TOOLS)
 def test_the_top_level_help_has_an_example(tool, tmp_path):
     example = re.search(rf"Examples:\n +{tool} (\w+)", sh(f"{tool} --help", tmp_path).stdout)
     assert example and example[1] in commands(tool)
