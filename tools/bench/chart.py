@@ -42,6 +42,7 @@ def _ours(bench: Bench, series: str, label: str, checkpoint: object, *flags: obj
 
 
 def _corefit(bench: Bench) -> Iterator[Point]:
+    yield _ours(bench, "Corefit", "float16", LM)  # for its answers, and not drawn
     for megabytes in (65, 75, 95):
         folder = bench.work / f"palette-{megabytes}"
         if not folder.exists():  # --work keeps it
@@ -96,7 +97,7 @@ def draw(points: list[Point]) -> None:
         line = "" if series == "Corefit int4" else "-"  # two methods at one size
         axes.plot(x, y, color=colour, marker=marker, linestyle=line, label=series)
         for point, place in zip(own, zip(x, y, strict=True), strict=True):
-            side = -1 if series.startswith("Corefit") else 1
+            side = -1 if series in ("Corefit palettes", "llama.cpp") else 1
             axes.annotate(
                 point.label,
                 place,
