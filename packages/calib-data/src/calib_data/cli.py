@@ -50,14 +50,17 @@ def _option(flag: str, metavar: str | None, text: str) -> Any:
 def build(
     sources: Annotated[
         list[str],
-        typer.Argument(metavar="SOURCE...", help="Files, folders, - or hf:NAME[:CONFIG[:SPLIT]]."),
+        typer.Argument(
+            metavar="SOURCE...", help="Files, folders, - or hf:NAME[@REV][:CONFIG[:SPLIT]]."
+        ),
     ],
     tokenizer: Annotated[
         str,
         _option(
             "--tokenizer",
             "MODEL",
-            "Hub id, model folder, bundle, or - for the previous step's output.",
+            "Hub id, model folder, bundle, or - for the previous step's output. "
+            "No weights are fetched.",
         ),
     ],
     revision: flags.Revision = None,

@@ -104,7 +104,8 @@ def export(
     weights: Annotated[
         Weights | None,
         Option(
-            help="How matrices are stored. palette needs a checkpoint that has palettes. "
+            help="How matrices are stored. palette loses least for its size, and needs a "
+            "checkpoint from `torchao-ckpt quantize --type palette`. "
             "Default: a quantized checkpoint's own format, else fp16."
         ),
     ] = None,
@@ -163,7 +164,11 @@ def export(
     runtime: Annotated[str, Option(help="The value of `runtime` in metadata.json.")] = "coreml",
     revision: flags.Revision = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Print sizes and memory; write nothing.")
+        bool,
+        Option(
+            "--dry-run",
+            help="Print sizes and memory, and write nothing. A Hub model is still downloaded.",
+        ),
     ] = False,
     force: flags.Force = False,
     as_json: flags.Json = False,
@@ -299,7 +304,7 @@ def compile_(
     bundle: BundleArgument,
     zip_: ZipOption = False,
     force: Annotated[
-        bool, Option("--force", help="Replace a zip that export did not write.")
+        bool, Option("--force", help="With --zip: replace a zip that export did not write.")
     ] = False,
     as_json: flags.Json = False,
 ) -> None:

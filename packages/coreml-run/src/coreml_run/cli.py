@@ -52,7 +52,10 @@ SampleLimit = Annotated[
 ]
 Resize = Annotated[
     Literal["crop", "stretch", "none"],
-    typer.Option(help="How to fit an image whose size the model does not take."),
+    typer.Option(
+        help="For an image of a size that the model does not take: scale it and crop the centre, "
+        "stretch it, or refuse it."
+    ),
 ]
 
 

@@ -139,7 +139,7 @@ def quantize(
         str | None,
         typer.Option(
             metavar="FILE",
-            help="Token rows (- for a pipe), an .npz file, or images. "
+            help="Token rows (- for a pipe), an .npz, JSON Lines of named inputs, or images. "
             "Default for a language model: its own rows.",
         ),
     ] = None,

@@ -35,7 +35,7 @@ from torchao_ckpt.selection.recipe import Recipe, Skip, summarize_skips
 app = typer.Typer(
     **command.app_settings(
         "Quantize safetensors checkpoints to palettes or torchao's types, without loading them.",
-        "torchao-ckpt quantize MODEL -o int8",
+        "torchao-ckpt quantize MODEL -o small --type palette --max-bytes 95MB",
     )
 )
 
@@ -53,8 +53,8 @@ ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="Most tensor bytes 
 
 @app.command(
     epilog=command.examples(
+        "torchao-ckpt quantize MODEL -o small --type palette --max-bytes 95MB",
         "torchao-ckpt quantize HuggingFaceTB/SmolLM2-135M-Instruct -o int8",
-        "torchao-ckpt quantize MODEL -o small --type palette --max-bytes 85MB",
         "torchao-ckpt quantize MODEL -o int4 --type int4-weight-only --calib calib.jsonl",
         "torchao-ckpt quantize tts.safetensors --exclude 'speaker_*' --dry-run",
     )
@@ -93,7 +93,11 @@ def quantize(
         str, typer.Option(metavar="NAME", help="portable, or tile-packed (CUDA only).")
     ] = "portable",
     bits: Annotated[
-        int | None, typer.Option(metavar="N", help="palette: one width for all: 3, 4, 6 or 8.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="palette: one width for all, in place of --max-bytes: 3 (gpu only), 4, 6 or 8.",
+        ),
     ] = None,
     target: Annotated[
         str | None, typer.Option(metavar="NAME", help="palette: gpu (default) or neural-engine.")
@@ -106,7 +110,9 @@ def quantize(
             f"Default: {SAMPLES}.",
         ),
     ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="palette: default 0.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="palette: the seed of those rows. Default: 0.")
+    ] = None,
     calib: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="int4, palette: your rows to calibrate on, or -."),
@@ -114,7 +120,11 @@ def quantize(
     eval_data: Annotated[
         str | None,
         typer.Option(
-            "--eval", "--data", metavar="FILE", help="Rows to measure the result on, or -."
+            "--eval",
+            "--data",
+            metavar="FILE",
+            help="Rows to measure the result and the total on, or -. --max-kl and --min-cosine "
+            "need them.",
         ),
     ] = None,
     max_kl: MaxKl = None,
@@ -132,7 +142,9 @@ def quantize(
     max_bytes: Annotated[
         str | None,
         typer.Option(
-            metavar="SIZE", help="palette: the size to fill. Otherwise, exit with 3 past it."
+            metavar="SIZE",
+            help="Such as 95MB. palette: the size to fill, which the exported bundle fits too. "
+            "Otherwise, exit with 3 past it.",
         ),
     ] = None,
     no_verify: Annotated[
@@ -142,7 +154,8 @@ def quantize(
     device: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="cpu, cuda, cuda:N or mps. Palettes take a GPU if there is one."
+            metavar="NAME",
+            help="cpu, cuda, cuda:N or mps. Default: cpu; for palettes, a GPU if one works.",
         ),
     ] = None,
     max_shard_size: ShardSize = DEFAULT_MAX_SHARD_SIZE,
