@@ -8,7 +8,6 @@ import export_models as models
 import pytest
 from huggingface_hub import ModelCard
 
-from coreml_export_llm.bundle import swift
 from coreml_run.mlpackage.saving import WeightFile
 from manifest_common import verify
 
@@ -91,7 +90,7 @@ def test_the_swift_spells_out_what_the_library_would_not_read(run, editable):
     (editable / "special_tokens_map.json").write_text(json.dumps({"pad_token": odd}))
     block = code(run, editable)
     written = r'"<\"\\(x)$stops\u{A}```>"'
-    assert swift.literal(odd) == written and f'settings["pad_token"] = {written}' in block
+    assert f'settings["pad_token"] = {written}' in block
     assert f'["id": 380, "content": {written}, "special": true' in block
     assert "history: [Int] = [1]" in block and "applyChatTemplate" not in block
 

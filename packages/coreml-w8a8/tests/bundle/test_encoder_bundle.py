@@ -52,6 +52,7 @@ def test_a_bundle_has_all_that_an_app_needs_and_stays_true_when_quantized(comman
             }.items()
         )
         assert json.loads(open_package(path).metadata["corefit.prompts"]) == prompts
+        assert open_package(path).metadata["corefit.similarity"] == "dot"
         assert Tokenizer.from_file(str(path / "tokenizer/tokenizer.json")).encode("Ab").ids == [
             2,
             5,
@@ -107,7 +108,6 @@ def test_a_tokenizer_that_swift_transformers_cannot_load_is_named(tmp_path):
     convert(folder, bundle := tmp_path / "bundle", verify=False)
     assert "lacks its Nmt normalizer" in (bundle / "README.md").read_text()
     assert "Tokenizers" not in swift(bundle)
-    assert swift_tokenizer.literal('é"\\(x)\n') == r'"\u{e9}\u{22}\u{5c}(x)\u{a}"'
 
 
 def test_refusals_leave_nothing(tmp_path):

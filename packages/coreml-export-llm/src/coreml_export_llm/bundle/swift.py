@@ -1,6 +1,6 @@
 """The Swift in a bundle's README: a class that holds a chat with this very package.
 
-Each call of swift-transformers follows the source of ``LIBRARY_VERSION``. None of it is compiled.
+Each call of swift-transformers follows its source at the version that the card names.
 """
 
 from __future__ import annotations
@@ -13,11 +13,9 @@ from ckpt_run.tokenizer.bundling import unlisted_tokens
 from ckpt_run.tokenizer.chat import ChatTemplate, load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm.options import DEFAULT_CHAT_TOKENS
+from manifest_common.publishing.swift import TOKENIZER_CLASSES, literal
 
-LIBRARY_VERSION = "1.3.3"
 APPLIED = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens")
-# The library picks its algorithm by the class's name, and knows few names.
-_CLASSES = {"Unigram": "T5Tokenizer", "WordPiece": "BertTokenizer"}
 _NAMED = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 
 # A line that is one placeholder stands for a block of lines, which may be empty.
@@ -252,12 +250,6 @@ def chat_class(metadata: Mapping[str, Any], tokenizer: ModelTokenizer) -> str:
     )
 
 
-def literal(text: str) -> str:
-    """A Swift string on one line, in which nothing is interpolated."""
-    text = text.replace("\\", "\\\\").replace('"', '\\"')
-    return '"' + "".join(c if c.isprintable() else f"\\u{{{ord(c):X}}}" for c in text) + '"'
-
-
 def _content(variable: str, template: ChatTemplate | None) -> str:
     parts = template and template.needs_parts
     return f'[["type": "text", "text": {variable}]]' if parts else variable
@@ -273,7 +265,7 @@ def _pick(settings: Mapping[str, Any]) -> Iterator[str]:
 
 def _tokenizer_lines(tokenizer: ModelTokenizer) -> Iterator[str]:
     """The library reads two files, so what transformers takes from the others is spelled out."""
-    algorithm = _CLASSES.get(type(tokenizer.backend.model).__name__, "PreTrainedTokenizer")
+    algorithm = TOKENIZER_CLASSES.get(type(tokenizer.backend.model).__name__, "PreTrainedTokenizer")
     yield f'settings["tokenizer_class"] = "{algorithm}"'
     for name, text in tokenizer.named_tokens.items():
         if name in _NAMED:

@@ -8,8 +8,8 @@ from typing import Any
 
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm.bundle import anemll, swift
+from manifest_common.publishing.swift import LIBRARY, SYSTEMS
 
-_SYSTEMS = {"iOS17": "iOS 17 or macOS 14", "iOS18": "iOS 18 or macOS 15"}
 _TURN = """\
 let chat = try await Chat(bundle: bundle)
 let answer = try await chat.reply(to: "Hello") { soFar in print(soFar) }
@@ -19,7 +19,7 @@ let answer = try await chat.reply(to: "Hello") { soFar in print(soFar) }
 def usage(metadata: Mapping[str, Any], tokenizer: ModelTokenizer) -> str:
     name = metadata["bundle_name"]  # already limited to letters, digits and " .-_"
     facts = [
-        f"Interface: {metadata['interface']}, for {_SYSTEMS[metadata['minimum_os']]} and later",
+        f"Interface: {metadata['interface']}, for {SYSTEMS[metadata['minimum_os']]} and later",
         f"Weights: {metadata['weights']}",
         f"Context: {metadata['sequence_length']} tokens",
         f"Stop at these token ids: {', '.join(map(str, metadata['eos_token_ids'])) or 'none'}",
@@ -46,8 +46,6 @@ def usage(metadata: Mapping[str, Any], tokenizer: ModelTokenizer) -> str:
         "this inside it:\n\n"
         f"```sh\nxcrun coremlc compile {shlex.quote(f'{name}.mlpackage')} .\n```\n\n"
         "This class needs the products `Transformers` and `Hub` of "
-        "[swift-transformers](https://github.com/huggingface/swift-transformers) "
-        f"{swift.LIBRARY_VERSION}.\nIt was written against that version's source, and has not been "
-        "compiled.\n\n"
+        f"{LIBRARY}.\nIt was written against that version's source, and has not been compiled.\n\n"
         f"```swift\n{swift.chat_class(metadata, tokenizer)}\n{_TURN}```\n"
     )

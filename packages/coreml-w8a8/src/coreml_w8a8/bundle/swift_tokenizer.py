@@ -7,17 +7,11 @@ names a class that it knows, by the algorithm in `tokenizer.json`.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-LIBRARY = "[swift-transformers](https://github.com/huggingface/swift-transformers) 1.3.3"
+from manifest_common.publishing.swift import TOKENIZER_CLASSES, literal
 
-_CLASSES = {
-    "BPE": "PreTrainedTokenizer",
-    "Unigram": "XLMRobertaTokenizer",
-    "WordPiece": "BertTokenizer",
-}
 # A step of any other type stops the app with a fatal error.
 _STEPS = {
     "normalizer": "Prepend Replace Lowercase NFD NFC NFKD NFKC BertNormalizer Precompiled "
@@ -39,7 +33,7 @@ let tokenizer = try await AutoTokenizer.from(
 def obstacle(rules: Mapping[str, Any]) -> str | None:
     """What the library lacks for a `tokenizer.json`, if anything."""
     model = rules["model"]
-    if model["type"] not in _CLASSES:
+    if model["type"] not in TOKENIZER_CLASSES:
         return f"its {model['type']} model"
     marks = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
     if model["type"] == "WordPiece" and (model["unk_token"], marks[0]) != ("[UNK]", "##"):
@@ -62,17 +56,12 @@ def approximates(rules: Mapping[str, Any]) -> bool:
 
 def loading(rules: Mapping[str, Any]) -> str:
     model = rules["model"]
-    settings = {"tokenizer_class": literal(_CLASSES[model["type"]])}
+    settings = {"tokenizer_class": literal(TOKENIZER_CLASSES[model["type"]])}
     if model["type"] == "WordPiece":
         settings["do_lower_case"] = "false"  # the normalizer does it, where that is wanted
     if model["type"] == "BPE" and model["unk_token"]:
         settings["unk_token"] = literal(model["unk_token"])
     return _LOAD.format(settings=", ".join(f'"{key}": {value}' for key, value in settings.items()))
-
-
-def literal(text: str) -> str:
-    """A Swift string that no text can break out of, or out of the Markdown around it."""
-    return '"' + re.sub(r'[^ -~]|["\\`]', lambda found: f"\\u{{{ord(found[0]):x}}}", text) + '"'
 
 
 def _kinds(step: Mapping[str, Any] | None) -> Iterator[str]:

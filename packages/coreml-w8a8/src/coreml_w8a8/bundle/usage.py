@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from coreml_w8a8.bundle import swift_tokenizer
 from manifest_common.publishing.card import escape
+from manifest_common.publishing.swift import LIBRARY, SYSTEMS, literal
 
 if TYPE_CHECKING:
     from ckpt_run.tokenizer.framing import Frame
     from ckpt_run.tokenizer.loading import ModelTokenizer
 
-_SYSTEMS = {"iOS17": "iOS 17 or macOS 14", "iOS18": "iOS 18 or macOS 15"}
 _SAMPLE = "Where's my café order, no. 42?"
 _LISTED = 12
 
@@ -134,14 +134,13 @@ def usage(metadata: Mapping[str, Any], tokenizer: ModelTokenizer) -> str:
     name = metadata["bundle_name"]
     rules = json.loads(tokenizer.backend.to_str())
     lacking = swift_tokenizer.obstacle(rules)
-    library = swift_tokenizer.LIBRARY
     if lacking:
         advice = (
-            f"{library} cannot load this tokenizer: it lacks {lacking}. Fill in `tokens` with "
+            f"{LIBRARY} cannot load this tokenizer: it lacks {lacking}. Fill in `tokens` with "
             "another reader of `tokenizer/tokenizer.json`."
         )
     else:
-        advice = f"The code needs the products `Hub` and `Tokenizers` of {library}."
+        advice = f"The code needs the products `Hub` and `Tokenizers` of {LIBRARY}."
     if not lacking and swift_tokenizer.approximates(rules):
         advice += " That library normalizes by NFKC, so rare characters may get other tokens."
     sample = _SAMPLE.lower() if metadata["lower_case"] else _SAMPLE
@@ -178,7 +177,7 @@ def _facts(metadata: Mapping[str, Any]) -> list[str]:
         "answer": "[1, length]",
     }[metadata["task"]]
     facts = [
-        f"Task: {metadata['task']}, for {_SYSTEMS[metadata['minimum_os']]} and later",
+        f"Task: {metadata['task']}, for {SYSTEMS[metadata['minimum_os']]} and later",
         f"Weights: {metadata['weights']}",
         f"Length: {' or '.join(map(str, lengths))} tokens, padded on the right",
         f"Inputs: {coded('input_names')}, int32 `[1, length]`",
@@ -205,7 +204,7 @@ def _swift(
         "imports": "import Hub\nimport Tokenizers\n" if rules else "",
         "loading": swift_tokenizer.loading(rules) if rules else "",
         "tokenize": tokenize if rules else f'fatalError("Tokenize \\({text}) here")',
-        "compiled": swift_tokenizer.literal(f"{metadata['bundle_name']}.mlmodelc"),
+        "compiled": literal(f"{metadata['bundle_name']}.mlmodelc"),
         "keep": "suffix" if metadata["truncation_side"] == "left" else "prefix",
         "types": "",
         "type_input": "",

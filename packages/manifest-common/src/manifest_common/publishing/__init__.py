@@ -1,1 +1,1 @@
-"""What makes a bundle fit to publish: its model card, from its lineage."""
+"""What makes a bundle fit to publish: its model card, from its lineage, and its Swift."""
