@@ -1,6 +1,7 @@
 import shlex
 import shutil
 import subprocess
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -28,13 +29,14 @@ def model(folder, front=None, files=()):
     return folder
 
 
-def step(tool, output, options, **sources):
+def step(tool, output, options, results=None, **sources):
     opened = {role: open_checkpoint(path) for role, path in sources.items()}
     with Output(output, "checkpoint", folder=is_checkpoint_folder) as out:
         source = next(iter(opened.values())).source
         copy_files(source, source.side_files(), out.staging)
         write_weights(out.staging / "model.safetensors", output.name)
-        out.publish(tool, inputs=[c.describe(role) for role, c in opened.items()], options=options)
+        inputs = [checkpoint.describe(role) for role, checkpoint in opened.items()]
+        out.publish(tool, inputs=inputs, options=options, results=results or {})
     return output
 
 
@@ -69,6 +71,19 @@ def test_the_licence_outlives_the_original_and_no_folder_is_named(tmp_path):
         "ckpt-prune prune llama --layers 4 --no-repair -o pruned\n"
         "coreml-export-llm export pruned --interface logits -o bundle\n```\n"
     )
+
+
+@pytest.mark.parametrize("sizes", [(9000, 5000, 1200), (9000, 9000)])
+def test_a_cut_vocabulary_is_stated_and_claims_no_language(tmp_path, sizes):
+    source = model(tmp_path / "m", "license: mit\nlanguage: [en, zh]")
+    for before, after in pairwise(sizes):
+        results = {"tokens_before": before, "tokens_after": after}
+        options = {"max_tokens": after}
+        source = step("ckpt-prune", tmp_path / f"cut{after}", options, results, model=source)
+    made, is_cut = card(source), sizes[-1] < sizes[0]
+    assert made.data.language == (None if is_cut else ["en", "zh"])
+    assert ("- Vocabulary: cut from 9,000 to 1,200 tokens" in made.text) == is_cut
+    assert ("Vocabulary" in made.text) == is_cut
 
 
 def test_a_merge_names_its_base_and_both_licences(tmp_path):

@@ -64,12 +64,15 @@ def write_card(
             "base_model_relation": "finetune" if adapters else "quantized",
         }
     # The Hub refuses any other value here.
-    if languages := [x for x in card.get("language", ()) if re.fullmatch("[a-z]{2,3}|code", x)]:
+    languages = [x for x in card.get("language", ()) if re.fullmatch("[a-z]{2,3}|code", x)]
+    cut = _vocabulary_line(models)
+    if languages and not cut:
         front["language"] = languages
     front |= {"library_name": "coreml", "pipeline_tag": pipeline, "tags": ["coreml", "corefit"]}
 
     facts = [f"- Base model: {_named(base, models[-1] if models else None)}"]
     facts += [f"- Adapter, merged: {_named(_hub_id(item), item)}" for item in adapters]
+    facts += [cut] if cut else []
     facts += [f"- Licence: {_licence_line(cards, files)}", _size_line(folder)]
     if not card.get("license"):
         console.note(f"The source's card names no licence, so the bundle's {README} says unknown.")
@@ -166,13 +169,24 @@ def _named(hub_id: str | None, item: Input | None) -> str:
     return f"{escape(item.path.name)}, a local model" if item and item.path else "unknown"
 
 
+def _vocabulary_line(models: Sequence[Input]) -> str | None:
+    """After a cut, the model may no longer read the languages that the source's card lists."""
+    results = [item.manifest.results for item in models if item.manifest]
+    before, after = (
+        [done[key] for done in results if type(done.get(key)) is int]
+        for key in ("tokens_before", "tokens_after")
+    )
+    if not (before and after) or after[0] >= before[-1]:
+        return None
+    return f"- Vocabulary: cut from {before[-1]:,} to {after[0]:,} tokens, for one kind of text"
+
+
 def _total_line(step: Step) -> str:
     total = step.results.get("total")
     if total and re.search(r"[/\\]", total.get("skipped") or ""):  # it names a path
         total = {"skipped": "its manifest says why"}
-    return _TOTAL + escape(console.format_total(total)).replace(
-        "\\`", "`"
-    )  # it may quote a command
+    line = escape(console.format_total(total))
+    return _TOTAL + line.replace("\\`", "`")  # it may quote a command
 
 
 def _size_line(folder: Path) -> str:
