@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import shutil
 import sys
 
 import numpy as np
@@ -128,6 +129,17 @@ def test_prompts_lowercasing_and_the_score_of_a_pair(tmp_path):
     (found,) = predict(model, texts=[("ada", "bob")], prompt="query,document")
     a, b = summed("ask : ada"), summed("doc : bob")
     close(found.outputs["score"], a @ b / np.sqrt((a @ a) * (b @ b)))
+
+
+def test_a_package_keeps_its_similarity_outside_its_bundle(tmp_path):
+    model = bundle(tmp_path / "b", "embed", similarity="dot")
+    alone = shutil.copytree(model / "m.mlpackage", tmp_path / "alone.mlpackage")
+    for found in (
+        predict(model, texts=[("ada", "bob")]),
+        predict(alone, texts=[("ada", "bob")], tokenizer=model),
+    ):
+        score = next(iter(found)).outputs["score"]
+        assert score == pytest.approx(summed("ada") @ summed("bob"), rel=0.01, abs=0.02)
 
 
 def test_classes_by_the_kind_of_head(tmp_path, capsys):

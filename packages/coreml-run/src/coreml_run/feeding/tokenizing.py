@@ -16,7 +16,7 @@ from manifest_common.disk.files import StrPath
 from manifest_common.errors import InputError, ToolError
 from manifest_common.manifest import Input
 from manifest_common.model.source import ModelSource, locate_model
-from manifest_common.model.text_settings import TextSettings
+from manifest_common.model.text_settings import TextSettings, tokenizer_source
 from manifest_common.terminal.console import note
 
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ def text_encoder(package: Package, tokenizer: StrPath | None = None) -> TextEnco
     from ckpt_run.tokenizer.loading import ModelTokenizer
     from ckpt_run.tokenizer.texts import TextEncoder
 
-    found = ModelTokenizer(_source(package) if tokenizer is None else locate_model(tokenizer))
+    source = _source(package) if tokenizer is None else tokenizer_source(locate_model(tokenizer))
+    found = ModelTokenizer(source)
     if package.metadata.get(metadata.TOKENIZER, "") not in ("", found.fingerprint):
         raise InputError(f"{found.source.name} is not the tokenizer of {package.name}")
     if metadata.TASK not in package.metadata:  # another converter's: the model's folder knows

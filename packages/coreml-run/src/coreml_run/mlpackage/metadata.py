@@ -29,6 +29,8 @@ PROMPTS = "corefit.prompts"
 """A JSON object of the prompts that can be chosen, by name."""
 LOWER_CASE = "corefit.lower_case"
 """true, if the prompt and the text are lowercased before they are tokenized."""
+SIMILARITY = "corefit.similarity"
+"""dot, euclidean or manhattan, if an embedder's vectors are not compared by their cosine."""
 
 LAST_POSITION = "last_position"
 """The op that picks a call's last token for the head, in a package whose LOGITS are last."""

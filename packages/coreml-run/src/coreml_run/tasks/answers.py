@@ -60,10 +60,9 @@ class Answerer:
             raise UsageError(f"on text, --top-k is for classes, and {package.name} ranks none")
         self.encoder = text_encoder(package, tokenizer)
         self._prompts = self._chosen(prompts)
-        named = package.bundle and package.bundle.metadata.get("similarity")
-        self._similarity = str(named or "cosine")
+        self._similarity = package.metadata.get(metadata.SIMILARITY, "cosine")
         if self._similarity not in _SIMILARITIES:
-            raise PackageError(f"{package.name} declares the unknown similarity {named!r}")
+            raise PackageError(f"{package.name} has the unknown similarity {self._similarity!r}")
 
     def _chosen(self, names: Sequence[str]) -> list[str]:
         saved, default = saved_prompts(self._package), self.encoder.settings.prompt

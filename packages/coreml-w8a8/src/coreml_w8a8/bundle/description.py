@@ -66,6 +66,7 @@ def package_metadata(
     def encoded(key: str) -> str | None:
         return json.dumps(described[key]) if described[key] else None
 
+    similarity = described.get("similarity")
     entries = {
         keys.INTERFACE: described["interface"],
         keys.TASK: described["task"],
@@ -79,6 +80,7 @@ def package_metadata(
         keys.PROMPT: described["prompt"] or None,
         keys.PROMPTS: encoded("prompts"),
         keys.LOWER_CASE: encoded("lower_case"),
+        keys.SIMILARITY: None if similarity == "cosine" else similarity,
         "co.huggingface.exporters.name": hub_id,
     }
     return {name: str(value) for name, value in entries.items() if value is not None}
