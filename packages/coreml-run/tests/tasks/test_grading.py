@@ -1,9 +1,11 @@
 """Task metrics on labelled rows, against arithmetic that is written out here."""
 
 import json
+import os
 import statistics as plain
 import sys
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from run_bundles import TABLE, WORDS, bundle, summed, write_tokenizer
 from run_packages import run_cli, write_lines
 
 from coreml_run import compare, compare_with_checkpoint
+from coreml_run.feeding.samples import labelled_npz
 from coreml_run.tasks import statistics
 
 NAMES = ["cold", "warm", "hot"]
@@ -121,6 +124,12 @@ def test_labels_in_an_npz(classifiers, tmp_path):
     np.savez(tmp_path / "r.npz", input_ids=ids, label=[NAMES[c] for c in CLASSES])
     a, b = (compare(*classifiers, data=d, samples=30) for d in (rows, tmp_path / "r.npz"))
     assert a.task_metric == b.task_metric and a.task_metric.rows == 30
+
+
+def test_a_named_pipe_is_not_opened_to_look_for_labels(tmp_path, monkeypatch):
+    os.mkfifo(tmp_path / "rows")
+    monkeypatch.setattr(zipfile, "ZipFile", lambda path: pytest.fail(f"opened {path}"))
+    assert labelled_npz(tmp_path / "rows", "evaluation") is None
 
 
 @pytest.mark.parametrize("multi_hot", [False, True])

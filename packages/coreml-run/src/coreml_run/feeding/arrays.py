@@ -45,9 +45,8 @@ def read_arrays(path: Path, default_name: str) -> dict[str, Array]:
             for entry in archive.infolist():
                 if entry.filename.endswith(".npy") and not entry.filename.startswith("__MACOSX"):
                     with archive.open(entry) as member:
-                        arrays[entry.filename[:-4]] = _mapped(
-                            member, entry.file_size, entry.filename == "label.npy"
-                        )
+                        name = entry.filename[:-4]
+                        arrays[name] = _mapped(member, entry.file_size, names=name == "label")
     except _DAMAGE as error:
         raise InputError(f"cannot read {path} as NumPy arrays: {error}") from error
     if not arrays:
@@ -57,6 +56,8 @@ def read_arrays(path: Path, default_name: str) -> dict[str, Array]:
 
 def holds(path: Path, *names: str) -> bool:
     """Whether a file is an `.npz` with these arrays. `read_arrays` names any damage."""
+    if not path.is_file():  # to open and close a named pipe would end its writer
+        return False
     try:
         with zipfile.ZipFile(path) as archive:
             return {f"{name}.npy" for name in names} <= set(archive.namelist())
