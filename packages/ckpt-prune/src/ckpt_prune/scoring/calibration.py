@@ -12,6 +12,7 @@ from manifest_common import Row, open_checkpoint
 from manifest_common.artifacts.rows import Rows
 from manifest_common.errors import ToolError, UsageError, require_extra
 from manifest_common.model import facts
+from manifest_common.model.facts import head_task
 from manifest_common.model.fingerprint import tokenizer_fingerprint
 from manifest_common.terminal import console
 
@@ -21,11 +22,6 @@ if TYPE_CHECKING:
 HELD_OUT_EVERY = 6
 # Layer distances settle long before this many tokens.
 RANKING_TOKENS = 4096
-_HEADS: dict[str, "Task"] = {
-    "ForSequenceClassification": "classify",
-    "ForTokenClassification": "classify-tokens",
-    "ForQuestionAnswering": "answer",
-}
 
 
 @dataclass(frozen=True)
@@ -40,8 +36,7 @@ class Split:
 def judged_task(anatomy: Anatomy) -> "Task":
     """A model with a trained head is judged on its logits, and a bare encoder on its states."""
     named = (anatomy.config.get("architectures") or [""])[0]
-    default: Task = "causal" if anatomy.is_generative else "hidden"
-    return next((task for end, task in _HEADS.items() if named.endswith(end)), default)
+    return head_task(named) or ("causal" if anatomy.is_generative else "hidden")
 
 
 def _require_scorable(anatomy: Anatomy) -> None:

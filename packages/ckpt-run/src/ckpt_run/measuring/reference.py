@@ -40,13 +40,9 @@ _WORTH_A_READ = 256  # positions
 
 def task_of(model: Any) -> Task:
     name = type(model).__name__
-    if name.endswith("ForSequenceClassification"):
-        return "classify"
-    if name.endswith(("ForTokenClassification", "ForMaskedLM")):
+    if name.endswith("ForMaskedLM"):
         return "classify-tokens"
-    if name.endswith("ForQuestionAnswering"):
-        return "answer"
-    return "causal" if model.can_generate() else "embed"
+    return facts.head_task(name) or ("causal" if model.can_generate() else "embed")
 
 
 def compare_for(

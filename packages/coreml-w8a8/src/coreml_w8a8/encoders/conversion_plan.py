@@ -28,11 +28,6 @@ Task = Literal["answer", "classify", "classify-tokens", "embed"]
 # Every call pays for the whole length, and attention for its square.
 LONGEST_DEFAULT = 2048
 _MOST_LENGTHS = 128  # Core ML's limit on enumerated shapes
-_TASKS: dict[str, Task] = {
-    "ForQuestionAnswering": "answer",
-    "ForSequenceClassification": "classify",
-    "ForTokenClassification": "classify-tokens",
-}
 # Old buffers, and what pretraining leaves behind.
 _SPARE = re.compile(
     r"(\w+\.)?(embeddings\.(position|token_type)_ids|pooler\.dense\.\w+)"
@@ -142,7 +137,7 @@ def _require_embedder(
 def _task(checkpoint: Checkpoint, asked: Task | None, pooled: bool) -> Task:
     name = checkpoint.source.name
     architecture = (checkpoint.require_config().get("architectures") or ["Model"])[0]
-    saved = next((task for end, task in _TASKS.items() if architecture.endswith(end)), None)
+    saved = facts.head_task(architecture)
     if saved and asked not in (None, "embed", saved):
         raise UsageError(f"{name} is a {architecture}, so its head is for --task {saved}")
     if asked:

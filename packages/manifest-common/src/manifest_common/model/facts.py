@@ -1,9 +1,10 @@
 """What a `config.json` says about a model's text part, whatever its family calls each field."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 Config = Mapping[str, Any]
+HeadTask = Literal["answer", "classify", "classify-tokens"]
 
 TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "decoder")
 DEPTH_FIELDS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -16,6 +17,11 @@ _AFTER_PADDING = (
     "camembert", "data2vec-text", "ibert", "longformer", "luke", "mpnet", "roberta",
     "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod",
 )  # fmt: skip
+_HEADS: dict[str, HeadTask] = {
+    "ForQuestionAnswering": "answer",
+    "ForSequenceClassification": "classify",
+    "ForTokenClassification": "classify-tokens",
+}
 _UNKNOWN = 10**9  # transformers writes 1e30 for a length that it does not know
 
 
@@ -27,6 +33,11 @@ def size_of(config: Config, *names: str) -> int | None:
 def text_config(config: Config) -> Config:
     """The language model's part of a multimodal config, or the config itself."""
     return next((config[n] for n in TEXT_CONFIGS if isinstance(config.get(n), dict)), config)
+
+
+def head_task(class_name: str) -> HeadTask | None:
+    """What the trained head of a class of transformers is for."""
+    return next((task for ending, task in _HEADS.items() if class_name.endswith(ending)), None)
 
 
 def depth(config: Config) -> int | None:
