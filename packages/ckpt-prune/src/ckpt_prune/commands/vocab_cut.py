@@ -9,6 +9,7 @@ from typing import Any
 from ckpt_prune.copying.passes import Reader, crowds_memory
 from ckpt_prune.copying.writer import write_shards
 from ckpt_prune.cuts.cut_plan import Copy
+from ckpt_prune.layer_lists import runs
 from ckpt_prune.vocabulary.checking import check_tokenizer, spell_held_out
 from ckpt_prune.vocabulary.vocab_plan import VocabPlan, plan_vocabulary
 from ckpt_run.limits import Limit, TotalLimits
@@ -136,7 +137,8 @@ def _write(plan: VocabPlan, reader: Reader, folder: Path) -> dict[str, Digest]:
 
     def contents(tensor: Copy) -> Iterable[memoryview]:
         if tensor.name in plan.tables:
-            return reader.rows(tensor.source, plan.rows[: tensor.shape[0]])
+            kept = runs(plan.rows[: tensor.shape[0]])
+            return reader.slices(tensor.source, 0, tensor.source.shape[0], kept)
         return reader.chunks(tensor.source)
 
     metadata = {"format": "pt"} | checkpoint.metadata

@@ -55,15 +55,6 @@ class Reader:
             yield from _read(file, tensor.nbytes, self._buffer)
             self._passed(file, tensor)
 
-    def rows(self, tensor: TensorInfo, rows: Iterable[int]) -> Iterator[memoryview]:
-        """Yield the bytes of some rows of a tensor, as `chunks` does."""
-        width = tensor.nbytes // tensor.shape[0]
-        with FileIO(tensor.file) as file:
-            for row in rows:
-                file.seek(tensor.offset + row * width)
-                yield from _read(file, width, self._buffer)
-            self._passed(file, tensor)
-
     def slices(
         self, tensor: TensorInfo, axis: int, count: int, kept: Sequence[range]
     ) -> Iterator[memoryview]:
