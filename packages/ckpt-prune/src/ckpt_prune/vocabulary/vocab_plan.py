@@ -16,6 +16,7 @@ from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common.artifacts.rows import Rows
 from manifest_common.errors import ToolError
 from manifest_common.model.checkpoint import Checkpoint
+from manifest_common.model.headers import TensorInfo
 from manifest_common.model.shards import plan_shards
 
 
@@ -76,21 +77,13 @@ def plan_vocabulary(
     def rows_below(limit: int) -> int:
         return bisect_left(rows, limit)
 
-    copies = (
-        [
-            Copy(
-                name,
-                t.dtype,
-                (rows_below(t.shape[0]), *t.shape[1:]) if name in tables else t.shape,
-                t,
-            )
-        ]
-        for name, t in checkpoint.tensors.items()
-    )
-    changed, files = (
-        configs.changed(numbers, rows_below),
-        tokenizer_files(source, pieces.data, numbers),
-    )
+    def copy_of(name: str, tensor: TensorInfo) -> Copy:
+        shape = (rows_below(tensor.shape[0]), *tensor.shape[1:]) if name in tables else tensor.shape
+        return Copy(name, tensor.dtype, shape, tensor)
+
+    copies = ([copy_of(name, tensor)] for name, tensor in checkpoint.tensors.items())
+    changed = configs.changed(numbers, rows_below)
+    files = tokenizer_files(source, pieces.data, numbers)
     others = [name for name in source.side_files() if name not in changed and name not in files]
     return VocabPlan(
         tokenizer=tokenizer,

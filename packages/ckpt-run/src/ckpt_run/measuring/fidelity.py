@@ -115,10 +115,8 @@ class Stream:
 
 def gives_scores(config: Mapping[str, Any], task: Task) -> bool:
     """As transformers trains it: a lone label with no problem type is a regression."""
-    kind, labels = (
-        config.get("problem_type"),
-        len(config.get("id2label") or ()) or config.get("num_labels"),
-    )
+    kind = config.get("problem_type")
+    labels = len(config.get("id2label") or ()) or config.get("num_labels")
     return task == "classify" and (kind == "regression" or (kind is None and labels == 1))
 
 

@@ -24,7 +24,7 @@ def merge(
     *,
     base: StrPath | None = None,
     dtype: str | None = None,
-    max_shard_size: str = DEFAULT_MAX_SHARD_SIZE,
+    max_shard_size: int | str = DEFAULT_MAX_SHARD_SIZE,
     revision: str | None = None,
     base_revision: str | None = None,
     force: bool = False,
@@ -37,7 +37,7 @@ def merge(
     require_folder_name(output)
     if dtype is not None and dtype not in COMPUTE_DTYPES:
         raise UsageError(f"--dtype must be one of {', '.join(COMPUTE_DTYPES)}, not {dtype}")
-    shard_bytes = parse_size(max_shard_size)
+    shard_bytes = parse_size(str(max_shard_size))
     require_extra("ckpt-run", "run", "merging an adapter", "torch", "transformers")
     lora = open_adapter(adapter, revision)
     model = open_base(lora, base, base_revision)

@@ -12,6 +12,7 @@ from coreml_run.analysis.hazards import Rule
 from coreml_run.mlpackage.graph import Constant, Function, Op
 from coreml_run.mlpackage.limits import MAX_FILE_BYTES, MAX_WIDTH, PRODUCTS, SMALLEST_NORMAL
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
+from manifest_common.disk.hashing import folder_bytes
 
 _APPLE = "https://github.com/apple/coreai-models"
 _ANEMLL = "https://github.com/Anemll/Anemll"
@@ -52,7 +53,7 @@ def find_violations(package: PackageLike, function: str | None = None) -> list[V
 
 def _violations(package: Package, function: str | None) -> Iterator[Violation]:
     name = package.path.name if package.path else package.name
-    if package.path and sum(f.stat().st_size for f in package.path.rglob("*.*")) > MAX_FILE_BYTES:
+    if package.path and folder_bytes(package.path) > MAX_FILE_BYTES:
         yield Violation(name, None, name, "file", *_FILE_RULE)
     for graph in map(package.function, [function] if function else package.functions):
         types = {op.name: op.type for op in graph.block.walk()}

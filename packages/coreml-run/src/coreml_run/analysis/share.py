@@ -49,9 +49,8 @@ def multiply_adds(package: PackageLike, function: str | None = None) -> list[Pro
         layout = token_layout(package, function)
         heads = _last_products(graph, layout.output) if layout.is_language_model else heads
         if layout.features["ids"].shapes and not layout.is_language_model:
-            tokens = (
-                layout.context
-            )  # or a layer after the pooling would weigh as much as the others
+            # Else a layer after the pooling would weigh as much as the others.
+            tokens = layout.context
     products = []
     for op in graph.block.walk():
         x, weight = op.input("x"), op.input("weight")

@@ -103,12 +103,10 @@ def predict(
     def opened(spec: DataLike | Samples) -> Texts | Samples:
         if reads_text and not isinstance(spec, Samples):
             found = open_texts(spec, graph.inputs, text_format, columns)
+            if isinstance(found, Texts):
+                return found
             if found is not None:
-                return (
-                    found
-                    if isinstance(found, Texts)
-                    else read_samples(found, package, function, resize=resize)
-                )
+                return read_samples(found, package, function, resize=resize)
         return as_samples(spec, package, function, resize)
 
     sources = [given_texts(texts)] if texts else list(map(opened, specs))

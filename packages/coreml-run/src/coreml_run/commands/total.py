@@ -96,10 +96,8 @@ def compare_with_checkpoint(
     purposes = _purposes(reference, package, function, output) if rows and rows.labelled else []
     exam = set_exam(rows, samples, purposes, max_drop)
     if rows and exam and exam.apart:
-        rows, samples = (
-            from_texts(rows, encoder(), layout.context, apart=True),
-            samples and 2 * samples,
-        )
+        rows = from_texts(rows, encoder(), layout.context, apart=True)
+        samples = samples and 2 * samples
     runner = load(
         package,
         function,

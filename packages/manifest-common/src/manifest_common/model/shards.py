@@ -60,14 +60,13 @@ def require_folder_name(output: StrPath) -> None:
 
 def with_setting(config: Mapping[str, Any], names: Sequence[str], value: object) -> dict[str, Any]:
     """The config with those of these fields changed that it has, in its sub-models' too."""
-    return {
-        key: value
-        if key in names
-        else with_setting(item, names, value)
-        if isinstance(item, dict)
-        else item
-        for key, item in config.items()
-    }
+    changed = dict(config)
+    for key, item in config.items():
+        if key in names:
+            changed[key] = value
+        elif isinstance(item, dict):
+            changed[key] = with_setting(item, names, value)
+    return changed
 
 
 def with_dtype(config: Mapping[str, Any], dtype: object) -> dict[str, Any]:

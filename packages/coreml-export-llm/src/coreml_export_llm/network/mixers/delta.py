@@ -15,9 +15,9 @@ from coreml_export_llm.network.mixers.convolution import convolve
 from coreml_export_llm.network.sequence import Sequence
 from coreml_export_llm.source.architecture import Delta
 from coreml_export_llm.source.tensors import FP16_MAX
+from coreml_run.mlpackage.limits import SMALLEST_NORMAL
 
 _L2_EPSILON = 1e-6
-_SMALLEST_NORMAL = 2.0**-14  # a device may read a smaller float16 as zero
 _LOG_DECAY_FLOOR = -30.0  # already forgets everything, and keeps a chunk's sum finite
 _SOFTPLUS_KNEE = 10.0  # exp() overflows float16 at 11.1; above the knee softplus(x) is x
 
@@ -43,7 +43,7 @@ def gated_delta(g: Graph, sequence: Sequence, layer: Delta, x: Value) -> Value:
     sequence.keep("recurrentState", layer.slot, state)
 
     gamma = g.vector("linear_attn.norm.weight", layer.value_dim)
-    epsilon = max(g.arch.epsilon * layer.key_dim**2, _SMALLEST_NORMAL)
+    epsilon = max(g.arch.epsilon * layer.key_dim**2, SMALLEST_NORMAL)
     out = g.rms_norm(sequence.from_chunks(out), gamma, epsilon)
     gate = g.silu(x=g.project(x, "linear_attn.in_proj_z", width))
     return g.mul(x=g.merge_heads(out, width), y=gate)
@@ -52,7 +52,7 @@ def gated_delta(g: Graph, sequence: Sequence, layer: Delta, x: Value) -> Value:
 def _with_length(g: Graph, x: Value, length: float) -> Value:
     """Padding gives rows of zeros, so a gain lifts the epsilon out of the subnormal range."""
     width = x.shape[-1]
-    gain = 2.0 ** math.ceil(math.log2(_SMALLEST_NORMAL * width / _L2_EPSILON) / 2)
+    gain = 2.0 ** math.ceil(math.log2(SMALLEST_NORMAL * width / _L2_EPSILON) / 2)
     lifted = g.scaled(g.minimum(x=x, y=FP16_MAX / gain), gain)  # no activation is far below zero
     gamma = np.full(width, length / math.sqrt(width), np.float32)
     return g.rms_norm(lifted, gamma, _L2_EPSILON * gain**2 / width)
