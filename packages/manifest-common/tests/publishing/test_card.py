@@ -86,6 +86,19 @@ def test_a_cut_vocabulary_is_stated_and_claims_no_language(tmp_path, sizes):
     assert ("Vocabulary" in made.text) == is_cut
 
 
+def test_rows_from_a_bundles_tokenizer_name_that_bundle(tmp_path):
+    half = step("coreml-w8a8", tmp_path / "half", {}, model=model(tmp_path / "m"))
+    with Output(tmp_path / "calib.jsonl", "calibration-rows") as out:
+        out.staging.write_text("{}")
+        out.publish("calib-data", inputs=[Input("tokenizer", half / "tokenizer")], options={})
+    inputs = [describe("model", half), describe("calibration", tmp_path / "calib.jsonl")]
+    assert commands(Step("coreml-w8a8", inputs, {"recipe": "smooth"}, {})) == [
+        "coreml-w8a8 convert m -o encoder",
+        "calib-data build --tokenizer encoder -o rows.jsonl",
+        "coreml-w8a8 quantize encoder --calib rows.jsonl -o w8a8",
+    ]
+
+
 def test_a_merge_names_its_base_and_both_licences(tmp_path):
     base = model(tmp_path / f"models--org--base/snapshots/{'a' * 40}", "license: mit")
     adapter = model(tmp_path / "tuned", "license: cc-by-nc-4.0")

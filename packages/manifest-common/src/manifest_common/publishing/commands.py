@@ -146,6 +146,8 @@ class _Script:
     def _name(self, item: Input) -> str:
         if item.hub_id:
             return item.hub_id
+        if item.path and item.path.name == "tokenizer" and str(item.path.parent) in self._names:
+            return self._names[str(item.path.parent)]  # a bundle's, which --tokenizer takes whole
         key = str(item.path or item.sha256)
         if key not in self._names:
             if item.manifest:
