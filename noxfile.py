@@ -51,7 +51,8 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """All tests, or pytest with your arguments: -- packages/calib-data -m 'not hub'."""
     install_workspace(session, "test")
-    session.run("pytest", "-q", "-n", "auto", "--maxprocesses=8", *session.posargs, env=ONE_THREAD)
+    workers = ("-n", "auto", "--maxprocesses=8", "--dist=worksteal")  # the slow tests come last
+    session.run("pytest", "-q", *workers, *session.posargs, env=ONE_THREAD)
 
 
 @nox.session(default=False)

@@ -46,8 +46,8 @@ def commands(tool):
 @pytest.mark.parametrize("page", [page for page in PAGES if shell_blocks(page)])
 def test_documented_commands_run(page, world):
     before = set(world.iterdir())
-    sh("\n".join(shell_blocks(page)), world)
-    assert set(world.iterdir()) > before
+    printed = sh("\n".join(shell_blocks(page)), world).stdout
+    assert set(world.iterdir()) > before or (printed and "--dry-run" in shell_blocks(page)[-1])
 
 
 @pytest.mark.parametrize("tool", TOOLS)

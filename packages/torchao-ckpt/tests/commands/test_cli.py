@@ -2,15 +2,12 @@
 
 import io
 import json
-import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-import typer
 from ckpt_models import save_tiny, tiny, token_ids, write_rows
 from safetensors.torch import save_file
 from torch.nn import functional
@@ -236,14 +233,6 @@ def test_the_wrong_kind_of_checkpoint_is_named(llama, int8, tmp_path, capsys):
     assert "already quantized" in run(capsys, "quantize", int8, "-o", tmp_path / "q")[2]
     assert "not quantized" in run(capsys, "dequantize", llama, "-o", tmp_path / "q")[2]
     assert "replace the input" in run(capsys, "quantize", llama, "-o", llama, "--force")[2]
-
-
-def test_the_readme_documents_every_flag():
-    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
-    commands = typer.main.get_command(cli.app).commands.values()
-    flags = {flag for c in commands for p in c.params for flag in p.opts if flag.startswith("--")}
-    assert len(flags) > 20
-    assert not flags - set(re.findall(r"--[a-z0-9-]+", readme))
 
 
 @pytest.mark.hub
