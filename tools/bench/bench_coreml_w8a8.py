@@ -8,11 +8,13 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -100,7 +102,19 @@ def forward(model: Any, rows: list[list[int]], length: int) -> None:
         model(input_ids=ids, attention_mask=(torch.arange(length) < len(row))[None].long())
 
 
-def timings(job: Job, run: Run, model: Any, length: int, repeats: int) -> Iterator[Result]:
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For both sides of a timing: with more, a ratio mostly measures the machine's other work."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def timings(job: Job, run: Run, model: Any, length: int) -> Iterator[Result]:
     from coreml_w8a8.measuring.calibration import open_data
     from coreml_w8a8.measuring.execution import Runner
     from coreml_w8a8.measuring.ranges import measure_ranges
@@ -117,7 +131,7 @@ def timings(job: Job, run: Run, model: Any, length: int, repeats: int) -> Iterat
         lambda: measure_ranges(runner, sites, data.whole()),
         lambda: forward(model, rows, length),
         lambda: forward(model, token_rows(job.evaluation), length),
-        repeats=repeats,
+        repeats=1,
     )
     yield Result("statistics / forward", ours / theirs, 2, detail=f"{ours:.1f} s, {theirs:.1f} s")
     detail = f"{run.seconds:.1f} s, {theirs + rest:.1f} s; peak {run.peak_bytes / MIB:,.0f} MiB"
@@ -126,12 +140,14 @@ def timings(job: Job, run: Run, model: Any, length: int, repeats: int) -> Iterat
 
 def encoder(bench: Bench) -> Iterator[Result]:
     job = minilm_job(bench)
-    run, results = job.quantize()
+    with one_thread():
+        run, results = job.quantize()
+        times = list(timings(job, run, transformers.AutoModel.from_pretrained(ENCODER), 64))
     yield Result("cosine", results["fidelity"]["cosine"], at_least=0.997)
     yield Result("int8 share", results["int8_share"], at_least=0.9)
     yield Result("paired share", results["paired_share"])
     yield Result("MiB", results["size"]["bytes"] / MIB, at_most=25)
-    yield from timings(job, run, transformers.AutoModel.from_pretrained(ENCODER), 64, repeats=1)
+    yield from times
 
 
 def encoder_recipes(bench: Bench) -> Iterator[Result]:
@@ -174,15 +190,16 @@ def lm(interface: str, bench: Bench) -> Iterator[Result]:
     expected = reference_logits(lm_job(bench, interface), reference)
     for rows in LM_CALIBRATION_ROWS:
         job = lm_job(bench, interface, rows)
-        run, results = job.quantize()
+        timed = rows == min(LM_CALIBRATION_ROWS)  # The search weighs most against the fewest rows.
+        with one_thread() if timed else nullcontext():
+            run, results = job.quantize()
+            yield from timings(job, run, reference, 128) if timed else ()
         kl, detail = against_transformers(job, expected)
         yield Result(f"{rows} windows: KL", kl, at_most=0.02, detail=detail)
         share, size = results["int8_share"], results["size"]
         yield Result(f"{rows} windows: int8 share", share, at_least=0.9, detail=shape(results))
         ratio = size["package_bytes"] / size["source_package_bytes"]
         yield Result(f"{rows} windows: size / float16", ratio, at_most=0.52)
-        if rows == min(LM_CALIBRATION_ROWS):  # The search weighs most against the fewest rows.
-            yield from timings(job, run, reference, 128, repeats=1)
 
 
 def lm_recipes(bench: Bench) -> Iterator[Result]:
@@ -285,9 +302,6 @@ def memory(bench: Bench) -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    # One thread on both sides: with more, a ratio mostly measures what else the machine is doing.
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     main(

@@ -32,10 +32,10 @@ save_file(tensors, sys.argv[2], metadata)
 """
 
 
-def quantize(bench: Bench, *flags: object) -> dict[str, Any]:
+def quantize(bench: Bench, *flags: object, name: str = "quantized") -> dict[str, Any]:
     """The results of quantizing the protocol's model and comparing it on the protocol's rows."""
     test = bench.lm_rows("test", 16)
-    output = bench.work / "quantized"
+    output = bench.work / name
     run = measure([TOOL, "quantize", LM, "-o", output, "--force", "--eval", test, *flags])
     return json.loads(run.stdout)["results"] | {"run": run}
 
@@ -91,9 +91,10 @@ def int4_share(checkpoint: Path) -> float:
 
 def int4(bench: Bench) -> Iterator[Result]:
     """With the int8 table too, as it goes on to Core ML."""
-    results = quantize(bench, *INT4, "--embeddings", "int8", "--calib", bench.lm_rows("valid", 128))
+    flags = (*INT4, "--embeddings", "int8", "--calib", bench.lm_rows("valid", 128))
+    results = quantize(bench, *flags, name="int4-gptq")  # the chart's too
     yield fidelity("int4 with GPTQ, and int8 table", results, at_most=0.095)
-    yield Result("int4 layers' bytes / bf16", int4_share(bench.work / "quantized"), at_most=0.30)
+    yield Result("int4 layers' bytes / bf16", int4_share(bench.work / "int4-gptq"), at_most=0.30)
 
 
 def other_types(bench: Bench) -> Iterator[Result]:

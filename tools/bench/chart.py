@@ -45,7 +45,7 @@ def _corefit(bench: Bench) -> Iterator[Point]:
     yield _ours(bench, "Corefit", "float16", LM)  # for its answers, and not drawn
     for megabytes in (65, 75, 95):
         folder = bench.work / f"palette-{megabytes}"
-        if not folder.exists():  # --work keeps it
+        if not folder.exists():  # an earlier case may have made it
             quantize(LM, folder, *PALETTE, f"{megabytes}MB", "--max-total-kl", "none")
         yield _ours(bench, "Corefit palettes", f"{megabytes} MB", folder)
     if not (folder := bench.work / "int4-gptq").exists():

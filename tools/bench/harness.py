@@ -34,7 +34,7 @@ MIB = 2**20
 
 @dataclass(frozen=True)
 class Bench:
-    """`data` holds the public data sets. `work` is scratch space, which `--work` keeps."""
+    """`data` holds the public data sets. `work` is scratch space, which a run's cases share."""
 
     data: Path
     work: Path
@@ -148,21 +148,31 @@ class Result:
         return self.name, self.value, target, verdict, self.detail
 
 
-def main(cases: Mapping[str, Callable[[Bench], Iterable[Result]]]) -> None:
-    """Run the cases and print their figures. Exits with 3 if a target is missed."""
+Case = Callable[[Bench], Iterable[Result]]
+
+
+def _run_case(name: str, case: Case, bench: Bench) -> bool:
+    start = time.perf_counter()
+    try:
+        results = list(case(bench))
+    except SystemExit as failure:  # One command's failure must not cost the later cases.
+        print(f"\n{name}: FAILED\n{failure}", flush=True)
+        return False
+    header = (f"{name} ({time.perf_counter() - start:.0f} s)", "value", "target", "", "detail")
+    print("\n" + format_table((result.cells() for result in results), header), flush=True)
+    return all(result.met for result in results)
+
+
+def main(cases: Mapping[str, Case]) -> None:
+    """Run the cases and print their figures. Exits with 3 if one fails or misses a target."""
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("--data", type=Path, required=True, help="folder of public data sets")
     parser.add_argument("--only", action="append", choices=cases, help="run just this case")
     parser.add_argument("--work", type=Path, help="keep scratch files here between runs")
     options = parser.parse_args()
     print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores")
-    missed = False
-    for name in options.only or cases:
-        with tempfile.TemporaryDirectory() as scratch:
-            work = options.work or Path(scratch)
-            work.mkdir(parents=True, exist_ok=True)
-            results = list(cases[name](Bench(options.data, work)))
-        rows = (result.cells() for result in results)
-        print("\n" + format_table(rows, (name, "value", "target", "", "detail")), flush=True)
-        missed |= not all(result.met for result in results)
-    sys.exit(3 if missed else 0)
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(options.data, options.work or Path(scratch))
+        bench.work.mkdir(parents=True, exist_ok=True)
+        passed = [_run_case(name, cases[name], bench) for name in options.only or cases]
+    sys.exit(0 if all(passed) else 3)
