@@ -230,17 +230,21 @@ print(time.perf_counter() - start)
 
 
 def check_speed(bench: Bench) -> Iterator[Result]:
-    folder = locate_model(LM).folder
-    unchecked = min(run_export(folder, bench.work / "bundle")[0].seconds for _ in range(2))
-    run, results = checked_export(bench, folder)
-    own = sum(phase["tokens"] for phase in results["fidelity"]["phases"].values())
-    tokens = own + results["total"]["tokens"]
-    forward = float(measure([sys.executable, "-c", FORWARD, folder, tokens]).stdout)
+    """The best of three for each of the three times, taken in turns."""
+    folder, turns = locate_model(LM).folder, []
+    for _ in range(3):
+        bare, _ = run_export(folder, bench.work / "bundle")
+        run, results = checked_export(bench, folder)
+        own = sum(phase["tokens"] for phase in results["fidelity"]["phases"].values())
+        tokens = own + results["total"]["tokens"]
+        one_pass = float(measure([sys.executable, "-c", FORWARD, folder, tokens]).stdout)
+        turns.append((bare.seconds, run.seconds, one_pass))
+    unchecked, checked, forward = map(min, zip(*turns, strict=True))
     yield Result(
         "checked / (--no-verify + two passes)",
-        run.seconds / (unchecked + 2 * forward),
+        checked / (unchecked + 2 * forward),
         at_most=1.5,
-        detail=f"{run.seconds:.1f} s; {unchecked:.1f} s, and {forward:.1f} s for {tokens:,} tokens",
+        detail=f"{checked:.1f} s; {unchecked:.1f} s, and {forward:.1f} s for {tokens:,} tokens",
     )
 
 
