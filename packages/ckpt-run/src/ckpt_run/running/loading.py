@@ -24,7 +24,8 @@ from manifest_common.terminal.devices import require_device
 # Blocks that together are no larger stay in memory, and so does a table of a quarter of this.
 RESIDENT_BYTES = 512 * 2**20
 _TOKEN_TABLE = re.compile(r"embed_(tokens|in)|word_embeddings|tok_embeddings|wte")
-_TRIMMED_BYTES = 16 * 2**20  # after a smaller block, trimming the heap costs more than it saves
+# After a smaller block, trimming the heap costs more than it saves. Decoding leaves more behind.
+_TRIMMED_BYTES, _TRIMMED_DECODED_BYTES = 16 * 2**20, 2**20
 _SLAB_VALUES = 2**21
 _GATHERED_ROWS = 64  # at a time, since the system maps far more than the pages that are read
 
@@ -75,6 +76,8 @@ class StreamedModel:
             sum(p.nbytes for b in self.blocks.values() for p in b.parameters()) <= self._room
         )
         self._blank("")
+        if self.stored.decodes:
+            _trim_heap()  # or its peak would stand on what quantizing it has freed
         self._install(paths)
 
     def _install(self, paths: Mapping[nn.Module, str]) -> None:
@@ -114,9 +117,10 @@ class StreamedModel:
 
     def release(self) -> None:
         """Free the loaded blocks, unless `keep` is set."""
+        least = _TRIMMED_DECODED_BYTES if self.stored.decodes else _TRIMMED_BYTES
         while self._loaded and not self.keep:
             self._blank(path := self._loaded.pop())
-            if sum(p.nbytes for p in self.blocks[path].parameters()) > _TRIMMED_BYTES:
+            if sum(p.nbytes for p in self.blocks[path].parameters()) > least:
                 _trim_heap()
 
     def close(self) -> None:
@@ -190,7 +194,7 @@ class StreamedModel:
 
 
 def _trim_heap() -> None:
-    """glibc keeps the pages of a wide block's freed activations, and adds to them at each batch."""
+    """glibc keeps the pages of freed activations and decoded weights, and keeps adding to them."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

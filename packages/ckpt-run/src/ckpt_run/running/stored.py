@@ -21,6 +21,7 @@ class StoredWeights:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self._checkpoint, self._device = checkpoint, device
         self._quantized = quantized_weights(checkpoint)
+        self.decodes = bool(self._quantized)
         self._matrices: dict[str, Matrix | PaletteValues] = {}
         parts = {name for weight in self._quantized.values() for name in weight.parts.values()}
         self.shapes = {name: t.shape for name, t in checkpoint.tensors.items() if name not in parts}
