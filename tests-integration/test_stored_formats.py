@@ -1,6 +1,7 @@
 """Files that earlier releases wrote. Every later release must open them whole.
 
-Never edit or rebuild a folder of stored/. For a new format version, add a folder beside it.
+Never edit or rebuild a folder of stored/. For a new format or version, add a folder beside it.
+Each expected.json has an input, and the first values that each artifact gave when it was written.
 """
 
 import json
@@ -10,29 +11,43 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
+from tokenizers import Tokenizer
 
 import calib_data
 import ckpt_prune
 import coreml_export_llm
 import coreml_run
+import coreml_w8a8
 import torchao_ckpt
 from manifest_common import read_rows, verify
 from manifest_common.model.fingerprint import tokenizer_fingerprint
 
-VERSIONS = sorted(path for path in (Path(__file__).parent / "stored").iterdir() if path.is_dir())
+STORED = Path(__file__).parent / "stored"
+FOLDERS = sorted(path.name for path in STORED.iterdir() if path.is_dir())
+release_0_2 = pytest.mark.parametrize("stored", ["release-0.2"], indirect=True)
 
 
-@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+@pytest.fixture
 def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+    return shutil.copytree(STORED / getattr(request, "param", "v1"), tmp_path / "stored")
 
 
 @pytest.fixture
 def expected(stored):
-    """Row 0 of calib.jsonl, and what each artifact gave for its last token when it was written."""
     return json.loads((stored / "expected.json").read_text())
 
 
+def token_ids(folder, text):
+    return Tokenizer.from_file(str(next(folder.rglob("tokenizer.json")))).encode(text).ids
+
+
+def last_logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0, -1, :8]
+
+
+@pytest.mark.parametrize("stored", FOLDERS, indirect=True)
 def test_manifests(stored):
     manifests = sorted(stored.glob("*.manifest.json"))
     assert len(manifests) >= 7
@@ -52,9 +67,7 @@ def test_calibration_rows(stored, expected):
 @pytest.mark.parametrize("name", ["int8", "int4"])
 def test_quantized_checkpoints(stored, expected, name):
     model = torchao_ckpt.load(stored / name, dtype=torch.float32)
-    with torch.no_grad():
-        logits = model(torch.tensor([expected["input_ids"]])).logits[0, -1]
-    np.testing.assert_allclose(logits[:8], expected[name], atol=2e-3)
+    np.testing.assert_allclose(last_logits(model, expected["input_ids"]), expected[name], atol=2e-3)
     options = coreml_export_llm.ExportOptions(context=16)
     assert coreml_export_llm.export(stored / name, stored / "again", options).checks
 
@@ -69,3 +82,53 @@ def test_bundles(stored, expected, name):
     np.testing.assert_allclose(logits[-1, :8], expected[name], atol=1e-2)
     sampling = coreml_export_llm.Sampling(max_new_tokens=2)
     assert "".join(coreml_export_llm.generate(stored / name, "a", sampling, chat=False))
+
+
+@release_0_2
+@pytest.mark.parametrize(
+    ("name", "interface"), [("palette", "stateful"), ("engine-palette", "anemll")]
+)
+def test_palette_checkpoints(stored, expected, name, interface):
+    ids = token_ids(stored / name, expected["text"])
+    model = torchao_ckpt.load(stored / name, dtype=torch.float32)
+    np.testing.assert_allclose(last_logits(model, ids), expected[name], atol=2e-3)
+    options = coreml_export_llm.ExportOptions(context=64, interface=interface)
+    made = coreml_export_llm.export(stored / name, stored / "again", options)
+    assert made.results["total"]["kl"] > 0
+    logits = coreml_run.Session(coreml_run.load(stored / "again")).feed(ids)
+    np.testing.assert_allclose(logits[-1, :8], expected[name], atol=1e-2)
+
+
+@release_0_2
+@pytest.mark.parametrize("name", ["palette-bundle", "anemll", "cut-bundle"])
+def test_bundles_of_palettes_and_cuts(stored, expected, name):
+    ids = token_ids(stored / name, expected["text"])
+    logits = coreml_run.Session(coreml_run.load(stored / name)).feed(ids)
+    np.testing.assert_allclose(logits[-1, :8], expected[name], atol=1e-2)
+    sampling = coreml_export_llm.Sampling(max_new_tokens=2)
+    assert "".join(coreml_export_llm.generate(stored / name, "a", sampling, chat=False))
+
+
+@release_0_2
+@pytest.mark.parametrize("name", ["encoder", "encoder-w8a8"])
+def test_encoder_bundles(stored, expected, name):
+    (answer,) = coreml_run.predict(stored / name, texts=[expected["text"]])
+    np.testing.assert_allclose(answer.to_json()["embedding"][:8], expected[name], atol=3e-3)
+
+
+@release_0_2
+def test_an_encoder_bundle_is_quantized(stored):
+    made = coreml_w8a8.quantize(stored / "encoder", stored / "again", calib=stored / "texts.jsonl")
+    assert made.results["total"]["cosine"] > 0.99
+
+
+@release_0_2
+def test_cut_vocabularies(stored, expected):
+    model = transformers.AutoModelForCausalLM.from_pretrained(stored / "cut", dtype=torch.float32)
+    logits = last_logits(model, token_ids(stored / "cut", expected["text"]))
+    np.testing.assert_allclose(logits, expected["cut"], atol=2e-3)
+    options = coreml_export_llm.ExportOptions(context=32)
+    total = coreml_export_llm.export(stored / "cut", stored / "again", options).results["total"]
+    assert total["worst"] == "held-out"
+    total = coreml_w8a8.convert(stored / "cut-encoder", stored / "small").results["total"]
+    assert total["worst"] == "held-out"
