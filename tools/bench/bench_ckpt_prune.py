@@ -13,9 +13,9 @@ from pathlib import Path
 
 from harness import LM, MIB, Bench, Result, Run, main, measure, write_rows
 
+from ckpt_run.model.shards import plan_shards, write_index
 from manifest_common.manifest import read_manifest
 from manifest_common.model.headers import TensorSpec, encode_header
-from manifest_common.model.shards import plan_shards, write_index
 from manifest_common.model.source import locate_model
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

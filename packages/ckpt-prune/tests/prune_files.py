@@ -5,8 +5,8 @@ import random
 from dataclasses import dataclass
 
 from ckpt_prune import cli
+from ckpt_run.model.shards import plan_shards, write_index
 from manifest_common.model.headers import TensorSpec, encode_header
-from manifest_common.model.shards import plan_shards, write_index
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],

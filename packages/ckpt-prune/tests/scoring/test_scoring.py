@@ -11,8 +11,8 @@ from prune_files import config_of, contents, edit_config, run
 
 from ckpt_prune import Selection, measure, plan, prune, score
 from ckpt_prune.scoring import repair
+from ckpt_run.running.devices import works
 from manifest_common import ToolError
-from manifest_common.terminal.devices import works
 
 
 def opinionated(family):
@@ -307,7 +307,7 @@ def test_models_that_cannot_be_scored(llama, tmp_path, capsys):
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
 def test_accelerator_agrees_with_the_cpu(llama, device, tmp_path):
-    if not works(device, torch):
+    if not works(device):
         pytest.skip(f"no {device} device")
     model, folder, rows, calib = llama
     manifest = prune(folder, tmp_path / "out", Selection(drop=2), calib=calib, device=device)

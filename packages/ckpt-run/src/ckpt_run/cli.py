@@ -18,9 +18,9 @@ from ckpt_run.flags import (
     bar,
     print_measured,
 )
+from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
 from ckpt_run.sampling import rows
 from manifest_common import UsageError, open_checkpoint
-from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
 from manifest_common.terminal import command, console
 
 _EXAMPLE = "ckpt-run compare MODEL int4 --data eval.jsonl --max-kl 0.1"

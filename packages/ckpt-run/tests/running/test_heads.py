@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from ckpt_run.model.pooling import Module, Pooling
 from ckpt_run.running.heads import Pooler
-from manifest_common.model.pooling import Module, Pooling
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,12 @@
 import json
 
 import pytest
-import torch
 
+from ckpt_run.running.devices import works
 from coreml_run.conformance import runner
 from coreml_run.conformance.results import Journal, Result
 from coreml_run.conformance.summary import Summary
 from coreml_run.engine.ops import OPS
-from manifest_common.terminal.devices import works
 
 SAMPLE = "10"
 RELU = "iOS14/test_activation.py::TestReLU"
@@ -31,7 +30,7 @@ def test_a_seeded_sample_passes(tmp_path):
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
 def test_a_sample_passes_on_an_accelerator(tmp_path, device):
-    if not works(device, torch):
+    if not works(device):
         pytest.skip(f"there is no {device} device")
     summary = run(tmp_path, "--sample", "1", "--device", device)
     assert summary.problems() == []

@@ -19,13 +19,13 @@ from run_packages import (
     write_lines,
 )
 
+from ckpt_run.running.devices import works
 from coreml_run import InputError, Model, Package, PackageError, compare, load
-from manifest_common.terminal.devices import works
 
 KINDS = ["dense", "classifier", "encoder", "logits", "stateful", "swift-transformers"]
 on_macos = pytest.mark.skipif(sys.platform != "darwin", reason="needs Apple's runtime")
 on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-on_mps = pytest.mark.skipif(not works("mps", torch), reason="needs an MPS device")
+on_mps = pytest.mark.skipif(not works("mps"), reason="needs an MPS device")
 
 
 def package_and_data(folder, kind):
@@ -130,7 +130,7 @@ def test_a_gpu_that_is_listed_but_cannot_allocate_is_not_available(monkeypatch):
 
     monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
     monkeypatch.setattr(torch, "ones", refuse)
-    assert not works("mps", torch)
+    assert not works("mps")
 
 
 def test_a_specification_in_memory_needs_no_weights_folder(tmp_path, proxy):

@@ -167,7 +167,7 @@ def test_residuals_norms_and_truncation_are_applied(tmp_path, out, width):
 
 def test_the_check_disagrees_with_a_conversion_that_misreads_a_module(tmp_path, out, monkeypatch):
     residual_model(tmp_path / "model", 48)
-    monkeypatch.setattr("manifest_common.model.pooling.Pooling.modes", ["cls"])
+    monkeypatch.setattr("ckpt_run.model.pooling.Pooling.modes", ["cls"])
     with pytest.raises(CheckFailed, match="cosine"):
         convert(tmp_path / "model", out)
 

@@ -9,6 +9,7 @@ import torch
 import w8a8_models as models
 from w8a8_models import HALF, mb
 
+from ckpt_run.running.devices import works
 from coreml_run import LogitMetrics, Model, Session, cosine, open_package, run_row
 from coreml_w8a8 import Policy, quantize
 from coreml_w8a8.measuring.calibration import open_data, split
@@ -22,7 +23,6 @@ from coreml_w8a8.search.recipes import searched_choices
 from coreml_w8a8.search.smoothing import layer_means
 from coreml_w8a8.writing.rewriting import Edits, write_package
 from manifest_common import CheckFailed
-from manifest_common.terminal.devices import works
 
 LOOSE = {"min_cosine": -1}
 
@@ -327,7 +327,7 @@ def test_weights_with_subnormal_scales_are_not_clipped():
     )
 
 
-@pytest.mark.skipif(not (torch.cuda.is_available() or works("mps", torch)), reason="no GPU")
+@pytest.mark.skipif(not (torch.cuda.is_available() or works("mps")), reason="no GPU")
 def test_calibrating_on_a_gpu_meets_the_same_limit(encoder, rows, out):
     device = "cuda" if torch.cuda.is_available() else "mps"
     assert quantize(encoder, out, rows, device=device).results["fidelity"]["cosine"] > 0.997

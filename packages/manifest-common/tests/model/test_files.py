@@ -6,11 +6,11 @@ import pytest
 from common_samples import write_weights
 from tokenizers import Tokenizer, models
 
+from ckpt_run.model.shards import copy_files
 from manifest_common import ToolError, open_checkpoint
 from manifest_common.disk.hashing import list_files
 from manifest_common.model.layout import INDEX, is_checkpoint_folder
 from manifest_common.model.remote import open_headers
-from manifest_common.model.shards import copy_files
 
 
 def configure(folder, **fields):

@@ -7,6 +7,7 @@ from common_samples import entry, safetensors_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ckpt_run.model.shards import plan_shards
 from manifest_common import ToolError
 from manifest_common.model.headers import (
     DTYPE_BITS,
@@ -16,7 +17,6 @@ from manifest_common.model.headers import (
     parse_header,
     read_header,
 )
-from manifest_common.model.shards import plan_shards
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 specs = st.lists(

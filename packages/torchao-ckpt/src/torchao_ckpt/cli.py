@@ -24,10 +24,10 @@ from ckpt_run.flags import (
 from ckpt_run.format.errors import UnsupportedTypeError
 from ckpt_run.format.schemes import INT8, TYPES
 from ckpt_run.limits import TotalLimits
+from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
 from ckpt_run.sampling.rows import SAMPLES
 from manifest_common import CheckFailed, UsageError
 from manifest_common.disk.sizes import format_size, parse_size
-from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
 from manifest_common.terminal import command, console
 from torchao_ckpt.commands import reports
 from torchao_ckpt.selection.recipe import Recipe, Skip, summarize_skips

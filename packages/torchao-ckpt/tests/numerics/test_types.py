@@ -19,8 +19,8 @@ from torchao_models import ALL_TYPES, EIGHT_BIT, from_pretrained, outputs, read_
 import torchao_ckpt
 from ckpt_run.rounding import int4
 from ckpt_run.running import tensor_files
+from ckpt_run.running.devices import works
 from manifest_common import ToolError
-from manifest_common.terminal.devices import works
 from torchao_ckpt import Recipe, quantize_checkpoint
 from torchao_ckpt.numerics import backend
 
@@ -226,7 +226,7 @@ def test_portable_int4_loads_as_tile_packed_on_cuda(llama, tmp_path):
     assert relative_error(model(token_ids().cuda()).logits.cpu(), on_cpu) < 0.05
 
 
-@pytest.mark.skipif(not works("mps", torch), reason="needs an Apple GPU")
+@pytest.mark.skipif(not works("mps"), reason="needs an Apple GPU")
 def test_calibration_runs_on_mps(llama, rows, tmp_path):
     quantize_checkpoint(llama, tmp_path, INT4, calib=rows, device="mps")
     assert relative_error(outputs(torchao_ckpt.load(tmp_path)), outputs(tiny())) < 0.5

@@ -19,6 +19,7 @@ from calib_data.sources.resolving import Data, as_sources, open_source
 from calib_data.tally import Tally, counted
 from calib_data.tokens.chat_template import ChatRenderer
 from calib_data.tokens.encoding import Encoder
+from ckpt_run.model.text_settings import default_length, tokenizer_source
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.plain_text import plain_text_settings
 from ckpt_run.tokenizer.settings import set_lowercase
@@ -27,7 +28,6 @@ from manifest_common.artifacts import inputs
 from manifest_common.disk.files import StrPath
 from manifest_common.manifest import Input
 from manifest_common.model.source import locate_model
-from manifest_common.model.text_settings import default_length, tokenizer_source
 from manifest_common.terminal import console
 
 MAX_SEQ_LEN = 1 << 24

@@ -91,9 +91,9 @@ def stats(file: StrPath, tokenizer: StrPath | None = None, *, revision: str | No
     if not _is_summary(known):
         raise ToolError(f"results.tokenizer in the manifest of {file} is malformed; build it again")
     if tokenizer is not None:
+        from ckpt_run.model.text_settings import tokenizer_source
         from ckpt_run.tokenizer.loading import ModelTokenizer
         from manifest_common.model.source import locate_model
-        from manifest_common.model.text_settings import tokenizer_source
 
         given = ModelTokenizer(tokenizer_source(locate_model(tokenizer, revision))).summary()
         if known.get("fingerprint", given["fingerprint"]) != given["fingerprint"]:

@@ -7,10 +7,10 @@ from ckpt_prune.cuts.selection import Selection
 from ckpt_prune.scoring.calibration import judged_task
 from ckpt_prune.structure.anatomy import Anatomy
 from ckpt_run.limits import Limit, TotalLimits
+from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
 from manifest_common.disk.files import StrPath
 from manifest_common.disk.sizes import parse_size
 from manifest_common.errors import UsageError
-from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
 
 
 class Flags(TypedDict, total=False):

@@ -7,11 +7,11 @@ from pathlib import Path
 from ckpt_prune.copying.passes import CHUNK_BYTES, Reader, release
 from ckpt_prune.cuts.cut_plan import Copy, Plan
 from ckpt_prune.layer_lists import runs
+from ckpt_run.model.shards import copy_files, write_index
 from manifest_common.disk.files import write_json
 from manifest_common.disk.hashing import Digest
 from manifest_common.model.headers import encode_header
 from manifest_common.model.layout import CONFIG
-from manifest_common.model.shards import copy_files, write_index
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
 

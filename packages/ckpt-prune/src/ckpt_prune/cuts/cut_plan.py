@@ -10,10 +10,10 @@ from ckpt_prune.cuts.text_only import standalone_config
 from ckpt_prune.structure import quantized
 from ckpt_prune.structure.anatomy import MTP, PACKED, TOWER, Anatomy, Part, Size
 from ckpt_prune.structure.config_fields import MTP_COUNTS
+from ckpt_run.model.shards import plan_shards
 from manifest_common.errors import ToolError
 from manifest_common.model.headers import TensorInfo, TensorSpec
 from manifest_common.model.layout import CONFIG, PROCESSOR_FILES
-from manifest_common.model.shards import plan_shards
 
 # Where multimodal classes keep their text model, on disk and in memory.
 _TEXT_ROOTS = ("model.language_model.", "language_model.model.")

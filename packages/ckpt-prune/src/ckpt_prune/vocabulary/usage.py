@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckpt_run.model.text_settings import read_prompts, transformer_config
 from ckpt_run.tokenizer.chat import RejectedChat, load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Row
-from manifest_common.model.text_settings import read_prompts, transformer_config
 
 _HELD_OUT_SHARE = 10  # one row in so many
 _HELD_OUT_ROWS, _HELD_OUT_TOKENS, _HELD_OUT_LENGTH = 256, 4096, 512

@@ -12,12 +12,12 @@ from ckpt_prune.vocabulary.pieces import Pieces
 from ckpt_prune.vocabulary.tables import find_tables, require_cuttable
 from ckpt_prune.vocabulary.tokenizer_files import LEFT_OUT, frame_ids, tokenizer_files
 from ckpt_prune.vocabulary.usage import Survey, survey, written_ids
+from ckpt_run.model.shards import plan_shards
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common.artifacts.rows import Rows
 from manifest_common.errors import ToolError
 from manifest_common.model.checkpoint import Checkpoint
 from manifest_common.model.headers import TensorInfo
-from manifest_common.model.shards import plan_shards
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,11 @@
 from ckpt_run.format.metadata import COMPUTE_DTYPES
 from ckpt_run.merging.adapter import open_adapter, open_base
 from ckpt_run.merging.side_files import copy_side_files, require_rows_for_tokens
+from ckpt_run.model.shards import (
+    DEFAULT_MAX_SHARD_SIZE,
+    require_folder_name,
+    with_dtype,
+)
 from manifest_common import Manifest, Output, UsageError
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.disk.background import in_background
@@ -11,11 +16,6 @@ from manifest_common.disk.sizes import parse_size
 from manifest_common.errors import require_extra
 from manifest_common.model import facts
 from manifest_common.model.layout import CONFIG, is_checkpoint_folder
-from manifest_common.model.shards import (
-    DEFAULT_MAX_SHARD_SIZE,
-    require_folder_name,
-    with_dtype,
-)
 
 
 def merge(

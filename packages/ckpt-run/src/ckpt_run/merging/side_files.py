@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 from ckpt_run.merging.adapter import Adapter
+from ckpt_run.model.shards import copy_files
+from ckpt_run.model.side_checks import require_intact
 from manifest_common import Checkpoint, ToolError
 from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, is_legal, matching
-from manifest_common.model.shards import copy_files
-from manifest_common.model.side_checks import require_intact
 from manifest_common.model.source import ModelSource
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")

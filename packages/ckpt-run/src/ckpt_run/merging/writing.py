@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from ckpt_run.merging.arithmetic import Merged
+from ckpt_run.model.shards import plan_shards
 from ckpt_run.running.tensor_files import DTYPES, ShardWriter
 from ckpt_run.weights import FLOAT_TYPES
 from manifest_common import Checkpoint, Output, ToolError
 from manifest_common.model.headers import TensorSpec
-from manifest_common.model.shards import plan_shards
 from manifest_common.terminal import console
 
 _LEAST_KEPT = 0.98

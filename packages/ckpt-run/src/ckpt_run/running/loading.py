@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ckpt_run.running.devices import require_device
 from ckpt_run.running.modules import compute_buffers
 from ckpt_run.running.pages import Pages
 from ckpt_run.running.skeleton import Skeleton
 from ckpt_run.running.stored import StoredWeights
 from manifest_common import Checkpoint
-from manifest_common.terminal.devices import require_device
 
 # Blocks that together are no larger stay in memory, and so does a table of a quarter of this.
 RESIDENT_BYTES = 512 * 2**20
@@ -45,7 +45,7 @@ class StreamedModel:
         dtype: torch.dtype = torch.float32,
         keep: bool = True,
     ) -> None:
-        self.checkpoint, self.device = checkpoint, torch.device(require_device(device, torch))
+        self.checkpoint, self.device = checkpoint, torch.device(require_device(device))
         self.stored = StoredWeights(checkpoint, self.device)
         self.skeleton = skeleton = Skeleton.of(checkpoint, task, dtype)
         self.model = model = skeleton.model

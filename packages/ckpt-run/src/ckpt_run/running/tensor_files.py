@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ckpt_run.model.shards import write_index
 from ckpt_run.weights import read_raw
 from manifest_common import ToolError
 from manifest_common.model.headers import TensorInfo, TensorSpec, encode_header
-from manifest_common.model.shards import write_index
 
 _SLAB_BYTES = 4 * 2**20
 DTYPES = {

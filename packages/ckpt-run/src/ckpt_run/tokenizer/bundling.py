@@ -6,10 +6,10 @@ from typing import Any
 
 from tokenizers import AddedToken
 
+from ckpt_run.model.side_checks import require_intact
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common.model.config import WEIGHTS_FIELD
 from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, is_legal
-from manifest_common.model.side_checks import require_intact
 
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _ABSOLUTE = re.compile(r"[/\\~]|[A-Za-z]:[/\\]")

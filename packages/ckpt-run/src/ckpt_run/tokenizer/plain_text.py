@@ -7,16 +7,16 @@ the `message` modality, which it does by itself for a model built on such a toke
 from itertools import product
 from typing import Any
 
-from ckpt_run.tokenizer import sandbox
-from ckpt_run.tokenizer.chat import load_template
-from ckpt_run.tokenizer.loading import ModelTokenizer
-from manifest_common import ToolError
-from manifest_common.model.text_settings import (
+from ckpt_run.model.text_settings import (
     TextSettings,
     read_prompts,
     read_text_settings,
     transformer_config,
 )
+from ckpt_run.tokenizer import sandbox
+from ckpt_run.tokenizer.chat import load_template
+from ckpt_run.tokenizer.loading import ModelTokenizer
+from manifest_common import ToolError
 
 _TEXTS = ("Some text", ' Two "lines", <b> & spaces.\nEnd ')
 _TASKS: tuple[dict[str, str], ...] = ({}, {"task": "query"}, {"task": "document"})

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ckpt_run.model.text_settings import TextSettings
 from ckpt_run.tokenizer.framing import kept_spans
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.plain_text import plain_text_settings
 from ckpt_run.tokenizer.settings import set_lowercase
 from manifest_common import Row
-from manifest_common.model.text_settings import TextSettings
 
 # The tokenizer needs over a hundred bytes a character, and no row reaches this far.
 _MAX_CHARS = 1 << 19

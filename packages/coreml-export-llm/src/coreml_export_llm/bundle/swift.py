@@ -13,7 +13,7 @@ from ckpt_run.tokenizer.bundling import unlisted_tokens
 from ckpt_run.tokenizer.chat import ChatTemplate, load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm.options import DEFAULT_CHAT_TOKENS
-from manifest_common.publishing.swift import TOKENIZER_CLASSES, literal
+from coreml_run.publishing.swift import TOKENIZER_CLASSES, literal
 
 APPLIED = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens")
 _NAMED = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))

@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm.bundle import anemll, swift
-from manifest_common.publishing.swift import LIBRARY, SYSTEMS
+from coreml_run.publishing.swift import LIBRARY, SYSTEMS
 
 _TURN = """\
 let chat = try await Chat(bundle: bundle)

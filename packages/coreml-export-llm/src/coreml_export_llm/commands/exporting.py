@@ -28,6 +28,8 @@ from coreml_export_llm.program.export_plan import (
 )
 from coreml_export_llm.source import samples
 from coreml_run.mlpackage.layout import is_bundle_folder
+from coreml_run.publishing import names
+from coreml_run.publishing.card import Step, write_card
 from manifest_common import Check, Manifest, Output, Row, UsageError, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
@@ -35,8 +37,6 @@ from manifest_common.disk.background import in_background
 from manifest_common.disk.files import StrPath, read_json_object, write_json
 from manifest_common.disk.hashing import folder_bytes
 from manifest_common.model.source import locate_model
-from manifest_common.publishing import names
-from manifest_common.publishing.card import Step, write_card
 from manifest_common.terminal import console
 
 if TYPE_CHECKING:

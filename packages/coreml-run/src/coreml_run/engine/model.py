@@ -9,6 +9,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from ckpt_run.running.devices import require_device
 from coreml_run.engine import schedule
 from coreml_run.engine.binding import check_supported
 from coreml_run.engine.executor import Auditor, Observer, Plan, Values, execute
@@ -21,7 +22,6 @@ from coreml_run.mlpackage.graph import Array, Op
 from coreml_run.mlpackage.package import PackageLike, open_package
 from manifest_common.errors import InputError
 from manifest_common.terminal.console import warn
-from manifest_common.terminal.devices import require_device
 
 _MAX_PLANS = 16
 _SLAB_VALUES = 2**23
@@ -52,7 +52,7 @@ class Model:
         if len(self.package.parts) > 1:
             raise InputError(f"{self.package.name} is several packages; open it with `load`")
         self.function = self.package.function(function)
-        self.device = torch.device(require_device(device, torch))
+        self.device = torch.device(require_device(device))
         self.precision = precision
         check_supported(self.function, self.package.name)
         block = self.function.block

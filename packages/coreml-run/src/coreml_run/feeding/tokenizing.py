@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ckpt_run.model.text_settings import TextSettings, tokenizer_source
 from coreml_run.errors import PackageError
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.package import Package
@@ -16,7 +17,6 @@ from manifest_common.disk.files import StrPath
 from manifest_common.errors import InputError, ToolError
 from manifest_common.manifest import Input
 from manifest_common.model.source import ModelSource, locate_model
-from manifest_common.model.text_settings import TextSettings, tokenizer_source
 from manifest_common.terminal.console import note
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 
 from ckpt_run.tokenizer.bundling import tokenizer_files
 from ckpt_run.tokenizer.loading import ModelTokenizer
+from coreml_run.publishing.card import Step, write_card
 from coreml_w8a8.bundle.usage import usage
 from manifest_common.disk.files import write_json
-from manifest_common.publishing.card import Step, write_card
 
 _TOKENIZER_DIR = "tokenizer"
 _PIPELINES = {

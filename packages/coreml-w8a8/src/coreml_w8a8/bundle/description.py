@@ -6,10 +6,10 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ckpt_run.model.text_settings import MODEL_CONFIG
 from coreml_run.mlpackage import metadata as keys
 from coreml_w8a8.encoders.conversion_plan import EncoderPlan
 from manifest_common import ToolError
-from manifest_common.model.text_settings import MODEL_CONFIG
 
 if TYPE_CHECKING:
     from ckpt_run.tokenizer.loading import ModelTokenizer

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from manifest_common.publishing.swift import TOKENIZER_CLASSES, literal
+from coreml_run.publishing.swift import TOKENIZER_CLASSES, literal
 
 # A step of any other type stops the app with a fatal error.
 _STEPS = {

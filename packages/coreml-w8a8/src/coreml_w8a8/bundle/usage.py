@@ -9,9 +9,9 @@ from itertools import groupby
 from string import Template
 from typing import TYPE_CHECKING, Any
 
+from coreml_run.publishing.card import escape
+from coreml_run.publishing.swift import LIBRARY, SYSTEMS, literal
 from coreml_w8a8.bundle import swift_tokenizer
-from manifest_common.publishing.card import escape
-from manifest_common.publishing.swift import LIBRARY, SYSTEMS, literal
 
 if TYPE_CHECKING:
     from ckpt_run.tokenizer.framing import Frame

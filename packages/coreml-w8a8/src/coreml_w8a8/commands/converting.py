@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from ckpt_run.limits import Limit, TotalLimits
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
+from coreml_run.publishing.card import Step
+from coreml_run.publishing.names import bundle_name, model_id
 from coreml_w8a8.bundle import description
 from coreml_w8a8.commands.options import refuse_idle, total_flags
 from coreml_w8a8.commands.totals import own_loss
@@ -26,8 +28,6 @@ from manifest_common.errors import require_extra
 from manifest_common.model import facts
 from manifest_common.model.fingerprint import tokenizer_fingerprint
 from manifest_common.model.source import locate_model
-from manifest_common.publishing.card import Step
-from manifest_common.publishing.names import bundle_name, model_id
 
 if TYPE_CHECKING:
     from ckpt_run.tokenizer.loading import ModelTokenizer

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckpt_run.limits import Limit, TotalLimits
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
+from coreml_run.publishing.card import Step
 from coreml_w8a8.commands.options import refuse_idle, require_effect, total_flags
 from coreml_w8a8.commands.own_rows import own_rows
 from coreml_w8a8.commands.totals import package_total
@@ -24,7 +25,6 @@ from manifest_common.disk.files import StrPath
 from manifest_common.disk.hashing import folder_bytes
 from manifest_common.disk.stamps import Unchanged
 from manifest_common.manifest import find_manifest, manifest_path
-from manifest_common.publishing.card import Step
 from manifest_common.terminal import console
 
 if TYPE_CHECKING:

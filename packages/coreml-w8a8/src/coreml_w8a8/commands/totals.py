@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from ckpt_run.model.pooling import Pooling, read_pooling
 from manifest_common import Check, ToolError
 from manifest_common.manifest import Input
-from manifest_common.model.pooling import Pooling, read_pooling
 from manifest_common.model.source import locate_model
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ import numpy as np
 from coremltools.converters.mil import Builder as mb
 from safetensors.torch import load_file
 
+from ckpt_run.model.pooling import Module, Pooling
 from coreml_w8a8.encoders.conversion_plan import EncoderPlan
 from coreml_w8a8.encoders.families import Head
 from coreml_w8a8.encoders.layers import Affine, Var, activate, linear, norm
 from coreml_w8a8.encoders.tokens import Tokens
 from manifest_common import ToolError
-from manifest_common.model.pooling import Module, Pooling
 
 
 def outputs(plan: EncoderPlan, model: Any, x: Var, tokens: Tokens) -> list[Var]:

@@ -8,10 +8,10 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from coreml_run.publishing.card import Step, renew_card
 from coreml_w8a8.planning.source import carried_files
 from manifest_common import UsageError
 from manifest_common.disk.files import StrPath, member, write_json
-from manifest_common.publishing.card import Step, renew_card
 
 if TYPE_CHECKING:
     from coreml_run.mlpackage.layout import Bundle

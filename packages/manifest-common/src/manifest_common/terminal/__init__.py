@@ -1,1 +1,1 @@
-"""What every command line does alike: messages, signals, exit codes and shared flags."""
+"""What every command line does alike: messages, signals and exit codes."""

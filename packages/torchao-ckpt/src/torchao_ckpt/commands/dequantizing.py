@@ -2,19 +2,19 @@
 
 from ckpt_run.format.metadata import COMPUTE_DTYPES
 from ckpt_run.format.records import contents_of
-from manifest_common import Manifest, Output, ToolError, open_checkpoint
-from manifest_common.disk.background import in_background
-from manifest_common.disk.files import StrPath, write_json
-from manifest_common.disk.sizes import parse_size
-from manifest_common.model.headers import TensorSpec
-from manifest_common.model.layout import CONFIG, is_checkpoint_folder
-from manifest_common.model.shards import (
+from ckpt_run.model.shards import (
     DEFAULT_MAX_SHARD_SIZE,
     copy_files,
     plan_shards,
     require_folder_name,
     with_dtype,
 )
+from manifest_common import Manifest, Output, ToolError, open_checkpoint
+from manifest_common.disk.background import in_background
+from manifest_common.disk.files import StrPath, write_json
+from manifest_common.disk.sizes import parse_size
+from manifest_common.model.headers import TensorSpec
+from manifest_common.model.layout import CONFIG, is_checkpoint_folder
 from manifest_common.terminal import console
 from torchao_ckpt.commands.preparing import TOOL
 from torchao_ckpt.selection.layers import natural_order

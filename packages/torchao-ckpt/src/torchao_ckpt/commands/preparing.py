@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 from ckpt_run.format.metadata import has_info
 from ckpt_run.format.schemes import INT4, PALETTE
+from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
 from ckpt_run.sampling.rows import SAMPLES, row_length
 from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.disk.sizes import parse_size
-from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE
 from torchao_ckpt.selection.recipe import Recipe
 
 if TYPE_CHECKING:

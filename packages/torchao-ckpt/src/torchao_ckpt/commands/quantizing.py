@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ckpt_run.format.records import some
 from ckpt_run.format.schemes import INT4
 from ckpt_run.limits import Limit, TotalLimits
+from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE, require_folder_name
 from manifest_common import (
     Check,
     Manifest,
@@ -22,7 +23,6 @@ from manifest_common.disk.hashing import Digest, hash_file
 from manifest_common.disk.sizes import parse_size
 from manifest_common.manifest import Input
 from manifest_common.model.layout import is_checkpoint_folder
-from manifest_common.model.shards import DEFAULT_MAX_SHARD_SIZE, require_folder_name
 from manifest_common.terminal import console
 from torchao_ckpt.commands.preparing import (
     TOOL,

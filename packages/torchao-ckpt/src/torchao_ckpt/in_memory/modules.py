@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from ckpt_run.format.errors import SelectionError
 from ckpt_run.format.metadata import KEY, read_info
 from ckpt_run.format.schemes import PACKINGS, Scheme, find_type
+from ckpt_run.model.shards import copy_files, plan_shards, with_dtype
 from ckpt_run.running.tensor_files import DTYPE_CODES, ShardWriter
 from manifest_common import Output, UsageError
 from manifest_common.disk.files import StrPath, write_json
 from manifest_common.model.headers import TensorSpec
 from manifest_common.model.layout import CONFIG, WEIGHTS, is_checkpoint_folder
-from manifest_common.model.shards import copy_files, plan_shards, with_dtype
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
 from torchao_ckpt.in_memory import state_dicts

@@ -3,14 +3,14 @@
 import torch
 
 from ckpt_run.format.metadata import COMPUTE_DTYPES
+from ckpt_run.running.devices import require_device, works
 from manifest_common import UsageError
-from manifest_common.terminal.devices import require_device, works
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def find_device(name: str | torch.device) -> torch.device:
-    return torch.device(require_device(name, torch))
+    return torch.device(require_device(name))
 
 
 def find_dtype(name: str | torch.dtype) -> torch.dtype:
@@ -28,4 +28,4 @@ def dtype_name(dtype: str | torch.dtype) -> str:
 
 def best_device() -> torch.device:
     """A GPU if one works."""
-    return torch.device(next((kind for kind in ("cuda", "mps") if works(kind, torch)), "cpu"))
+    return torch.device(next((kind for kind in ("cuda", "mps") if works(kind)), "cpu"))

@@ -12,11 +12,11 @@ from ckpt_run.format import metadata, records
 from ckpt_run.format.metadata import COMPUTE_DTYPES, QuantizationInfo
 from ckpt_run.format.palettes import PaletteLayout
 from ckpt_run.format.schemes import Scheme
+from ckpt_run.model.shards import plan_shards, with_dtype
 from ckpt_run.running.skeleton import Skeleton, UnknownModelError
 from ckpt_run.running.tensor_files import DTYPE_CODES, DTYPES, read_tensor, slabs
 from manifest_common import Checkpoint, ToolError
 from manifest_common.model.headers import TensorInfo, TensorSpec
-from manifest_common.model.shards import plan_shards, with_dtype
 from manifest_common.terminal import console
 from torchao_ckpt.numerics import backend
 from torchao_ckpt.numerics.devices import dtype_name, find_dtype

@@ -7,6 +7,7 @@ import torch
 
 from ckpt_run.format.records import stored_name
 from ckpt_run.format.schemes import FLOAT8_DYNAMIC, INT4, Scheme
+from ckpt_run.model.shards import copy_files
 from ckpt_run.rounding.calibration import calibrate_int4
 from ckpt_run.running.tensor_files import DTYPES, ShardWriter, read_tensor, slabs
 from manifest_common import Checkpoint, ToolError
@@ -14,7 +15,6 @@ from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import write_json
 from manifest_common.model.headers import TensorInfo
 from manifest_common.model.layout import CONFIG
-from manifest_common.model.shards import copy_files
 from torchao_ckpt.numerics import backend
 from torchao_ckpt.streaming.file_plan import Plan
 from torchao_ckpt.streaming.workers import for_each_tensor

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from ckpt_run.model.text_settings import TextSettings, default_length, read_text_settings
 from manifest_common import ToolError
 from manifest_common.model.source import ModelSource
-from manifest_common.model.text_settings import TextSettings, default_length, read_text_settings
 
 
 def source(folder, **files):

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ckpt_run.model.side_checks import require_intact
 from manifest_common.disk.files import StrPath, write_json
 from manifest_common.errors import UsageError
 from manifest_common.model.config import WEIGHTS_FIELD
 from manifest_common.model.headers import DTYPE_BITS, TensorSpec
 from manifest_common.model.layout import CONFIG, INDEX, WEIGHTS
-from manifest_common.model.side_checks import require_intact
 from manifest_common.model.source import ModelSource
 
 DEFAULT_MAX_SHARD_SIZE = "5GB"

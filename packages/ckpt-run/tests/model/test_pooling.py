@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from ckpt_run.model.pooling import read_pooling
 from manifest_common import ToolError
-from manifest_common.model.pooling import read_pooling
 from manifest_common.model.source import ModelSource
 
 MODEL, TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"

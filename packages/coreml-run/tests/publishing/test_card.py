@@ -8,13 +8,13 @@ import pytest
 from common_samples import write_weights
 from huggingface_hub import ModelCard
 
+from ckpt_run.model.shards import copy_files
+from coreml_run.publishing.card import Step, renew_card, write_card
+from coreml_run.publishing.commands import commands
 from manifest_common import Check, Output, open_checkpoint
 from manifest_common.artifacts.inputs import describe
 from manifest_common.manifest import Input
 from manifest_common.model.layout import is_checkpoint_folder, is_legal
-from manifest_common.model.shards import copy_files
-from manifest_common.publishing.card import Step, renew_card, write_card
-from manifest_common.publishing.commands import commands
 
 EXPORT = "coreml-export-llm"
 

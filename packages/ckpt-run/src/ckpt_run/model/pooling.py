@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from manifest_common.disk.files import member
-from manifest_common.errors import ToolError
-from manifest_common.model import facts
-from manifest_common.model.headers import read_header
-from manifest_common.model.layout import CONFIG, MODULES, WEIGHTS
-from manifest_common.model.source import ModelSource
-from manifest_common.model.text_settings import (
+from ckpt_run.model.text_settings import (
     MESSAGE_FORMATS,
     MODEL_CONFIG,
     TEXT_KEYS,
     refuse_setting,
     transformer_config,
 )
+from manifest_common.disk.files import member
+from manifest_common.errors import ToolError
+from manifest_common.model import facts
+from manifest_common.model.headers import read_header
+from manifest_common.model.layout import CONFIG, MODULES, WEIGHTS
+from manifest_common.model.source import ModelSource
 
 # An older config's switch -> the mode, in the order in which the library concatenates them.
 _SWITCHES = {

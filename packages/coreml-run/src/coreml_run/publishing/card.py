@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from coreml_run.publishing.commands import Step as Step
+from coreml_run.publishing.commands import commands
 from manifest_common.disk.hashing import list_files
 from manifest_common.disk.sizes import format_size
 from manifest_common.errors import ToolError
@@ -14,8 +16,6 @@ from manifest_common.model import hub
 from manifest_common.model.layout import is_legal
 from manifest_common.model.source import ModelSource
 from manifest_common.model.source_card import FRONT_MATTER, README, read_card
-from manifest_common.publishing.commands import Step as Step
-from manifest_common.publishing.commands import commands
 from manifest_common.terminal import console
 
 _Card = Mapping[str, Sequence[str]]
