@@ -12,14 +12,13 @@ import typer
 from calib_data.options import (
     DEFAULT_SAMPLES,
     BosPolicy,
-    Format,
     Options,
     Order,
     Side,
     Source,
-    TextUnit,
 )
 from ckpt_run import flags
+from ckpt_run.records.options import Format, TextUnit
 from manifest_common import UsageError
 from manifest_common.terminal import command, console
 

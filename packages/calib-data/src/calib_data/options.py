@@ -5,12 +5,11 @@ import math
 import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
+from ckpt_run.records.options import Format, ReadOptions, TextUnit
 from manifest_common import UsageError
 
-Format = Literal["text", "json", "csv", "tsv", "parquet", "arrow", "npz"]
-TextUnit = Literal["line", "paragraph", "file"]
 BosPolicy = Literal["row", "document", "none"]
 Order = Literal["read", "ascending", "descending", "shuffled"]
 Side = Literal["left", "right"]
@@ -40,6 +39,25 @@ class Source:
     def __post_init__(self) -> None:
         if self.weight is not None and not (math.isfinite(self.weight) and self.weight > 0):
             raise UsageError(f"--weights must be positive numbers, not {self.weight}")
+
+
+Data = Source | os.PathLike[str] | Iterable[Any]
+
+
+def as_sources(data: Data) -> list[Source]:
+    """Strings are records and `Path`s are files, so neither is ever taken for the other."""
+    if isinstance(data, str | bytes):
+        raise UsageError(
+            "a bare string is ambiguous; pass [text] for one record, "
+            "Path(name) for a file or Source('hf:NAME') for a Hub data set"
+        )
+    items = data if isinstance(data, list | tuple) else [data]
+    named = [item for item in items if isinstance(item, Source | os.PathLike)]
+    if not named:
+        return [Source(cast(Iterable[Any], data))]
+    if len(named) < len(items):
+        raise UsageError("the list mixes sources with records; wrap the records as Source([...])")
+    return [item if isinstance(item, Source) else Source(item) for item in named]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +197,11 @@ class Options:
         for column in self.ignore_column:
             if f"ignore_column {column.casefold()}" not in applied:
                 raise UsageError(f"--ignore-column: no source has a column {column!r}")
+
+    @property
+    def reading(self) -> ReadOptions:
+        shared = {f.name for f in fields(ReadOptions)} & {f.name for f in fields(self)}
+        return ReadOptions(**{name: getattr(self, name) for name in shared})
 
     @property
     def wanted_rows(self) -> int | None:

@@ -4,13 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ckpt_run.records.errors import BadRow
 from manifest_common import ToolError
 from manifest_common.terminal import console
-
-
-class BadRow(Exception):
-    """One row cannot be used. Whoever knows its file and line reports it."""
-
 
 _CHANGES = {
     "text_fallback": "taken as plain text, because the tokenizer has no chat template",

@@ -11,7 +11,7 @@ import pytest
 from calib_fixtures import ids, jsonl, texts, write
 
 from calib_data import Source, prepare
-from calib_data.sources import npz, textfiles
+from ckpt_run.sources import npz, textfiles
 from manifest_common import ToolError, UsageError
 
 TEXTS = ["Where is my card?", 'A café, "£5" … why', "Top up; now", "It failed again", "Help me"]

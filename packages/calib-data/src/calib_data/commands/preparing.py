@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-from calib_data.options import Options, Source
-from calib_data.records.chats import Chat, Message
+from calib_data.options import Data, Options, Source, as_sources
 from calib_data.rows import shaping
 from calib_data.rows.calibration_set import CalibrationSet
 from calib_data.rows.shaping import Shaped
@@ -15,11 +14,12 @@ from calib_data.selection.packing import Packer
 from calib_data.selection.sampling import Draw, Sampler
 from calib_data.selection.scanning import Entry, read_entries
 from calib_data.selection.screening import ChatScreen, TokenScreen
-from calib_data.sources.resolving import Data, as_sources, open_source
 from calib_data.tally import Tally, counted
 from calib_data.tokens.chat_template import ChatRenderer
 from calib_data.tokens.encoding import Encoder
 from ckpt_run.model.text_settings import default_length, tokenizer_source
+from ckpt_run.records.chats import Chat, Message
+from ckpt_run.sources.resolving import open_source
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.plain_text import plain_text_settings
 from ckpt_run.tokenizer.settings import set_lowercase
@@ -66,7 +66,7 @@ def conversations(data: Data, batch_size: int = 1, **options: Any) -> Iterator[l
     asked = Options(**options)
     settings = dataclasses.replace(asked, as_chat=True)
     given, tally = as_sources(data), Tally(settings.skip_invalid)
-    sources = [open_source(source, settings) for source in given]
+    sources = [open_source(source.data, settings.reading) for source in given]
     any_id, wanted = 2**31, settings.wanted_rows
     exclusions = Exclusions(settings, can_chat=True, vocab_size=any_id)
     screen = ChatScreen(exclusions, tally)
@@ -98,7 +98,7 @@ class Job:
         inputs.one_stdin(model, *(source.data for source in given), *options.exclude)
         self.options, self._tally = options, Tally(options.skip_invalid)
         self._weights = _weights(given, options)
-        self.sources = [open_source(source, options) for source in given]
+        self.sources = [open_source(source.data, options.reading) for source in given]
         self.tokenizer = ModelTokenizer(tokenizer_source(locate_model(model, revision)))
         self._text_settings = plain_text_settings(self.tokenizer)
         if self._text_settings.lower_case:

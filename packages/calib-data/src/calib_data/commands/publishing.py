@@ -5,10 +5,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from calib_data.commands.preparing import Job
-from calib_data.options import Options
+from calib_data.options import Data, Options
 from calib_data.rows import writers
 from calib_data.rows.calibration_set import CalibrationSet
-from calib_data.sources.resolving import Data
 from manifest_common import Manifest, Output, UsageError
 from manifest_common.artifacts.rows import KIND
 from manifest_common.disk.files import StrPath

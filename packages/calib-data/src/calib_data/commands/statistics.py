@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from calib_data.sources.npz import read_npz
+from ckpt_run.sources.npz import read_npz
 from manifest_common import Row, ToolError, UsageError, read_rows
 from manifest_common.artifacts import inputs
 from manifest_common.disk.files import StrPath

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from calib_data.options import Side
-from calib_data.records.token_ids import IdArray
+from ckpt_run.records.token_ids import IdArray
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import UsageError
 

@@ -6,14 +6,14 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
-from calib_data.options import Options, Source
-from calib_data.records import chats
-from calib_data.records.chats import Chat
-from calib_data.records.recognition import Content, Record
-from calib_data.records.token_ids import IdArray, ReadyIds
+from calib_data.options import Options
 from calib_data.selection.scanning import read_entries
-from calib_data.sources.resolving import open_source
 from calib_data.tally import Tally
+from ckpt_run.records import chats
+from ckpt_run.records.chats import Chat
+from ckpt_run.records.recognition import Content, Record
+from ckpt_run.records.token_ids import IdArray, ReadyIds
+from ckpt_run.sources.resolving import open_source
 from manifest_common import ToolError
 from manifest_common.artifacts import inputs
 from manifest_common.disk.files import StrPath
@@ -72,7 +72,7 @@ class Exclusions:
         return self._read(spec, plain, can_chat=True)
 
     def _read(self, spec: StrPath, options: Options, can_chat: bool) -> Input:
-        source, tally = open_source(Source(spec), options), Tally(options.skip_invalid)
+        source, tally = open_source(spec, options.reading), Tally(options.skip_invalid)
         for entry in read_entries(
             [source], options, tally, can_chat=can_chat, vocab_size=self._vocab_size
         ):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from calib_data.options import Options
-from calib_data.records.token_ids import IdArray
 from calib_data.selection.scanning import Entry
+from ckpt_run.records.token_ids import IdArray
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import ToolError, UsageError
 

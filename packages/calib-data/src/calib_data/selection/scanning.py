@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from calib_data.options import Options
-from calib_data.records import columns, labels, recognition
-from calib_data.records.recognition import Parser, Record
-from calib_data.sources.resolving import OpenSource, Part
-from calib_data.tally import BadRow, Tally, counted
+from calib_data.tally import Tally, counted
 from calib_data.tokens.encoding import Encoded
+from ckpt_run.records import columns, labels, recognition
+from ckpt_run.records.errors import BadRow
+from ckpt_run.records.recognition import Record
+from ckpt_run.sources.resolving import OpenSource, Part
 from manifest_common import ToolError
-
-# Rows looked at before a file's text column is chosen.
-_HEAD_ROWS = 32
 
 
 @dataclass(slots=True, eq=False)
@@ -65,12 +63,13 @@ def read_entries(
             )
         left = options.max_records
         for part in source.parts():
-            rows = itertools.islice(part.rows, left)
-            head = list(itertools.islice(rows, _HEAD_ROWS))
-            parser = Parser(
-                options, can_chat=can_chat, vocab_size=vocab_size, head=[row for _, row in head]
+            parser, rows = recognition.parser_for(
+                itertools.islice(part.rows, left),
+                options.reading,
+                can_chat=can_chat,
+                vocab_size=vocab_size,
             )
-            for line, row in itertools.chain(head, rows):
+            for line, row in rows:
                 if left is not None:
                     left -= 1
                 try:

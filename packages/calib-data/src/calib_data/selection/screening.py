@@ -4,13 +4,14 @@ import threading
 from collections.abc import Sequence
 
 from calib_data.options import Options
-from calib_data.records.chats import Chat
-from calib_data.records.recognition import Record
 from calib_data.selection.exclusion import Exclusions, ids_digest, subjects
 from calib_data.selection.packing import Packer
 from calib_data.selection.scanning import Entry, repeats_freely
-from calib_data.tally import BadRow, Tally
+from calib_data.tally import Tally
 from calib_data.tokens.encoding import Encoded, Encoder
+from ckpt_run.records.chats import Chat
+from ckpt_run.records.errors import BadRow
+from ckpt_run.records.recognition import Record
 
 # A stratum is present in a packed set once it has about a sentence there.
 _LEAST_TOKENS = 32

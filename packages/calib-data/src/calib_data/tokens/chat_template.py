@@ -4,8 +4,8 @@ import functools
 import json
 from typing import Any
 
-from calib_data.records.chats import Chat, Message, reasoning_of, text_of
-from calib_data.tally import BadRow
+from ckpt_run.records.chats import Chat, Message, reasoning_of, text_of
+from ckpt_run.records.errors import BadRow
 from ckpt_run.tokenizer.chat import (
     PROBE,
     REASONING_FIELDS,

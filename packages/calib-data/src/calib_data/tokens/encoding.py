@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from tokenizers import Tokenizer
 
-from calib_data.records.chats import Chat
-from calib_data.records.recognition import Record
-from calib_data.records.token_ids import IdArray, ReadyIds
-from calib_data.tally import BadRow
 from calib_data.tokens.chat_template import ChatRenderer
 from calib_data.tokens.windows import WINDOW_CHARS, encode_long
+from ckpt_run.records.chats import Chat
+from ckpt_run.records.errors import BadRow
+from ckpt_run.records.recognition import Record
+from ckpt_run.records.token_ids import IdArray, ReadyIds
 from ckpt_run.tokenizer import settings
 from ckpt_run.tokenizer.framing import kept_spans
 from ckpt_run.tokenizer.loading import ModelTokenizer

@@ -7,7 +7,7 @@ tokens that start past the middle of the overlap, so that every token is made wi
 import numpy as np
 from tokenizers import Tokenizer
 
-from calib_data.records.token_ids import IdArray
+from ckpt_run.records.token_ids import IdArray
 
 WINDOW_CHARS = 1 << 18
 _CONTEXT_CHARS = 1 << 12

@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from calib_data.sources.textfiles import NumberedRows, check_expansion
+from ckpt_run.records.recognition import NumberedRows
+from ckpt_run.sources.textfiles import check_expansion
 from manifest_common import ToolError
 from manifest_common.errors import require_extra
 

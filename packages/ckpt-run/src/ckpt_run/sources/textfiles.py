@@ -7,19 +7,15 @@ import json
 import lzma
 import re
 from collections.abc import Iterator
-from typing import Any
 
-from calib_data.options import TextUnit
-from calib_data.records.recognition import MAX_RECORD_CHARS, Line
+from ckpt_run.records.options import TextUnit
+from ckpt_run.records.recognition import MAX_RECORD_CHARS, Line, NumberedRows
 from manifest_common import ToolError
 
 HEAD_CHARS = 1 << 20
 # Past either size, an archive may expand only so many times. Text does so about 4 times.
 MAX_EXPANSION = 200
 _FREE_CHARS, _FREE_LINES = 64 << 20, 1_000_000
-
-# Each row comes with its line number. One that cannot be parsed comes as a BadRow.
-NumberedRows = Iterator[tuple[int, Any]]
 
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it or save it as CSV",

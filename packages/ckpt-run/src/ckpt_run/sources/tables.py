@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from calib_data.records.columns import fold
-from calib_data.records.layouts import count_words, is_column_name, is_prose
-from calib_data.records.recognition import MAX_RECORD_CHARS
-from calib_data.sources.textfiles import NumberedRows, TextFile
-from calib_data.tally import BadRow
+from ckpt_run.records.columns import fold
+from ckpt_run.records.errors import BadRow
+from ckpt_run.records.layouts import count_words, is_column_name, is_prose
+from ckpt_run.records.recognition import MAX_RECORD_CHARS, NumberedRows
+from ckpt_run.sources.textfiles import TextFile
 from manifest_common import ToolError
 
 _SEPARATORS = ",;\t|"

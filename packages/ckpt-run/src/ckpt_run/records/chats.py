@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from calib_data.tally import BadRow
+from ckpt_run.records.errors import BadRow
 from ckpt_run.tokenizer.chat import REASONING_FIELDS
 
 Message = dict[str, Any]

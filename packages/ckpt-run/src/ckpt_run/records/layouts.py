@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from calib_data.records.columns import fold, listing
-from calib_data.tally import BadRow
+from ckpt_run.records.columns import fold, listing
+from ckpt_run.records.errors import BadRow
 
 CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
 _TEXTS = (

@@ -8,7 +8,7 @@ import string
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from calib_data.tally import BadRow
+from ckpt_run.records.errors import BadRow
 from manifest_common import UsageError
 
 

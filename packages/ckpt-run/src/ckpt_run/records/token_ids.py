@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib_data.records.chats import from_cell
-from calib_data.tally import BadRow
+from ckpt_run.records.chats import from_cell
+from ckpt_run.records.errors import BadRow
 
 IdArray = NDArray[np.int32]
 

@@ -11,20 +11,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from calib_data.options import Format, Options, Source
-from calib_data.records import columns
-from calib_data.records.layouts import KNOWN_COLUMNS
-from calib_data.sources import arrow, jsonfiles, npz, tables
-from calib_data.sources.textfiles import NumberedRows, TextFile, read_lines, read_text
+from ckpt_run.records import columns
+from ckpt_run.records.layouts import KNOWN_COLUMNS
+from ckpt_run.records.options import Format, ReadOptions
+from ckpt_run.records.recognition import NumberedRows
+from ckpt_run.sources import arrow, jsonfiles, npz, tables
+from ckpt_run.sources.textfiles import TextFile, read_lines, read_text
 from manifest_common import ToolError, UsageError
 from manifest_common.artifacts import inputs
-from manifest_common.disk.files import absolute
+from manifest_common.disk.files import StrPath, absolute
 from manifest_common.disk.hashing import hash_file, list_files, tree_digest
 from manifest_common.manifest import SUFFIX, Input
-
-Data = Source | os.PathLike[str] | Iterable[Any]
 
 _HUB = re.compile(r"hf:(?://datasets/)?([^:@]+)(?:@([^:]+))?(?::([^:]*))?(?::([^:]+))?")
 _COMPRESSED = (".gz", ".bz2", ".xz")
@@ -75,26 +74,10 @@ class OpenSource(ABC):
         return Input(role)
 
 
-def as_sources(data: Data) -> list[Source]:
-    """Strings are records and `Path`s are files, so neither is ever taken for the other."""
-    if isinstance(data, str | bytes):
-        raise UsageError(
-            "a bare string is ambiguous; pass [text] for one record, "
-            "Path(name) for a file or Source('hf:NAME') for a Hub data set"
-        )
-    items = data if isinstance(data, list | tuple) else [data]
-    named = [item for item in items if isinstance(item, Source | os.PathLike)]
-    if not named:
-        return [Source(cast(Iterable[Any], data))]
-    if len(named) < len(items):
-        raise UsageError("the list mixes sources with records; wrap the records as Source([...])")
-    return [item if isinstance(item, Source) else Source(item) for item in named]
-
-
-def open_source(source: Source, options: Options) -> OpenSource:
-    if not isinstance(source.data, str | os.PathLike):
-        return _Objects(source.data)
-    spec = os.fspath(source.data)
+def open_source(data: StrPath | Iterable[Any], options: ReadOptions) -> OpenSource:
+    if not isinstance(data, str | os.PathLike):
+        return _Objects(data)
+    spec = os.fspath(data)
     path = Path(spec)
     if spec == "-":
         return _Pipe(None, options)
@@ -155,7 +138,7 @@ class _Hub(OpenSource):
 class _Pipe(OpenSource, io.RawIOBase):
     """Stdin or a named pipe. It can be read only once, so it is hashed on the way."""
 
-    def __init__(self, fifo: Path | None, options: Options) -> None:
+    def __init__(self, fifo: Path | None, options: ReadOptions) -> None:
         super().__init__()
         self.name = fifo.name if fifo else "stdin"
         self._options, self._hash, self._complete = options, hashlib.sha256(), False
@@ -195,7 +178,7 @@ class _Pipe(OpenSource, io.RawIOBase):
 class _Files(OpenSource):
     path: Path
 
-    def __init__(self, path: Path, options: Options) -> None:
+    def __init__(self, path: Path, options: ReadOptions) -> None:
         super().__init__()
         self.path, self.name, self._options = path, absolute(path).name, options
         self._files = [path]
@@ -261,7 +244,7 @@ def _format_of(path: Path) -> Format | None:
 
 
 def _read_stream(
-    stream: io.BufferedReader, name: str, options: Options, applied: set[str]
+    stream: io.BufferedReader, name: str, options: ReadOptions, applied: set[str]
 ) -> NumberedRows:
     applied |= {"format", "encoding"}
     try:
@@ -296,7 +279,7 @@ def _format_by_content(file: TextFile, named: Format | None, known: frozenset[st
     return "csv" if tables.looks_like_table(file, known) else "text"
 
 
-def _column_names(options: Options) -> frozenset[str]:
+def _column_names(options: ReadOptions) -> frozenset[str]:
     """Names that mark a row of a table as its header."""
     template = columns.Template(options.template).columns if options.template else ()
     named = (options.text_column, options.ignore_column, options.stratify, template)

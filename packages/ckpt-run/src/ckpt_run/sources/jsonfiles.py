@@ -6,11 +6,12 @@ from typing import Any
 
 import orjson
 
-from calib_data.records.chats import is_message
-from calib_data.records.columns import fold
-from calib_data.records.layouts import KNOWN_COLUMNS
-from calib_data.sources.textfiles import NumberedRows, TextFile
-from calib_data.tally import BadRow
+from ckpt_run.records.chats import is_message
+from ckpt_run.records.columns import fold
+from ckpt_run.records.errors import BadRow
+from ckpt_run.records.layouts import KNOWN_COLUMNS
+from ckpt_run.records.recognition import NumberedRows
+from ckpt_run.sources.textfiles import TextFile
 from manifest_common import ToolError
 
 _WRAPPER_KEYS = ("data", "rows", "records", "examples", "items", "train")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from calib_data.sources.textfiles import check_expansion
+from ckpt_run.sources.textfiles import check_expansion
 from manifest_common import ToolError
 
 _ARRAYS = ("input_ids", "attention_mask", "token_type_ids")

@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from calib_data.records import columns
-from calib_data.records.recognition import Record, utf8
-from calib_data.tally import BadRow
+from ckpt_run.records import columns
+from ckpt_run.records.errors import BadRow
+from ckpt_run.records.recognition import Record, utf8
 from manifest_common.artifacts.rows import TEXT_KEYS, label_from_cell
 
 

@@ -3,23 +3,27 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from calib_data.options import Options
-from calib_data.records import chats, columns, layouts
-from calib_data.records.chats import Chat
-from calib_data.records.layouts import Layout
-from calib_data.records.token_ids import ReadyIds, ready_ids
-from calib_data.tally import BadRow
+from ckpt_run.records import chats, columns, layouts
+from ckpt_run.records.chats import Chat
+from ckpt_run.records.errors import BadRow
+from ckpt_run.records.layouts import Layout
+from ckpt_run.records.options import ReadOptions
+from ckpt_run.records.token_ids import ReadyIds, ready_ids
 
 Content = str | tuple[str, str] | Chat | ReadyIds
+# Each row comes with its line number. One that cannot be parsed comes as a BadRow.
+NumberedRows = Iterator[tuple[int, Any]]
 
 MAX_RECORD_CHARS = 64 << 20
+_HEAD_ROWS = 32  # looked at before a file's text column is chosen
 # A table holds a list as text. A transcript may start with a bracket too, as in "[Amy]: Hi".
 _HOLDS_LIST = re.compile(r"""\s*\[\s*[]{"']""")
 _HOLDS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
@@ -49,7 +53,7 @@ class Parser:
     """Turns the rows of one file into records."""
 
     def __init__(
-        self, options: Options, *, can_chat: bool, vocab_size: int, head: Sequence[Any]
+        self, options: ReadOptions, *, can_chat: bool, vocab_size: int, head: Sequence[Any]
     ) -> None:
         self._options, self._can_chat, self._vocab_size = options, can_chat, vocab_size
         self._template = columns.Template(options.template) if options.template else None
@@ -254,6 +258,16 @@ class Parser:
         # A completion continues its prompt, so it brings its own leading space or none.
         joint = "" if reply == "completion" else "\n\n"
         return self._chat([*prompt, *answer], row, beside, joint if plain else None)
+
+
+def parser_for(
+    rows: NumberedRows, options: ReadOptions, *, can_chat: bool, vocab_size: int
+) -> tuple[Parser, NumberedRows]:
+    """A parser that has seen the first rows of a file, and all of its rows again."""
+    head = list(itertools.islice(rows, _HEAD_ROWS))
+    seen = [row for _, row in head]
+    parser = Parser(options, can_chat=can_chat, vocab_size=vocab_size, head=seen)
+    return parser, itertools.chain(head, rows)
 
 
 def _turns(value: Any) -> list[Any]:
