@@ -4,11 +4,12 @@ import json
 import re
 
 import pytest
+import torch
 from tokenizers import Tokenizer, models, normalizers
 from w8a8_encoders import checkpoint, edit, letter_tokenizer, sentence_transformer
 from w8a8_models import write_rows
 
-from coreml_run import open_package, read_bundle
+from coreml_run import open_package, predict, read_bundle
 from coreml_w8a8 import Policy, convert, quantize
 from coreml_w8a8.bundle import swift_tokenizer
 from manifest_common import ToolError
@@ -74,7 +75,8 @@ def test_a_bundle_has_all_that_an_app_needs_and_stays_true_when_quantized(comman
     [
         ({"task": "classify"}, "exp($0 - top)"),
         ({"task": "classify", "problem_type": "multi_label_classification"}, "exp(-$0)"),
-        ({"task": "classify", "id2label": {0: "score"}}, "let scores = logits\n"),
+        ({"task": "classify", "id2label": {0: "score"}}, "exp(-$0)"),
+        ({"task": "classify", "problem_type": "regression"}, "let scores = logits\n"),
         ({"task": "classify-tokens", "family": "distilbert"}, "func classifyTokens"),
         ({"task": "answer"}, '"end_logits"'),
     ],
@@ -85,6 +87,22 @@ def test_the_swift_fits_the_head_and_the_inputs(tmp_path, options, words):
     assert words in code
     assert re.findall(r'"(\w+)": padded', code) == list(function.inputs)
     assert re.findall(r'values\("(\w+)"\)', code) == list(function.outputs)
+
+
+@pytest.mark.parametrize(("labels", "activation"), [(1, "Sigmoid"), (1, "Tanh"), (3, "Sigmoid")])
+def test_a_cross_encoder_gives_its_own_scores(tmp_path, labels, activation):
+    saved = {"activation_fn": f"torch.nn.modules.activation.{activation}"}
+    names = dict(enumerate("abc"[:labels]))
+    folder = tmp_path / "model"
+    model = checkpoint(folder, task="classify", id2label=names, sentence_transformers=saved)
+    letter_tokenizer(folder)
+    convert(folder, bundle := tmp_path / "bundle", seq_len=8, verify=False)
+    assert read_bundle(bundle).metadata["activation"] == activation.lower()
+    with torch.no_grad():
+        expected = getattr(torch.nn, activation)()(model(torch.tensor([[2, 5, 3]])).logits[0])
+    (found,) = predict(bundle, texts="a")
+    scores = found.outputs.get("scores") or {"a": found.outputs["score"]}
+    assert [scores[name] for name in names.values()] == pytest.approx(expected.tolist(), abs=0.01)
 
 
 def test_tokenizer_json_alone_gives_the_models_tokens(tmp_path):

@@ -1,7 +1,7 @@
 """Read how a sentence-transformers model turns token vectors into one embedding.
 
 Every module and every key of its config is passed on or refused. `text_settings` reads the keys
-that act on the text.
+that act on the text, and `scores` a cross-encoder's activation.
 """
 
 from collections.abc import Callable, Mapping
@@ -117,10 +117,7 @@ _KINDS: dict[str, tuple[dict[str, Rule], dict[str, Rule]]] = {
             "modality_config": _reads("logits"),
             "module_output_name": _one_of("scores"),
         },
-        {
-            "activation_fn": lambda v: v is None or _torch_class("Identity", "Sigmoid")(v),
-            "keep_in_fp32_modules": _one_of(None, []),
-        },
+        {"activation_fn": _anything, "keep_in_fp32_modules": _one_of(None, [])},
     ),
 }
 

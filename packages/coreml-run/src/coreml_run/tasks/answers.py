@@ -34,6 +34,10 @@ _SIMILARITIES: dict[str, Callable[[Array, Array], Any]] = {
     "euclidean": lambda a, b: -np.linalg.norm(a - b),
     "manhattan": lambda a, b: -np.abs(a - b).sum(),
 }
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
+    "tanh": np.tanh,
+}
 
 
 class Answerer:
@@ -63,6 +67,9 @@ class Answerer:
         self._similarity = package.metadata.get(metadata.SIMILARITY, "cosine")
         if self._similarity not in _SIMILARITIES:
             raise PackageError(f"{package.name} has the unknown similarity {self._similarity!r}")
+        self._activation = package.metadata.get(metadata.ACTIVATION)
+        if self._activation not in (None, *_ACTIVATIONS):
+            raise PackageError(f"{package.name} has the unknown activation {self._activation!r}")
 
     def _chosen(self, names: Sequence[str]) -> list[str]:
         saved, default = saved_prompts(self._package), self.encoder.settings.prompt
@@ -114,15 +121,20 @@ class Answerer:
     def _run(self, model: Runner, framed: Framed) -> dict[str, Any]:
         return run_calls(model, self._layout.calls(framed.row), model.make_state())
 
+    def _scores(self, logits: Array) -> Array:
+        if self._activation:
+            return _ACTIVATIONS[self._activation](logits)
+        if self.purpose.multi_label:
+            return _ACTIVATIONS["sigmoid"](logits)
+        return logits if self.purpose.regression or len(logits) == 1 else _softmax(logits)
+
     def _classes(self, logits: Array) -> Answer:
+        scores = self._scores(logits)
         if len(logits) == 1 and not self.purpose.multi_label:
-            return {"score": float(logits[0])}
+            return {"score": float(scores[0])}
+        order = np.argsort(-logits, kind="stable")
         if self.purpose.regression:
-            scores, order = logits, np.arange(len(logits))
-        else:
-            multi = self.purpose.multi_label
-            scores = np.exp(-np.logaddexp(0, -logits)) if multi else _softmax(logits)
-            order = np.argsort(-logits, kind="stable")
+            order = np.arange(len(logits))
         ranked = {"scores": {self._names[i]: float(scores[i]) for i in order[: self._top_k]}}
         if self.purpose.regression:
             return ranked

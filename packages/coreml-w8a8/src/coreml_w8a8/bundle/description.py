@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ckpt_run.model.scores import read_activation
 from ckpt_run.model.text_settings import MODEL_CONFIG
 from coreml_run.mlpackage import metadata as keys
 from coreml_w8a8.encoders.conversion_plan import EncoderPlan
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
 
 def describe(plan: EncoderPlan, config: Any, tokenizer: ModelTokenizer | None) -> dict[str, Any]:
     """`config` is the model's, as transformers reads it."""
-    pad = config.pad_token_id
+    pad, activation = config.pad_token_id, None
+    if plan.task == "classify":
+        activation = read_activation(plan.checkpoint.source, config.num_labels)
     return {
         "architecture": config.model_type,
         "interface": "encoder",
@@ -44,6 +47,7 @@ def describe(plan: EncoderPlan, config: Any, tokenizer: ModelTokenizer | None) -
         "prompts": plan.prompts,
         "labels": _labels(config) if plan.task.startswith("classify") else None,
         "problem_type": config.problem_type if plan.task == "classify" else None,
+        "activation": activation,
     }
 
 
@@ -75,6 +79,7 @@ def package_metadata(
         keys.PAD_ID: described["pad_token_id"],
         keys.LABELS: encoded("labels"),
         keys.PROBLEM_TYPE: described["problem_type"],
+        keys.ACTIVATION: described["activation"],
         keys.SPECIAL_TOKENS: encoded("special_tokens"),
         keys.TRUNCATION_SIDE: "left" if described["truncation_side"] == "left" else None,
         keys.PROMPT: described["prompt"] or None,

@@ -128,6 +128,13 @@ func answer(_ question: String, in context: String) throws -> [Int32] {
 _SOFTMAX = """\
 let top = logits.max()!, odds = logits.map { exp($0 - top) }, sum = odds.reduce(0, +)
     let scores = odds.map { $0 / sum }"""
+# By what follows the logits: what a score is, and the Swift for it.
+_SCORES = {
+    None: ("raw score", "let scores = logits"),
+    "sigmoid": ("probability", "let scores = logits.map { 1 / (1 + exp(-$0)) }"),
+    "softmax": ("probability", _SOFTMAX),
+    "tanh": ("score", "let scores = logits.map { tanh($0) }"),
+}
 
 
 def usage(metadata: Mapping[str, Any], tokenizer: ModelTokenizer) -> str:
@@ -188,6 +195,8 @@ def _facts(metadata: Mapping[str, Any]) -> list[str]:
         facts.append(f"Embeddings are {unit}. Similarity: {metadata['similarity']}")
     if labels:
         facts.append(f"Labels, in order: {listed(labels)}")
+    if metadata["activation"]:
+        facts.append(f"A score is the {metadata['activation']} of its logit")
     if metadata["prompts"]:
         default = "one by default" if metadata["prompt"] else "none by default"
         facts.append(f"Prompts, to put before a text ({default}): {listed([*metadata['prompts']])}")
@@ -219,16 +228,18 @@ def _swift(
         kinds.append([kind if tokenizer.makes_type_ids else 0 for _, kind in parts])
     if "token_type_ids" in metadata["input_names"]:
         fields |= {"types": _TYPES.format(*kinds), "type_input": _TYPE_INPUT}
-    if metadata["problem_type"] == "multi_label_classification":
-        fields |= {
-            "meaning": "probability",
-            "scores": "let scores = logits.map { 1 / (1 + exp(-$0)) }",
-        }
-    elif metadata["problem_type"] == "regression" or len(metadata["labels"] or ()) == 1:
-        fields |= {"meaning": "raw score", "scores": "let scores = logits"}
-    else:
-        fields |= {"meaning": "probability", "scores": _SOFTMAX}
+    fields["meaning"], fields["scores"] = _SCORES[_activation(metadata)]
     return Template(_COMMON + _CALLS[metadata["task"]]).substitute(metadata, **fields)
+
+
+def _activation(metadata: Mapping[str, Any]) -> str | None:
+    if metadata["activation"]:
+        return str(metadata["activation"])
+    if metadata["problem_type"] == "multi_label_classification":
+        return "sigmoid"
+    if metadata["problem_type"] == "regression" or len(metadata["labels"] or ()) == 1:
+        return None
+    return "softmax"
 
 
 def _parts(frame: Frame) -> list[tuple[str, int]]:
