@@ -20,8 +20,8 @@ import coreml_export_llm
 import coreml_run
 import coreml_w8a8
 import torchao_ckpt
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from manifest_common import read_rows, verify
-from manifest_common.model.fingerprint import tokenizer_fingerprint
 
 STORED = Path(__file__).parent / "stored"
 FOLDERS = sorted(path.name for path in STORED.iterdir() if path.is_dir())

@@ -6,8 +6,8 @@ import numpy as np
 from run_packages import build, ct, ints, mb
 from tokenizers.implementations import BertWordPieceTokenizer
 
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from coreml_run.mlpackage import metadata
-from manifest_common.model.fingerprint import tokenizer_fingerprint
 
 WORDS = [
     "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "ask", "doc", ":", ",", "ada", "love", "##lace",

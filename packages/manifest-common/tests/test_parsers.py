@@ -11,10 +11,10 @@ from common_samples import entry, safetensors_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ckpt_run.model import facts
 from manifest_common import Manifest, Row, ToolError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.manifest import Input
-from manifest_common.model import facts
 from manifest_common.model.config import check_config
 from manifest_common.model.headers import header_length, parse_header
 from manifest_common.terminal import console

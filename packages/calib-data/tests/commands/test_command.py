@@ -12,8 +12,8 @@ import pytest
 from calib_fixtures import BOS, jsonl, write
 
 from calib_data import cli, stats
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from manifest_common import read_manifest, read_rows, verify
-from manifest_common.model.fingerprint import tokenizer_fingerprint
 
 NOTES = "alpha one\nbeta two\ngamma three\nδέλτω\n"
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calib_data import prepare
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from manifest_common import ToolError, UsageError
-from manifest_common.model.fingerprint import tokenizer_fingerprint
 from manifest_common.model.source import locate_model
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50, database=None)

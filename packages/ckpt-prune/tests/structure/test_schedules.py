@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ckpt_prune.cuts.remap import UnsupportedCutError, remap_config
 from ckpt_prune.structure import config_fields as fields
-from manifest_common.model import facts
+from ckpt_run.model import facts
 
 LISTS = ("layer_types", "mlp_layer_types", "no_rope_layers")
 

@@ -11,11 +11,11 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from tokenizers.implementations import BertWordPieceTokenizer
 from transformers import AutoTokenizer
 
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.tokenizer import sandbox
 from ckpt_run.tokenizer.chat import ChatTemplate, RejectedChat, load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
 from manifest_common import ToolError
-from manifest_common.model.fingerprint import tokenizer_fingerprint
 from manifest_common.model.source import ModelSource
 
 TEXT = "High Tide <x> at é 中文 [MASK]<|endoftext|>on  <y> a<x>b"

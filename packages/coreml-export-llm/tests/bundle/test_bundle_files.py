@@ -14,11 +14,11 @@ import pytest
 from export_compiler import install_xcrun
 
 import coreml_run
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from coreml_export_llm import ExportOptions, compile_bundle, export
 from coreml_export_llm.bundle import compiling
 from manifest_common import Output, read_manifest, verify
 from manifest_common.disk.hashing import hash_path
-from manifest_common.model.fingerprint import tokenizer_fingerprint
 
 QUICK = ("--context", 48, "--no-verify")
 

@@ -5,7 +5,6 @@ import pytest
 from common_samples import pipe_in, publish_file
 
 from manifest_common import Row, ToolError, read_rows
-from manifest_common.model.fingerprint import fingerprint_vocabulary, tokenizer_fingerprint
 
 TEXT = (
     '{"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "token_type_ids": [0, 0, 1]}\n'
@@ -75,26 +74,6 @@ def test_nothing_to_read(tmp_path, monkeypatch):
     for spec, message in cases.items():
         with pytest.raises(ToolError, match=message):
             read_rows(spec)
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"vocab.txt": "a\r\nb\r\n<s>\r\n"},
-        {"vocab.json": '{"b": 1, "a": 0}', "added_tokens.json": '{"<s>": 2}'},
-        {"tokenizer.json": '{"model": {"vocab": [["a", 0], ["b", -1], ["<s>", 0]]}}'},
-        {
-            "tokenizer.json": '{"model": {"vocab": {"a": 0, "b": 1}},'
-            ' "added_tokens": [{"id": 2, "content": "<s>"}]}'
-        },
-    ],
-)
-def test_the_fingerprint_follows_the_vocabulary_not_its_file(tmp_path, files):
-    assert tokenizer_fingerprint(tmp_path) is None
-    for name, text in files.items():
-        (tmp_path / name).write_bytes(text.encode())
-    assert tokenizer_fingerprint(tmp_path) == fingerprint_vocabulary({"a": 0, "b": 1, "<s>": 2})
-    assert tokenizer_fingerprint(tmp_path) != fingerprint_vocabulary({"a": 1, "b": 0, "<s>": 2})
 
 
 def test_a_label_and_its_texts_stay_with_the_row(tmp_path):

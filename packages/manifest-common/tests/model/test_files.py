@@ -10,7 +10,6 @@ from ckpt_run.model.shards import copy_files
 from manifest_common import ToolError, open_checkpoint
 from manifest_common.disk.hashing import list_files
 from manifest_common.model.layout import INDEX, is_checkpoint_folder
-from manifest_common.model.remote import open_headers
 
 
 def configure(folder, **fields):
@@ -74,7 +73,7 @@ def test_adapters_are_refused(model, tmp_path):
     add(model, "adapter_config.json")
     for spec in (model, model / "model.safetensors", alone, alone.parent, unmerged.parent):
         with pytest.raises(ToolError, match=r"adapter.*merge"):
-            open_headers(spec)
+            open_checkpoint(spec)
 
 
 def test_a_head_beside_pickled_weights_is_not_taken_for_the_model(model):
@@ -185,7 +184,7 @@ def test_another_damaged_side_file_is_named(model, name, text):
 def test_a_config_that_no_model_has(model, fields, message):
     configure(model, **fields)
     with pytest.raises(ToolError, match=message):
-        open_headers(model)
+        open_checkpoint(model)
 
 
 def test_large_real_sizes_and_other_libraries_configs_pass(model):

@@ -6,8 +6,8 @@ from ckpt_prune.commands.validation import find_problems
 from ckpt_prune.cuts.selection import valid_depths
 from ckpt_prune.structure import quantized
 from ckpt_prune.structure.anatomy import Anatomy, Size
+from ckpt_run.model.opening import open_headers
 from manifest_common.disk.files import StrPath
-from manifest_common.model.remote import open_headers
 from manifest_common.terminal import console
 
 

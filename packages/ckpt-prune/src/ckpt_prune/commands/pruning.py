@@ -12,6 +12,7 @@ from ckpt_prune.cuts.cut_plan import Plan, make_plan, require_prunable
 from ckpt_prune.cuts.selection import Search, Selection, select
 from ckpt_prune.scoring.calibration import Split, own_rows, require_author, split, usable_rows
 from ckpt_prune.structure.anatomy import Anatomy
+from ckpt_run.model.opening import open_headers
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.output import Output
 from manifest_common.artifacts.rows import Rows, read_rows
@@ -21,7 +22,6 @@ from manifest_common.errors import ToolError
 from manifest_common.manifest import Check, Input, Manifest
 from manifest_common.model.checkpoint import Checkpoint, open_checkpoint
 from manifest_common.model.layout import is_checkpoint_folder
-from manifest_common.model.remote import open_headers
 from manifest_common.terminal import console
 
 if TYPE_CHECKING:

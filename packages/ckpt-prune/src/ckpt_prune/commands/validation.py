@@ -13,10 +13,10 @@ from ckpt_prune.structure import config_fields as fields
 from ckpt_prune.structure import quantized, shapes
 from ckpt_prune.structure.anatomy import Anatomy, Part
 from ckpt_prune.structure.schedules import attends
+from ckpt_run.model.facts import size_of
+from ckpt_run.model.opening import open_headers
 from manifest_common.disk.files import StrPath
 from manifest_common.manifest import Check
-from manifest_common.model.facts import size_of
-from manifest_common.model.remote import open_headers
 
 # What torch.compile, the distributed wrappers and PEFT put into a state dict's names.
 _WRAPPER = re.compile(r"^(?:module|base_model\.model)\.|(?:^|\.)_(?:orig_mod|\w+_wrapped_module)\.")

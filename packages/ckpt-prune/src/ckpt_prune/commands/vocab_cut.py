@@ -17,6 +17,7 @@ from ckpt_run.measuring import held_out
 from ckpt_run.measuring.lineage import open_original
 from ckpt_run.measuring.total import Total
 from ckpt_run.measuring.vocabulary import cut_step, find_cut
+from ckpt_run.model.opening import open_headers
 from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE, copy_files
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Checkpoint, open_checkpoint
@@ -30,7 +31,6 @@ from manifest_common.disk.sizes import parse_size
 from manifest_common.errors import ToolError, UsageError
 from manifest_common.manifest import Input, Manifest
 from manifest_common.model.layout import is_checkpoint_folder
-from manifest_common.model.remote import open_headers
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
 

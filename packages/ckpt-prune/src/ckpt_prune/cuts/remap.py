@@ -7,8 +7,8 @@ from typing import Any
 
 from ckpt_prune.structure import config_fields as fields
 from ckpt_prune.structure.schedules import FULL, attends, is_hybrid, layer_types, spelled_out
+from ckpt_run.model.facts import DEPTH_FIELDS, Config
 from manifest_common.errors import ToolError
-from manifest_common.model.facts import DEPTH_FIELDS, Config
 
 Changes = dict[str, Any]
 _REMOVE = object()

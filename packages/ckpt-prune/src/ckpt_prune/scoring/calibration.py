@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from ckpt_prune.structure import quantized
 from ckpt_prune.structure.anatomy import Anatomy
+from ckpt_run.model import facts
+from ckpt_run.model.facts import head_task
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from manifest_common import Row, open_checkpoint
 from manifest_common.artifacts.rows import Rows
 from manifest_common.errors import ToolError, UsageError, require_extra
-from manifest_common.model import facts
-from manifest_common.model.facts import head_task
-from manifest_common.model.fingerprint import tokenizer_fingerprint
 from manifest_common.terminal import console
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from ckpt_prune.layer_lists import MAX_LAYERS
 from ckpt_prune.structure import quantized
 from ckpt_prune.structure.config_fields import MTP_COUNTS, require_well_formed
 from ckpt_prune.structure.schedules import layer_types
+from ckpt_run.model import facts
 from manifest_common.errors import ToolError
-from manifest_common.model import facts
 from manifest_common.model.checkpoint import Checkpoint
 from manifest_common.model.headers import TensorInfo
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ckpt_run.model.facts import DEPTH_FIELDS
 from manifest_common.errors import ToolError
-from manifest_common.model.facts import DEPTH_FIELDS
 
 # One value per layer, where the field is a list (or, for the pattern, a string).
 PER_LAYER = frozenset(

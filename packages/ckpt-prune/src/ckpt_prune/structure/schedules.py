@@ -7,7 +7,7 @@ Renumbering would silently change those layers, so the lists are spelled out bef
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from manifest_common.model.facts import Config, size_of
+from ckpt_run.model.facts import Config, size_of
 
 Rule = Callable[[Config, int], Any]
 

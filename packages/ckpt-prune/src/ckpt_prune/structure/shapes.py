@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ckpt_prune.structure.anatomy import Anatomy, Part
 from ckpt_prune.structure.config_fields import FIXED_LAYER, FULLY_READ
 from ckpt_prune.structure.schedules import LINEAR, spelled_out
-from manifest_common.model.facts import Config, size_of
+from ckpt_run.model.facts import Config, size_of
 
 Shape = tuple[int | None, ...]  # None where the config leaves a size to the family's default
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckpt_prune.vocabulary.tokenizer_files import NewId, Numbers, ids_seen
+from ckpt_run.model import facts
 from manifest_common.errors import ToolError
-from manifest_common.model import facts
 from manifest_common.model.checkpoint import Checkpoint
 from manifest_common.model.layout import CONFIG
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ckpt_prune.structure import quantized
 from ckpt_prune.structure.anatomy import TOWER
+from ckpt_run.model import facts
 from manifest_common.errors import ToolError
-from manifest_common.model import facts
 from manifest_common.model.checkpoint import Checkpoint
 
 _TABLE = re.compile(

@@ -32,8 +32,8 @@ from ckpt_run.format.schemes import (
     Scheme,
     Shape,
 )
+from ckpt_run.model.facts import text_config
 from manifest_common import Checkpoint, ToolError
-from manifest_common.model.facts import text_config
 
 Record = dict[str, Any]
 PLAIN: Record = {"_type": "Tensor"}

@@ -7,6 +7,8 @@ from typing import Any
 from ckpt_run.measuring.fidelity import Fidelity, compare_outputs, require_limits_apply, worst_of
 from ckpt_run.measuring.texts import built_in_rows, only_reported, rows_after_cut
 from ckpt_run.measuring.vocabulary import cut_between
+from ckpt_run.model import facts
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.model.pooling import Pooling, read_pooling
 from ckpt_run.tokenizer.loading import NoTokenizer
 from manifest_common import Checkpoint, Row, ToolError, open_checkpoint, read_rows
@@ -14,8 +16,6 @@ from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import require_extra
-from manifest_common.model import facts
-from manifest_common.model.fingerprint import tokenizer_fingerprint
 from manifest_common.terminal import console
 
 

@@ -26,12 +26,12 @@ from ckpt_run.measuring.fidelity import (
 )
 from ckpt_run.measuring.vocabulary import VocabularyCut
 from ckpt_run.metrics import Array
+from ckpt_run.model import facts
 from ckpt_run.model.pooling import Pooling, read_pooling
 from ckpt_run.running.batches import BATCH_TOKENS, group_rows, model_inputs, require_token_input
 from ckpt_run.running.heads import Pooler, token_logits
 from ckpt_run.running.loading import StreamedModel
 from manifest_common import Checkpoint, Row, ToolError
-from manifest_common.model import facts
 from manifest_common.terminal import console
 
 _BATCH_VALUES = 2**20  # a wide model takes fewer tokens at once, for the same memory

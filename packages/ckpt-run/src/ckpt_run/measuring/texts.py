@@ -6,10 +6,10 @@ from importlib.resources import files
 from itertools import chain, zip_longest
 
 from ckpt_run.measuring.vocabulary import VocabularyCut
+from ckpt_run.model import facts
 from ckpt_run.tokenizer.chat import RejectedChat, load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Checkpoint, Row, ToolError
-from manifest_common.model import facts
 from manifest_common.terminal import console
 
 HELD_OUT = "held-out"

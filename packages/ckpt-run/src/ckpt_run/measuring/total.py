@@ -8,14 +8,14 @@ from ckpt_run.measuring import lineage
 from ckpt_run.measuring.fidelity import Candidate, Fidelity, Task, rows_digest, worst_of
 from ckpt_run.measuring.texts import HELD_OUT, built_in_rows, only_reported, rows_after_cut
 from ckpt_run.measuring.vocabulary import VocabularyCut, cut_step, find_cut
+from ckpt_run.model import facts
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.model.pooling import Pooling
 from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
 from manifest_common import Check, Checkpoint, Row, ToolError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.errors import require_extra
 from manifest_common.manifest import Input
-from manifest_common.model import facts
-from manifest_common.model.fingerprint import tokenizer_fingerprint
 
 if TYPE_CHECKING:
     from ckpt_run.measuring.reference import Reference

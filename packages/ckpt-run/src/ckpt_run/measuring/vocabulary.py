@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpt_run.measuring.held_out import KEY, HeldOut, read_pairs
+from ckpt_run.model import facts
 from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
 from ckpt_run.tokenizer.spelling import Speller, ids_of
 from manifest_common import Checkpoint, Row, ToolError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.manifest import Input, find_manifest, read_manifest
-from manifest_common.model import facts
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
 

@@ -3,6 +3,7 @@
 from ckpt_run.format.metadata import COMPUTE_DTYPES
 from ckpt_run.merging.adapter import open_adapter, open_base
 from ckpt_run.merging.side_files import copy_side_files, require_rows_for_tokens
+from ckpt_run.model import facts
 from ckpt_run.model.shards import (
     DEFAULT_MAX_SHARD_SIZE,
     require_folder_name,
@@ -14,7 +15,6 @@ from manifest_common.disk.background import in_background
 from manifest_common.disk.files import StrPath, write_json
 from manifest_common.disk.sizes import parse_size
 from manifest_common.errors import require_extra
-from manifest_common.model import facts
 from manifest_common.model.layout import CONFIG, is_checkpoint_folder
 
 

@@ -11,10 +11,10 @@ from ckpt_run.format.records import some
 from ckpt_run.merging.adapter import SETTINGS, Adapter
 from ckpt_run.merging.arithmetic import Merged, Update, are_equal
 from ckpt_run.merging.classes import with_trained_class
+from ckpt_run.model import facts
 from ckpt_run.model.shards import with_setting
 from ckpt_run.running.skeleton import Skeleton
 from manifest_common import Checkpoint, ToolError
-from manifest_common.model import facts
 from manifest_common.model.headers import TensorInfo
 from manifest_common.model.layout import CONFIG
 from manifest_common.terminal import console

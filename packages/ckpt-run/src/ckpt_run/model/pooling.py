@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ckpt_run.model import facts
 from ckpt_run.model.text_settings import (
     MESSAGE_FORMATS,
     MODEL_CONFIG,
@@ -18,7 +19,6 @@ from ckpt_run.model.text_settings import (
 )
 from manifest_common.disk.files import member
 from manifest_common.errors import ToolError
-from manifest_common.model import facts
 from manifest_common.model.headers import read_header
 from manifest_common.model.layout import CONFIG, MODULES, WEIGHTS
 from manifest_common.model.source import ModelSource

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ckpt_run.model import facts
 from manifest_common.errors import ToolError
-from manifest_common.model import facts
 from manifest_common.model.source import ModelSource
 
 DEFAULT_LENGTH = 512

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckpt_run.model import facts
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from manifest_common import Checkpoint, Row, ToolError
 from manifest_common.artifacts.rows import Rows
-from manifest_common.model import facts
-from manifest_common.model.fingerprint import tokenizer_fingerprint
 
 Inputs = dict[str, Tensor]
 

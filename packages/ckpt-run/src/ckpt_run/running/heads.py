@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
+from ckpt_run.model.facts import Config
 from ckpt_run.model.pooling import Pooling
 from ckpt_run.running.loading import StreamedModel
 from ckpt_run.running.modules import forward_replaced
-from manifest_common.model.facts import Config
 
 Tensors = Mapping[str, Tensor]
 

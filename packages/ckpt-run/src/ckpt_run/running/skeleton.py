@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ckpt_run.format.records import some
 from ckpt_run.format.schemes import Shape
+from ckpt_run.model import facts
 from ckpt_run.running.modules import parameter_names
 from ckpt_run.running.quiet import quiet_libraries
 from manifest_common import Checkpoint, ToolError
-from manifest_common.model import facts
 
 with quiet_libraries():
     import transformers

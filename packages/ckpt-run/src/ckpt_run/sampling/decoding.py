@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from ckpt_run.model import facts
 from ckpt_run.running.loading import StreamedModel
 from ckpt_run.sampling.scripts import Script, make_scripts
 from ckpt_run.sampling.spooled_cache import new_cache
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Checkpoint, ToolError
-from manifest_common.model import facts
 from manifest_common.terminal import console
 
 _TOP = 200

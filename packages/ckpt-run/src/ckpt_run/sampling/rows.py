@@ -5,12 +5,12 @@ import io
 import json
 from collections.abc import Iterator
 
+from ckpt_run.model import facts
 from manifest_common import Checkpoint, Manifest, Output, UsageError, open_checkpoint
 from manifest_common.artifacts.rows import KIND, OWN_ROWS, Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import require_extra
 from manifest_common.manifest import Input
-from manifest_common.model import facts
 
 SAMPLES, SEQ_LEN = 72, 160
 MAX_SAMPLES, MAX_SEQ_LEN = 4096, 4096

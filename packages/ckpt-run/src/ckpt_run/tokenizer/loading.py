@@ -16,14 +16,14 @@ from tokenizers import Tokenizer, processors
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 
+from ckpt_run.model import facts
+from ckpt_run.model.fingerprint import fingerprint_vocabulary, tokenizer_fingerprint
 from ckpt_run.tokenizer import framing, settings
 from ckpt_run.tokenizer.chat import load_template
 from manifest_common import ToolError
 from manifest_common.disk.files import absolute, member, refuse_lfs_pointer
 from manifest_common.disk.hashing import hash_file, tree_digest
 from manifest_common.manifest import Input
-from manifest_common.model import facts
-from manifest_common.model.fingerprint import fingerprint_vocabulary, tokenizer_fingerprint
 from manifest_common.model.layout import TOKENIZER_FILES
 from manifest_common.model.source import ModelSource
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckpt_run.model.facts import text_config
 from coreml_export_llm.source import families
 from coreml_export_llm.source.family import (
     COMMON_FIELDS,
@@ -25,7 +26,6 @@ from coreml_export_llm.source.family import (
 )
 from coreml_export_llm.source.rope import Rope, read_rope
 from manifest_common import ToolError
-from manifest_common.model.facts import text_config
 
 MAX_HEAD_DIM = 4096
 

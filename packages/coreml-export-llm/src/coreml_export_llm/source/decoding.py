@@ -6,8 +6,8 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ckpt_run.model.facts import text_config
 from manifest_common import ToolError
-from manifest_common.model.facts import text_config
 from manifest_common.model.layout import CONFIG
 from manifest_common.model.source import ModelSource
 

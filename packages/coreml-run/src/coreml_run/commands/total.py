@@ -12,6 +12,8 @@ from ckpt_run.limits import Limit, TotalLimits
 from ckpt_run.measuring.fidelity import Candidate, Task, require_limits_apply
 from ckpt_run.measuring.total import Total
 from ckpt_run.measuring.vocabulary import VocabularyCut, cut_between
+from ckpt_run.model import facts
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.texts import TextEncoder
 from coreml_run.engine.backends import check_backend, load
@@ -29,8 +31,6 @@ from manifest_common import Check, Checkpoint, UsageError, open_checkpoint, read
 from manifest_common.artifacts.rows import Row, Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import InputError, require_extra
-from manifest_common.model import facts
-from manifest_common.model.fingerprint import tokenizer_fingerprint
 
 if TYPE_CHECKING:
     from ckpt_run.measuring.reference import Reference

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ckpt_run.limits import Limit, TotalLimits
+from ckpt_run.model import facts
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
 from coreml_run.publishing.card import Step
 from coreml_run.publishing.names import bundle_name, model_id
@@ -25,8 +27,6 @@ from manifest_common import Check, Manifest, Output, ToolError, UsageError, read
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import require_extra
-from manifest_common.model import facts
-from manifest_common.model.fingerprint import tokenizer_fingerprint
 from manifest_common.model.source import locate_model
 
 if TYPE_CHECKING:

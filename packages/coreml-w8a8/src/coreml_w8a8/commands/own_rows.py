@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ckpt_run.model import facts
 from manifest_common import ToolError, UsageError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.errors import require_extra
 from manifest_common.manifest import Input
-from manifest_common.model import facts
 
 if TYPE_CHECKING:
     from coreml_w8a8.planning.source import Source

@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ckpt_run.model import facts
+from ckpt_run.model.facts import Config
 from coreml_w8a8.encoders.families import ACTIVATIONS, Family
 from manifest_common import ToolError
-from manifest_common.model import facts
-from manifest_common.model.facts import Config
 
 _OFF: tuple[Any, ...] = (None, False, 0, {}, [])
 _NAMED = tuple(ACTIVATIONS)

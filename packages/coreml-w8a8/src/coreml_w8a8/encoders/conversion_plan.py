@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from ckpt_run.model import facts
 from ckpt_run.model.pooling import Pooling, read_pooling
 from ckpt_run.model.text_settings import (
     TextSettings,
@@ -19,7 +20,6 @@ from coreml_w8a8.encoders.config_rules import require_supported
 from coreml_w8a8.encoders.families import DECODERS, FAMILIES, Family
 from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint
 from manifest_common.errors import require_extra
-from manifest_common.model import facts
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
 

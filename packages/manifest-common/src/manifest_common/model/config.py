@@ -1,15 +1,16 @@
 """Refusing a `config.json` that has wrong types, or sizes that no model has."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from manifest_common.disk.json_types import wrong_type
 from manifest_common.errors import ToolError
-from manifest_common.model.facts import DEPTH_FIELDS, TEXT_CONFIGS, text_config
 from manifest_common.model.layout import CONFIG
 
 WEIGHTS_FIELD = "transformers_weights"
+TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "decoder")
+DEPTH_FIELDS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 # transformers builds an object for each layer, expert and label, and a table for the positions,
 # before it looks at any weight. The first pattern that matches a field applies.
@@ -40,6 +41,11 @@ _OTHER_TYPES: dict[str, dict[str, type]] = {
     "lxmert": {"num_hidden_layers": dict},
     "musicflamingo": {"max_position_embeddings": float},
 }
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The language model's part of a multimodal config, or the config itself."""
+    return next((config[n] for n in TEXT_CONFIGS if isinstance(config.get(n), dict)), config)
 
 
 def check_config(config: dict[str, Any], model: str) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 from ckpt_run.format.metadata import QuantizationInfo, has_info
 from ckpt_run.format.records import contents_of
 from ckpt_run.format.schemes import Shape
+from ckpt_run.model.opening import open_headers
 from manifest_common.disk.files import StrPath
-from manifest_common.model.remote import open_headers
 from torchao_ckpt.selection.layers import natural_order
 
 

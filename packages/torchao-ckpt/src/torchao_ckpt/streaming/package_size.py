@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ckpt_run.model import facts
 from ckpt_run.running.skeleton import Skeleton
 from ckpt_run.weights import read_floats
 from manifest_common import Checkpoint
-from manifest_common.model import facts
 from manifest_common.model.headers import TensorSpec
 from torchao_ckpt.streaming.file_plan import Plan
 

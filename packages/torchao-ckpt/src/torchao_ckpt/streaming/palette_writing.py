@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from ckpt_run.model import facts
 from ckpt_run.sampling.rows import SAMPLES, SEQ_LEN, sample_rows
 from manifest_common import Checkpoint, Output
 from manifest_common.artifacts.rows import Rows
-from manifest_common.model import facts
 from torchao_ckpt.palettes.solving import Solver
 from torchao_ckpt.selection.recipe import Recipe
 from torchao_ckpt.streaming.budget import Budget

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from manifest_common.model.config import DEPTH_FIELDS as DEPTH_FIELDS
+from manifest_common.model.config import TEXT_CONFIGS as TEXT_CONFIGS
+from manifest_common.model.config import text_config as text_config
+
 Config = Mapping[str, Any]
 HeadTask = Literal["answer", "classify", "classify-tokens"]
 
-TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "decoder")
-DEPTH_FIELDS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _POSITION_FIELDS = (
     "max_position_embeddings", "n_positions", "max_seq_len", "max_seq_length", "seq_length",
     "max_sequence_length", "n_ctx", "max_target_positions", "context_length", "model_max_length",
@@ -28,11 +30,6 @@ _UNKNOWN = 10**9  # transformers writes 1e30 for a length that it does not know
 def size_of(config: Config, *names: str) -> int | None:
     """The first of these fields that holds an integer."""
     return next((config[name] for name in names if type(config.get(name)) is int), None)
-
-
-def text_config(config: Config) -> Config:
-    """The language model's part of a multimodal config, or the config itself."""
-    return next((config[n] for n in TEXT_CONFIGS if isinstance(config.get(n), dict)), config)
 
 
 def head_task(class_name: str) -> HeadTask | None:

@@ -1,6 +1,6 @@
 import pytest
 
-from manifest_common.model import facts
+from ckpt_run.model import facts
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ import pytest
 from common_samples import write_weights
 from huggingface_hub import constants
 
+from ckpt_run.model.opening import open_headers
 from manifest_common import ToolError, open_checkpoint
 from manifest_common.disk.hashing import list_files
 from manifest_common.model.layout import INDEX
-from manifest_common.model.remote import open_headers
 
 REPO, COMMIT = "org/model", "ab" * 20
 
