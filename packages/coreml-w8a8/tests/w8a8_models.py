@@ -3,6 +3,8 @@
 import json
 
 import numpy as np
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from coreml_run import Model, import_coremltools, open_package
 from coreml_run.mlpackage.saving import save_model, save_program
@@ -159,7 +161,7 @@ def decoder(path, layers=2):
 def bundle(folder):
     decoder(folder / "tiny.mlpackage")
     (folder / "tokenizer").mkdir()
-    (folder / "tokenizer" / "vocab.json").write_text('{"é": 0}', encoding="utf-8")
+    Tokenizer(WordLevel({"é": 0}, "é")).save(str(folder / "tokenizer/tokenizer.json"))
     (folder / "tiny.mlmodelc").mkdir()
     (folder / "tiny.mlmodelc" / "coremldata.bin").write_bytes(b"float16")
     (folder / "README.md").write_text("# tiny\n- Weights: fp16\n- Context: 32\n")

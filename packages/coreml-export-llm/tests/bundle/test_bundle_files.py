@@ -58,9 +58,9 @@ def test_metadata_comes_from_the_model(run, editable):
     assert coreml_run.open_package("b").metadata["co.huggingface.exporters.name"] == "org/a b"
 
 
-def test_tokenizer_files_are_unchanged(llama, llama_bundle):
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        assert (llama_bundle / "tokenizer" / name).read_bytes() == (llama / name).read_bytes()
+def test_the_vocabulary_is_unchanged(llama, llama_bundle):
+    bundled = llama_bundle / "tokenizer/tokenizer.json"
+    assert bundled.read_bytes() == (llama / "tokenizer.json").read_bytes()
     recorded = coreml_run.open_package(llama_bundle).metadata["corefit.tokenizer_fingerprint"]
     assert recorded == tokenizer_fingerprint(llama)
     decoder = json.loads((llama_bundle / "tokenizer/token_decoder.json").read_bytes())
@@ -179,7 +179,7 @@ def test_an_existing_output_is_safe(run, editable, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("coreml_export_llm.bundle.contents.write_tokenizer", full)
+        patch.setattr("coreml_export_llm.commands.exporting.write_bundle", full)
         run("export", editable, "-o", "b", *QUICK, "--force").refused("disk is full")
     verify("b")
     for mine in (Path("b/notes.txt"), Path("b/tokenizer/notes.txt")):

@@ -225,3 +225,17 @@ def test_bad_requests(run, roomy, bundle, llama, monkeypatch):
     for data in (b"caf\xe9\n", "Hi\n".encode("utf-16")):
         pipe(monkeypatch, data)
         run("chat", roomy).refused("UTF-8", code=2)
+
+
+@pytest.mark.parametrize("filler", [b"a", b" ", b"\0"])
+def test_an_endless_line_is_refused_unread(run, llama_bundle, monkeypatch, filler):
+    pipe(monkeypatch, filler * 2**22)
+    run("chat", llama_bundle).refused("context is full", "over 49,152 characters")
+    assert sys.stdin.buffer.tell() < 2**17
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json"])
+def test_a_vast_file_in_a_bundle_is_refused_unread(run, bundle, name):
+    with (bundle / "tokenizer" / name).open("wb") as file:
+        file.truncate(2**36)  # sparse, and more than memory holds
+    run("generate", bundle, "Hi").refused(name, "limit")

@@ -8,13 +8,14 @@ import pytest
 from common_samples import write_weights
 from huggingface_hub import ModelCard
 
+from ckpt_run.model.bundles import is_licence
 from ckpt_run.model.shards import copy_files
 from coreml_run.publishing.card import Step, renew_card, write_card
 from coreml_run.publishing.commands import commands
 from manifest_common import Check, Output, open_checkpoint
 from manifest_common.artifacts.inputs import describe
 from manifest_common.manifest import Input
-from manifest_common.model.layout import is_checkpoint_folder, is_legal
+from manifest_common.model.layout import is_checkpoint_folder
 
 EXPORT = "coreml-export-llm"
 
@@ -177,9 +178,26 @@ def test_flags_come_from_options_roles_and_checks():
     ]
 
 
-def test_which_files_are_legal():
-    assert all(map(is_legal, ("LICENSE-MIT", "licence.md", "MODEL_LICENSE", "LICENSE.adapter")))
-    assert not any(map(is_legal, ("license_head.safetensors", "notice.py", "a/LICENSE")))
-    usual = ("ThirdPartyNotices.txt", "license-mit", "Community License for Model 2.pdf", "COPYING")
-    assert all(map(is_legal, (*usual, "Qwen LICENSE AGREEMENT", "use_policy.txt.adapter")))
-    assert not any(map(is_legal, ("license_key.txt", "train_notices.txt", "license-plates")))
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("LICENSE", "LICENSE.txt", "licence.md", "LICENSE-MIT", "LICENSE-APACHE-2.0.txt"),
+        *("LICENSE.CC-BY-NC-4.0", "MODEL_LICENSE", "LICENSE.adapter", "use_policy.txt.adapter"),
+        *("NOTICE", "COPYING", "USE_POLICY.md", "ThirdPartyNotices.txt", "GEMMA_TERMS_OF_USE.md"),
+        *("Community License for Model 2.pdf", "Qwen LICENSE AGREEMENT", "LICENSE-Llama3.1"),
+    ],
+)
+def test_a_licence_is_published(name):
+    assert is_licence(name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("LICENSE_KEY.txt", "LICENSE.key", "LICENSE.json", "LICENSE-4711.txt", "LICENSE.txt.bak"),
+        *("NOTICES_train.csv", "NOTICE_TO_STAFF.md", "ACME_LICENSE_SERVER", "eviction notice.pdf"),
+        *("license_head.safetensors", "notice.py", "a/LICENSE", "license-plates", "model.txt"),
+    ],
+)
+def test_a_look_alike_is_not(name):
+    assert not is_licence(name)

@@ -149,3 +149,32 @@ def test_an_embedding_stays_normalized_unless_it_is_really_cut(tmp_path, kept, w
     convert(folder, tmp_path / "half", seq_len=8, verify=False)
     metadata = read_bundle(tmp_path / "half").metadata
     assert (metadata["embedding_width"], metadata["normalized"]) == (width, unit)
+
+
+def test_nothing_private_gets_into_a_bundle_or_stays_in_one_that_is_quantized(command, tmp_path):
+    secret = "hf_madeUpMadeUp"
+
+    def holders(bundle):
+        files = (path for path in bundle.rglob("*") if path.is_file())
+        return [path.name for path in files if secret.encode() in path.read_bytes()]
+
+    def plant(tokenizer, root):
+        edit(tokenizer / "tokenizer_config.json", use_auth_token=secret)
+        edit(tokenizer / "config.json", resume_from_checkpoint=secret)
+        for path in (root / "LICENSE_KEY.txt", root / ".env", tokenizer / "notes.txt"):
+            path.write_text(secret)
+
+    folder, half, small = model_in(tmp_path / "model"), tmp_path / "half", tmp_path / "small"
+    plant(folder, folder)
+    (folder / "NOTICE").write_text("Terms")
+    convert(folder, half, seq_len=8, verify=False)
+    assert holders(half) == []
+
+    plant(half / "tokenizer", half)  # as release 0.2 wrote it, or a user added to it
+    card = (half / "README.md").read_text().replace("See NOTICE.", "See LICENSE_KEY.txt, NOTICE.")
+    (half / "README.md").write_text(f'{card}added.append(["id": 9, "content": "{secret}"])\n')
+    done = command("quantize", half, "--recipe", "weights-only", "--no-verify", "-o", small)
+    assert done.code == 0 and ".env, LICENSE_KEY.txt, tokenizer/notes.txt" in done.err
+    assert holders(small) == [] and ". See NOTICE.\n" in (small / "README.md").read_text()
+    for name in ("NOTICE", "tokenizer/tokenizer.json"):
+        assert (small / name).read_bytes() == (half / name).read_bytes()

@@ -90,8 +90,8 @@ def test_a_bundle_comes_out_as_a_truthful_bundle(command, bundle, rows, tmp_path
         "metadata.json",
         "README.md",
     }
-    assert (out / "tokenizer/vocab.json").read_bytes() == (
-        bundle / "tokenizer/vocab.json"
+    assert (out / "tokenizer/tokenizer.json").read_bytes() == (
+        bundle / "tokenizer/tokenizer.json"
     ).read_bytes()
     described = json.loads((out / "metadata.json").read_text())
     assert (described["weights"], described["activations"], described["bundle_name"]) == (

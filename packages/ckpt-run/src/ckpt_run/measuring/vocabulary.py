@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ckpt_run.measuring.held_out import KEY, HeldOut, read_pairs
 from ckpt_run.model import facts
+from ckpt_run.model.bundles import METADATA, TOKENIZER_DIR
 from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
 from ckpt_run.tokenizer.spelling import Speller, ids_of
 from manifest_common import Checkpoint, Row, ToolError
@@ -163,9 +164,9 @@ def _tokenizer_folders(source: Input, step: Input | None) -> Iterator[Path]:
     """A bare package has no tokenizer, so those of the steps back to the cut count too."""
     for item in _chain(source):
         if item.path and item.path.suffix == ".mlpackage":
-            in_bundle = item.path.with_name("metadata.json").is_file()
-            yield from [item.path.with_name("tokenizer")] * in_bundle
+            if item.path.with_name(METADATA).is_file():
+                yield item.path.with_name(TOKENIZER_DIR)
         elif item.path:
-            yield from (item.path, item.path / "tokenizer")
+            yield from (item.path, item.path / TOKENIZER_DIR)
         if step is None or item is step:
             return

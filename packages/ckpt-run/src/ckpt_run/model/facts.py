@@ -10,7 +10,7 @@ from manifest_common.model.config import text_config as text_config
 Config = Mapping[str, Any]
 HeadTask = Literal["answer", "classify", "classify-tokens"]
 
-_POSITION_FIELDS = (
+POSITION_FIELDS = (
     "max_position_embeddings", "n_positions", "max_seq_len", "max_seq_length", "seq_length",
     "max_sequence_length", "n_ctx", "max_target_positions", "context_length", "model_max_length",
 )  # fmt: skip
@@ -48,7 +48,7 @@ def vocabulary(config: Config) -> int | None:
 def positions(config: Config) -> int | None:
     """The most tokens that a row may have. A tokenizer's config can be asked too."""
     for part in (text_config(config), config):
-        for name in _POSITION_FIELDS:
+        for name in POSITION_FIELDS:
             if (limit := size_of(part, name)) and 0 < limit < _UNKNOWN:
                 if part.get("model_type") not in _AFTER_PADDING:
                     return limit

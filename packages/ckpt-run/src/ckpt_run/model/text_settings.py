@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ckpt_run.model import facts
+from ckpt_run.model.bundles import METADATA, TOKENIZER_DIR
 from manifest_common.errors import ToolError
 from manifest_common.model.source import ModelSource
 
@@ -20,7 +21,6 @@ _TOKENIZER_ARGUMENTS = ("tokenizer_args", "processor_kwargs")
 _OTHER_TOKENS = ("processing_kwargs", "tokenizer_name_or_path")
 TEXT_KEYS = ("max_seq_length", "do_lower_case", *_TOKENIZER_ARGUMENTS, *_OTHER_TOKENS)
 MESSAGE_FORMATS = ("flat", "structured")  # a message's content is text, or a list of parts
-_BUNDLED, _METADATA = "tokenizer", "metadata.json"
 _NO_LIMIT = 10**9  # transformers writes 1e30
 
 
@@ -68,26 +68,26 @@ def read_text_settings(source: ModelSource) -> TextSettings:
 
 def tokenizer_source(source: ModelSource) -> ModelSource:
     """The source itself, or a bundle's `tokenizer/`."""
-    inner = source.folder / _BUNDLED
+    inner = source.folder / TOKENIZER_DIR
     in_bundle = not source.file and inner.is_dir() and _is_bundle(source.folder)
     return ModelSource(inner) if in_bundle else source
 
 
 def _is_bundle(folder: Path) -> bool:
-    return (folder / _METADATA).is_file() and any(folder.glob("*.mlpackage"))
+    return (folder / METADATA).is_file() and any(folder.glob("*.mlpackage"))
 
 
 def _of_bundle(source: ModelSource) -> TextSettings | None:
     folder = source.folder.resolve()
-    if folder.name != _BUNDLED or not _is_bundle(folder.parent):
+    if folder.name != TOKENIZER_DIR or not _is_bundle(folder.parent):
         return None
     bundle = ModelSource(folder.parent)
-    if (metadata := bundle.read_json(_METADATA) or {}).get("interface") != "encoder":
+    if (metadata := bundle.read_json(METADATA) or {}).get("interface") != "encoder":
         return None
     kinds = {"sequence_length": int, "lower_case": bool, "prompt": str}
     for key, kind in kinds.items():
         if type(metadata.get(key)) is not kind:
-            raise ToolError(f"{bundle.name}: {key} in {_METADATA} is damaged; convert it again")
+            raise ToolError(f"{bundle.name}: {key} in {METADATA} is damaged; convert it again")
     return TextSettings(*(metadata[key] for key in kinds))
 
 

@@ -1,32 +1,40 @@
 """The tokenizer's files as a bundle holds them, and the room that a bundle needs for such files."""
 
 import json
-import re
-from typing import Any
 
 from tokenizers import AddedToken
 
+from ckpt_run.model.bundles import licence_files
 from ckpt_run.model.side_checks import require_intact
+from ckpt_run.tokenizer import client_keys
 from ckpt_run.tokenizer.loading import ModelTokenizer
-from manifest_common.model.config import WEIGHTS_FIELD
-from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, is_legal
+from ckpt_run.tokenizer.settings import TEMPLATE_FILES, foreign_tokens
+from manifest_common import ToolError
+from manifest_common.model.layout import CONFIG
 
+TOKEN_DECODER = "token_decoder.json"
 _PROCESSOR_TEMPLATE = "chat_template.json"
-_ABSOLUTE = re.compile(r"[/\\~]|[A-Za-z]:[/\\]")
-# The model card, metadata.json, and what a package holds beside its graph and weights.
+# With `tokenizer.json` there, no client reads the vocabulary's older files. A SentencePiece model
+# also records the paths of its training text.
+_FROM_THE_SOURCE = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    *TEMPLATE_FILES,
+    CONFIG,
+)
+BUNDLED_FILES = (*_FROM_THE_SOURCE, TOKEN_DECODER)
+# The model card, the metadata, and what a package holds beside its graph and weights.
 _DESCRIPTION_BYTES = 16_000
 _TOKEN_LINE_BYTES = 120  # of the card's Swift, for a token that it must spell out
 
 
 def tokenizer_files(tokenizer: ModelTokenizer) -> dict[str, bytes]:
-    """By name. They are the source's, in UTF-8 and without the paths of the saving machine."""
-    source, files = tokenizer.source, {}
-    for name in source.side_files((*TOKENIZER_FILES, CONFIG)):
-        require_intact(source.folder / name)
-        data = (source.folder / name).read_bytes()
-        if name.endswith((".json", ".jinja")):
-            data = data.decode(json.detect_encoding(data), "replace").encode()
-        files[name] = _shareable(data) if name in (CONFIG, "tokenizer_config.json") else data
+    """By name, the source's files that a client reads: in UTF-8, with the keys that it reads."""
+    refuse_foreign_tokens(tokenizer)
+    source = tokenizer.source
+    files = {name: _for_clients(tokenizer, name) for name in source.side_files(_FROM_THE_SOURCE)}
     # A processor's template, which swift-transformers would take over the tokenizer's own.
     own, other = tokenizer.config.get("chat_template"), source.read_json(_PROCESSOR_TEMPLATE) or {}
     if own and own != other.get("chat_template"):
@@ -34,7 +42,39 @@ def tokenizer_files(tokenizer: ModelTokenizer) -> dict[str, bytes]:
     if "tokenizer.json" not in files:
         files["tokenizer.json"] = tokenizer.backend.to_str().encode()
     tokens = dict(sorted((index, token) for token, index in tokenizer.backend.get_vocab().items()))
-    return files | {"token_decoder.json": json.dumps(tokens, ensure_ascii=False).encode() + b"\n"}
+    return files | {TOKEN_DECODER: json.dumps(tokens, ensure_ascii=False).encode() + b"\n"}
+
+
+def refuse_foreign_tokens(tokenizer: ModelTokenizer) -> None:
+    """Once transformers has saved one in the vocabulary, leaving it out would change the ids."""
+    added = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values()}
+    for key, text in foreign_tokens(tokenizer.source).items():
+        if text in added and text not in tokenizer.named_tokens.values():
+            raise ToolError(
+                f"{tokenizer.source.name}: the value of {key} in tokenizer_config.json was saved "
+                "as an added token, and a bundle would publish it. If it is a secret, delete it "
+                f"from each tokenizer file; if it is a real token, delete only the key {key}"
+            )
+
+
+def _for_clients(tokenizer: ModelTokenizer, name: str) -> bytes:
+    path = tokenizer.source.folder / name
+    require_intact(path)
+    data = path.read_bytes()
+    data = data.decode(json.detect_encoding(data), "replace").encode()
+    if name.endswith(".jinja"):
+        return data
+    if name == "tokenizer.json":
+        return client_keys.tokenizer_json(data)
+    stored = tokenizer.source.read_json(name) or {}
+    if name == CONFIG:
+        kept = client_keys.model_config(stored)
+    elif name == "added_tokens.json":
+        find = tokenizer.backend.token_to_id
+        kept = {text: index for text, index in stored.items() if find(text) is not None}
+    else:
+        kept = client_keys.tokenizer_config(stored, tokenizer.named_tokens)
+    return json.dumps(kept, indent=2).encode() + b"\n"
 
 
 def unlisted_tokens(tokenizer: ModelTokenizer) -> dict[int, AddedToken]:
@@ -52,22 +92,10 @@ def bytes_beside_package(tokenizer: ModelTokenizer, files: dict[str, bytes] | No
     `files` are the tokenizer's, if the bundle has others than `tokenizer_files`.
     """
     source = tokenizer.source
-    # The decoding settings go into metadata.json, indented.
+    # The decoding settings go into the metadata, indented.
     settings = {"generation": source.read_json("generation_config.json")}
     size = _DESCRIPTION_BYTES + len(json.dumps(settings, indent=2))
     spelled = (json.dumps(token.content) for token in unlisted_tokens(tokenizer).values())
     size += sum(_TOKEN_LINE_BYTES + 2 * len(text) for text in spelled)
-    size += sum(path.stat().st_size for path in source.fetch(filter(is_legal, source.side_files())))
+    size += sum(map(len, licence_files(source).values()))
     return size + sum(map(len, (files or tokenizer_files(tokenizer)).values()))
-
-
-def _shareable(config: bytes) -> bytes:
-    def without_paths(fields: dict[str, Any]) -> dict[str, Any]:
-        places = (key for key in fields if key.endswith(("_path", "_file", "_dir")))
-        private = {key for key in places if _ABSOLUTE.match(str(fields[key]))} | {WEIGHTS_FIELD}
-        dropped.update(private & fields.keys())
-        return {key: value for key, value in fields.items() if key not in private}
-
-    dropped: set[str] = set()
-    kept = json.loads(config, object_hook=without_paths)
-    return json.dumps(kept, indent=2).encode() + b"\n" if dropped else config

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckpt_run.tokenizer import sandbox
 from ckpt_run.tokenizer.sandbox import RejectedChat as RejectedChat
+from ckpt_run.tokenizer.settings import read_template
 from manifest_common import ToolError
 from manifest_common.artifacts.inputs import resolve_path
 from manifest_common.disk.files import StrPath, member
@@ -116,9 +116,9 @@ def load_template(
 ) -> ChatTemplate | None:
     """The `default` or `tool_use` template. A file wins over the config, as in transformers."""
     if override is not None:
-        text = _read(resolve_path(override))
+        text = read_template(resolve_path(override))
     elif (path := member(tokenizer.source.folder, _FILES[name])).is_file():
-        text = _read(path)
+        text = read_template(path)
     else:
         text = _stored(tokenizer).get(name, "")
     return ChatTemplate(text, tokenizer.named_tokens) if text or override else None
@@ -137,10 +137,3 @@ def _stored(tokenizer: "ModelTokenizer") -> dict[str, str]:
             'or a list of {"name": ..., "template": ...}'
         )
     return named
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeError:
-        raise ToolError(f"the chat template {path} is not UTF-8; save it as that") from None

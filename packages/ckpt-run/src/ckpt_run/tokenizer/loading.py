@@ -21,7 +21,7 @@ from ckpt_run.model.fingerprint import fingerprint_vocabulary, tokenizer_fingerp
 from ckpt_run.tokenizer import framing, settings
 from ckpt_run.tokenizer.chat import load_template
 from manifest_common import ToolError
-from manifest_common.disk.files import absolute, member, refuse_lfs_pointer
+from manifest_common.disk.files import absolute, json_bytes, member
 from manifest_common.disk.hashing import hash_file, tree_digest
 from manifest_common.manifest import Input
 from manifest_common.model.layout import TOKENIZER_FILES
@@ -74,8 +74,7 @@ class ModelTokenizer:
         try:
             if not path.is_file():
                 return self._from_vocabulary()
-            data = path.read_bytes()
-            refuse_lfs_pointer(data, path)
+            data = json_bytes(path)
             loaded: Tokenizer = Tokenizer.from_str(data.decode(json.detect_encoding(data)))
             return loaded
         except (ToolError, OSError):

@@ -6,6 +6,7 @@ place of the file's, the file wins.
 
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
@@ -37,23 +38,67 @@ _USUAL_TOKENS = {
     **dict.fromkeys(BYTE_LEVEL, ("<s>", "</s>", "<unk>", "<pad>", "<mask>")),
     "gpt2": ("<|endoftext|>",),
 }
-_ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_SWITCHES = (
+ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+SWITCHES = (
     "do_lower_case", "strip_accents", "tokenize_chinese_chars", "keep_accents", "split_by_punct",
     "add_prefix_space", "split_special_tokens",
 )  # fmt: skip
 _TYPES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(_SWITCHES, (bool,)),
-    **dict.fromkeys(_ROLES, (str, dict)),
+    **dict.fromkeys(SWITCHES, (bool,)),
+    **dict.fromkeys(ROLES, (str, dict)),
     **dict.fromkeys(("tokenizer_class", "padding_side", "truncation_side"), (str,)),
     **dict.fromkeys(("additional_special_tokens", "extra_special_tokens"), (list, dict)),
     "added_tokens_decoder": (dict,),
     "model_input_names": (list,),
 }
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+_MAX_TEMPLATE_CHARACTERS = 1 << 20
+_MARKER = re.compile(r"\W*[<\[].*[>\]]\W*|\W+", re.DOTALL)  # <image>, [MASK], or no word at all
 
 
 def read_config(source: ModelSource) -> dict[str, Any]:
+    """The tokenizer's settings, without its `foreign_tokens`."""
+    foreign = foreign_tokens(source)
+    return {key: value for key, value in _stored_config(source).items() if key not in foreign}
+
+
+def foreign_tokens(source: ModelSource) -> dict[str, str]:
+    """By key, what transformers takes for a special token only because the key ends in `_token`.
+
+    It saves every argument that a tokenizer was loaded with, `use_auth_token` too. A real token has
+    a usual role, is declared as one, is spelled as a marker, or is read by a chat template.
+    """
+    config = _stored_config(source)
+    declared = config.get("extra_special_tokens") or ()
+    doubtful = {
+        key: text
+        for key, text in named_tokens(config).items()
+        if key not in ROLES and key not in declared and not _MARKER.fullmatch(text)
+    }
+    if not doubtful:
+        return {}
+    templates = [str(config.get("chat_template"))]
+    for name in source.side_files(TEMPLATE_FILES):
+        templates.append(read_template(source.folder / name))
+    variables = set(re.findall(r"\w+", " ".join(templates)))
+    return {key: text for key, text in doubtful.items() if key not in variables}
+
+
+def read_template(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_TEMPLATE_CHARACTERS + 1)
+    except UnicodeError:
+        raise ToolError(f"the chat template {path} is not UTF-8; save it as that") from None
+    if len(text) > _MAX_TEMPLATE_CHARACTERS:
+        raise ToolError(
+            f"the chat template {path} is over the limit of {_MAX_TEMPLATE_CHARACTERS:,} characters"
+        )
+    return text
+
+
+def _stored_config(source: ModelSource) -> dict[str, Any]:
     """`tokenizer_config.json` with `special_tokens_map.json`, which wins in the older layout."""
     files = []
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
@@ -71,7 +116,7 @@ def read_config(source: ModelSource) -> dict[str, Any]:
 def named_tokens(config: Config) -> dict[str, str]:
     """Such as `bos_token`, in the order in which transformers adds those that are new."""
     extra = config.get("extra_special_tokens")
-    named = {**dict.fromkeys(_ROLES), **{k: v for k, v in config.items() if k.endswith("_token")}}
+    named = {**dict.fromkeys(ROLES), **{k: v for k, v in config.items() if k.endswith("_token")}}
     named |= extra if isinstance(extra, dict) else {}
     return {name: text for name, value in named.items() if (text := _text(value))}
 
@@ -119,7 +164,7 @@ def _added(backend: Tokenizer) -> set[str]:
 
 def _token(entry: Any, **forced: bool) -> AddedToken:
     entry = {"content": entry} if isinstance(entry, str) else entry
-    flags = {name: entry[name] for name in _TOKEN_FLAGS if name in entry}
+    flags = {name: entry[name] for name in TOKEN_FLAGS if name in entry}
     return AddedToken(entry["content"], **flags | forced)
 
 

@@ -1,4 +1,4 @@
-"""The files around the package: ``metadata.json``, the tokenizer and the zip."""
+"""A language model's bundle: its metadata, its packages and its zip."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from ckpt_run.model.bundles import TOKENIZER_DIR
 from coreml_export_llm.bundle import anemll
 from coreml_export_llm.program.export_plan import Plan
 from coreml_export_llm.program.interfaces import OUTPUT
 from coreml_run.mlpackage import metadata as keys
+from coreml_run.mlpackage.layout import read_bundle
 from coreml_run.mlpackage.parts import META
 from coreml_run.mlpackage.saving import save_spec
-from manifest_common.disk.hashing import list_files
+from coreml_run.publishing.bundles import note_foreign_files, own_files
 
 KIND = "bundle"
 ZIP_KIND = "bundle-zip"
-METADATA = "metadata.json"
-TOKENIZER_DIR = "tokenizer"
 
 
 def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[str, Any]:
@@ -80,22 +80,17 @@ def write_packages(plan: Plan, folder: Path, name: str, model_id: str) -> None:
         save_spec(file.spec, folder / f"{stem}.mlpackage", file.weights)
 
 
-def write_tokenizer(plan: Plan, folder: Path) -> None:
-    plan.tokenizer.source.refuse_pickles()
-    for name, data in plan.side_files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
-
-
 def zip_path(bundle: Path) -> Path:
     return bundle.with_name(f"{bundle.name}.zip")
 
 
 def write_zip(folder: Path, path: Path) -> None:
-    """Archive a bundle with its files at the root. A compiled model replaces its package."""
+    """Archive a bundle's own files, at the root. A compiled model replaces its package."""
+    bundle = read_bundle(folder)
+    note_foreign_files(bundle, "the zip")
     replaced = tuple(f"{model.stem}.mlpackage/" for model in folder.glob("*.mlmodelc"))
     with zipfile.ZipFile(path, "w") as archive:
-        for name in list_files(folder):
+        for name in own_files(bundle):
             if name.startswith(replaced):
                 continue
             entry = zipfile.ZipInfo(name)  # dated 1980, so the bytes do not depend on the clock

@@ -29,12 +29,13 @@ from coreml_export_llm.program.export_plan import (
 from coreml_export_llm.source import samples
 from coreml_run.mlpackage.layout import is_bundle_folder
 from coreml_run.publishing import names
+from coreml_run.publishing.bundles import write_bundle
 from coreml_run.publishing.card import Step, write_card
 from manifest_common import Check, Manifest, Output, Row, UsageError, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.background import in_background
-from manifest_common.disk.files import StrPath, read_json_object, write_json
+from manifest_common.disk.files import StrPath
 from manifest_common.disk.hashing import folder_bytes
 from manifest_common.model.source import locate_model
 from manifest_common.terminal import console
@@ -110,7 +111,7 @@ def export(
         with tempfile.NamedTemporaryFile(dir=out.staging) as spool:
             if calibration is not None and spooled:
                 calibrate(plan, calibration, spool)
-            _write(plan, out.staging, name, model_id, options.runtime)
+            metadata = _write(plan, out.staging, name, model_id, options.runtime)
         results = {
             "total": Total.unmeasured(_UNCHECKED),
             **_results(plan),
@@ -153,7 +154,7 @@ def export(
             source=source,
             title=name,
             pipeline="text-generation",
-            usage=usage(read_json_object(out.staging / contents.METADATA), plan.tokenizer),
+            usage=usage(metadata, plan.tokenizer),
             model_id=options.model_id,
         )
         if options.byte_limit is not None:
@@ -234,13 +235,14 @@ def _rescale(plan: Plan, calib: Rows | None) -> tuple[Plan, dict[str, Any]]:
     }
 
 
-def _write(plan: Plan, folder: Path, name: str, model_id: str, runtime: str) -> None:
+def _write(plan: Plan, folder: Path, name: str, model_id: str, runtime: str) -> dict[str, Any]:
+    plan.tokenizer.source.refuse_pickles()
     contents.write_packages(plan, folder, name, model_id)
     if rounded := plan.program.count(lambda conversion: conversion.rounded_scales):
         console.note(f"The scales of {rounded} matrices do not fit float16, and are rounded to it.")
     metadata = contents.bundle_metadata(plan, name, model_id, runtime)
-    write_json(folder / contents.METADATA, metadata)
-    contents.write_tokenizer(plan, folder / metadata["tokenizer_dir"])
+    write_bundle(folder, metadata, plan.side_files)
+    return metadata
 
 
 def _results(plan: Plan) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import coreml_run
+from ckpt_run.model.bundles import METADATA
 from ckpt_run.tokenizer.chat import load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm.commands import streaming
@@ -70,7 +71,7 @@ class Chat:
         if found.metadata.get("interface") == "encoder":
             raise ToolError(f"{found.path} is an encoder; run it with `coreml-run predict`")
         self._metadata, self._sampling = found.metadata, sampling or Sampling()
-        self._settings = read_settings(found.metadata, f"{found.path}/metadata.json")
+        self._settings = read_settings(found.metadata, str(found.path / METADATA))
         self._tokenizer = ModelTokenizer(ModelSource(found.tokenizer_dir))
         self._template = None if raw else load_template(self._tokenizer)
         self.raw = self._template is None
@@ -86,6 +87,7 @@ class Chat:
             coreml_run.load(found.path, backend=backend, compute_units=compute_units)
         )
         self.context: int = min(found.metadata["sequence_length"], session.context)
+        self.most_characters = self.context * _LONGEST_TOKEN
         self._stepper = Stepper(session, found.metadata)
         self._answering: Generator[str, None, None] | None = None
         self.reset()
@@ -100,8 +102,7 @@ class Chat:
         """The answer to ``text``, piece by piece. If it is left early, the part so far is kept."""
         self._finish()
         messages = [*self.messages, _message("user", text)]
-        if len(text) > self.context * _LONGEST_TOKEN:
-            raise self._full(f"{len(text):,} characters")
+        self.require_room(text)
         prompt = self._encode(messages, True)
         if not prompt:
             raise UsageError("the prompt is empty")
@@ -115,6 +116,11 @@ class Chat:
         self.last = Turn(prompt_tokens=len(prompt))
         self._answering = self._answer(messages, prompt, self._chooser(prompt))
         return self._answering
+
+    def require_room(self, text: str) -> None:
+        """Refuse a message, or the start of one, that is too long even to tokenize."""
+        if len(text) > self.most_characters:
+            raise self._full(f"over {self.most_characters:,} characters")
 
     def _finish(self) -> None:
         if self._answering:

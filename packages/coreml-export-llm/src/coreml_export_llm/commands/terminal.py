@@ -36,7 +36,7 @@ def converse(chat: Chat, as_json: bool) -> None:
         console.note("No chat template is in use, so the model continues the text.")
     if typed:
         console.note("/reset starts again, Ctrl-C stops an answer, and Ctrl-D ends.")
-    for line in _typed_lines() if typed else _piped_lines():
+    for line in _typed_lines() if typed else _piped_lines(chat):
         if line.strip() == "/exit":
             return
         if line.strip() == "/reset":
@@ -98,10 +98,13 @@ def _typed_lines() -> Iterator[str]:
             return
 
 
-def _piped_lines() -> Iterator[str]:
+def _piped_lines(chat: Chat) -> Iterator[str]:
+    """A pipe may never end its line, so no more is read than a message can hold."""
     _decode_stdin("utf-8-sig")
-    for line in sys.stdin:
-        yield line.removesuffix("\n")
+    while line := sys.stdin.readline(chat.most_characters + 1):
+        message = line.removesuffix("\n")
+        chat.require_room(message)
+        yield message
 
 
 def _decode_stdin(encoding: str) -> None:

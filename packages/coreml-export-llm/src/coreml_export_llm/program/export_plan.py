@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 import coreml_run
-from ckpt_run.tokenizer.bundling import bytes_beside_package, tokenizer_files
+from ckpt_run.tokenizer.bundling import bytes_beside_package, refuse_foreign_tokens, tokenizer_files
 from ckpt_run.tokenizer.loading import ModelTokenizer, SpecialIds
 from coreml_export_llm.network.batched import STATE
 from coreml_export_llm.network.decoder import Scales
@@ -146,6 +146,7 @@ def read_model(source: ModelSource, options: ExportOptions) -> tuple[Architectur
 def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
     arch, signature = read_model(source, options)
     tokenizer, settings = ModelTokenizer(source), decoding.read_settings(source, arch.vocab)
+    refuse_foreign_tokens(tokenizer)
     checkpoint = open_checkpoint(source)
     checkpoint.require_no_extra_weights()
     tensors = Tensors(checkpoint, arch)

@@ -33,10 +33,8 @@ def client_files(tokenizer: ModelTokenizer, stop_tokens: Sequence[int]) -> dict[
     own = tokenizer_files(tokenizer)
     first = tokenizer.end_of_turn, tokenizer.token_id("eos")
     stops = sorted(stop_tokens, key=lambda token: (token != first[0], token != first[1]))
-    # Python writes Infinity and NaN, at which Swift's parser stops.
-    config = json.loads(own[CONFIG], parse_constant=lambda _: None)
-    config.pop("quantization_config", None)
-    settings = {key: tokenizer.config[key] for key in _KEPT_SETTINGS if key in tokenizer.config}
+    config, stored = json.loads(own[CONFIG]), json.loads(own.get("tokenizer_config.json", "{}"))
+    settings = {key: stored[key] for key in _KEPT_SETTINGS if stored.get(key) is not None}
     # The one class that transformers 4 and 5 both know, and that leaves tokenizer.json as it is.
     settings |= {**tokenizer.named_tokens, "tokenizer_class": "PreTrainedTokenizerFast"}
     settings["model_input_names"] = ["input_ids", "attention_mask"]

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from ckpt_run.model.bundles import METADATA, TOKENIZER_DIR
 from coreml_run.errors import PackageError
 from coreml_run.mlpackage.parts import META, read_meta
 from manifest_common.disk import files
@@ -39,8 +40,8 @@ def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
         raise _not_a_folder(folder)
     if folder.suffix == ".mlpackage":
         raise PackageError(f"{folder} is a package; give the bundle folder that holds it")
-    described = (folder / "metadata.json").exists()
-    metadata = _read_json(folder, "metadata.json") if described else {}
+    described = (folder / METADATA).exists()
+    metadata = _read_json(folder, METADATA) if described else {}
     if (folder / META).exists() or metadata.get("interface") == "anemll":
         parts = tuple(_find_part(folder, stem) for stem in _stems(folder))
         tokenizer_dir = folder if (folder / "tokenizer.json").exists() else None
@@ -55,7 +56,7 @@ def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
             raise _compiled(compiled[0])
         refuse_adapter(str(folder), [path.name for path in folder.glob("*")])
         raise PackageError(f"{folder} is neither an .mlpackage nor a folder that holds one")
-    tokenizer = member(folder, folder, str(metadata.get("tokenizer_dir") or "tokenizer"))
+    tokenizer = member(folder, folder, str(metadata.get("tokenizer_dir") or TOKENIZER_DIR))
     package = member(folder, folder, names[0])
     return Bundle(folder, package, tokenizer if tokenizer.is_dir() else None, metadata)
 
@@ -83,14 +84,14 @@ def is_package_folder(folder: Path) -> bool:
 def is_bundle_folder(folder: Path) -> bool:
     """Whether a folder is a bundle and nothing more, so that `--force` may replace it."""
     try:
-        name = _read_json(folder, "metadata.json")["bundle_name"]
+        name = _read_json(folder, METADATA)["bundle_name"]
         split = (folder / META).exists()
         stems = _stems(folder) if split else [name]
     except (PackageError, KeyError):
         return False
-    own = {"metadata.json", "README.md", META}
+    own = {METADATA, "README.md", META}
     own |= {stem + suffix for stem in stems for suffix in (".mlpackage", ".mlmodelc")}
-    place = "" if split else "tokenizer/"
+    place = "" if split else f"{TOKENIZER_DIR}/"
     tokenizer = [place + file for file in (*TOKENIZER_FILES, CONFIG, "token_decoder.json")]
     return all(
         file.partition("/")[0] in own or any(fnmatchcase(file, known) for known in tokenizer)

@@ -1,11 +1,11 @@
 """A bundle's README as a Hub model card, with the source's licence files beside it."""
 
 import re
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ckpt_run.model.bundles import is_licence, licence_files
 from coreml_run.publishing.commands import Step as Step
 from coreml_run.publishing.commands import commands
 from manifest_common.disk.hashing import list_files
@@ -25,6 +25,7 @@ _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _IN_HUB_CACHE = re.compile(r"/models--(?:([\w.-]+?)--)?([\w.-]+)/snapshots/[0-9a-f]{40}(?:/|$)")
 _LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")
 _LINK = re.compile(r"https://[^\s<>@]+")  # an @ would be a login
+_LICENCE_FILES = re.compile(r"^(- Licence: .*\. )See .*\.$", re.MULTILINE)
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
@@ -46,9 +47,8 @@ def write_card(
     import yaml
 
     if source:
-        for path in source.fetch(filter(is_legal, source.side_files())):
-            shutil.copyfile(path, folder / path.name)
-    files = sorted(path.name for path in folder.iterdir() if is_legal(path.name))
+        _copy_licences(source, folder)
+    files = _licences_in(folder)
     models = list(_ancestors(step.inputs))
     adapters = [i for m in models if m.manifest for i in m.manifest.inputs if i.role == "adapter"]
     base = _hub_id(models[-1]) if models else None
@@ -88,7 +88,7 @@ def write_card(
 
 
 def renew_card(folder: Path, step: Step) -> None:
-    """After a step on a bundle, correct its card's total, size and commands. The rest stays."""
+    """After a step on a bundle, correct its card's total, size, licence files and commands."""
     text = (folder / README).read_text("utf-8-sig", errors="replace")
     if not FRONT_MATTER.match(text):  # as release 0.1 wrote it
         title = re.match(r"# (.*)\n", text)
@@ -102,7 +102,25 @@ def renew_card(folder: Path, step: Step) -> None:
         (rf"^{_MADE}\s*```sh\n(?s:.*?)^```", f"{_MADE}\n{_script(step)}"),
     ):
         text = re.sub(pattern, new.replace("\\", "\\\\"), text, count=1, flags=re.MULTILINE)
+    files = _files_sentence(_licences_in(folder))
+    text = _LICENCE_FILES.sub(lambda line: line[1] + files, text, count=1)
     (folder / README).write_bytes(text.encode(errors="replace"))
+
+
+def _copy_licences(source: ModelSource, folder: Path) -> None:
+    licences = licence_files(source)
+    for name, data in licences.items():
+        (folder / name).write_bytes(data)
+    for name in filter(is_legal, source.side_files()):
+        if name not in licences:
+            console.note(
+                f"{console.printable(name)} is left out of the bundle. If it holds the model's "
+                "terms, give it a usual name, such as LICENSE-MODEL.txt."
+            )
+
+
+def _licences_in(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if is_licence(path.name))
 
 
 def escape(text: object) -> str:
@@ -156,9 +174,11 @@ def _licence_line(cards: Sequence[_Card], files: Sequence[str]) -> str:
         return escape(names) + "".join(links) if names else "unknown: the source's card names none"
 
     line = "; for the adapter, ".join(map(name, cards))
-    if not files:
-        return f"{line}. No licence file is included."
-    return f"{line}. See {', '.join(map(escape, files))}."
+    return f"{line}. {_files_sentence(files)}"
+
+
+def _files_sentence(files: Sequence[str]) -> str:
+    return f"See {', '.join(map(escape, files))}." if files else "No licence file is included."
 
 
 def _named(hub_id: str | None, item: Input | None) -> str:

@@ -8,13 +8,13 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from ckpt_run.tokenizer.bundling import tokenizer_files
+from ckpt_run.model.bundles import TOKENIZER_DIR
+from ckpt_run.tokenizer.bundling import TOKEN_DECODER, tokenizer_files
 from ckpt_run.tokenizer.loading import ModelTokenizer
+from coreml_run.publishing import bundles
 from coreml_run.publishing.card import Step, write_card
 from coreml_w8a8.bundle.usage import usage
-from manifest_common.disk.files import write_json
 
-_TOKENIZER_DIR = "tokenizer"
 _PIPELINES = {
     "answer": "question-answering",
     "classify": "text-classification",
@@ -33,9 +33,8 @@ def write_bundle(
     """`package` is already in the bundle's folder."""
     folder = package.parent
     names = {"runtime": "coreml", "model_id": model_id, "bundle_name": package.stem}
-    metadata = {**names, **described, "tokenizer_dir": _TOKENIZER_DIR}
-    write_json(folder / "metadata.json", metadata)
-    _write_tokenizer(tokenizer, folder / _TOKENIZER_DIR)
+    metadata = {**names, **described, "tokenizer_dir": TOKENIZER_DIR}
+    bundles.write_bundle(folder, metadata, _tokenizer_files(tokenizer))
     write_card(
         folder,
         step,
@@ -46,15 +45,13 @@ def write_bundle(
     )
 
 
-def _write_tokenizer(tokenizer: ModelTokenizer, folder: Path) -> None:
+def _tokenizer_files(tokenizer: ModelTokenizer) -> dict[str, bytes]:
     """An app reads `tokenizer.json` alone, so that is rewritten if other files overrule it."""
     files, whole = tokenizer_files(tokenizer), tokenizer.backend.to_str()
-    del files["token_decoder.json"]  # an encoder gives no tokens
+    del files[TOKEN_DECODER]  # an encoder gives no tokens
     stored = Tokenizer.from_buffer(files["tokenizer.json"])
     stored.no_padding()
     stored.no_truncation()
     if stored.to_str() != whole:
         files["tokenizer.json"] = whole.encode()
-    for name, data in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
+    return files

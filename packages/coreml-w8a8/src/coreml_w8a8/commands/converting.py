@@ -145,6 +145,7 @@ def convert(
 
 
 def _tokenizer(plan: EncoderPlan, needed: bool) -> ModelTokenizer | None:
+    from ckpt_run.tokenizer.bundling import refuse_foreign_tokens
     from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
     from ckpt_run.tokenizer.plain_text import plain_text_settings
 
@@ -154,6 +155,8 @@ def _tokenizer(plan: EncoderPlan, needed: bool) -> ModelTokenizer | None:
         if needed:
             raise ToolError(f"{error}, or end -o in .mlpackage for the package alone") from None
         return None
+    if needed:
+        refuse_foreign_tokens(tokenizer)
     plain_text_settings(tokenizer)  # refuses a chat template that changes the texts
     if plan.lengths[0] < (least := tokenizer.pair.size + 2):
         raise UsageError(

@@ -8,9 +8,10 @@ from typing import Any
 
 from coreml_run import multiply_adds
 from coreml_run.mlpackage.graph import Op
+from coreml_run.publishing.bundles import carried_bytes
 from coreml_w8a8.planning.dataflow import Dataflow
 from coreml_w8a8.planning.placement import Site, find_output_sites, find_sites
-from coreml_w8a8.planning.source import Source, carried_files
+from coreml_w8a8.planning.source import Source
 from coreml_w8a8.planning.weights import MIN_ELEMENTS, Kept, Weight, find_weights
 from coreml_w8a8.policy import Policy, matches
 from manifest_common import ToolError, UsageError
@@ -128,5 +129,4 @@ def _least_bytes(source: Source, functions: list[tuple[Dataflow, dict[str, Weigh
             elif flow.readers[name]:
                 sizes[constant.blob or constant] = constant.nbytes
     bundle = source.package.bundle
-    beside = [(bundle.path / n).stat().st_size for n in carried_files(bundle)] if bundle else []
-    return sum(sizes.values()) + sum(beside)
+    return sum(sizes.values()) + (carried_bytes(bundle) if bundle else 0)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from coreml_run import Bundle, TokenLayout, open_package, takes_tokens, token_layout
+from coreml_run import TokenLayout, open_package, takes_tokens, token_layout
 from coreml_run.mlpackage.package import Package
 from coreml_w8a8.planning.dataflow import Dataflow
 from manifest_common import ToolError
-from manifest_common.disk.hashing import list_files
 
 
 @dataclass(frozen=True)
@@ -47,12 +46,3 @@ def open_source(path: Path | Package, function: str | None = None) -> Source:
                 )
     layout = token_layout(package, function) if takes_tokens(package, function) else None
     return Source(package, Dataflow(package.function(function)), layout)
-
-
-def carried_files(bundle: Bundle) -> list[str]:
-    """All but the package and what was derived from its float16 weights."""
-    return [
-        name
-        for name in list_files(bundle.path)
-        if not name.partition("/")[0].endswith((".mlpackage", ".mlmodelc", ".manifest.json"))
-    ]

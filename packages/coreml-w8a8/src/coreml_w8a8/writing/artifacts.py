@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from coreml_run.publishing.card import Step, renew_card
-from coreml_w8a8.planning.source import carried_files
 from manifest_common import UsageError
-from manifest_common.disk.files import StrPath, member, write_json
+from manifest_common.disk.files import StrPath
+from manifest_common.model.source_card import README
 
 if TYPE_CHECKING:
     from coreml_run.mlpackage.layout import Bundle
@@ -41,13 +40,11 @@ def require_suffix(output: StrPath, bundle: bool) -> None:
 
 
 def copy_bundle(bundle: Bundle, folder: Path, activations: str | None, step: Step) -> None:
-    """Copy everything around the package, and correct what it says of itself."""
-    for name in carried_files(bundle):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(member(bundle.path, name), folder / name)
-    formats = {"weights": "int8", "activations": activations or "fp16"}
-    write_json(folder / "metadata.json", {**bundle.metadata, **formats})
-    readme = folder / "README.md"
+    """Carry over what is around the package, and correct what it says of itself."""
+    from coreml_run.publishing.bundles import carry_bundle
+
+    carry_bundle(bundle, folder, {"weights": "int8", "activations": activations or "fp16"})
+    readme = folder / README
     if readme.is_file():
         line = "- Weights: int8" + (f", with {activations} activations" if activations else "")
         readme.write_bytes(_WEIGHTS_LINE.sub(line.encode(), readme.read_bytes()))

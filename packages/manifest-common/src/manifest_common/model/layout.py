@@ -55,7 +55,7 @@ PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".joblib")
 
 _TERMS = r"(licen[cs]es?|notices?|copying|use[-_ ]policy|terms[-_ ]of[-_ ]use)"
 _WHOSE = r"(model|weights|code|third[-_ ]?party|acceptable|community|agreement|mit|apache[-\d.]*)"
-# These are published with a bundle, so `license_key.txt` and `train_notices.txt` must not match.
+# These travel between checkpoints. A bundle, which is published, takes fewer.
 _LEGAL = re.compile(
     r"(LICENSE|NOTICE)[^/]*"
     r"|([\w .-]*[-_ ])?(LICEN[CS]ES?|NOTICES?|COPYING)([-_ ][\w -]*)?(\.txt)?(\.adapter)*"
