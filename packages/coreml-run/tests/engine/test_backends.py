@@ -1,6 +1,8 @@
 """Devices and Apple's runtime. The comparisons run only where the hardware is."""
 
+import gc
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -122,6 +124,22 @@ def test_calls_reach_the_bridge_in_the_form_it_takes(tmp_path, proxy, kind):
 def test_the_default_units_keep_states_off_the_neural_engine(tmp_path, proxy, kind, units):
     load(package_and_data(tmp_path, kind)[0], backend="coreml")
     assert proxy.units == units
+
+
+def test_an_input_outlives_its_call_and_its_model_and_is_used_again(tmp_path, proxy, monkeypatch):
+    given, predict = [], proxy.predict
+
+    def watching(self, data, state):
+        given.append(weakref.ref(data["x"]))
+        return predict(self, data, state)
+
+    monkeypatch.setattr(proxy, "predict", watching)
+    package = build(tmp_path / "model.mlpackage", lambda x: mb.abs(x=x, name="y"), half(1))
+    model = load(package, backend="coreml")
+    results = [model.predict({"x": np.float16([value])})["y"] for value in (-2, -3)]
+    del model
+    gc.collect()
+    assert results == [2, 3] and given[0]() is given[1]() is not None
 
 
 def test_a_gpu_that_is_listed_but_cannot_allocate_is_not_available(monkeypatch):

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from coreml_run.engine.features import check_inputs
 from coreml_run.engine.relay import Relay
 from coreml_run.errors import PackageError, RunError
 from coreml_run.mlpackage.apple import import_coremltools
-from coreml_run.mlpackage.graph import Function
+from coreml_run.mlpackage.graph import Array, Feature, Function
 from coreml_run.mlpackage.package import Package, PackageLike, SplitPackage, open_package
 from coreml_run.mlpackage.positions import for_every_token
 from manifest_common.errors import InputError, UsageError
@@ -96,12 +96,47 @@ def load(
     return Model(package, function, device=device, precision=precision, stream=stream)
 
 
+class _InputBuffer:
+    """The memory through which one input reaches Core ML, call after call.
+
+    Core ML lets go of an input some time after the call, on a thread that does not hold the GIL.
+    If that frees the array, Python crashes (coremltools 9.0). So no array that it was given is ever
+    freed, even with its model.
+    """
+
+    _given: ClassVar[list[Array]] = []
+
+    def __init__(self, feature: Feature) -> None:
+        # The bridge takes float16 inputs as float32.
+        self._dtype = feature.dtype if feature.dtype in ("int8", "int32") else "float32"
+        self._memory: Array = np.empty(0, self._dtype)
+        self._views: dict[tuple[int, ...], Array] = {}
+
+    def hold(self, values: Array) -> Array:
+        """A lasting, contiguous copy of `values`, which the next call overwrites."""
+        if values.size > self._memory.size:
+            # Doubling bounds the memory that a growing mask leaves behind.
+            self._memory = np.empty(max(values.size, 2 * self._memory.size), self._dtype)
+            self._views = {}
+        if values.shape not in self._views:
+            self._views[values.shape] = self._memory[: values.size].reshape(values.shape)
+            self._given.append(self._views[values.shape])
+        view = self._views[values.shape]
+        view[...] = values
+        return view
+
+
 class AppleModel:
     """A package on Apple's runtime, with the same checks and errors as the PyTorch backend."""
 
     def __init__(self, package: Package, function: str | None, compute_units: str) -> None:
         self.package = package
         self.function = package.function(function)
+        self._buffers = {
+            name: _InputBuffer(feature)
+            for name, feature in self.function.inputs.items()
+            if feature.kind == "array"
+        }
         if compute_units == "auto":
             # Stateful language models are reported not to load once the Neural Engine is allowed.
             compute_units = "cpu-and-gpu" if self.function.states else "all"
@@ -136,14 +171,9 @@ class AppleModel:
                 raise InputError(
                     f"coremltools needs the image {name!r}, even though it is optional"
                 )
-        inputs = {}
-        for name, value in data.items():
-            feature = self.function.inputs[name]
-            if feature.kind == "array":
-                # The bridge takes float16 inputs as float32.
-                dtype = feature.dtype if feature.dtype in ("int8", "int32") else "float32"
-                value = np.ascontiguousarray(arrays[name], dtype)
-            inputs[name] = value
+        inputs = dict(data)
+        for name in self._buffers.keys() & data.keys():
+            inputs[name] = self._buffers[name].hold(arrays[name])
         try:
             outputs = self._model.predict(inputs, state=state)
         except RuntimeError as error:
