@@ -48,7 +48,7 @@ def run_in(folder, script):
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_the_commands_of_a_card_make_the_same_bundle(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(compiling, "has_compiler", lambda: False)  # its bytes may vary
+    monkeypatch.setattr(compiling, "can_compile", lambda opset: False)  # its bytes may vary
     model = models.make_model(num_hidden_layers=3)
     source = models.save(model, tmp_path / "first/tiny")
     lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)

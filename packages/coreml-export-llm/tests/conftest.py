@@ -26,9 +26,9 @@ class Done(NamedTuple):
 
 @pytest.fixture
 def run(capsys, monkeypatch, tmp_path):
-    """The command line, in a scratch folder, on a machine with no compiler unless one is put in."""
+    """The command line, in a scratch folder, on a machine that is no Mac unless it pretends."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr("platform.mac_ver", lambda: ("", ("", "", ""), ""))
 
     def call(*args):
         capsys.readouterr()

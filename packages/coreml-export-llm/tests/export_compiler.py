@@ -1,20 +1,23 @@
-"""A stand-in for Xcode's compiler."""
+"""A stand-in for a Mac's compiler, below coremltools' own `compile_model`."""
 
 import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
-XCRUN = """#!{python}
-import pathlib, sys
-if sys.argv[1:3] == ["coremlc", "compile"]:
-    package, folder = map(pathlib.Path, sys.argv[3:])
-    compiled = folder / (package.stem + ".mlmodelc")
-    compiled.mkdir()
-    (compiled / "coremldata.bin").write_bytes((package / "Manifest.json").read_bytes())
-    sys.exit({failure!r})
-"""
+import coreml_run
 
 
-def install_xcrun(tmp_path, failure=None):
-    """A stand-in with coremlc's command line."""
-    (tmp_path / "bin").mkdir(exist_ok=True)
-    (tmp_path / "bin/xcrun").write_text(XCRUN.format(python=sys.executable, failure=failure))
-    (tmp_path / "bin/xcrun").chmod(0o755)
+def pretend_mac(monkeypatch, failure=None, version="15.1"):
+    def compile_model(package):
+        if failure:
+            raise RuntimeError(failure)
+        compiled = Path(tempfile.mkdtemp(".mlmodelc"))
+        (compiled / "coremldata.bin").write_bytes(Path(package, "Manifest.json").read_bytes())
+        return str(compiled)
+
+    utils = coreml_run.import_coremltools().models.utils
+    bridge = SimpleNamespace(_MLModelProxy=SimpleNamespace(compileModel=compile_model))
+    monkeypatch.setitem(sys.modules, "coremltools.libcoremlpython", bridge)
+    monkeypatch.setattr(utils, "_macos_version", lambda: (15, 1))
+    monkeypatch.setattr("platform.mac_ver", lambda: (version, ("", "", ""), "arm64"))

@@ -308,7 +308,7 @@ def compile_(
     ] = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Add the compiled .mlmodelc to a bundle. Needs a Mac with Xcode."""
+    """Add the compiled .mlmodelc to a bundle. Needs a Mac, but not Xcode."""
     from coreml_export_llm.bundle.compiling import compile_bundle
 
     console.print_manifest(compile_bundle(bundle, zip=zip_, force=force), as_json=as_json)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import export_models as models
 import pytest
-from export_compiler import install_xcrun
+from export_compiler import pretend_mac
 from export_palettes import palettized
 
 import coreml_run
@@ -123,14 +123,14 @@ def test_the_parts_reach_apples_bridge_as_the_clients_load_them(manifest, llama_
     assert units == {"CPU_AND_NE"}
 
 
-def test_each_part_is_compiled_and_the_bytes_repeat(run, llama, tmp_path):
+def test_each_part_is_compiled_and_the_bytes_repeat(run, llama, monkeypatch):
     quick = ("export", llama, *ANEMLL, "--no-verify", "--chunks", 2)
     estimate = run(*quick, "--dry-run", "--json").json
     first = run(*quick, "-o", "b").json["output"]["sha256"]
     assert 0 <= estimate["bundle_bytes"] - folder_bytes(Path("b")) < 20_000
     Path("b.manifest.json").unlink()
     assert run(*quick, "-o", "b", "--force", "--zip").json["output"]["sha256"] == first
-    install_xcrun(tmp_path)
+    pretend_mac(monkeypatch)
     assert run("compile", "b").json["results"]["compiled"] and verify("b")
     assert run(*quick, "-o", "c").json["results"]["compiled"]
     assert [len(list(Path(folder).glob("*.mlmodelc"))) for folder in "bc"] == [4, 4]

@@ -11,7 +11,7 @@ from pathlib import Path
 import export_calls as calls
 import export_models as models
 import pytest
-from export_compiler import install_xcrun
+from export_compiler import pretend_mac
 
 import coreml_run
 from ckpt_run.model.fingerprint import tokenizer_fingerprint
@@ -201,21 +201,23 @@ def test_a_piped_model_keeps_its_lineage_and_hub_id(run, llama, monkeypatch):
     assert [step.status for step in verify("b").lineage] == ["ok", "ok", "recorded"]
 
 
-def test_export_compiles_where_it_can(run, llama, tmp_path):
-    install_xcrun(tmp_path)
+def test_export_compiles_where_it_can(run, llama, monkeypatch):
+    pretend_mac(monkeypatch, version="14.6")
+    assert not run("export", llama, "-o", "too-new", *QUICK).json["results"]["compiled"]
+    pretend_mac(monkeypatch)
     done = run("export", llama, "-o", "b", *QUICK, "--zip")
     assert done.json["results"]["compiled"] and "on a Mac" not in done.err
     assert roots("b.zip") == {"tiny.mlmodelc", "tokenizer", "metadata.json", "README.md"}
     assert Path("b/tiny.mlpackage").is_dir() and verify("b")
 
 
-def test_compile_leaves_the_manifest_and_the_zip_true(run, llama, tmp_path):
+def test_compile_leaves_the_manifest_and_the_zip_true(run, llama, monkeypatch):
     before = run("export", llama, "-o", "b", "--context", 16, "--zip").json
-    run("compile", "b").refused("xcrun coremlc", "Mac")
-    install_xcrun(tmp_path, failure="bad op")
+    run("compile", "b").refused("macOS 15")
+    pretend_mac(monkeypatch, failure="bad op")
     run("compile", "b").refused("bad op")
     assert verify("b").manifest.output.sha256 == before["output"]["sha256"]
-    install_xcrun(tmp_path)
+    pretend_mac(monkeypatch)
     for _ in range(2):  # the second replaces the first
         after = run("compile", "b").json
         assert verify("b").manifest.output.sha256 == after["output"]["sha256"]
@@ -226,12 +228,22 @@ def test_compile_leaves_the_manifest_and_the_zip_true(run, llama, tmp_path):
     assert "tiny.mlmodelc" in roots("b.zip") and "tiny.mlpackage" not in roots("b.zip")
 
 
-def test_compile_keeps_another_tools_manifest_and_a_strangers_zip(run, llama_bundle, tmp_path):
+def test_what_a_user_added_stays_in_the_folder_and_out_of_the_zip(run, llama, monkeypatch):
+    run("export", llama, "-o", "b", *QUICK)
+    for name in (".env", "LICENSE_KEY.txt", "NOTICE"):
+        Path("b", name).write_text("mine")
+    pretend_mac(monkeypatch)
+    assert ".env, LICENSE_KEY.txt" in run("compile", "b", "--zip").err
+    assert roots("b.zip") == {"tiny.mlmodelc", "tokenizer", "metadata.json", "README.md", "NOTICE"}
+    assert Path("b/.env").read_text() == "mine"
+
+
+def test_compile_keeps_another_tools_manifest_and_a_strangers_zip(run, llama_bundle, monkeypatch):
     with Output("b", "bundle", folder=lambda _: True) as out:
         shutil.copytree(llama_bundle, out.staging, dirs_exist_ok=True)
         out.publish("manifest-common")
     Path("b.zip").write_text("mine")
-    install_xcrun(tmp_path)
+    pretend_mac(monkeypatch)
     run("compile", "b", "--force").refused("--zip", code=2)
     run("compile", "b", "--zip").refused("b.zip", "--force")
     run("compile", "b")
@@ -239,7 +251,7 @@ def test_compile_keeps_another_tools_manifest_and_a_strangers_zip(run, llama_bun
     assert Path("b.zip").read_text() == "mine"
 
 
-@pytest.mark.skipif(not compiling.has_compiler(), reason="needs Xcode's coremlc")
+@pytest.mark.skipif(not compiling.can_compile(18), reason="needs macOS 15")
 @pytest.mark.parametrize("interface", ["stateful", "swift-transformers", "logits"])
 def test_with_the_real_compiler(llama, interface, tmp_path):
     export(llama, tmp_path / "b", ExportOptions(interface, 48, verify=False, compile=False))

@@ -9,9 +9,9 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from ckpt_run.model.facts import POSITION_FIELDS, TEXT_CONFIGS
 from tokenizers import Tokenizer
 
+from ckpt_run.model.facts import POSITION_FIELDS, TEXT_CONFIGS
 from ckpt_run.tokenizer.settings import ROLES, SWITCHES, TOKEN_FLAGS, Config
 
 _TOKENIZER_NUMBERS = (

@@ -46,8 +46,8 @@ A language model for the Neural Engine, in the layout that the apps and clients 
 device.
 
 {facts}
-The clients need each part as an `.mlmodelc`. If those are not here yet, run this inside the folder,
-on a Mac with Xcode. `coreml-export-llm compile` on the folder also updates its manifest.
+The clients need each part as an `.mlmodelc`. If those are not here yet, run
+`coreml-export-llm compile` on this folder, on any Mac. With Xcode, this does it inside the folder:
 
 ```sh
 for part in *.mlpackage; do xcrun coremlc compile "$part" .; done

@@ -1,10 +1,10 @@
-"""Compile a bundle's package with Xcode's ``coremlc``, keeping its manifest and zip true."""
+"""Compile a bundle's package with Core ML's own compiler, keeping its manifest and zip true."""
 
 from __future__ import annotations
 
 import os
+import platform
 import shutil
-import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,14 +18,13 @@ from manifest_common.manifest import find_manifest, read_manifest
 from manifest_common.terminal import console
 
 TOOL = "coreml-export-llm"
+_IOS_AHEAD_OF_MACOS = 3  # iOS 18 goes with macOS 15
 
 
-def has_compiler() -> bool:
-    """``xcrun`` alone is not enough: the command line tools have it without ``coremlc``."""
-    if shutil.which("xcrun") is None:
-        return False
-    found = subprocess.run(["xcrun", "--find", "coremlc"], capture_output=True, check=False)
-    return found.returncode == 0
+def can_compile(opset: int) -> bool:
+    """Whether this is a Mac that knows the ops of that iOS. The compiler is part of macOS."""
+    major = platform.mac_ver()[0].partition(".")[0]
+    return bool(major) and int(major) >= opset - _IOS_AHEAD_OF_MACOS
 
 
 def compile_packages(folder: Path) -> None:
@@ -39,12 +38,14 @@ def _packages(bundle: coreml_run.Bundle) -> tuple[Path, ...]:
 
 
 def _compile(package: Path) -> None:
-    package = package.absolute()  # so that no name can be taken for an option
-    command = ["xcrun", "coremlc", "compile", str(package), str(package.parent)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode or not package.with_suffix(".mlmodelc").is_dir():
-        said = (done.stderr.strip() or done.stdout.strip())[-600:]
-        raise ToolError(f"coremlc could not compile {package.name}: {said or 'it gave no reason'}")
+    ct = coreml_run.import_coremltools()
+    package = package.absolute()
+    try:
+        ct.models.utils.compile_model(str(package), str(package.with_suffix(".mlmodelc")))
+    except OSError:
+        raise
+    except Exception as error:  # coremltools raises the bare class too
+        raise ToolError(f"Core ML could not compile {package.name}: {error}") from error
 
 
 def publish_zip(archive: Output, bundle: Manifest) -> None:
@@ -68,8 +69,11 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
     if force and not zip:
         raise UsageError("--force has no effect without --zip")
     found = coreml_run.read_bundle(resolve_path(bundle))
-    if not has_compiler():
-        raise ToolError("compiling needs `xcrun coremlc`; run this on a Mac with Xcode installed")
+    opset = coreml_run.open_package(found.path).function().opset
+    if not can_compile(opset):
+        raise ToolError(
+            f"compiling this bundle needs a Mac with macOS {opset - _IOS_AHEAD_OF_MACOS} or later"
+        )
     folder = found.path.resolve()
     before = describe("model", folder)
     earlier = before.manifest

@@ -41,9 +41,8 @@ def usage(metadata: Mapping[str, Any], tokenizer: ModelTokenizer) -> str:
         "A Core ML language model. `metadata.json` describes it, and `tokenizer/` holds its "
         "tokenizer.\n`coreml-export-llm chat` on this folder tries it, on Linux too.\n\n"
         + "".join(f"- {fact}\n" for fact in facts)
-        + f"\nIf `{name}.mlmodelc` is not here yet, make it on a Mac with Xcode. Use "
-        "`coreml-export-llm compile`\non this folder, which also updates its manifest, or run "
-        "this inside it:\n\n"
+        + f"\nIf `{name}.mlmodelc` is not here yet, run `coreml-export-llm compile` on this "
+        "folder, on any Mac.\nWith Xcode, this does it inside the folder:\n\n"
         f"```sh\nxcrun coremlc compile {shlex.quote(f'{name}.mlpackage')} .\n```\n\n"
         "This class needs the products `Transformers` and `Hub` of "
         f"{LIBRARY}.\nIt was written against that version's source, and has not been compiled.\n\n"

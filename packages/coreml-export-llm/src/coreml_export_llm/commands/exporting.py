@@ -85,7 +85,7 @@ def export(
             archive = stack.enter_context(claim)
         plan = make_plan(source, options)
         plan.require_within(options.byte_limit)
-        compiled = options.compile and compiling.has_compiler()
+        compiled = options.compile and compiling.can_compile(plan.program.opset)
         spooled = calibration is not None and bool(to_calibrate(plan.program.conversions))
         out.require_space(plan.program.size * (1 + max(options.zip + compiled, spooled)))
         if calibration is not None:
