@@ -18,7 +18,9 @@ def prepared(pristine, tmp_path_factory):
     folder = shutil.copytree(pristine, tmp_path_factory.mktemp("prepared") / "world")
     script = """
         calib-data build notes.txt --tokenizer $M --pack --seq-len 32 --samples 8 -o calib.jsonl
-        calib-data build queries.csv --tokenizer $ENCODER --seq-len 32 --samples 16 -o queries.jsonl
+        head -n 17 queries.csv > few.csv
+        calib-data build few.csv --tokenizer $ENCODER --seq-len 32 -o queries.jsonl
+        calib-data build few.csv --tokenizer $ENCODER -o uncut.jsonl
         torchao-ckpt quantize $M -o int8
         coreml-w8a8 convert $ENCODER --seq-len 64 -o fp16.mlpackage --no-verify
         coreml-w8a8 convert $ENCODER --seq-len 32,64 -o encoder --no-verify
@@ -35,5 +37,5 @@ def world(pristine, tmp_path):
 
 @pytest.fixture
 def stocked(prepared, tmp_path):
-    """The same, with calib.jsonl, queries.jsonl, int8, fp16.mlpackage and encoder made."""
+    """The same, with three files of rows, int8, fp16.mlpackage and encoder made."""
     return shutil.copytree(prepared, tmp_path / "wörld with spaces")

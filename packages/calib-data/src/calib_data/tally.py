@@ -28,6 +28,7 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     tokenized: int = 0
     applied: set[str] = field(default_factory=set)  # the options that met data they are for
+    marks: set[str] = field(default_factory=set)  # those of the rows' marks that no count shows
     first_invalid: str | None = None
     _notices: dict[str, Callable[[str], None]] = field(default_factory=dict)
 

@@ -228,9 +228,27 @@ def test_saved_answers_and_a_bare_package(embedder, tmp_path, capsys):
 def test_rows_that_are_a_sample_are_not_taken_for_the_records(embedder, tmp_path, capsys):
     with Output(tmp_path / "rows.jsonl", "calibration-rows") as out:
         out.staging.write_text('{"input_ids": [2, 9, 3]}\n')
-        out.publish("coreml-run", results={"read": 400, "chosen": 1})
-    _, err = answers(capsys, embedder, "--data", tmp_path / "rows.jsonl")
-    assert "not one for each of its 400 records" in err
+        out.publish("coreml-run", results={"dropped": {"not_sampled": 399}})
+    code, out, err = run_cli(capsys, "predict", embedder, "--data", tmp_path / "rows.jsonl")
+    assert code == 1 and not out and "give --data the text itself" in err
+
+
+@pytest.mark.parametrize("mark", ["sampled", "filtered", "rearranged"])
+def test_piped_rows_say_that_they_are_not_every_record(
+    embedder, tmp_path, capsys, monkeypatch, mark
+):
+    def predict(package, marks):
+        line = json.dumps({"input_ids": [2, 9, 3]} | marks)
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(line.encode())))
+        return run_cli(capsys, "predict", package, "--data", "-")
+
+    assert predict(embedder, {mark: False, "truncated": True})[0] == 0
+    code, _, err = predict(embedder, {mark: True})
+    assert code == 1 and "give --data the text itself" in err
+    lm = language_model(tmp_path / "lm.mlpackage", "logits").path
+    assert "give --data the file" in predict(lm, {mark: True})[2]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"input_ids": [2, 9, 3], mark: True}))
+    assert run_cli(capsys, "predict", lm, "--data", tmp_path / "rows.jsonl")[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from calib_data.tokens.chat_template import ChatRenderer
 from calib_data.tokens.encoding import Encoder
 from ckpt_run.model.text_settings import default_length, tokenizer_source
 from ckpt_run.records.chats import Chat, Message
+from ckpt_run.row_marks import MARKS, marks_from_counts
 from ckpt_run.sources.resolving import open_source
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.plain_text import plain_text_settings
@@ -278,6 +279,8 @@ class Job:
             results["strata"] = {
                 name: {"read": strata[name], "chosen": chosen[name]} for name in sorted(strata)
             }
+        marks = tally.marks | marks_from_counts(results, options.for_manifest())
+        results["marks"] = [mark for mark in MARKS if mark in marks]
         results["records"] = [entry.record.digest.hex() for entry in shaped.entries]
         side = options.padding_side or self.tokenizer.padding_side
         return CalibrationSet(

@@ -21,7 +21,7 @@ class TokenRow:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class CalibrationSet:
-    """Rows of token ids. Iterating gives dicts of lists, as the JSON Lines output holds them.
+    """Rows of token ids. Iterating gives dicts of lists, as in JSON Lines but for the marks.
 
     `results` is what a manifest records: counts and hashes.
     """

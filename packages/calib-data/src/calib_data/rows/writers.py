@@ -11,6 +11,7 @@ import numpy as np
 import orjson
 
 from calib_data.rows.calibration_set import CalibrationSet
+from ckpt_run.row_marks import MARKS
 from manifest_common import UsageError
 from manifest_common.disk.files import StrPath
 
@@ -19,8 +20,11 @@ Writer = Callable[[CalibrationSet, BinaryIO], None]
 
 def write_jsonl(rows: CalibrationSet, file: BinaryIO) -> None:
     flags = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+    # Every row has every mark, so that any files of rows load as one table.
+    marks = {mark: mark in rows.results["marks"] for mark in MARKS}
     for row in rows.rows:
-        file.write(orjson.dumps(rows.row_arrays(row) | (row.labelled or {}), option=flags))
+        record = rows.row_arrays(row) | (row.labelled or {}) | marks
+        file.write(orjson.dumps(record, option=flags))
 
 
 def write_npz(rows: CalibrationSet, file: BinaryIO) -> None:

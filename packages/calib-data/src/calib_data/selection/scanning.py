@@ -1,7 +1,7 @@
 """One pass over the sources, giving each record with where it came from."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,12 @@ from calib_data.tokens.encoding import Encoded
 from ckpt_run.records import columns, labels, recognition
 from ckpt_run.records.errors import BadRow
 from ckpt_run.records.recognition import Record
+from ckpt_run.records.token_ids import ReadyIds
+from ckpt_run.row_marks import MARKS, marks_of
 from ckpt_run.sources.resolving import OpenSource, Part
 from manifest_common import ToolError
+from manifest_common.artifacts import inputs
+from manifest_common.manifest import find_manifest
 
 
 @dataclass(slots=True, eq=False)
@@ -61,7 +65,7 @@ def read_entries(
                 f"{source.name}: passed over {files} of other kinds, "
                 f"such as {source.passed_over[0]}"
             )
-        left = options.max_records
+        left, has_ids = options.max_records, False
         for part in source.parts():
             parser, rows = recognition.parser_for(
                 itertools.islice(part.rows, left),
@@ -85,6 +89,10 @@ def read_entries(
                     continue
                 except RecursionError:
                     raise ToolError(f"{part.where(line)} is nested too deeply") from None
+                if found and isinstance(found[0].content, ReadyIds):
+                    has_ids = True
+                    if isinstance(row, Mapping):
+                        tally.marks.update(mark for mark in MARKS if row.get(mark) is True)
                 tally.read[index] += len(found) or 1
                 if not found:
                     tally.dropped["empty"] += 1
@@ -97,3 +105,6 @@ def read_entries(
                 break
         if not tally.read[index]:
             raise ToolError(f"{source.path or source.name} holds no records")
+        # Rows that are built from rows lack what those lacked.
+        if has_ids and source.path and find_manifest(source.path):
+            tally.marks |= marks_of(inputs.describe("source", source.path))

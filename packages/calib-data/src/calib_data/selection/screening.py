@@ -12,6 +12,7 @@ from calib_data.tokens.encoding import Encoded, Encoder
 from ckpt_run.records.chats import Chat
 from ckpt_run.records.errors import BadRow
 from ckpt_run.records.recognition import Record
+from ckpt_run.row_marks import TRUNCATED
 
 # A stratum is present in a packed set once it has about a sentence there.
 _LEAST_TOKENS = 32
@@ -68,6 +69,8 @@ class TokenScreen:
             # Records that differ only in case, or only past the cut, give the same row.
             digest = ids_digest(tokens.ids)
             if digest in self._rows:
+                if tokens.trimmed:  # the row that stands for it may itself be whole
+                    self._tally.marks.add(TRUNCATED)
                 return "duplicate_tokens"
             self._rows.add(digest)
         return None

@@ -16,7 +16,7 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 def is_byte_level(backend: Tokenizer) -> bool:
-    return "ByteLevel(" in repr(backend.pre_tokenizer)
+    return "ByteLevel(" in repr((backend.normalizer, backend.pre_tokenizer))
 
 
 def ids_of(pieces: Iterable[str], backend: Tokenizer) -> list[int]:

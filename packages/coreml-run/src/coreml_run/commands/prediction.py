@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ckpt_run import row_marks
 from coreml_run.engine.backends import Runner, check_backend, load
 from coreml_run.errors import RunError
 from coreml_run.feeding.samples import DataLike, Samples, as_samples, read_samples
@@ -29,10 +30,10 @@ from coreml_run.tasks.heads import distinct, saved_labels
 from coreml_run.tasks.records import Format, Record, Texts, given_texts, open_texts
 from manifest_common.artifacts import inputs
 from manifest_common.artifacts.output import Output
-from manifest_common.artifacts.rows import KIND, Row
+from manifest_common.artifacts.rows import Row
 from manifest_common.errors import InputError, UsageError
 from manifest_common.manifest import Input, Manifest, plain
-from manifest_common.terminal.console import format_value, track, warn
+from manifest_common.terminal.console import track, warn
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ def predict(
     if keep_state and any(source.tokens for source in ready):
         raise UsageError("--keep-state is for named inputs; each token row is its own sequence")
     for source in ready:
-        _warn_of_selection(source)
+        _require_every_record(source, package, function)
     count = min(sum(map(len, ready)), samples or sys.maxsize)
     make = partial(_outputs, model, ready, count, keep_state, top_k)
     return Predictions(package, count, make, read, options, not top_k)
@@ -179,15 +180,20 @@ def _names(given: str | Sequence[str]) -> list[str]:
     return given.split(",") if isinstance(given, str) else list(given)
 
 
-def _warn_of_selection(source: Samples) -> None:
-    made = source.source.manifest
-    if made and made.kind == KIND and "chosen" in made.results:
-        read, order = made.results.get("read"), made.options.get("order", "read")
-        if read != len(source) or order != "read":
-            warn(
-                f"the {len(source):,} rows of {source.name} are not one for each of its "
-                f"{format_value(read)} records, in order; for that, give --data the text itself"
-            )
+def _require_every_record(source: Samples, package: Package, function: str | None) -> None:
+    """Answers are matched with records by their order."""
+    marks = row_marks.marks_of(source.source, source.rows) - {row_marks.TRUNCATED}
+    if not marks:
+        return
+    problem = f"the rows of {source.name} {row_marks.fault(marks)}"
+    if not (takes_tokens(package, function) and token_layout(package, function).is_language_model):
+        raise InputError(f"{problem}; for an answer to every record, give --data the text itself")
+    # A language model takes no text, so a file of any rows is run as it is.
+    if source.path is None:
+        raise InputError(
+            f"{problem}; {row_marks.how_to_rebuild(marks)}. "
+            "To run just these rows, save them and give --data the file"
+        )
 
 
 def _outputs(

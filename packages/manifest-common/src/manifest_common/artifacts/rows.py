@@ -69,10 +69,12 @@ class Rows(Sequence[Row]):
         self._offsets: list[int] = []
         self._largest = (-1, 0)  # id, and the line that has it
         self.labelled = 0
+        self.true_keys: set[str] = set()  # those that are `true` in any row, such as `sampled`
         start = 0
         for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES + 1), ""), 1):
             if line.strip():
-                row = _parse_row(line, f"{name}, line {number}")
+                row, record = _parse_row(line, f"{name}, line {number}")
+                self.true_keys.update(key for key, value in record.items() if value is True)
                 self._offsets.append(start)
                 self.labelled += row.label is not None
                 if max(row.input_ids) > self._largest[0]:
@@ -92,7 +94,7 @@ class Rows(Sequence[Row]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         self._file.seek(self._offsets[index])
-        return _parse_row(self._file.readline(), self.name)
+        return _parse_row(self._file.readline(), self.name)[0]
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
@@ -163,7 +165,7 @@ def open_json_lines(file: IO[bytes], name: str) -> IO[str]:
     return io.TextIOWrapper(file, json.detect_encoding(start), "replace", newline="\n")
 
 
-def _parse_row(line: str, where: str) -> Row:
+def _parse_row(line: str, where: str) -> tuple[Row, dict[str, Any]]:
     if len(line) > MAX_ROW_BYTES:
         raise ToolError(f"{where} is longer than the {MAX_ROW_BYTES >> 20} MiB limit for a row")
     try:
@@ -182,7 +184,7 @@ def _parse_row(line: str, where: str) -> Row:
     row = Row(ids, mask or [1] * len(ids), types, record.get("label"), cast(tuple[str, ...], texts))
     if not any(row.attention_mask):
         raise ToolError(f"{where} has no real tokens; remove the row")
-    return row
+    return row, record
 
 
 def _integers(record: dict[str, Any], key: str, largest: int, where: str) -> list[int] | None:
