@@ -18,7 +18,7 @@ JOBS = {
     "ckpt-run": "ckpt-run --help",
     "calib-data": "calib-data build chats.jsonl --tokenizer $M -o out.jsonl",
     "ckpt-prune": "ckpt-prune prune $M --layers 2 -o out"
-    "\nckpt-prune vocab $ENCODER --keep queries.jsonl -o cut",
+    "\nckpt-prune vocab $ENCODER --keep uncut.jsonl -o cut",
     "torchao-ckpt": "torchao-ckpt quantize $M --eval calib.jsonl -o out"
     "\ntorchao-ckpt quantize $M --type palette --bits 4 --samples 4 -o palette",
     "coreml-run": "coreml-run predict fp16.mlpackage --data queries.jsonl -o out.npz"

@@ -1,11 +1,16 @@
 """A checkpoint with a cut vocabulary goes through every later tool, and keeps its total."""
 
+import io
 import json
 import shutil
 from importlib import import_module
 
 import prune_tokenizers as made
 import pytest
+
+import calib_data
+import ckpt_prune
+from manifest_common import Output, ToolError
 
 KEPT = made.texts(made.LATIN, 60, words=slice(20))
 
@@ -23,6 +28,44 @@ def tool(tmp_path, monkeypatch, capsys):
         return json.loads(out)
 
     return run
+
+
+@pytest.mark.parametrize("way", ["file", "file without a manifest", "older file", "pipe"])
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"samples": 9}, "--samples all"),
+        ({"min_length": 9}, "--min-length"),
+        ({"seq_len": 6}, "--pack --keep-tail"),
+    ],
+)
+def test_rows_that_are_not_the_whole_text_are_refused(tmp_path, monkeypatch, way, options, advice):
+    made.save_model(tmp_path / "in", made.train("wordpiece"), "bert")
+    keep = tmp_path / "rows.jsonl"
+    manifest = calib_data.build([*KEPT, " ".join(KEPT[:2])], tmp_path / "in", keep, **options)
+    if way == "file without a manifest":
+        keep = shutil.copy(keep, tmp_path / "copy.jsonl")
+    elif way == "older file":
+        results = {key: value for key, value in manifest.results.items() if key != "marks"}
+        with Output(keep := tmp_path / "older.jsonl", manifest.kind) as out:
+            made.save_rows(out.staging, made.train("wordpiece"), KEPT[:1])
+            out.publish("calib-data", options=manifest.options, results=results)
+    elif way == "pipe":
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(keep.read_bytes())))
+        keep = "-"
+    with pytest.raises(ToolError, match=advice):
+        ckpt_prune.vocab(tmp_path / "in", tmp_path / "cut", keep)
+    assert not list(tmp_path.glob("cut*"))
+
+
+@pytest.mark.parametrize("kind", made.KINDS)
+def test_packing_keeps_every_token_of_texts_that_outrun_the_model(tool, tmp_path, kind):
+    before, texts = made.train(kind), [" ".join(KEPT), *made.texts(made.GREEK, 1)]
+    made.save_model(tmp_path / "in", before, "llama")
+    calib_data.build(texts, "in", "rows.jsonl", samples="all", pack=True, keep_tail=True)
+    tool("ckpt-prune vocab in --keep rows.jsonl -o cut")
+    after = made.tokenizer_of(tmp_path / "cut")
+    assert all(after.encode(text).tokens == before.encode(text).tokens for text in texts)
 
 
 def test_a_language_model(tool, tmp_path):

@@ -13,7 +13,7 @@ WRITERS = {
     "calib-data build": ("notes.txt --tokenizer $M", ".jsonl"),
     "ckpt-run sample": ("$M --samples 8 --seq-len 16", ".jsonl"),
     "ckpt-run merge": ("my-adapter", ""),
-    "ckpt-prune vocab": ("$ENCODER --keep queries.jsonl", ""),
+    "ckpt-prune vocab": ("$ENCODER --keep uncut.jsonl", ""),
     "ckpt-prune prune": ("$M --layers 2", ""),
     "torchao-ckpt quantize": ("$M", ""),
     "torchao-ckpt dequantize": ("int8", ""),

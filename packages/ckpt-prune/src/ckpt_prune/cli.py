@@ -164,7 +164,7 @@ def prune(
 @app.command(
     epilog=command.examples(
         "calib-data build queries.csv --tokenizer ./model --samples all -o rows.jsonl",
-        "ckpt-prune vocab ./model --keep rows.jsonl --max-tokens 10000 -o cut",
+        "ckpt-prune vocab ./model --keep rows.jsonl -o cut",
         "ckpt-run compare ./model cut",
     )
 )
@@ -179,8 +179,8 @@ def vocab(
         int | None,
         _option(
             "N",
-            "Most tokens to keep. What the rows leave of it goes to the likeliest pieces of their "
-            "scripts. Default: just what the rows need.",
+            "Most tokens to keep. What the rows leave of it goes to the likeliest pieces, so "
+            "their rare words show. Default: the rows' tokens, hidden among three times as many.",
         ),
     ] = None,
     max_total_kl: MaxTotalKl = None,

@@ -1,6 +1,7 @@
 """What a cut of the vocabulary writes, against `tokenizers` and transformers."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -10,11 +11,13 @@ import pytest
 import torch
 from prune_files import config_of, edit_config, run
 from prune_tokenizers import CYRILLIC, GREEK, LATIN, texts, tokenizer_of, train
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE, WordLevel
 
 from ckpt_prune import vocab
 from ckpt_prune.vocabulary.configs import LATER_DEFAULTS
+from ckpt_prune.vocabulary.pieces import Pieces
+from manifest_common import CheckFailed
 
 KEPT = texts(LATIN, 40, words=slice(40))
 
@@ -77,19 +80,48 @@ def test_every_file_of_rows_adds_its_script(tmp_path):
     made.save_rows(tmp_path / "more", train("unigram"), [GREEK[:2]])
     done = vocab(tmp_path / "in", tmp_path / "out", [tmp_path / "rows", tmp_path / "more"])
     assert done.results["scripts"] == ["Latin", "Greek"]
-    assert done.results["tokens_after"] == done.results["tokens_needed"]
     after = tokenizer_of(tmp_path / "out")
     assert 3 not in after.encode(GREEK).ids and 3 in after.encode(CYRILLIC).ids
 
 
-def test_small_budgets(tmp_path, capsys):
+def test_a_budget_that_the_text_does_not_fit_names_the_least_that_does(tmp_path, capsys):
     start(tmp_path, "byte-level")
-    assert "at least 262" in cut(capsys, tmp_path, "--max-tokens", 261).error()
+    before = train("byte-level")
+    refusal = cut(capsys, tmp_path, "--max-tokens", 290).error()
+    least = int(re.search(r"--max-tokens must be at least (\d+)", refusal)[1])
+    assert f"at least {least}" in cut(capsys, tmp_path, "--max-tokens", least - 1).error()
     assert not list(tmp_path.glob("out*"))
-    done = cut(capsys, tmp_path, "--max-tokens", 290)
-    results = done.json["results"]
-    assert f"--max-tokens {results['tokens_needed']} keeps them all" in done.err
-    assert results["tokens_after"] == 290 and 0.3 < results["coverage"] < 1
+    assert "shows which rare words" in cut(capsys, tmp_path, "--max-tokens", least).err
+    after = tokenizer_of(tmp_path / "out")
+    assert after.get_vocab_size() == least
+    assert all(after.encode(text).tokens == before.encode(text).tokens for text in KEPT)
+
+
+def without_byte_pieces(folder, lacking):
+    """As in Gemma, some characters have a piece of their own in place of a byte's."""
+    names = [*made.SPECIALS, *(f"<0x{b:02X}>" for b in range(256) if b not in lacking.encode())]
+    names += [*lacking, "▁", "a", "b", "я", "<end>"]
+    model = BPE({n: i for i, n in enumerate(names)}, [], unk_token="<unk>", byte_fallback=True)
+    tokenizer = Tokenizer(model)
+    tokenizer.decoder = decoders.ByteFallback()
+    made.save_model(folder / "in", tokenizer, "llama")
+    made.save_rows(folder / "rows", tokenizer, ["a"])
+
+
+def test_a_character_stays_if_no_bytes_can_spell_it(tmp_path, capsys):
+    without_byte_pieces(tmp_path, "\t\né")
+    needed = cut(capsys, tmp_path).json["results"]["tokens_needed"]
+    assert cut(capsys, tmp_path, "--max-tokens", needed, "--force").code == 0
+    after, text = tokenizer_of(tmp_path / "out"), "a\tb\né я"
+    assert after.decode(after.encode(text).ids) == text
+    assert after.token_to_id("я") is None
+
+
+def test_a_lost_byte_fails_the_check(tmp_path, monkeypatch):
+    without_byte_pieces(tmp_path, "\t")
+    monkeypatch.setattr(Pieces, "bytes", list(range(4, 259)))
+    with pytest.raises(CheckFailed, match="lost_characters"):
+        vocab(tmp_path / "in", tmp_path / "out", tmp_path / "rows")
 
 
 def test_a_token_keeps_the_merges_that_reach_it(tmp_path):
@@ -98,7 +130,8 @@ def test_a_token_keeps_the_merges_that_reach_it(tmp_path):
     merges = [("a", "b"), ("b", "c"), ("a", "bc"), ("ab", "c")]
     tokenizer = Tokenizer(BPE({n: i for i, n in enumerate(names)}, merges, unk_token="<unk>"))
     made.save_model(tmp_path / "in", tokenizer, "llama")
-    vocab(tmp_path / "in", tmp_path / "out", made.save_rows(tmp_path / "rows", tokenizer, ["abc"]))
+    rows = made.save_rows(tmp_path / "rows", tokenizer, ["abc"])
+    vocab(tmp_path / "in", tmp_path / "out", rows, max_tokens=len(names))
     after = tokenizer_of(tmp_path / "out")
     assert after.encode("abc").tokens == ["abc"] and after.token_to_id("bc") is None
 

@@ -17,6 +17,12 @@ KEPT, UNSEEN = texts(LATIN, 40, words=slice(40)), texts(LATIN, 12, seed=1)
 NO_LIMIT = {"max_total_kl": "none", "min_total_cosine": "none"}
 
 
+@pytest.fixture(autouse=True)
+def no_cover(monkeypatch):
+    """In vocabularies this small it would keep every word, and leave no loss to measure."""
+    monkeypatch.setattr("ckpt_prune.vocabulary.cover.GROUP", 1)
+
+
 def start(folder, kind, family="bert", sentences=KEPT):
     tokenizer = made.train(kind)
     part = (lambda model: model.bert) if family == "bert" else (lambda model: model)

@@ -172,12 +172,12 @@ def _results(plan: VocabPlan, checkpoint: Checkpoint, written: ModelTokenizer) -
 
 
 def _advise(plan: VocabPlan, max_tokens: int | None) -> None:
-    if max_tokens is not None and plan.choice.needed > max_tokens:
-        console.warn(
-            f"the rows need {plan.choice.needed:,} tokens, so their rarest are now spelled with "
-            f"shorter pieces; --max-tokens {plan.choice.needed} keeps them all"
-        )
-    elif len(plan.numbers) == plan.tokenizer.vocab_size:
+    if len(plan.numbers) == plan.tokenizer.vocab_size:
         console.note("every token was kept")
+    elif max_tokens is not None:
+        console.warn(
+            "under --max-tokens the vocabulary shows which rare words your text uses; "
+            "leave the flag out if the text is private and the model will be shared"
+        )
     if "auto_map" in plan.configs["config.json"]:
         console.note("config.json has an auto_map; the code files that it names are not copied")

@@ -1,9 +1,10 @@
 """What the written tokenizer does with the rows: those that it keeps, and those held out."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 from ckpt_prune.vocabulary.tokenizer_files import cut_tokenizer
 from ckpt_prune.vocabulary.vocab_plan import VocabPlan
@@ -20,16 +21,34 @@ def check_tokenizer(
     """Each token has its planned id, and a text whose pieces all stay is split as before."""
     before, after = plan.tokenizer.backend, written.backend
     misplaced = sum(after.id_to_token(n) != before.id_to_token(o) for o, n in plan.numbers.items())
-    changed, stride = 0, -(-plan.survey.whole.tokens.total() // (_CHECKED_TOKENS * len(keep)))
+    stride = math.ceil(plan.survey.whole.tokens.total() / (_CHECKED_TOKENS * len(keep)))
+    changed = 0
     for rows in keep:
         for number in range(0, len(rows), stride):
             text = before.decode(rows[number].unpadded().input_ids, skip_special_tokens=False)
             expected = list(map(plan.numbers.get, before.encode(text).ids))
-            changed += None not in expected and expected != after.encode(text).ids
-    return [
+            if None not in expected and expected != after.encode(text).ids:
+                changed += 1
+    checks = [
         Check.at_most("misplaced_tokens", misplaced, 0),
         Check.at_most("changed_rows", changed, 0),
     ]
+    if plan.spells_bytes:
+        checks.append(Check.at_most("lost_characters", _lost_characters(before, after), 0))
+    return checks
+
+
+def _lost_characters(before: Tokenizer, after: Tokenizer) -> int:
+    """Of characters that hold every byte of UTF-8 between them, those that come back otherwise."""
+    prefix = getattr(before.model, "continuing_subword_prefix", None) or ""
+
+    def read_back(tokenizer: Tokenizer, text: str) -> str:
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        pieces = [str(tokenizer.id_to_token(index)).removeprefix(prefix) for index in ids]
+        return str(decoders.ByteFallback().decode(pieces))
+
+    codes = [*range(0x801), *range(0x1000, 0x110000, 0x1000)]
+    return sum(read_back(before, chr(code)) != read_back(after, chr(code)) for code in codes)
 
 
 def spell_held_out(plan: VocabPlan, written: ModelTokenizer) -> Iterator[Row]:

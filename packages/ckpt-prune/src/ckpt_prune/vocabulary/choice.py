@@ -1,10 +1,11 @@
-"""Choose the tokens: what must stay, then what the rows use, then their scripts' likeliest."""
+"""Choose the tokens: what must stay, what the rows use, and then cover or the likeliest others."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from ckpt_prune.vocabulary.cover import covering
 from ckpt_prune.vocabulary.likelihood import likeliest
 from ckpt_prune.vocabulary.pieces import Pieces
 from ckpt_prune.vocabulary.scripts import COMMON, scripts_of
@@ -35,35 +36,37 @@ class Chooser:
             letters[script] += usage.characters[character]
         del letters[COMMON]
         alphabets = self._alphabets(letters)
-        kept = self._named.union(*alphabets.values())
-        required = len(kept)
-        if self._budget is not None and self._budget < required:
+        required = self._named.union(*alphabets.values())
+        needed = required | self._with_parts(usage.tokens)
+        if self._budget is None:
+            used = usage.tokens.keys() - required
+            cover = covering(self._pieces, self._scripts, required, used, {*letters, COMMON})
+            kept = needed | self._with_parts(cover)
+        elif self._budget < len(needed):
             parts = [f"{len(self._named):,} that are special or that the model's files use"]
             parts += [f"{len(ids - self._named):,} {name}" for name, ids in alphabets.items()]
+            parts += [f"{len(needed - required):,} more for your text"]
             raise ToolError(
-                f"--max-tokens must be at least {required:,}, for the tokens that have to stay: "
+                f"--max-tokens must be at least {len(needed)}, for the tokens that have to stay: "
                 + ", ".join(parts)
             )
-        everything = kept | self._with_parts(usage.tokens)
-        if self._budget is None:
-            kept = everything
         else:
-            self._fill(
-                kept, sorted(usage.tokens, key=lambda i: (-usage.tokens[i], i)), self._budget
-            )
-            if len(kept) < self._budget:
-                self._fill(kept, self._likeliest(letters, usage), self._budget)
-        return Choice(kept, [name for name, _ in letters.most_common()], required, len(everything))
+            kept = self._filled(needed, self._likeliest(letters, usage), self._budget)
+        scripts = [name for name, _ in letters.most_common()]
+        return Choice(kept, scripts, len(required), len(needed))
 
     def _with_parts(self, ids: Iterable[int]) -> set[int]:
         return set[int]().union(*map(self._pieces.with_parts, ids))
 
-    def _fill(self, kept: set[int], wanted: Iterable[int], budget: int) -> None:
+    def _filled(self, start: set[int], wanted: Iterable[int], budget: int) -> set[int]:
+        kept = set(start)
         for index in wanted:
             if len(kept) == budget:
-                return
-            if len(kept) + len(new := self._pieces.with_parts(index) - kept) <= budget:
+                break
+            new = self._pieces.with_parts(index) - kept
+            if len(kept) + len(new) <= budget:
                 kept |= new
+        return kept
 
     def _alphabets(self, scripts: Iterable[str]) -> dict[str, set[int]]:
         """What spells any text of these scripts. With no unknown token, no character can go."""

@@ -44,7 +44,8 @@ class Pieces:
 
     def reserved(self) -> Iterator[int]:
         """The unknown token and the added ones, but for placeholders that nothing uses."""
-        yield from [self._unknown] * (self._unknown is not None)
+        if self._unknown is not None:
+            yield self._unknown
         for index, token in self._added.items():
             if token.special or not _PLACEHOLDER.fullmatch(token.content):
                 yield index
@@ -57,9 +58,17 @@ class Pieces:
             return [i for i, token in self.tokens.items() if self._bare(token) in alphabet]
         if not self._model.get("byte_fallback"):
             return []
-        found = [index for index, token in self.tokens.items() if _BYTE.fullmatch(token)]
+        found = {int(t[3:5], 16): index for index, t in self.tokens.items() if _BYTE.fullmatch(t)}
+        if not found:
+            return []
+        # Gemma has no <0x09>, so only the tab's own piece spells a tab.
+        stand_ins = [
+            index
+            for index, text in self.texts.items()
+            if len(text) == 1 and any(byte not in found for byte in text.encode())
+        ]
         # Decoders turn the mark for a space back before they join bytes.
-        return found and found + ids_of("▁", self._backend)
+        return [*found.values(), *stand_ins, *ids_of("▁", self._backend)]
 
     @property
     def has_unknown(self) -> bool:
@@ -77,9 +86,15 @@ class Pieces:
                 texts[index] = text
         return texts
 
+    def starts_word(self, index: int) -> bool:
+        token = self.tokens[index]
+        if self._prefix:
+            return not token.startswith(self._prefix)
+        return token.startswith(("▁", "Ġ"))  # a space, to SentencePiece and at the byte level
+
     def log_chance(self, index: int) -> float:
         """Unigram stores it. The others number their pieces from the most frequent: Zipf's law."""
-        if self.kind == "Unigram":
+        if self.kind == "Unigram" and index < len(self._model["vocab"]):  # added tokens have none
             return float(self._model["vocab"][index][1])
         return -math.log(index + 1)
 

@@ -12,6 +12,7 @@ from ckpt_prune.vocabulary.pieces import Pieces
 from ckpt_prune.vocabulary.tables import find_tables, require_cuttable
 from ckpt_prune.vocabulary.tokenizer_files import LEFT_OUT, frame_ids, tokenizer_files
 from ckpt_prune.vocabulary.usage import Survey, survey, written_ids
+from ckpt_run import row_marks
 from ckpt_run.model.shards import plan_shards
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common.artifacts.rows import Rows
@@ -29,6 +30,7 @@ class VocabPlan:
 
     tokenizer: ModelTokenizer
     kind: str
+    spells_bytes: bool
     survey: Survey
     choice: Choice
     unprompted: set[int]
@@ -46,6 +48,15 @@ class VocabPlan:
         return [tensor for shard in self.shards.values() for tensor in shard]
 
 
+def _require_whole_text(rows: Rows) -> None:
+    """Neither a repeat nor the order of the records changes which tokens they use."""
+    if marks := row_marks.marks_of(rows.source, rows) - {row_marks.REARRANGED}:
+        raise ToolError(
+            f"the rows of {rows.name} {row_marks.fault(marks)}, so the rest of your text would "
+            f"lose its tokens; {row_marks.how_to_rebuild(marks)}"
+        )
+
+
 def plan_vocabulary(
     checkpoint: Checkpoint, keep: Sequence[Rows], budget: int | None, shard_bytes: int
 ) -> VocabPlan:
@@ -54,6 +65,7 @@ def plan_vocabulary(
     tokenizer = ModelTokenizer(source)
     for given in keep:
         given.require_model(min(size, tokenizer.vocab_size), tokenizer.fingerprint)
+        _require_whole_text(given)
     pieces = Pieces(tokenizer)
     named = configs.named_ids(pieces.tokens) | written_ids(tokenizer) | frame_ids(pieces.data)
     found = survey(keep, tokenizer)
@@ -88,6 +100,7 @@ def plan_vocabulary(
     return VocabPlan(
         tokenizer=tokenizer,
         kind=pieces.kind,
+        spells_bytes=bool(pieces.bytes),
         survey=found,
         choice=choice,
         unprompted=choice.kept & chooser.choose(found.others).kept,
