@@ -85,6 +85,14 @@ def export(
             "and needs --interface stateful."
         ),
     ] = "all",
+    decompose_attention: Annotated[
+        bool,
+        Option(
+            "--decompose-attention",
+            help="Avoid the fused attention op, which is reported to crash on the CPU alone. "
+            "logits and anemll always do.",
+        ),
+    ] = False,
     context: Annotated[
         int | None,
         Option(
@@ -177,6 +185,7 @@ def export(
     options = ExportOptions(
         interface=interface,
         logits=logits,
+        decompose_attention=decompose_attention,
         context=context,
         chunks=chunks,
         weights=weights,

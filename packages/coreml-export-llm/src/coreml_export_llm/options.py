@@ -49,6 +49,7 @@ class ExportOptions:
     logits: Logits = "all"
     chunks: int | None = None
     max_bytes: int | str | None = None
+    decompose_attention: bool = False
 
     @property
     def byte_limit(self) -> int | None:

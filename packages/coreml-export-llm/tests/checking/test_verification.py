@@ -98,14 +98,16 @@ def test_rows_of_another_model_are_refused(run, llama, tmp_path):
         run("export", llama, "-o", "b", flag, "rows").refused("9999", "vocabulary")
 
 
-def test_calibration_rows_find_an_overflow_that_the_built_in_text_lacks(run, tmp_path):
+@pytest.mark.parametrize("flag", ["--data", "--calib"])
+def test_one_token_of_the_users_rows_sets_the_room(run, tmp_path, flag):
     model = models.make_model("granite")
     model.get_input_embeddings().weight.data[382, 3] = 20000  # times 12
     folder = models.save(model, tmp_path / "m")
-    (tmp_path / "rows").write_text(json.dumps({"input_ids": [1, 7, 382, 8, 9, 10]}) + "\n")
-    command = ("export", folder, "-o", "b", "--context", 16, "--data", "rows")
-    assert "kl" in failed_checks(run(*command), tmp_path)
-    activations = run(*command, "--calib", "rows").json["results"]["activations"]
+    rows = [models.tokens(9, seed) for seed in range(70)]
+    rows[37] = [*models.tokens(300), 382]
+    (tmp_path / "rows").write_text("\n".join(json.dumps({"input_ids": ids}) for ids in rows))
+    done = run("export", folder, "-o", "b", "--context", 16, flag, "rows")
+    activations = done.json["results"]["activations"]
     assert (activations["peak"], activations["residual_scale"]) == (240000, 1 / 16)
 
 
@@ -126,6 +128,14 @@ def test_configs_that_only_transformers_minds(run, editable, monkeypatch):
     models.edit_config(editable, rms_norm_eps=1)
     monkeypatch.setattr("coreml_export_llm.commands.exporting.measure_peaks", None)
     run("export", editable, "-o", "b").refused("config.json", "rms_norm_eps")
+
+
+def test_fused_attention_is_not_exported_for_a_check_on_the_cpu_alone(run, llama, monkeypatch):
+    monkeypatch.setattr("coreml_run.engine.backends._ON_MACOS", True)
+    command = ("export", llama, "--dry-run", "--backend", "coreml", "--compute-units", "cpu-only")
+    run(*command).refused("--decompose-attention", "cpu-and-gpu", code=2)
+    assert run(*command, "--decompose-attention").code == 0
+    assert run(*command, "--interface", "logits").code == 0
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="Apple's runtime is here")

@@ -10,7 +10,7 @@ import transformers
 import coreml_run
 from coreml_export_llm.network.decoder import decode, logits
 from coreml_export_llm.network.measuring import NumpyGraph, unscaled
-from coreml_export_llm.network.sequence import Sequence
+from coreml_export_llm.network.sequence import Packed, Sequence
 from coreml_export_llm.source.architecture import read_architecture
 from coreml_export_llm.source.tensors import Tensors
 from manifest_common import open_checkpoint
@@ -235,6 +235,29 @@ def test_a_residual_past_float16_is_rescaled(name, tmp_path, monkeypatch):
 
     monkeypatch.setattr("coreml_export_llm.network.measuring._TRIGGER", np.inf)
     assert not np.isfinite(calls.stateful(calls.exported(folder, tmp_path / "b"), ids, [48])).all()
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gpt2"])
+def test_texts_that_are_measured_together_do_not_meet(name, tmp_path):
+    model = models.make_model(name)
+    checkpoint = open_checkpoint(models.save(model, tmp_path / "m"))
+    arch = read_architecture(checkpoint.require_config())
+    g, texts = NumpyGraph(arch, Tensors(checkpoint, arch)), [models.tokens(9), models.tokens(12, 1)]
+    (found,) = logits(g, decode(g, Packed(g, texts), unscaled(arch)))
+    assert_close(model, texts[0], found[:9])
+    assert_close(model, texts[1], found[9:])
+
+
+@pytest.mark.parametrize("interface", ["stateful", "swift-transformers"])
+def test_attention_can_be_decomposed(llama, llama_model, tmp_path, interface):
+    ids = models.tokens(48)
+    call = calls.stateful if interface == "stateful" else calls.swift_transformers
+    for decompose in (False, True):
+        output = tmp_path / str(decompose)
+        package = calls.exported(llama, output, interface=interface, decompose_attention=decompose)
+        kinds = {op.type for op in calls.operations(package)}
+        assert ("scaled_dot_product_attention" in kinds) != decompose
+        assert_close(llama_model, ids, call(package, ids, SIZES))
 
 
 def test_a_value_that_cannot_be_rescaled_is_refused(run, tmp_path):

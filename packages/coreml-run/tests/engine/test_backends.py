@@ -23,6 +23,7 @@ from run_packages import (
 
 from ckpt_run.running.devices import works
 from coreml_run import InputError, Model, Package, PackageError, compare, load
+from manifest_common import UsageError
 
 KINDS = ["dense", "classifier", "encoder", "logits", "stateful", "swift-transformers"]
 on_macos = pytest.mark.skipif(sys.platform != "darwin", reason="needs Apple's runtime")
@@ -140,6 +141,17 @@ def test_an_input_outlives_its_call_and_its_model_and_is_used_again(tmp_path, pr
     del model
     gc.collect()
     assert results == [2, 3] and given[0]() is given[1]() is not None
+
+
+def test_fused_attention_is_kept_off_the_cpu_alone(tmp_path, proxy):
+    def attend(x):
+        return mb.scaled_dot_product_attention(query=x, key=x, value=x, name="y")
+
+    package = build(tmp_path / "model.mlpackage", attend, half(1, 2, 4))
+    with pytest.raises(UsageError, match=r"cpu-and-gpu, or .*--decompose-attention"):
+        load(package, backend="coreml", compute_units="cpu-only")
+    load(package, backend="coreml", compute_units="cpu-and-gpu")
+    assert proxy.units == "CPU_AND_GPU"
 
 
 def test_a_gpu_that_is_listed_but_cannot_allocate_is_not_available(monkeypatch):

@@ -74,6 +74,13 @@ def convert(
             metavar="FILE", help="Token rows to verify on (- for a pipe). Default: built in."
         ),
     ] = None,
+    calib: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Rows that show how much room activations need in float16, as --data does too.",
+        ),
+    ] = None,
     max_kl: MaxKl = None,
     min_cosine: MinCosine = None,
     max_total_kl: MaxTotalKl = None,
@@ -92,6 +99,7 @@ def convert(
         seq_len=seq_len,
         revision=revision,
         data=data,
+        calib=calib,
         max_kl=max_kl,
         min_cosine=min_cosine,
         max_total_kl=max_total_kl,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from w8a8_encoders import CLASSES, TRAITS, checkpoint, edit, edit_tensors
+from w8a8_encoders import CLASSES, TRAITS, checkpoint, edit, edit_tensors, sentence_transformer
 from w8a8_models import write_rows
 
 from coreml_run import Model, compare_with_checkpoint, multiply_adds, open_package, run_row
@@ -11,6 +11,7 @@ from coreml_w8a8 import Policy, convert, quantize
 from manifest_common import CheckFailed, ToolError
 
 IDS = [5, 9, 70, 3, 44, 8, 21, 60, 17, 33, 2, 51]
+RARE = 4321
 HEADS = [
     (family, task)
     for family in TRAITS
@@ -148,6 +149,27 @@ def test_values_past_float16_are_held_at_a_smaller_scale(tmp_path, out, family, 
     assert max(peaks) > 65504
     convert(folder, out, seq_len=16)
     np.testing.assert_allclose(run_row(Model(out), IDS), expected, atol=0.02)
+
+
+@pytest.mark.parametrize(("family", "flag"), [("qwen3", "data"), ("nomic_bert", "calib")])
+def test_one_token_of_the_users_rows_sets_the_room(tmp_path, out, family, flag):
+    model = checkpoint(folder := tmp_path / "model", family, vocab_size=5000)
+    table, layer = model.get_input_embeddings().weight, model.layers[0]
+    with torch.no_grad():  # only that token has channel 7, which one unit of the MLP reads
+        table[:, 7], table[RARE] = 0, 30 * torch.eye(48)[7]
+        layer.self_attn.o_proj.weight.mul_(0.01)
+        for module in (layer.mlp.gate_proj, layer.mlp.up_proj):
+            module.weight[0] = 10 * torch.eye(48)[7]
+        layer.mlp.down_proj.weight[:, 0] = 40 * torch.eye(48)[9]
+        expected = model(torch.tensor([[5, RARE]]))[0][0].mean(0)
+    model.save_pretrained(folder)
+    sentence_transformer(folder, {})
+    convert(folder, out, seq_len=8, verify=False)
+    assert not np.isfinite(predict(out, [5, RARE], 8)["embedding"]).all()
+
+    rows = write_rows(tmp_path / "rows.jsonl", [*[IDS[:3]] * 20, [*IDS * 6, 5, 9, RARE], IDS[:3]])
+    convert(folder, out, seq_len=8, force=True, **{flag: rows})
+    np.testing.assert_allclose(predict(out, [5, RARE], 8)["embedding"][0], expected, atol=0.05)
 
 
 @pytest.mark.parametrize(

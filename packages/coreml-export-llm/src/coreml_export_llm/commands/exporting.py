@@ -58,9 +58,9 @@ def export(
 ) -> Manifest:
     """Write ``model`` as a Core ML bundle in the folder ``output``, and check it.
 
-    ``data`` holds rows to check on, and ``calib`` rows to calibrate int4 and measure activations
-    on. Raises ``CheckFailed`` if the package is too far from its source or from the original model,
-    and ``ToolError`` for bad input.
+    ``data`` holds rows to check on, and ``calib`` rows to calibrate int4 on. Activations are
+    measured on both. Raises ``CheckFailed`` if the package is too far from its source or from the
+    original model, and ``ToolError`` for bad input.
     """
     options = options or ExportOptions()
     one_stdin(model, data, calib)
@@ -94,7 +94,7 @@ def export(
 
         describing = in_background(plan.checkpoint.describe)
         reference = _reference(plan) if check_rows else None
-        plan, activations = _rescale(plan, calibration)
+        plan, activations = _rescale(plan, given)
         plan.require_within(options.byte_limit)  # rescaling adds ops
         described = describing.result()
         total = reference and Total(
@@ -207,10 +207,10 @@ def _reference(plan: Plan) -> Reference:
     return Reference(plan.checkpoint, task="causal")
 
 
-def _rescale(plan: Plan, calib: Rows | None) -> tuple[Plan, dict[str, Any]]:
+def _rescale(plan: Plan, given: list[Rows]) -> tuple[Plan, dict[str, Any]]:
     arch = plan.arch
-    rows = samples.probe_rows(plan.tokenizer.backend, arch.vocab, plan.signature.context, calib)
-    peaks = measure_peaks(arch, plan.tensors, console.track(rows, "Measuring activations"))
+    rows = samples.probe_rows(plan.tokenizer.backend, arch.vocab, plan.signature.context, given)
+    peaks = measure_peaks(arch, plan.tensors, rows, plan.signature.context)
     scales = choose_scales(arch, peaks, engine=plan.signature.interface == "anemll")
     if scales != unscaled(arch):
         plan = plan.rescaled(scales)

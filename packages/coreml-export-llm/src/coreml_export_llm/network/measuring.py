@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from coreml_export_llm.network.decoder import Scales, decode
 from coreml_export_llm.network.graph import Graph, Value
-from coreml_export_llm.network.sequence import Sequence
+from coreml_export_llm.network.sequence import Packed
 from coreml_export_llm.source.architecture import Architecture
 from coreml_export_llm.source.tensors import FP16_MAX, Matrix, Tensors, Tier
 from manifest_common import ToolError
@@ -28,6 +28,7 @@ _TARGET = 2.0**14
 _ENGINE_LIMIT = FP16_MAX / 2
 _ENGINE_PEAK = 2.0**13
 WIDE_SCORES = 128.0  # float16 steps by 1/8 from here, which moves an attention weight by 13%
+_PASS_TOKENS = 512  # enough to outweigh reading the weights, and attention stays small
 
 Peaks = Mapping[tuple[int, str], float]
 
@@ -141,13 +142,28 @@ def unscaled(arch: Architecture) -> list[Scales]:
     return [Scales()] * (2 * len(arch.layers))
 
 
-def measure_peaks(arch: Architecture, tensors: Tensors, rows: Iterable[list[int]]) -> Peaks:
-    """The largest magnitude at each watched site, over all the rows."""
+def measure_peaks(
+    arch: Architecture, tensors: Tensors, rows: Iterable[list[int]], context: int
+) -> Peaks:
+    """The largest magnitude at each watched site, over every token: a rare one may peak alone."""
     g = NumpyGraph(arch, tensors)
     with np.errstate(all="ignore"):  # `watch` reports what matters, with its layer
-        for row in rows:
-            decode(g, Sequence(g, np.array([row]), len(row)), unscaled(arch))
+        for texts in _passes(rows, min(context, _PASS_TOKENS)):
+            decode(g, Packed(g, texts), unscaled(arch))
     return g.peaks
+
+
+def _passes(rows: Iterable[list[int]], longest: int) -> Iterator[list[list[int]]]:
+    """The rows in pieces of up to ``longest`` tokens, as many at a time as fill a pass."""
+    pieces: list[list[int]] = []
+    for row in rows:
+        for start in range(0, len(row), longest):
+            piece = row[start : start + longest]
+            if sum(map(len, pieces)) + len(piece) > _PASS_TOKENS:
+                yield pieces
+                pieces = []
+            pieces.append(piece)
+    yield pieces
 
 
 def choose_scales(arch: Architecture, peaks: Peaks, engine: bool = False) -> list[Scales]:

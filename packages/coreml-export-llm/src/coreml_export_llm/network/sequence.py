@@ -22,7 +22,7 @@ class Sequence:
     """``context`` real tokens and no memory. The interfaces override what differs for them."""
 
     stateful = False
-    fused_attention = False
+    fused_attention = False  # one op, in place of two products and a softmax
 
     def __init__(self, g: Graph, ids: Value, context: int) -> None:
         self.g, self.ids, self.context = g, ids, context
@@ -153,6 +153,29 @@ class Sequence:
         return g.cut(x, 2, 0, self.context) if self.context % self.chunk else x
 
 
+class Packed(Sequence):
+    """Known texts side by side, each with its own positions, so that one pass measures them all.
+
+    Attention keeps them apart. A running state goes on, as through one longer text.
+    """
+
+    def __init__(self, g: Graph, texts: list[list[int]]) -> None:
+        self._lengths = [len(text) for text in texts]
+        super().__init__(g, np.concatenate(texts)[None], sum(self._lengths))
+
+    @cached_property
+    def positions(self) -> Value:
+        return np.concatenate([np.arange(length, dtype=np.int32) for length in self._lengths])
+
+    @cached_property
+    def length(self) -> Value:
+        return np.array([max(self._lengths)], np.int32)
+
+    def _in_order(self) -> Value:
+        text = np.repeat(np.arange(len(self._lengths)), self._lengths)
+        return super()._in_order() & (text[:, None] == text)
+
+
 class Padded(Sequence):
     """A fixed length, with padding on either side."""
 
@@ -195,7 +218,6 @@ class Cached(Sequence):
     """Apple's pattern: the mask's width is the end of this call's tokens in the KV cache."""
 
     stateful = True
-    fused_attention = True
     _extra_columns = 0
 
     def __init__(self, g: Graph, inputs: Mapping[str, Value], context: int) -> None:

@@ -78,6 +78,7 @@ def build_package(
 
     def body(inputs: Mapping[str, Value]) -> dict[str, Value]:
         sequence = signature.sequence(g, inputs, signature.context)
+        sequence.fused_attention = signature.fused_attention
         x = decode(g, sequence, scales)
         if isinstance(sequence, Cached) and signature.logits == "last":
             x = sequence.last(x)

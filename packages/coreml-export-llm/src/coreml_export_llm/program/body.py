@@ -35,11 +35,11 @@ class DecoderBody:
             raise ToolError(
                 f"{length} tokens are past the max_position_embeddings of {arch.max_positions}"
             )
-        rows = [row[:length] for row in probe_rows if row]
+        rows = [row for row in probe_rows if row]
         if not rows or not all(0 <= token < arch.vocab for row in rows for token in row):
             raise ToolError(f"probe_rows needs a row, and ids from 0 to {arch.vocab - 1}")
         tensors = Tensors(checkpoint, arch)
-        self._scales = choose_scales(arch, measure_peaks(arch, tensors, rows))
+        self._scales = choose_scales(arch, measure_peaks(arch, tensors, rows, length))
         tensors.require_all_used(head=False)
         self._graph = MilGraph(arch, tensors, Policy("fp16", "fp16", None, None), 17, "decoder.")
         self._length = length

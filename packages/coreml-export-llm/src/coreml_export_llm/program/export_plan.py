@@ -140,7 +140,13 @@ def read_model(source: ModelSource, options: ExportOptions) -> tuple[Architectur
         arch = read_architecture(config)
     except ToolError as error:
         raise ToolError(f"{source.name}: {CONFIG}: {error}") from None
-    return arch, choose_signature(arch, options)
+    signature = choose_signature(arch, options)
+    if signature.fused_attention and options.compute_units == "cpu-only":
+        raise UsageError(
+            "fused attention is reported to crash Core ML on the CPU alone; "
+            "add --decompose-attention, or use --compute-units cpu-and-gpu"
+        )
+    return arch, signature
 
 
 def make_plan(source: ModelSource, options: ExportOptions) -> Plan:

@@ -48,6 +48,7 @@ class Signature:
     sequence: type[Cached] | type[Padded] | type[Batched]
     logits: Logits = "all"
     chunks: int | None = None  # for anemll, if their number is settled
+    fused_attention: bool = False
 
     def state_bytes(self, *names: str) -> int:
         return sum(2 * math.prod(self.states[name]) for name in names if name in self.states)
@@ -91,6 +92,7 @@ def choose_signature(arch: Architecture, options: ExportOptions) -> Signature:
         _states(arch, context),
         Cached if interface == "stateful" else SwiftCached,
         options.logits,
+        fused_attention=not (options.decompose_attention or arch.attention_cap),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from itertools import cycle, islice
 
@@ -11,13 +12,13 @@ from coreml_export_llm.options import MIN_CONTEXT
 from coreml_export_llm.source.architecture import Architecture
 from manifest_common import ToolError
 from manifest_common.artifacts.rows import Rows
+from manifest_common.terminal import console
 
 MAX_VERIFY_ROWS = 64
 _VERIFY_TOKENS = 256
 _PAST_THRESHOLD = 32
 _MAX_THRESHOLD = 1024  # attention over a longer row would take most of the check's time
 _PROBE_TOKENS = 48
-_MAX_CALIBRATION_ROWS, _MAX_CALIBRATION_TOKENS = 16, 256
 
 
 def built_in_row(tokenizer: Tokenizer, width: int, length: int) -> list[int]:
@@ -32,13 +33,13 @@ def built_in_row(tokenizer: Tokenizer, width: int, length: int) -> list[int]:
 
 
 def probe_rows(
-    tokenizer: Tokenizer, width: int, context: int, calib: Rows | None
-) -> list[list[int]]:
-    """The largest activations sit on the first token and on delimiters, so a few tokens do."""
-    rows = [built_in_row(tokenizer, width, min(_PROBE_TOKENS, context))]
-    if calib is not None:
-        rows += _some(calib, _MAX_CALIBRATION_ROWS, min(_MAX_CALIBRATION_TOKENS, context))
-    return rows
+    tokenizer: Tokenizer, width: int, context: int, given: Iterable[Rows]
+) -> Iterator[list[int]]:
+    """A few built-in tokens, since most peaks are on the first and on delimiters. Then all rows."""
+    yield built_in_row(tokenizer, width, min(_PROBE_TOKENS, context))
+    for rows in given:
+        for row in console.track(rows, "Measuring activations"):
+            yield row.unpadded().input_ids
 
 
 def thresholds(arch: Architecture, context: int) -> list[int]:

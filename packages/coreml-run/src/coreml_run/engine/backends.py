@@ -140,6 +140,13 @@ class AppleModel:
         if compute_units == "auto":
             # Stateful language models are reported not to load once the Neural Engine is allowed.
             compute_units = "cpu-and-gpu" if self.function.states else "all"
+        kinds = {op.type for op in self.function.block.walk()}
+        if compute_units == "cpu-only" and "scaled_dot_product_attention" in kinds:
+            raise UsageError(
+                f"{package.name} has fused attention, which is reported to crash Core ML on the "
+                "CPU alone; use --compute-units cpu-and-gpu, or export it with "
+                "`coreml-export-llm export --decompose-attention`"
+            )
         ct = import_coremltools()
         # coremltools reports a model that will not compile as a warning, and fails only later.
         with warnings.catch_warnings(record=True) as caught, TemporaryDirectory() as empty:

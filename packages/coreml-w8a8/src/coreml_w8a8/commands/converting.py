@@ -41,6 +41,7 @@ def convert(
     seq_len: int | str | Sequence[int] | None = None,
     revision: str | None = None,
     data: StrPath | None = None,
+    calib: StrPath | None = None,
     max_kl: float | None = None,
     min_cosine: float | None = None,
     max_total_kl: Limit = None,
@@ -49,27 +50,30 @@ def convert(
     force: bool = False,
 ) -> Manifest:
     """Write `model` as a float16 ML Program of one length or several, and compare it with
-    transformers. An `output` that does not end in `.mlpackage` is a bundle.
+    transformers. An `output` that does not end in `.mlpackage` is a bundle. The rows of `data`
+    and `calib` show how much room its values need in float16.
 
     Raises `ToolError` for bad input, and `CheckFailed` if the package misses its limit.
     """
-    one_stdin(model, data)
+    one_stdin(model, data, calib)
     bundled, lengths = names_bundle(output), parse_lengths(seq_len)
     limits = TotalLimits.parse(max_total_kl, min_total_cosine)
     Policy(max_kl=max_kl, min_cosine=min_cosine)  # refuses a limit out of range
     if not verify:
-        given = {"--data": data, "--max-kl": max_kl, "--min-cosine": min_cosine}
-        refuse_idle(given | total_flags(limits), "--no-verify")
+        flags = {"--data": data, "--max-kl": max_kl, "--min-cosine": min_cosine}
+        refuse_idle(flags | total_flags(limits), "--no-verify")
     require_extra("coreml-w8a8", "convert", "convert", "transformers", "safetensors")
     rows = None if data is None else read_rows(data, "evaluation")
+    calibration = None if calib is None else read_rows(calib)
+    given = [each for each in (calibration, rows) if each is not None]
     source = locate_model(model, revision)
     plan = plan_encoder(source, task, lengths)
     checkpoint, tokenizer = plan.checkpoint, _tokenizer(plan, bundled)
     fingerprint = tokenizer_fingerprint(source.folder)
-    if rows is not None:
-        rows.require_model(facts.vocabulary(checkpoint.require_config()), fingerprint)
+    for each in given:
+        each.require_model(facts.vocabulary(checkpoint.require_config()), fingerprint)
 
-    protected = [*checkpoint.files, rows.path if rows else None]
+    protected = [*checkpoint.files, *(each.path for each in given)]
     kind, replaceable = (
         ("bundle", is_bundle_folder) if bundled else ("mlpackage", is_package_folder)
     )
@@ -83,7 +87,7 @@ def convert(
         from coreml_run import package_outputs
         from coreml_w8a8.bundle.contents import write_bundle
         from coreml_w8a8.commands.checking import check_conversion
-        from coreml_w8a8.encoders.probe_rows import probe_rows
+        from coreml_w8a8.encoders.probe_rows import probe_rows, rows_to_measure
         from coreml_w8a8.encoders.program import build_program
 
         reference = Reference(checkpoint, task=plan.task, pooling=plan.pooling)
@@ -104,7 +108,8 @@ def convert(
         about, name = description.describe(plan, config, tokenizer), model_id(described)
         package = out.staging / f"{bundle_name(name)}.mlpackage" if bundled else out.staging
         probes = probe_rows(tokenizer, plan, config.vocab_size, config.pad_token_id)
-        spec, weights = build_program(plan, reference.streamed, probes)
+        measured = rows_to_measure(plan, probes, given)
+        spec, weights = build_program(plan, reference.streamed, measured)
         if plan.task == "embed":
             width = spec.description.output[0].type.multiArrayType.shape[-1]
             about |= description.describe_embedding(plan, width)
@@ -122,7 +127,7 @@ def convert(
             outputs, own = package_outputs(package), own_loss(checks)
             results["total"], more = total.measure(outputs, "coreml-w8a8 convert", own)
             checks += more
-        inputs = [described, *([rows.source] if rows else [])]
+        inputs = [described, *(each.source for each in given)]
         options = {
             "task": plan.task,
             "seq_len": list(plan.lengths) if plan.lengths[1:] else plan.lengths[0],

@@ -14,13 +14,14 @@ from typing import Any
 
 import torch
 
+from ckpt_run.running.batches import group_rows, model_inputs
 from ckpt_run.running.loading import StreamedModel
 from coreml_w8a8.encoders.families import Family
 from manifest_common import Row
+from manifest_common.terminal import console
 
 _PEAK = 2.0**13  # An eighth of float16's range: other texts, and padding, peak higher.
 _LEAST = 2.0**-14
-PROBED_TOKENS = 64
 
 
 @torch.no_grad()
@@ -29,13 +30,13 @@ def measure_scales(
     family: Family,
     layers: Iterable[Any],
     rows: Sequence[Row],
-    longest: int,
 ) -> dict[Any, float]:
     """For each layer, the power of two at which its residual stream and its branches are held."""
     peaks: dict[Any, float] = defaultdict(float)
 
     def note(layer: Any, _: object, inputs: tuple[Any, ...], output: Any) -> None:
-        for value in (*inputs[:1], output[0]):
+        result = output[0] if isinstance(output, tuple) else output
+        for value in (*inputs[:1], result):
             peaks[layer] = max(peaks[layer], float(value.abs().nan_to_num(0, 0).max()))
 
     with ExitStack() as hooks:
@@ -43,9 +44,8 @@ def measure_scales(
             for path in ("", family.attention_out, family.mlp_out):
                 hook = layer.get_submodule(path).register_forward_hook(partial(note, layer))
                 hooks.enter_context(hook)
-        for row in rows:
-            ids = row.input_ids[: min(PROBED_TOKENS, longest)]
-            streamed.body(input_ids=torch.tensor([ids]))
+        for group in console.track(group_rows(rows), "Measuring activations"):
+            streamed.body(**model_inputs(rows, group, streamed.model))
     return {
         layer: max(2.0 ** -math.ceil(math.log2(max(peak / _PEAK, 1))), _LEAST)
         for layer, peak in peaks.items()

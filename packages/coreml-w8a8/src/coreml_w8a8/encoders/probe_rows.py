@@ -1,10 +1,15 @@
-"""The rows that a converted package is checked on, unless the user gives some."""
+"""The rows that a model is measured on, and that its package is checked on by default."""
+
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_w8a8.encoders.conversion_plan import EncoderPlan
-from manifest_common import Row
+from manifest_common import Row, ToolError
+from manifest_common.artifacts.rows import Rows
+
+_PROBED_TOKENS = 64
 
 # Model-written.
 _TEXTS = (
@@ -30,3 +35,23 @@ def probe_rows(
         types = np.arange(length) * max(plan.token_types, 1) // length
         rows.append(Row(random.choice(vocabulary, length).tolist(), [1] * length, types.tolist()))
     return [row for row in rows if row.input_ids and max(row.input_ids) < size]
+
+
+def rows_to_measure(plan: EncoderPlan, probes: Sequence[Row], given: Iterable[Rows]) -> list[Row]:
+    """The start of each probe, and every token of the user's rows: a rare one may peak alone."""
+    longest = plan.lengths[-1]
+    pieces = [_piece(row, 0, min(_PROBED_TOKENS, longest)) for row in probes]
+    for rows in given:
+        for row in map(Row.unpadded, rows):
+            if plan.token_types > 1 and max(row.token_type_ids or [0]) >= plan.token_types:
+                raise ToolError(
+                    f"{rows.name} has token_type_ids past the model's {plan.token_types} types"
+                )
+            starts = range(0, len(row.input_ids), longest)
+            pieces += [_piece(row, start, start + longest) for start in starts]
+    return pieces
+
+
+def _piece(row: Row, start: int, stop: int) -> Row:
+    types = row.token_type_ids and row.token_type_ids[start:stop]
+    return Row(row.input_ids[start:stop], row.attention_mask[start:stop], types)

@@ -14,7 +14,6 @@ from ckpt_run.running.loading import StreamedModel
 from coreml_run.mlpackage.saving import WeightFile, program_to_spec
 from coreml_w8a8.encoders import heads
 from coreml_w8a8.encoders.conversion_plan import EncoderPlan
-from coreml_w8a8.encoders.headroom import PROBED_TOKENS
 from coreml_w8a8.encoders.tokens import Tokens
 from coreml_w8a8.encoders.transformer import Transformer
 from manifest_common import Row
@@ -39,7 +38,7 @@ def build_program(
         else:
             from coreml_export_llm import DecoderBody
 
-            rows = [row.input_ids[:PROBED_TOKENS] for row in probes]
+            rows = [row.input_ids for row in probes]
             body = DecoderBody(plan.checkpoint, rows, tokens.longest)
             states, weights, placed = body.build(tokens.ids, tokens.real), body.weights, body.placed
         results = zip(

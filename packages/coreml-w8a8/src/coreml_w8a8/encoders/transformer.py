@@ -29,9 +29,7 @@ class Transformer:
     def hidden_states(self, probes: Sequence[Row]) -> Var:
         """[1, S, hidden]. `probes` show how large the values get."""
         family, layers = self.family, list(self._layers())
-        scales = measure_scales(
-            self.streamed, family, [layer for _, layer in layers], probes, self.tokens.longest
-        )
+        scales = measure_scales(self.streamed, family, [layer for _, layer in layers], probes)
         x = embedded = self._embed()
         conv = getattr(self.base.encoder, "conv", None) if family.relative else None
         for index, (block, layer) in enumerate(layers):

@@ -43,7 +43,7 @@ def attend(g: Graph, sequence: Sequence, layer: Attention, x: Value, wide: bool)
         scores = g.mul(x=g.matmul(x=q, y=k, transpose_y=True), y=scale)
         weights = g.cast(x=g.softmax(x=g.add(x=scores, y=mask), axis=-1), dtype="fp16")
         out = g.matmul(x=weights, y=v)
-    elif sequence.fused_attention and not arch.attention_cap:
+    elif sequence.fused_attention:
         q = g.scaled(q, layer.scale * math.sqrt(layer.head_dim))  # the op divides by this root
         out = g.scaled_dot_product_attention(query=q, key=k, value=v, attn_mask=mask)
     else:
