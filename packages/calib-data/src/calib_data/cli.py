@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -18,7 +17,7 @@ from calib_data.options import (
     Source,
 )
 from ckpt_run import flags
-from ckpt_run.records.options import Format, TextUnit
+from ckpt_run.records.options import Format, TextUnit, unescape
 from manifest_common import UsageError
 from manifest_common.terminal import command, console
 
@@ -202,7 +201,7 @@ def build(
         text_column=",".join(text_column or ()),
         ignore_column=",".join(ignore_column or ()),
         label_column=label_column,
-        template=_unescape(template),
+        template=unescape(template),
         as_chat=as_chat,
         chat_template=chat_template,
         clean=clean,
@@ -216,7 +215,7 @@ def build(
         min_length=min_length,
         seq_len=seq_len,
         pack=pack,
-        separator=_unescape(separator),
+        separator=unescape(separator),
         bos=bos,
         keep_tail=keep_tail,
         pad=pad,
@@ -297,12 +296,6 @@ def _weighted(sources: list[str], weights: str | None) -> list[Source]:
     if len(weighted) == 1:
         raise UsageError("--weights needs two sources or more")
     return weighted
-
-
-def _unescape(text: str | None) -> str | None:
-    """Shells make a real line break hard to type."""
-    escapes = {"n": "\n", "t": "\t", "\\": "\\"}
-    return text and re.sub(r"\\([nt\\])", lambda match: escapes[match[1]], text)
 
 
 def _summary(rows: "CalibrationSet") -> dict[str, object]:

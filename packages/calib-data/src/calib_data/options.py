@@ -1,6 +1,5 @@
 """What a caller can ask for, checked before any file is opened."""
 
-import codecs
 import math
 import os
 from collections.abc import Collection, Iterable, Sequence
@@ -15,18 +14,6 @@ Order = Literal["read", "ascending", "descending", "shuffled"]
 Side = Literal["left", "right"]
 
 DEFAULT_SAMPLES = 256
-_NEEDS = {
-    "format": "files and pipes",
-    "encoding": "text, JSON and tables",
-    "text_unit": "plain text files, and --format text reads any file as one",
-    "config": "hf: sources that name no config",
-    "split": "hf: sources that name no split, and saved DatasetDicts",
-    "text_column": "rows with columns, and --format csv reads a text file as a table",
-    "template": "rows with columns, and a line of a text file is {text}",
-    "as_chat": "text, not token ids",
-    "chat_template": "chats, and --as-chat makes one of plain text",
-    "clean": "text, not token ids",
-}
 
 
 @dataclass(frozen=True)
@@ -99,11 +86,9 @@ class Options:
     order: Order = "read"
 
     def __post_init__(self) -> None:
-        # A lone string is a Sequence too, and would be taken letter by letter.
+        reading = self.reading  # checks its share of the options
         for name in ("text_column", "ignore_column", "stratify"):
-            value = getattr(self, name)
-            names = value.split(",") if isinstance(value, str) else value
-            object.__setattr__(self, name, tuple(n.strip() for n in names if n.strip()))
+            object.__setattr__(self, name, getattr(reading, name))
         if isinstance(self.exclude, str | os.PathLike):
             object.__setattr__(self, "exclude", (self.exclude,))
         if self.label_column is not None:
@@ -134,8 +119,6 @@ class Options:
                     f"{_flag(name)} must be a whole number from {limit}, not {value!r}"
                 )
         choices = {
-            "format": Format,
-            "text_unit": TextUnit,
             "bos": BosPolicy,
             "order": Order,
             "padding_side": Side,
@@ -146,27 +129,10 @@ class Options:
                 raise UsageError(
                     f"{_flag(name)} is one of {', '.join(get_args(kind))}, not {value!r}"
                 )
-        if self.encoding is not None:
-            try:
-                "".encode(codecs.lookup(self.encoding).name)
-            except LookupError:
-                raise UsageError(
-                    f"--encoding {self.encoding} is not a known text encoding"
-                ) from None
 
     def _check_combinations(self) -> None:
         everything = self.samples == "all" and not self.holdout
         conflicts = [
-            (
-                len(self.text_column) > 2,
-                "--text-column takes one column, or two for pairs; use --template for more",
-            ),
-            (self.text_column and self.template, "give --text-column or --template, not both"),
-            (
-                self.ignore_column and (self.text_column or self.template),
-                "--ignore-column cannot go with --text-column or --template, which name the text",
-            ),
-            (self.template == "", "--template is empty"),
             (self.label_column == "", "--label-column is empty"),
             (
                 self.label_column and self.pack,
@@ -191,12 +157,12 @@ class Options:
 
     def require_applied(self, applied: Collection[str]) -> None:
         """Refuse an option that none of the data, now read, had a use for."""
-        for name, need in _NEEDS.items():
-            if getattr(self, name) != getattr(Options, name) and name not in applied:
-                raise UsageError(f"{_flag(name)} does nothing here: it is for {need}")
-        for column in self.ignore_column:
-            if f"ignore_column {column.casefold()}" not in applied:
-                raise UsageError(f"--ignore-column: no source has a column {column!r}")
+        self.reading.require_applied(applied)
+        if self.chat_template is not None and "chat_template" not in applied:
+            raise UsageError(
+                "--chat-template does nothing here: it is for chats, and --as-chat makes one of "
+                "plain text"
+            )
 
     @property
     def reading(self) -> ReadOptions:

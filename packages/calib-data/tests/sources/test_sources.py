@@ -310,6 +310,12 @@ def test_stray_quotes_join_no_rows(llama, tmp_path, monkeypatch):
         texts(tmp_path / "a.tsv", llama)
 
 
+def test_a_quoted_cell_may_cross_the_end_of_what_is_looked_at(llama, tmp_path, monkeypatch):
+    path = write(tmp_path / "a.tsv", 'text\n"Dear Al\nthanks"\nbye\n')
+    monkeypatch.setattr(textfiles, "HEAD_CHARS", len('text\n"Dear Al\n'))
+    assert texts(path, llama) == ["Dear Al\nthanks", "bye"]
+
+
 @pytest.mark.parametrize("header", ["text,", "note,note"])
 def test_a_column_with_no_name_of_its_own_is_not_passed_over(llama, tmp_path, header):
     path = write(tmp_path / "a.csv", header + "".join(f"\n{m} 1,{m} 2" for m in MESSAGES))

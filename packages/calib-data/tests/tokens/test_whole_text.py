@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from calib_data import Source, prepare
 from calib_data.selection import screening
-from calib_data.tokens import encoding, windows
+from calib_data.tokens import encoding
+from ckpt_run.tokenizer import windows
 from manifest_common import UsageError
 
 CODE = "".join(f"int f{n}() {{\n    return 1;\n}}\n \n\n" for n in range(5))

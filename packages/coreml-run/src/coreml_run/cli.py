@@ -12,6 +12,7 @@ import typer
 
 from ckpt_run import flags
 from ckpt_run.limits import Limit
+from ckpt_run.records.options import unescape
 from manifest_common.artifacts import inputs
 from manifest_common.errors import UsageError
 from manifest_common.manifest import CheckFailed
@@ -73,7 +74,7 @@ def predict(
         list[str] | None,
         typer.Option(
             metavar="FILE",
-            help="For an encoder, texts: a .txt with one on each line, .jsonl, .csv, .tsv or -. "
+            help="For an encoder, texts: a text file, JSON, a table or -, as calib-data reads. "
             f"Each gets one answer, in order. Or: {_DATA} May be repeated.",
         ),
     ] = None,
@@ -93,16 +94,25 @@ def predict(
         str | None,
         typer.Option(
             metavar="COL[,COL]",
-            help="The column or key that holds the text, or two for pairs. Default: text and "
-            "text_pair, question and context, or the like.",
+            help="The column or key that holds the text, or two for pairs. Default: those "
+            "that calib-data takes.",
         ),
     ] = None,
+    ignore_column: Annotated[
+        str | None, typer.Option(metavar="COL[,COL]", help="Columns that are no part of the text.")
+    ] = None,
+    template: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Make text from columns: '{a} {b[0].c}'.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of files that are not Unicode: cp1252, say.")
+    ] = None,
     text_format: Annotated[
-        Literal["lines", "jsonl", "csv", "tsv"] | None,
+        Literal["text", "lines", "json", "jsonl", "csv", "tsv", "parquet", "arrow"] | None,
         typer.Option(
             "--format",
-            help="How to read texts. Default: by the ending; a pipe is lines, unless it starts "
-            "with JSON or a known header, or --text-column makes it a table.",
+            help="How to read texts. `lines` is `text`, and `jsonl` is `json`. Default: by the "
+            "ending, or else by the content.",
         ),
     ] = None,
     prompt: Annotated[
@@ -161,6 +171,9 @@ def predict(
         texts=texts,
         text_format=text_format,
         text_column=text_column or (),
+        ignore_column=ignore_column or (),
+        template=unescape(template),
+        encoding=encoding,
         prompt=prompt or (),
         tokenizer=tokenizer,
         function=function,

@@ -5,12 +5,14 @@ import io
 import json
 import shutil
 import sys
+import tempfile
 
 import numpy as np
 import pytest
 from run_bundles import TABLE, WORDS, bundle, summed
 from run_packages import encoder, language_model, run_cli
 
+from ckpt_run.tokenizer import windows
 from coreml_run import Model, predict
 from manifest_common import Output, verify
 
@@ -57,8 +59,13 @@ def test_400_piped_texts_get_400_answers_in_order(embedder, capsys, monkeypatch)
         ("t.csv", CSV.encode()),
         ("t.csv", ("text;id\n" + "".join(f"{t};1\n" for t in TEXTS)).encode()),
         ("t.tsv", ('id\ttext\n"1\t' + "\n2\t".join(TEXTS)).encode()),
+        ("t.tsv", b'text\tid\nada met bob\t1\n\t2\n"bob,\tin\nparis"\t3\nada met bob\t4\n'),
+        ("t.csv", ("sep=,\n" + CSV).encode()),
+        ("t.csv", ("Weekly report,\n,\n" + CSV + ",\n").encode()),
+        ("t.json", json.dumps([{"text": text} for text in TEXTS], indent=1).encode()),
+        ("t.txt.gz", gzip.compress("\n".join([*TEXTS, "", " "]).encode(), mtime=0)),
     ],
-    ids=["windows", "utf-16", "jsonl", "csv", "semicolons", "tsv"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_each_kind_of_file(embedder, tmp_path, capsys, monkeypatch, name, content, piped):
     (tmp_path / name).write_bytes(content)
@@ -70,14 +77,15 @@ def test_each_kind_of_file(embedder, tmp_path, capsys, monkeypatch, name, conten
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("t.txt", "ada\ncafé\n".encode("cp1252"), "line 2 is not valid Unicode"),
-        ("t.txt", gzip.compress(b"ada", mtime=0), "binary or compressed"),
+        ("t.txt", "ada\ncafé\n".encode("cp1252"), "line 2: byte 0xE9 is not UTF-8"),
         ("t.txt", b"", "holds no texts"),
-        ("t.xlsx", b"PK", ".xlsx files are not read"),
-        ("t.csv", b"ada met bob\nparis\n", "has 'ada met bob', not 'text'"),
-        ("t.csv", b"text,id\nada,1\nbob, in paris,2\n", "line 3: it has 3 cells, and the header 2"),
-        ("t.csv", b'text,id\n"ada,1\nbob,2\n', "line 2: unexpected end of data"),
-        ("t.jsonl", b'"ada"\n{"text": 5}\n', "line 2: expected a text or a pair"),
+        ("t.xlsx", b"PK\x03\x04", "save it as CSV"),
+        ("t.csv", b"ada met bob\nbob met ada\n", "looks like data, not a header row"),
+        ("t.csv", b"text,id\nada,1\nbob, in paris,2\n", "line 3: 3 fields under a header of 2"),
+        ("t.csv", b'text,id\n"ada,1\nbob,2\n', "line 2: a double quote is not closed"),
+        ("t.jsonl", b'"ada"\n{"text": 5}\n', "line 2: expected text"),
+        ("t.jsonl", b'{"chosen": "ada met", "rejected": "bob met"}', "several candidates"),
+        ("piped", b'```json\n{"text": "ada"}\n```', "line 1: not JSON: remove the Markdown"),
     ],
 )
 def test_a_bad_file_gets_no_answer_at_all(embedder, tmp_path, capsys, name, content, message):
@@ -98,6 +106,56 @@ def test_a_piped_header_of_one_column_is_never_answered_by_chance(embedder, caps
     ):
         pipe(monkeypatch, content)
         assert [a["line"] for a in answers(capsys, *command, flag)[0]] == lines
+
+
+def answered(model, path, content, **options):
+    path.write_text(content)
+    return [answer.outputs for answer in predict(model, path, **options)]
+
+
+def test_a_lone_column_keeps_its_blank_and_quoted_cells(embedder, tmp_path):
+    found = answered(embedder, tmp_path / "t.tsv", 'text\n"ada\nmet"\n\nbob\n""\n\n')
+    assert [a["line"] for a in found] == [2, 4, 5, 6]
+    close([a["embedding"] for a in found], list(map(summed, ["ada met", "", "bob", ""])))
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "tokens"),
+    [
+        ("text,title\nmet bob,ada love\n", {}, "ada love met bob"),
+        ("text,title\nmet bob,ada love\n", {"ignore_column": "title"}, "met bob"),
+        ("text,title\nmet bob,ada love\n", {"template": "doc: {title}"}, "doc : ada love"),
+        ("text,summary\nmet bob,ada love\n", {}, "met bob [SEP] ada love"),
+        ("id,message\n1,[CLS] ada met bob [SEP]\n", {}, "ada met bob"),
+    ],
+)
+def test_a_record_is_read_as_for_calibration(embedder, tmp_path, content, options, tokens):
+    (found,) = answered(embedder, tmp_path / "t.csv", content, **options)
+    close(found["embedding"], summed(tokens))
+
+
+def test_a_pair_stays_one_beside_other_columns_and_when_half_is_blank(embedder, tmp_path):
+    found = answered(embedder, tmp_path / "t.csv", "query,passage\nada,bob met\nada,\n")
+    found += answered(embedder, tmp_path / "t.jsonl", '["ada", "bob met"]')
+    assert [set(a) for a in found] == [{"score", "cut", "line"}] * 3
+    assert found[0]["score"] == found[2]["score"]
+    reader = bundle(tmp_path / "reader", "answer", scored(2, bob=slice(None)))
+    squad = {"title": "in paris", "context": "ada met bob", "question": "who", "answer": "bob"}
+    (found,) = answered(reader, tmp_path / "q.jsonl", json.dumps(squad))
+    assert (found["answer"], found["start"]) == ("bob", 8)
+
+
+def test_piped_text_gets_no_file_with_a_name(embedder, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    pipe(monkeypatch, b"ada\nbob\n")
+    found = predict(embedder, "-")
+    assert not list(tmp_path.iterdir())
+    assert [a.outputs["line"] for pair in zip(found, found, strict=True) for a in pair] == [
+        1,
+        1,
+        2,
+        2,
+    ]
 
 
 def test_a_remark_on_a_pair_shows_both_texts(embedder, capsys):
@@ -185,6 +243,20 @@ def test_entities_are_whole_words_at_their_place(tmp_path, capsys, monkeypatch):
     ]
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert "Bob (PER), París (LOC)" in run_cli(capsys, "predict", model, "--text", text)[1]
+
+
+@pytest.mark.parametrize("prompt", ["", "ask: "])
+def test_a_long_text_is_tagged_to_its_end(tmp_path, monkeypatch, prompt):
+    monkeypatch.setattr(windows, "WINDOW_CHARS", 64)
+    monkeypatch.setattr(windows, "_CONTEXT_CHARS", 16)
+    table, names = scored(3, ada=1, love=2), ["O", "B-PER", "I-PER"]
+    model = bundle(tmp_path, "classify-tokens", table, labels=names, prompt=prompt)
+    texts = ["met " * n + "Ada Lovelace" + " in" * (n % 4) for n in range(30)]
+    for n, found in enumerate(predict(model, texts=texts)):
+        (entity,) = found.outputs["entities"]
+        assert (entity["text"], entity["start"]) == ("Ada Lovelace", 4 * n)
+        assert "".join(t["text"] for t in found.outputs["tokens"]) == texts[n].replace(" ", "")
+        assert not found.outputs["cut"]
 
 
 def test_an_answer_is_found_anywhere_in_a_long_context(tmp_path, capsys):

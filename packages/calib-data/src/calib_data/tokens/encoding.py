@@ -9,7 +9,6 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from calib_data.tokens.chat_template import ChatRenderer
-from calib_data.tokens.windows import WINDOW_CHARS, encode_long
 from ckpt_run.records.chats import Chat
 from ckpt_run.records.errors import BadRow
 from ckpt_run.records.recognition import Record
@@ -17,6 +16,7 @@ from ckpt_run.records.token_ids import IdArray, ReadyIds
 from ckpt_run.tokenizer import settings
 from ckpt_run.tokenizer.framing import kept_spans
 from ckpt_run.tokenizer.loading import ModelTokenizer
+from ckpt_run.tokenizer.windows import WINDOW_CHARS, encode_long
 
 
 @dataclass(frozen=True, slots=True)

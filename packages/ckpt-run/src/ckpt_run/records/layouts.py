@@ -14,7 +14,7 @@ _TEXTS = (
     "text", "content", "sentence", "document", "article", "body", "query", "question", "prompt",
     "utterance",
 )  # fmt: skip
-_PAIRS = (
+PAIRS = (
     ("text", "text_pair"),
     ("sentence1", "sentence2"),
     ("question1", "question2"),
@@ -30,7 +30,7 @@ _EXCHANGES = (
     ("query", "response"),
     ("inputs", "targets"),
 )
-KNOWN_COLUMNS = frozenset(("input_ids", *CHATS, *_TEXTS, *(p[0] for p in _PAIRS + _EXCHANGES)))
+KNOWN_COLUMNS = frozenset(("input_ids", *CHATS, *_TEXTS, *(p[0] for p in PAIRS + _EXCHANGES)))
 
 SYSTEMS = ("system", "system_prompt")
 HEADINGS = (*SYSTEMS, "title", "subject", "headline", "heading")
@@ -43,7 +43,7 @@ ANSWERS = (
 _DOUBTFUL = ("source", "src", "target", "tgt")
 _CHAT_PARTS = ("tools", "history")
 _MORE_TEXTS = frozenset((
-    *_TEXTS, *HEADINGS, *ASKS, *ANSWERS, *_DOUBTFUL, *(n for pair in _PAIRS for n in pair),
+    *_TEXTS, *HEADINGS, *ASKS, *ANSWERS, *_DOUBTFUL, *(n for pair in PAIRS for n in pair),
     "passage", "passages", "context", "contexts", "paragraph", "abstract", "evidence", "review",
     "message", "description", "caption", "story", "positive", "negative", "negatives", "pos", "neg",
     "choices", "options", "endings", "documents", *_CHAT_PARTS,
@@ -68,7 +68,7 @@ _LAYOUTS: list[tuple[Kind, tuple[str, ...]]] = [
     ("ids", ("input_ids",)),
     *(("chat", (name,)) for name in CHATS),
     *(("exchange", names) for names in _EXCHANGES),
-    *(("pair", names) for names in _PAIRS),
+    *(("pair", names) for names in PAIRS),
     *(("text", (name,)) for name in _TEXTS),
 ]
 

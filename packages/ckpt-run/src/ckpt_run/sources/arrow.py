@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ckpt_run.records.options import ReadOptions
 from ckpt_run.records.recognition import NumberedRows
 from ckpt_run.sources.textfiles import check_expansion
 from manifest_common import ToolError
@@ -14,17 +15,17 @@ _BATCH_ROWS = 256
 _BATCH_BYTES = 64 << 20
 
 
-def _require(module: str, purpose: str) -> Any:
-    require_extra("calib-data", "datasets", f"reading {purpose}", module.partition(".")[0])
+def _require(module: str, purpose: str, tool: str) -> Any:
+    require_extra(tool, "datasets", f"reading {purpose}", module.partition(".")[0])
     return importlib.import_module(module)
 
 
-def read_arrow(path: Path, name: str, *, parquet: bool) -> NumberedRows:
-    pyarrow = _require("pyarrow", name)
+def read_arrow(path: Path, name: str, options: ReadOptions, *, parquet: bool) -> NumberedRows:
+    pyarrow = _require("pyarrow", name, options.tool)
     try:
         with path.open("rb") as file:
             if parquet:
-                reader = _require("pyarrow.parquet", name).ParquetFile(
+                reader = _require("pyarrow.parquet", name, options.tool).ParquetFile(
                     file, buffer_size=1 << 20, pre_buffer=False
                 )
                 groups = map(reader.metadata.row_group, range(reader.num_row_groups))
@@ -70,7 +71,7 @@ def saved_dataset_files(folder: Path, split: str) -> list[Path] | None:
 
 
 def read_hub(name: str, config: str | None, split: str, revision: str | None) -> NumberedRows:
-    datasets = _require("datasets", f"hf:{name}")
+    datasets = _require("datasets", f"hf:{name}", "calib-data")
     try:
         stream = datasets.load_dataset(name, config, split=split, revision=revision, streaming=True)
         # Decoding images or audio would need further libraries, and only text is used.

@@ -55,7 +55,9 @@ def looks_like_json(file: TextFile, *, sure: bool) -> bool:
     if sure:
         lines = file.first_lines(3)
         return bool(lines) and all(isinstance(parse_json(line), dict) for line in lines)
-    return bool(re.match(r'\s*(\{\s*["}]|\[\s*([\[{"]|-?\d+\s*,))', file.head))
+    # A code fence or a comment above it is then refused by name.
+    start = re.sub(r"\A\s*(```|//).*\n", "", file.head)
+    return bool(re.match(r'\s*(\{\s*["}]|\[\s*([\[{"]|-?\d+\s*,))', start))
 
 
 def read_json(file: TextFile, *, lines_expected: bool) -> NumberedRows:
@@ -76,10 +78,14 @@ def _is_json_lines(first: list[str], expected: bool) -> bool:
         return True
     opening = first[0].strip()
     if len(first) == 1:
-        return expected and not opening.startswith("[")
+        return expected and (not opening.startswith("[") or _is_pair(parse_json(opening)))
     if _parses(opening):
         return True
     return opening != "{" and not opening.startswith("[") and (expected or _parses(first[1]))
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list) and [type(item) for item in value] == [str, str]
 
 
 class _Document:

@@ -6,19 +6,22 @@ import itertools
 import lzma
 import os
 import re
+import shutil
+import tempfile
+import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ckpt_run.records import columns
 from ckpt_run.records.layouts import KNOWN_COLUMNS
 from ckpt_run.records.options import Format, ReadOptions
 from ckpt_run.records.recognition import NumberedRows
 from ckpt_run.sources import arrow, jsonfiles, npz, tables
-from ckpt_run.sources.textfiles import TextFile, read_lines, read_text
+from ckpt_run.sources.textfiles import TextFile, read_every_line, read_lines, read_text
 from manifest_common import ToolError, UsageError
 from manifest_common.artifacts import inputs
 from manifest_common.disk.files import StrPath, absolute
@@ -175,6 +178,32 @@ class _Pipe(OpenSource, io.RawIOBase):
         return Input(role, sha256=self._hash.hexdigest() if self._complete else None)
 
 
+class SpooledPipe(OpenSource):
+    """A pipe that is copied to a file with no name, so that it can be read more than once."""
+
+    def __init__(self, pipe: BinaryIO, name: str, options: ReadOptions) -> None:
+        super().__init__()
+        self.name, self._options = name, options
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        shutil.copyfileobj(pipe, self._file)
+        self._file.flush()
+
+    def open(self) -> io.BufferedReader:
+        """The copy, from its start. Closing this leaves it in place."""
+        os.lseek(self._file.fileno(), 0, os.SEEK_SET)
+        return open(self._file.fileno(), "rb", closefd=False)
+
+    def parts(self) -> Iterator[Part]:
+        with self.open() as stream:
+            rows = _read_stream(stream, self.name, self._options, self.applied)
+            yield Part(self.name, "line", rows)
+
+    def describe(self, role: str) -> Input:
+        with self.open() as stream:
+            return Input(role, sha256=hashlib.file_digest(stream, "sha256").hexdigest())
+
+
 class _Files(OpenSource):
     path: Path
 
@@ -216,9 +245,8 @@ class _Files(OpenSource):
                 rows = npz.read_npz(file, bool(self._options.label_column))
                 yield Part(str(file), "row", enumerate(rows, 1))
             elif kind in ("parquet", "arrow"):
-                yield Part(
-                    str(file), "row", arrow.read_arrow(file, str(file), parquet=kind == "parquet")
-                )
+                table = arrow.read_arrow(file, str(file), self._options, parquet=kind == "parquet")
+                yield Part(str(file), "row", table)
             else:
                 with file.open("rb") as stream:
                     yield Part(
@@ -250,14 +278,20 @@ def _read_stream(
     try:
         file = TextFile(stream, name, options.encoding)
         known = _column_names(options)
-        kind = options.format or _format_by_content(file, _format_of(Path(name)), known)
+        kind = options.format or _format_by_content(file, _format_of(Path(name)), known, options)
         if kind == "text":
             applied.add("text_unit")
-            yield from (read_lines if options.pack else read_text)(file, options.text_unit)
+            if options.every_record:
+                yield from read_every_line(file)
+            elif options.pack:
+                yield from read_lines(file, options.text_unit)
+            else:
+                yield from read_text(file, options.text_unit)
         elif kind == "json":
             yield from jsonfiles.read_json(file, lines_expected=_suffix(Path(name)) != ".json")
         elif kind in ("csv", "tsv"):
-            yield from tables.read_table(file, "," if kind == "csv" else "\t", known)
+            separator = "," if kind == "csv" else "\t"
+            yield from tables.read_table(file, separator, known, options.every_record)
         else:
             raise ToolError(f"{kind} cannot be read from a pipe; give its file")
     except UnicodeError as error:
@@ -270,13 +304,27 @@ def _read_stream(
         raise ToolError(f"{name} is a damaged or incomplete archive: {error}") from error
 
 
-def _format_by_content(file: TextFile, named: Format | None, known: frozenset[str]) -> Format:
+def _format_by_content(
+    file: TextFile, named: Format | None, known: frozenset[str], options: ReadOptions
+) -> Format:
     if named not in (None, "text"):
         return named
     if jsonfiles.looks_like_json(file, sure=named == "text"):
         return "json"
     # Excel's "Unicode Text" export is a table in a .txt file.
-    return "csv" if tables.looks_like_table(file, known) else "text"
+    if tables.looks_like_table(file, known, sure=named == "text"):
+        return "csv"
+    if named is None and options.every_record:
+        if options.text_column:
+            return "csv"
+        first = "".join(file.first_lines(1)).strip()
+        if columns.fold(first).strip('"') in ("text", "sentence"):
+            # Either guess could shift every answer.
+            raise UsageError(
+                f"{file.name} starts with {first!r}, which may be a header or a text; "
+                "give --format csv or --format lines"
+            )
+    return "text"
 
 
 def _column_names(options: ReadOptions) -> frozenset[str]:

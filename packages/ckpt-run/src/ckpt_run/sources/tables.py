@@ -29,15 +29,26 @@ class _Header:
     below: list[list[str]]  # those rows
 
 
-def looks_like_table(file: TextFile, known: Collection[str]) -> bool:
+def looks_like_table(file: TextFile, known: Collection[str], *, sure: bool) -> bool:
+    """With `sure`, for a file named as text, a known header must lead rows of its width."""
     header = _find_header(file, ",", known)
-    if header is None or not header.recognised or header.line > 1:
+    if header is None:
         return False
-    short_names = all(len(name.split()) <= 3 for name in header.names)
-    return short_names and len(header.names) > 1 and header.agreement > 0.8
+    names = [name for name in header.names if name.strip()]
+    if len(header.names) < 2 or any(len(name.split()) > 3 for name in names):
+        return False
+    if header.recognised and header.line == 1 and header.agreement > 0.8:
+        return True
+    usual = [name for name in names if is_column_name(name) and len(name.split()) == 1]
+    if sure or len(usual) < 2:
+        return False
+    return len(usual) == len(names) or header.agreement > 0.8
 
 
-def read_table(file: TextFile, separator: str, known: Collection[str]) -> NumberedRows:
+def read_table(
+    file: TextFile, separator: str, known: Collection[str], keep_blanks: bool
+) -> NumberedRows:
+    """A lone column's blank cell is saved as an empty line, which `keep_blanks` takes as a row."""
     header = _find_header(file, separator, known)
     if header is None:
         return
@@ -50,20 +61,28 @@ def read_table(file: TextFile, separator: str, known: Collection[str]) -> Number
     spaced = width > 1 and all(name.startswith(" ") for name in header.names[1:] if name)
     # Most TSV is written with no quoting at all, and a quote in it is only a quote.
     literal = header.separator == "\t" and (
-        _has_bare_quotes(file.head) or _has_stray_quotes(file.head, header)
+        _has_bare_quotes(file) or _has_stray_quotes(file.head, header)
     )
     lines = itertools.islice(file.lines(), start - 1, None)
     rows = _split(lines, header.separator, spaced=spaced, literal=literal, file=file, first=start)
     if not is_data:
         next(rows)
     keys = _distinct(names)
+    blanks_from = None
     for offset, cells in rows:
+        written_blank = keep_blanks and width == 1 and cells == [""]  # as a pair of quotes
+        if isinstance(cells, list) and not written_blank and not any(map(str.strip, cells)):
+            blanks_from = blanks_from or start + offset
+            continue
+        if blanks_from and keep_blanks and width == 1:
+            yield from ((line, {keys[0]: ""}) for line in range(blanks_from, start + offset))
+        blanks_from = None
         if isinstance(cells, BadRow):
             yield start + offset, cells
         elif _joins_rows(cells, header):
             problem = "a double quote joins this row to the next ones; quote the cell and double it"
             yield start + offset, BadRow(problem)
-        elif any(cell.strip() for cell in cells) and (is_data or cells != header.names):
+        elif is_data or cells != header.names:
             yield start + offset, _named(names, keys, cells, header.separator)
 
 
@@ -115,10 +134,18 @@ def _joins_rows(cells: Sequence[str], header: _Header) -> bool:
     rows = [line.split(separator) for line in text.split("\n") if line.strip()]
     if len(rows) == 1 or any(len(row) != width for row in rows):
         return False
+    split = list(zip(*rows, strict=True))
+    seen = [[cells[at] for cells in header.below] for at in range(width)]
+    if separator == "\t":
+        # Prose seldom holds tabs, so they are rows unless they put words among a column's numbers.
+        return not any(
+            usual and all(map(str.isdecimal, usual)) and any(map(str.isalpha, "".join(column)))
+            for column, usual in zip(split, seen, strict=True)
+        )
     # Prose holds commas, so there a column must also look like the table's.
-    return separator == "\t" or any(
-        all(cell.isdecimal() or any(cell == seen[at] for seen in header.below) for cell in column)
-        for at, column in enumerate(zip(*rows, strict=True))
+    return any(
+        all(cell.isdecimal() or cell in usual for cell in column)
+        for column, usual in zip(split, seen, strict=True)
     )
 
 
@@ -181,9 +208,11 @@ def _split(
             yield offset, BadRow(problem + (f"; it runs over {span:,} lines" if span > 1 else ""))
 
 
-def _has_bare_quotes(head: str) -> bool:
+def _has_bare_quotes(file: TextFile) -> bool:
     """A writer that quotes fields leaves no quote outside them."""
-    rest = re.sub(r'(?<![^\t\n])"[^"]*(?:""[^"]*)*(?:"(?![^\t\n])|(?<!\n)\Z)', "", head)
+    # The head of a longer file may end inside a field.
+    cut_short = "" if file.head_is_whole else r"|\Z"
+    rest = re.sub(rf'(?<![^\t\n])"[^"]*(?:""[^"]*)*(?:"(?![^\t\n]){cut_short})', "", file.head)
     return '"' in rest
 
 

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import itertools
 import json
 import lzma
 import re
@@ -50,6 +51,7 @@ class TextFile:
             stream, found if marked else encoding or found, "surrogateescape"
         )
         self.head = self._text.read(HEAD_CHARS)
+        self.head_is_whole = len(self.head) < HEAD_CHARS
         if not (marked or encoding) and self.head.count("\0") > max(2, len(self.head) // 32):
             raise ToolError(f"{name} is binary, not text; if it is text, name its --encoding")
 
@@ -76,9 +78,9 @@ class TextFile:
             yield rest
 
     def first_lines(self, count: int) -> list[str]:
-        return [line for line in self.head.split("\n", 50 * count)[: 50 * count] if line.strip()][
-            :count
-        ]
+        """Those that are not blank."""
+        lines = (line.removesuffix("\n") for line in io.StringIO(self.head) if line.strip())
+        return list(itertools.islice(lines, count))
 
     def check_size(self, chars: int, line: int) -> None:
         if chars > MAX_RECORD_CHARS:
@@ -120,6 +122,15 @@ def read_lines(file: TextFile, unit: TextUnit) -> NumberedRows:
         file.check_size(size, start)
     if block:
         yield start, Line("\n".join(block), "\n".join(("", *blanks, "")), continues)
+
+
+def read_every_line(file: TextFile) -> NumberedRows:
+    """Blank lines too, but for those after the last text."""
+    last = 0
+    for number, line in read_text(file, "line"):
+        yield from ((blank, "") for blank in range(last + 1, number))
+        yield number, line
+        last = number
 
 
 def read_text(file: TextFile, unit: TextUnit) -> NumberedRows:

@@ -8,6 +8,7 @@ from ckpt_run.tokenizer.framing import kept_spans
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.plain_text import plain_text_settings
 from ckpt_run.tokenizer.settings import set_lowercase
+from ckpt_run.tokenizer.windows import encode_windows
 from manifest_common import Row
 
 # The tokenizer needs over a hundred bytes a character, and no row reaches this far.
@@ -61,10 +62,30 @@ class TextEncoder:
             prompt + text[first : first + _MAX_CHARS], add_special_tokens=False
         )
         shift = first - len(prompt)
-        return [
+        tokens = [
             Token(token, start + shift, end + shift)
             for token, (start, end) in zip(found.ids, found.offsets, strict=True)
         ]
+        return self._bare(tokens)
+
+    def all_tokens(self, text: str, prompt: str) -> list[Token]:
+        """As `tokens`, to the end of a text of any length."""
+        found = []
+        for ids, offsets in encode_windows(self.tokenizer.backend, prompt + text):
+            places = (offsets - len(prompt)).tolist()
+            found += [
+                Token(token, *place) for token, place in zip(ids.tolist(), places, strict=True)
+            ]
+        return self._bare(found)
+
+    def _bare(self, tokens: list[Token]) -> list[Token]:
+        """Without the special tokens that a text may already spell out at its ends."""
+        opening, closing = self.tokenizer.single.specials
+        if opening and [token.id for token in tokens[: len(opening)]] == opening:
+            tokens = tokens[len(opening) :]
+        if closing and [token.id for token in tokens[-len(closing) :]] == closing:
+            tokens = tokens[: -len(closing)]
+        return tokens
 
     @staticmethod
     def reads_all(text: str) -> bool:

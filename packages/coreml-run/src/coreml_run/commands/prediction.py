@@ -18,22 +18,28 @@ import numpy as np
 from PIL import Image
 
 from ckpt_run import row_marks
+from ckpt_run.records.options import ReadOptions
+from ckpt_run.sources.resolving import OpenSource
+from ckpt_run.sources.texts import read_texts
+from ckpt_run.tokenizer.chat import load_template
 from coreml_run.engine.backends import Runner, check_backend, load
 from coreml_run.errors import RunError
 from coreml_run.feeding.samples import DataLike, Samples, as_samples, read_samples
 from coreml_run.feeding.session import run_calls
+from coreml_run.feeding.texts import SpooledRecords, given_texts, open_texts
 from coreml_run.feeding.tokens import takes_tokens, token_layout
 from coreml_run.mlpackage.graph import Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
 from coreml_run.tasks.answers import Answerer
 from coreml_run.tasks.heads import distinct, saved_labels
-from coreml_run.tasks.records import Format, Record, Texts, given_texts, open_texts
 from manifest_common.artifacts import inputs
 from manifest_common.artifacts.output import Output
 from manifest_common.artifacts.rows import Row
 from manifest_common.errors import InputError, UsageError
 from manifest_common.manifest import Input, Manifest, plain
 from manifest_common.terminal.console import track, warn
+
+_FORMAT_NAMES: dict[Any, Any] = {"lines": "text", "jsonl": "json"}
 
 
 @dataclass(frozen=True)
@@ -52,8 +58,11 @@ def predict(
     data: DataLike | Samples | Sequence[DataLike] = (),
     *,
     texts: str | Sequence[str | Sequence[str]] = (),
-    text_format: Format | None = None,
+    text_format: str | None = None,
     text_column: str | Sequence[str] = (),
+    ignore_column: str | Sequence[str] = (),
+    template: str | None = None,
+    encoding: str | None = None,
     prompt: str | Sequence[str] = (),
     tokenizer: DataLike | None = None,
     function: str | None = None,
@@ -72,17 +81,25 @@ def predict(
     `top_k` keeps only the highest scores along the last axis of each output.
     """
     check_backend(backend, device, compute_units)
-    if min(n for n in (samples, top_k, 1) if n is not None) < 1:
+    if any(count is not None and count < 1 for count in (samples, top_k)):
         raise UsageError("--samples and --top-k must be at least 1")
     specs = [data] if isinstance(data, str | os.PathLike | Samples) else list(data)
     texts = [texts] if isinstance(texts, str) else texts
     if bool(specs) == bool(texts):
         raise UsageError("give either --text or --data")
-    columns, prompts = _names(text_column), _names(prompt)
-    if len(columns) > 2:
-        raise UsageError("--text-column takes one column, or two for pairs")
-    if texts and (text_format or columns):
-        raise UsageError("--format and --text-column are for --data")
+    prompts = prompt.split(",") if isinstance(prompt, str) else list(prompt)
+    reading = ReadOptions(
+        format=_FORMAT_NAMES.get(text_format, text_format),
+        encoding=encoding,
+        text_column=text_column,
+        ignore_column=ignore_column,
+        template=template,
+        every_record=True,
+        tool="coreml-run",
+    )
+    for_files = any((text_format, text_column, ignore_column, template, encoding))
+    if texts and for_files:
+        raise UsageError("--format, --encoding, --template and the column options are for --data")
     package = open_package(package)
     graph = package.function(function)
     if keep_state and not graph.states:
@@ -98,40 +115,46 @@ def predict(
         "keep_state": keep_state,
         "top_k": top_k,
     }
-    for_text = bool(text_format or columns or prompts or tokenizer)
+    for_text = bool(for_files or prompts or tokenizer)
     reads_text = for_text or takes_tokens(package, function)
 
-    def opened(spec: DataLike | Samples) -> Texts | Samples:
+    def opened(spec: DataLike | Samples) -> OpenSource | Samples:
         if reads_text and not isinstance(spec, Samples):
-            found = open_texts(spec, graph.inputs, text_format, columns)
-            if isinstance(found, Texts):
+            found = open_texts(spec, graph.inputs, reading)
+            if isinstance(found, OpenSource):
                 return found
             if found is not None:
                 return read_samples(found, package, function, resize=resize)
         return as_samples(spec, package, function, resize)
 
-    sources = [given_texts(texts)] if texts else list(map(opened, specs))
-    read = [source.source for source in sources]
-    written = [source for source in sources if isinstance(source, Texts)]
+    sources = list(map(opened, specs))
+    written = [source for source in sources if isinstance(source, OpenSource)]
     ready = [source for source in sources if isinstance(source, Samples)]
     if ready and (written or for_text):
         raise UsageError(f"{ready[0].name} is no text, so it cannot go with texts or their options")
-    if written:
+    if texts or written:
         if resize != "crop":
             raise UsageError("--resize is for images, not for text")
         answerer = Answerer(package, function, tokenizer, prompts, top_k)
-        count = _count_records(written, answerer, samples)
-        options |= {"format": text_format, "text_column": columns, "prompt": prompts}
-        read += [answerer.encoder.tokenizer.describe()] if tokenizer else []
-        make = partial(_answers, model, answerer, written, count)
-        return Predictions(
-            package, count, make, read, options, answerer.purpose.task != "classify-tokens"
-        )
+        if texts:
+            given, described = given_texts(texts)
+            records, read = SpooledRecords(map(answerer.as_taken, given[:samples])), [described]
+        else:
+            records = _checked_records(written, reading, answerer, samples)
+            read = [source.describe("evaluation") for source in written]
+        if tokenizer:
+            read.append(answerer.encoder.tokenizer.describe())
+        options |= {"format": text_format, "text_column": reading.text_column, "prompt": prompts}
+        options |= {"ignore_column": reading.ignore_column, "encoding": encoding}
+        make = partial(_answers, model, answerer, records)
+        are_arrays = answerer.purpose.task != "classify-tokens"
+        return Predictions(package, records.count, make, read, options, are_arrays)
     if keep_state and any(source.tokens for source in ready):
         raise UsageError("--keep-state is for named inputs; each token row is its own sequence")
     for source in ready:
         _require_every_record(source, package, function)
     count = min(sum(map(len, ready)), samples or sys.maxsize)
+    read = [source.source for source in ready]
     make = partial(_outputs, model, ready, count, keep_state, top_k)
     return Predictions(package, count, make, read, options, not top_k)
 
@@ -174,10 +197,6 @@ class Predictions(Iterable[Prediction]):
                 libraries=["coremltools", "torch"],
                 results={"samples": len(self)},
             )
-
-
-def _names(given: str | Sequence[str]) -> list[str]:
-    return given.split(",") if isinstance(given, str) else list(given)
 
 
 def _require_every_record(source: Samples, package: Package, function: str | None) -> None:
@@ -224,46 +243,42 @@ def _outputs(
         yield Prediction(source.label(index), outputs)
 
 
-def _records(sources: list[Texts], limit: int | None) -> Iterator[tuple[str, Record]]:
-    placed = ((source.where(record), record) for source in sources for record in source.read())
-    return islice(placed, limit)
-
-
-def _count_records(sources: list[Texts], answerer: Answerer, limit: int | None) -> int:
+def _checked_records(
+    sources: list[OpenSource], options: ReadOptions, answerer: Answerer, limit: int | None
+) -> SpooledRecords:
     """A record that cannot be answered is refused before the first answer is given."""
-    count = 0
-    for where, record in _records(sources, limit):
-        try:
-            answerer.require_takes(record.texts)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-        count += 1
-    if not count:
+    can_chat = load_template(answerer.encoder.tokenizer) is not None
+    found = read_texts(sources, options, can_chat, limit)
+    records = SpooledRecords(map(answerer.as_taken, found))
+    if not records.count:
         raise InputError(f"{sources[0].name} holds no texts")
-    return count
+    return records
 
 
 def _answers(
-    loaded: Callable[[], Runner], answerer: Answerer, sources: list[Texts], count: int
+    loaded: Callable[[], Runner], answerer: Answerer, records: SpooledRecords
 ) -> Iterator[Prediction]:
     model = loaded()
     counts: Counter[str] = Counter()
     first: dict[str, str] = {}
-    for where, record in _records(sources, count):
+    for record in records:
         try:
-            answer = answerer.answer(model, record.texts)
+            answer = answerer.answer(model, record)
         except RunError as error:
-            raise RunError(f"{where}: {error}") from error
-        remarks = {
-            f"cut to {answerer.length:,} tokens": answer["cut"],
-            "blank, and answered all the same": not all(map(str.strip, record.texts)),
-        }
-        for remark in filter(remarks.get, remarks):
+            raise RunError(f"{record.where}: {error}") from error
+        remarks = []
+        if answer["cut"]:
+            remarks.append(f"cut to {answerer.length:,} tokens")
+        if not all(map(str.strip, (*record.texts, *record.pair))):
+            remarks.append("blank, and answered all the same")
+        for remark in remarks:
             counts[remark] += 1
-            first.setdefault(remark, where)
-        yield Prediction(where, answer | ({"line": record.line} if record.line else {}))
+            first.setdefault(remark, record.where)
+        if record.line:
+            answer["line"] = record.line
+        yield Prediction(record.where, answer)
     for remark, number in counts.items():
-        warn(f"{number:,} of {count:,} texts {remark}; the first is {first[remark]}")
+        warn(f"{number:,} of {records.count:,} texts {remark}; the first is {first[remark]}")
 
 
 def _write_json_lines(path: Path, predictions: Iterable[Prediction]) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import takewhile, zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,11 +21,13 @@ from coreml_run.mlpackage.graph import Array
 from coreml_run.mlpackage.package import Package
 from coreml_run.tasks import spans
 from coreml_run.tasks.heads import distinct, purpose_of
+from coreml_run.tasks.tags import read_tags
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import InputError, UsageError
 from manifest_common.terminal.console import note
 
 if TYPE_CHECKING:
+    from ckpt_run.sources.texts import TextRecord
     from ckpt_run.tokenizer.texts import Framed
 
 Answer = dict[str, Any]
@@ -60,6 +64,7 @@ class Answerer:
             )
         self.purpose, self.length = purpose_of(package, function), self._layout.context
         self._names = distinct(self.purpose.names)
+        self._tags = read_tags(self.purpose.names)
         if top_k and (self.purpose.task != "classify" or len(self._names) < 2):
             raise UsageError(f"on text, --top-k is for classes, and {package.name} ranks none")
         self.encoder = text_encoder(package, tokenizer)
@@ -76,47 +81,68 @@ class Answerer:
         listed = ", ".join(saved) or "no prompts"
         if unknown := [name for name in names if name not in (*saved, "none")]:
             raise UsageError(f"--prompt {unknown[0]}: {self._package.name} has {listed}")
-        if len(names) > 1 + (self.purpose.task == "embed"):
+        if len(names) > (2 if self.purpose.task == "embed" else 1):
             raise UsageError("--prompt takes one name, or two for the pairs of an embedder")
         if not (names or default) and any(saved.values()):
             note(f"no prompt is used; --prompt takes {listed}")
         return [saved.get(name, "") for name in names] or [default]
 
-    def require_takes(self, texts: Sequence[str]) -> None:
-        if len(texts) == 1 and self.purpose.task == "answer":
-            raise InputError(
+    def as_taken(self, record: TextRecord) -> TextRecord:
+        """The record with the texts that this model reads, or an error if it has none such."""
+        task, texts = self.purpose.task, record.texts
+        # An answer's place counts in the context alone, and a score needs two sides.
+        if record.pair and (task == "answer" or (task == "embed" and len(texts) == 1)):
+            record = replace(record, texts=record.pair, joined=False)
+        problem = None
+        if len(record.texts) == 1 and task == "answer":
+            problem = (
                 "this model needs a question and its context: give --text and --text-pair, "
                 "or a file with the columns `question` and `context`"
             )
-        if len(texts) == 1 and len(self._prompts) == 2:
-            raise InputError("--prompt names two prompts, and this is no pair")
-        if len(texts) == 2 and self.purpose.task == "classify-tokens":
-            raise InputError("this model labels the tokens of one text; give --text-column one")
+        elif len(self._prompts) == 2 and not record.pair:
+            problem = "--prompt names two prompts, and this is no pair"
+        elif len(record.texts) == 2 and task == "classify-tokens":
+            problem = "this model labels the tokens of one text; give --text-column one"
+        if problem:
+            raise InputError(f"{record.where}: {problem}")
+        return record
 
-    def answer(self, model: Runner, texts: Sequence[str]) -> Answer:
+    def answer(self, model: Runner, record: TextRecord) -> Answer:
         """Every answer has `cut`. One to a text that gives no token at all has nothing else."""
-        task = self.purpose.task
+        task, texts = self.purpose.task, record.texts
         if task == "answer":
             return self._span(model, *texts)
-        apart = task == "embed" and len(texts) == 2
-        prompts = self._prompts[0], self._prompts[-1]
-        framed = [
-            self.encoder.encode(part, self.length, prompt)
-            for part, prompt in zip(zip(texts) if apart else [texts], prompts, strict=False)
-        ]
+        if task == "classify-tokens":
+            # Places count in a text that the file does not hold as such.
+            shown = {"text": texts[0]} if record.joined else {}
+            return self._tagged(model, texts[0]) | shown
+        framed = self._framed(record)
         cut = {"cut": any(each.cut for each in framed)}
         if not all(each.row.input_ids for each in framed):
             return cut
         outputs = [self._run(model, each) for each in framed]
-        if task not in ("embed", "classify", "classify-tokens"):
+        if task not in ("embed", "classify"):
             return outputs[0] | cut
         name = self.purpose.output
-        if task == "classify-tokens":
-            return self._tokens(texts[0], framed[0], _finite(outputs[0][name])) | cut
         vectors = [_finite(row_vector(model.function, name, each[name])) for each in outputs]
-        if apart:
+        if task == "classify":
+            return self._classes(vectors[0]) | cut
+        if len(vectors) == 2:
             return {"score": float(_SIMILARITIES[self._similarity](*vectors))} | cut
-        return ({"embedding": vectors[0]} if task == "embed" else self._classes(vectors[0])) | cut
+        return {"embedding": vectors[0]} | cut
+
+    def _framed(self, record: TextRecord) -> list[Framed]:
+        """One row, or one for each text of an embedder's pair."""
+        texts, encode = record.texts, self.encoder.encode
+        if self.purpose.task == "embed" and record.pair:
+            first, second = texts
+            return [
+                encode([first], self.length, self._prompts[0]),
+                encode([second], self.length, self._prompts[-1]),
+            ]
+        if record.joined and len(texts) == 2 and not self.encoder.tokenizer.pair.specials[1]:
+            texts = texts[0] + "\n\n", texts[1]
+        return [encode(texts, self.length, self._prompts[0])]
 
     def _run(self, model: Runner, framed: Framed) -> dict[str, Any]:
         return run_calls(model, self._layout.calls(framed.row), model.make_state())
@@ -142,22 +168,45 @@ class Answerer:
             return {"labels": [self._names[i] for i in order if logits[i] > 0]} | ranked
         return {"label": self._names[order[0]], "score": float(scores[order[0]])} | ranked
 
-    def _tokens(self, text: str, framed: Framed, logits: Array) -> Answer:
-        (tokens,), (start,) = framed.parts, framed.starts
-        scores = _softmax(logits[start : start + len(tokens)])
+    def _tagged(self, model: Runner, text: str) -> Answer:
+        """A token is labelled in the window where it has the most text on both sides."""
+        encoder = self.encoder
+        tokens = encoder.all_tokens(text, self._prompts[0])
+        room = self.length - encoder.tokenizer.single.size
+        prompt = list(takewhile(lambda token: token.end <= 0, tokens[: room // 2]))
+        body, size = tokens[len(prompt) :], max(room - len(prompt), 1)
+        logits: list[Array] = []
+        done = 0
+        starts = _window_starts(len(body), size)
+        for at, following in zip_longest(starts, starts[1:]):
+            framed = encoder.frame([prompt + body[at : at + size]])
+            values = _finite(self._run(model, framed)[self.purpose.output])[framed.starts[0] :]
+            if at == 0:
+                logits.append(values[: len(prompt)])
+            seam = len(body) if following is None else (following + at + size) // 2
+            logits.append(values[len(prompt) :][done - at : seam - at])
+            done = seam
+        if not logits:
+            return {"entities": [], "tokens": [], "cut": False}
+        scores = _softmax(np.concatenate(logits))
         labelled = spans.labelled_tokens(text, tokens, scores, self.purpose.names)
-        return {"entities": spans.entities(text, labelled), "tokens": labelled}
+        pieces = [encoder.tokenizer.backend.id_to_token(token.id) or "" for token in tokens]
+        words = spans.labelled_words(text, labelled, pieces)
+        return {
+            "entities": spans.entities(text, words, self._tags),
+            "tokens": [token for token in labelled if token["text"]],
+            "cut": False,
+        }
 
     def _span(self, model: Runner, question: str, context: str) -> Answer:
         """A context that does not fit is read in windows that overlap by half."""
         encoder = self.encoder
-        asked, tokens = encoder.tokens(question, self._prompts[0]), encoder.tokens(context, "")
+        asked, tokens = encoder.tokens(question, self._prompts[0]), encoder.all_tokens(context, "")
         room = self.length - encoder.tokenizer.pair.size
         kept = asked[: max(room // 2, room - len(tokens))]
         size = max(room - len(kept), 1)
-        step = max(size // 2, 1)
         best, found, none = -np.inf, spans.place(context, 0, 0) | {"score": 0.0}, 1.0
-        for at in range(0, max(len(tokens) - size, 0) + step, step) if tokens else ():
+        for at in _window_starts(len(tokens), size):
             window = tokens[at : at + size]
             outputs = self._run(model, framed := encoder.frame([kept, window]))
             # As in transformers, the row's first token stands for no answer.
@@ -170,8 +219,14 @@ class Answerer:
                 best = logit
                 found = spans.whole_words(context, window[first].start, window[last].end)
                 found["score"] = float(chances[0][first + 1] * chances[1][last + 1])
-        cut = len(kept) < len(asked) or not encoder.reads_all(context)
+        cut = len(kept) < len(asked) or not encoder.reads_all(question)
         return {"answer": found.pop("text"), **found, "no_answer_score": none, "cut": cut}
+
+
+def _window_starts(count: int, size: int) -> range:
+    """Of windows of `size` that overlap by half, and together hold `count` tokens."""
+    step = max(size // 2, 1)
+    return range(0, max(count - size, 0) + step, step) if count else range(0)
 
 
 def _finite(values: Array) -> Array:

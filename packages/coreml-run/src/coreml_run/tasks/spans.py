@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from coreml_run.mlpackage.graph import Array
+from coreml_run.tasks.tags import UNTYPED, Tag
 
 if TYPE_CHECKING:
     from ckpt_run.tokenizer.texts import Token
 
 MAX_ANSWER_TOKENS = 30
-_TAGGED = re.compile(r"([BIESLU])-(.+)")
+_SPACES = ("▁", "Ġ", " ")  # as SentencePiece, byte-level and plain vocabularies spell one
 # Thai, Lao, Tibetan, Burmese, Khmer and the scripts of East Asia have no spaces to mark a word.
 _UNSPACED = re.compile(
     r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]"
@@ -33,37 +34,58 @@ def place(text: str, start: int, end: int) -> dict[str, Any]:
 def labelled_tokens(
     text: str, tokens: Sequence[Token], probabilities: Array, names: Sequence[str]
 ) -> list[dict[str, Any]]:
-    found = (
+    """A token of spaces alone, or of the prompt, has the empty text."""
+    return [
         place(text, token.start, token.end) | {"label": names[row.argmax()], "score": row.max()}
         for token, row in zip(tokens, probabilities, strict=True)
-    )
-    return [token for token in found if token["text"]]
+    ]
 
 
-def entities(text: str, tokens: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Runs of words, as BIO, BIOES or BILOU tags mark them. A word has its first token's label,
-    which is the one that such models are trained on."""
+def labelled_words(
+    text: str, tokens: Sequence[dict[str, Any]], pieces: Sequence[str]
+) -> list[dict[str, Any]]:
+    """A word has its first token's label, which is the one that taggers are trained on.
+
+    `pieces` are the tokens as the vocabulary spells them. Where it has no piece for a word's first
+    letters with their space, the bare space is that first token.
+    """
     words: list[dict[str, Any]] = []
-    for token in tokens:
-        at = token["start"]
-        if words and (at < words[-1]["end"] or (at == words[-1]["end"] and _in_word(text, at))):
+    for index, token in enumerate(tokens):
+        if not token["text"]:
+            continue
+        start = token["start"]
+        end_of_last = words[-1]["end"] if words else -1
+        if start < end_of_last or (start == end_of_last and _in_word(text, start)):
             words[-1]["end"] = token["end"]
+            continue
+        follows_space = index > 0 and pieces[index - 1] in _SPACES
+        if follows_space and not pieces[index].startswith(_SPACES):
+            first = tokens[index - 1]
         else:
-            words.append(dict(token))
+            first = token
+        words.append(token | {"label": first["label"], "score": first["score"]})
+    return words
+
+
+def entities(
+    text: str, words: Sequence[dict[str, Any]], tags: Mapping[str, Tag]
+) -> list[dict[str, Any]]:
+    """Runs of words, as their tags mark them. An inner tag that names no type continues any."""
     runs: list[tuple[str, list[dict[str, Any]]]] = []
-    unfinished = None
+    open_type = None
     for word in words:
-        tagged = _TAGGED.fullmatch(word["label"])
-        tag, kind = tagged.groups() if tagged else ("I", word["label"])
-        if kind != unfinished or tag in "BSU":
-            runs.append((kind, []))
-        runs[-1][1].append(word)
-        unfinished = kind if tag in "BI" else None
+        if (tag := tags.get(word["label"])) is None:
+            open_type = None
+            continue
+        if open_type is None or tag.opens or tag.type not in (open_type, UNTYPED):
+            runs.append((tag.type, []))
+        kind, run = runs[-1]
+        run.append(word)
+        open_type = None if tag.closes else kind
     return [
         place(text, run[0]["start"], run[-1]["end"])
         | {"label": kind, "score": np.mean([word["score"] for word in run])}
         for kind, run in runs
-        if kind != "O"
     ]
 
 

@@ -1,0 +1,58 @@
+"""What a tagger's labels say of a word's place in an entity, in any of the usual schemes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+UNTYPED = "ENTITY"
+"""The type of an entity whose labels name none."""
+
+# Begin; inside or middle; end or last; single, unit or whole.
+_LETTERS = "BIMELSUW"
+_OPENING, _CLOSING = "BSUW", "ELSUW"
+_SPELLINGS = (
+    re.compile(rf"(?P<letter>[{_LETTERS}])(?:[-_](?P<type>.+))?", re.IGNORECASE),
+    re.compile(rf"(?:(?P<type>.+)[-_])?(?P<letter>[{_LETTERS}])", re.IGNORECASE),
+)
+_OUTSIDE = ("O", "o")
+# Older training scripts give padding, special tokens and a word's later pieces labels of their own.
+_FILLER = re.compile(r"0|X|_?PAD|\[\w+\]|</?\w+>", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Tag:
+    type: str
+    opens: bool = False
+    closes: bool = False
+
+
+def read_tags(labels: Sequence[str]) -> dict[str, Tag]:
+    """The tag of each label that marks an entity. Without a scheme, a label is a type, as in IO.
+
+    The labels tell their scheme together: `S` among parts of speech is no tag.
+    """
+    inside = [label for label in labels if label not in _OUTSIDE]
+    real = [label for label in inside if not _FILLER.fullmatch(label)]
+    readings = (
+        {label: match for label in real if (match := spelling.fullmatch(label))}
+        for spelling in _SPELLINGS
+    )
+    matches = max(readings, key=len)
+    if not _is_scheme(list(matches.values()), len(real)):
+        return {label: Tag(label) for label in inside}
+    tags = {label: Tag(label) for label in real}
+    for label, match in matches.items():
+        letter = match["letter"].upper()
+        tags[label] = Tag(match["type"] or UNTYPED, letter in _OPENING, letter in _CLOSING)
+    return {label: tag for label, tag in tags.items() if tag.type not in _OUTSIDE}
+
+
+def _is_scheme(matches: Sequence[re.Match[str]], labels: int) -> bool:
+    """Most labels are tags, or some type is seen to begin and go on."""
+    found = {(match["letter"].upper(), match["type"]) for match in matches}
+    if any(kind and letter == "B" and ("I", kind) in found for letter, kind in found):
+        return True
+    telling = any(kind or letter in "BI" for letter, kind in found)
+    return telling and 2 * len(matches) > labels
