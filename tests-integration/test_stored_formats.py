@@ -75,6 +75,11 @@ def test_marked_rows(stored, expected):
         assert marks_of(bare.source, bare) == set(wanted["marks"])
 
 
+def test_rows_with_the_class_names_of_their_file():
+    rows = read_rows(STORED / "class-names.jsonl")
+    assert [(row.label, row.label_number) for row in rows] == [("lamp", 1), ("door", 0)]
+
+
 @pytest.mark.parametrize("name", ["int8", "int4"])
 def test_quantized_checkpoints(stored, expected, name):
     model = torchao_ckpt.load(stored / name, dtype=torch.float32)

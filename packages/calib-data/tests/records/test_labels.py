@@ -33,6 +33,26 @@ def test_every_output_carries_the_labels(table, bert, tmp_path):
     assert lines == ["lost card\tlost", "my card\t007", "lost card\t3", "my\t2.5"]
 
 
+def test_a_class_of_the_datasets_library_has_its_name_and_its_number(bert, tmp_path):
+    import datasets
+
+    kind = datasets.ClassLabel(names=["lost", "found"])
+    columns = {"text": ["my card", "lost", "card"], "one": [1, -1, 0], "many": [[1, 0], [0], [1]]}
+    features = {"text": datasets.Value("string"), "one": kind, "many": datasets.List(kind)}
+    data = datasets.Dataset.from_dict(columns, datasets.Features(features))
+    data.to_parquet(tmp_path / "a.parquet")
+    data.save_to_disk(tmp_path / "saved")
+    for source in (tmp_path / "a.parquet", tmp_path / "saved", data, data.to_iterable_dataset()):
+        rows = prepare(source, bert, label_column="one", skip_invalid=True)
+        assert [(row["label"], row["label_number"]) for row in rows] == [("found", 1), ("lost", 0)]
+        assert prepare(source, bert, label_column="many").labels[0] == ["found", "lost"]
+        with pytest.raises(ToolError, match="-1 stands for no label"):
+            prepare(source, bert, label_column="one")
+    build(data, bert, tmp_path / "rows.npz", label_column="one", skip_invalid=True)
+    with np.load(tmp_path / "rows.npz") as arrays:
+        assert arrays["label_number"].tolist() == [1, 0]
+
+
 def test_rows_have_no_label_unless_it_is_asked_for(bert):
     (row,) = prepare([{"text": "my card", "label": 1}], bert)
     assert list(row) == ["input_ids", "attention_mask", "token_type_ids"]

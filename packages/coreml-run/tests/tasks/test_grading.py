@@ -14,7 +14,7 @@ import transformers
 from run_bundles import TABLE, WORDS, bundle, summed, write_tokenizer
 from run_packages import run_cli, write_lines
 
-from coreml_run import compare, compare_with_checkpoint
+from coreml_run import InputError, compare, compare_with_checkpoint
 from coreml_run.feeding.samples import labelled_npz
 from coreml_run.tasks import statistics
 
@@ -89,6 +89,36 @@ def test_accuracy_by_class_names_or_numbers(classifiers, tmp_path, spell):
         for t in (TABLE, NOISY)
     )
     assert_shares(report.task_metric, "accuracy", *right)
+
+
+def named_rows(path, names):
+    """Rows as a file that lists the classes hot, warm and cold under these names gives them."""
+    path = rows_of(path, TEXTS, [names[2 - c] for c in CLASSES])
+    rows = map(json.loads, path.read_text().splitlines())
+    return write_lines(path, *(r | {"label_number": names.index(r["label"])} for r in rows))
+
+
+@pytest.mark.parametrize("names", [["HOT", "Warm", "cold"], ["hottest", "war", "c-o-l-d"]])
+def test_the_class_names_of_a_file_go_before_its_numbers(classifiers, tmp_path, names):
+    expected = compare(*classifiers, data=rows_of(tmp_path, TEXTS, CLASSES)).task_metric
+    assert compare(*classifiers, data=named_rows(tmp_path, names)).task_metric == expected
+
+
+def test_the_numbers_of_a_file_serve_only_where_no_name_disagrees(classifiers, tmp_path):
+    nameless = bundle(tmp_path / "m", "classify")
+    expected = np.mean([summed(t).argmax() == 2 - c for t, c in zip(TEXTS, CLASSES, strict=True)])
+    for model, names in ((nameless, NAMES[::-1]), (classifiers[0], ["1", "2", "3"])):
+        assert compare(model, data=named_rows(tmp_path, names)).task_metric.candidate == expected
+    with pytest.raises(InputError, match="'chilly' is none of the model's classes"):
+        compare(*classifiers, data=named_rows(tmp_path, ["hot", "warm", "chilly"]))
+
+
+@pytest.mark.parametrize("kind", ["classifiers", "embedders"])
+def test_minus_one_is_no_label(request, tmp_path, kind):
+    models = request.getfixturevalue(kind)
+    expected = compare(*models, data=rows_of(tmp_path, TEXTS[2:], CLASSES[2:])).task_metric
+    rows = rows_of(tmp_path, TEXTS, [-1, -1, *CLASSES[2:]])
+    assert compare(*models, data=rows).task_metric == expected
 
 
 def test_names_that_are_numbers_go_before_class_numbers(tmp_path):
@@ -261,6 +291,8 @@ def test_a_checkpoint_is_graded_as_transformers_runs_it(classifiers, embedders, 
     [
         ("classifiers", TEXTS, ["hot", "tepid"], 1, "row 2: the label 'tepid' is none of"),
         ("classifiers", TEXTS, [1, 2, 3], 1, "row 3: the label '3' is none of"),
+        ("classifiers", TEXTS, [1, 0, -1], 1, "row 3: the label '-1' is none of"),
+        ("classifiers", TEXTS, [-1, -1], 1, "stands for no label"),
         ("classifiers", TEXTS, [1, None], 1, "row 2: it has no label"),
         ("classifiers", TEXTS, [None], 2, "--max-drop needs --data rows with labels"),
         ("embedders", TEXTS, [0.1, 0.2], 1, "2 different labels on 2 rows"),

@@ -29,9 +29,11 @@ def write_jsonl(rows: CalibrationSet, file: BinaryIO) -> None:
 
 def write_npz(rows: CalibrationSet, file: BinaryIO) -> None:
     arrays: dict[str, Any] = rows.arrays()
-    if labels := rows.labels:
-        numbers = all(isinstance(label, int | float) for label in labels)
-        arrays["label"] = np.array(labels if numbers else list(map(_cell, labels)))
+    for key in ("label", "label_number"):
+        labels = [(row.labelled or {}).get(key) for row in rows.rows]
+        if None not in labels:
+            numbers = all(isinstance(label, int | float) for label in labels)
+            arrays[key] = np.array(labels if numbers else list(map(_cell, labels)))
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             # A bare ZipInfo has a fixed date, so the same rows give the same bytes.

@@ -10,6 +10,27 @@ from ckpt_run.records.errors import BadRow
 from ckpt_run.records.recognition import Record, utf8
 from manifest_common.artifacts.rows import TEXT_KEYS, label_from_cell
 
+NO_LABEL = -1  # as the datasets library writes it
+
+
+class ClassNumber(int):
+    """A label in a file that names its classes."""
+
+    names: Sequence[Any]
+
+    def __new__(cls, number: int, names: Sequence[Any]) -> "ClassNumber":
+        self = super().__new__(cls, number)
+        self.names = names
+        return self
+
+    @property
+    def name(self) -> str:
+        if self == NO_LABEL:
+            raise BadRow(f"the class {NO_LABEL} stands for no label")
+        if not 0 <= self < len(self.names):
+            raise BadRow(f"the label {self} is none of the file's {len(self.names):,} classes")
+        return str(self.names[self])
+
 
 def labelled_fields(row: Any, column: str, records: Sequence[Record]) -> dict[str, Any]:
     """What a labelled row holds beside its ids. With the text, any tokenizer can be judged."""
@@ -22,10 +43,23 @@ def labelled_fields(row: Any, column: str, records: Sequence[Record]) -> dict[st
         raise BadRow(f"the label in {column!r} is blank")
     if not all(map(_is_plain, label if isinstance(label, list | tuple) else [label])):
         raise BadRow(f"a label is a name, a number or a list of them, not {value!r:.40}")
-    utf8(json.dumps(label, ensure_ascii=False))
+    fields = _label_fields(label)
+    utf8(json.dumps(fields["label"], ensure_ascii=False))
     content = records[0].content
-    texts = [content] if isinstance(content, str) else content if type(content) is tuple else ()
-    return {"label": label, **dict(zip(TEXT_KEYS, texts, strict=False))}
+    if isinstance(content, str):
+        return fields | {TEXT_KEYS[0]: content}
+    if isinstance(content, tuple):
+        return fields | dict(zip(TEXT_KEYS, content, strict=True))
+    return fields
+
+
+def _label_fields(label: Any) -> dict[str, Any]:
+    """A class goes by its name. Its number is kept for a model that has other names or none."""
+    if isinstance(label, ClassNumber):
+        return {"label": label.name, "label_number": int(label)}
+    if isinstance(label, list) and label and all(isinstance(each, ClassNumber) for each in label):
+        return {"label": [each.name for each in label], "label_number": list(map(int, label))}
+    return {"label": label}
 
 
 def _is_plain(value: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ckpt_run.records.options import ReadOptions
 from ckpt_run.records.recognition import NumberedRows
+from ckpt_run.sources import classes
 from ckpt_run.sources.textfiles import check_expansion
 from manifest_common import ToolError
 from manifest_common.errors import require_extra
@@ -34,14 +35,17 @@ def read_arrow(path: Path, name: str, options: ReadOptions, *, parquet: bool) ->
                     check_expansion(name, path.stat().st_size, size)
                 widest = max((size // max(count, 1) for size, count in sizes), default=0)
                 count = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(widest, 1)))
-                batches = reader.iter_batches(count, use_threads=False)
+                batches, schema = reader.iter_batches(count, use_threads=False), reader.schema_arrow
             elif file.peek(6).startswith(b"ARROW1"):
                 reader = pyarrow.ipc.open_file(file)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
+                schema = reader.schema
             else:
                 batches = pyarrow.ipc.open_stream(file)
+                schema = batches.schema
+            features = classes.stored_features(schema.metadata) if options.label_column else None
             rows = (
-                row
+                classes.with_class_names(row, features)
                 for batch in batches
                 for start in range(0, len(batch), _BATCH_ROWS)
                 for row in batch.slice(start, _BATCH_ROWS).to_pylist()
@@ -70,12 +74,16 @@ def saved_dataset_files(folder: Path, split: str) -> list[Path] | None:
         raise ToolError(f"{folder} is a damaged save_to_disk folder: {error!r}") from error
 
 
-def read_hub(name: str, config: str | None, split: str, revision: str | None) -> NumberedRows:
+def read_hub(
+    name: str, config: str | None, split: str, revision: str | None, labelled: bool
+) -> NumberedRows:
     datasets = _require("datasets", f"hf:{name}", "calib-data")
     try:
         stream = datasets.load_dataset(name, config, split=split, revision=revision, streaming=True)
         # Decoding images or audio would need further libraries, and only text is used.
-        yield from enumerate(stream.decode(False) if stream.features else stream, 1)
+        rows = stream.decode(False) if stream.features else stream
+        features = classes.features_of(stream) if labelled else None
+        yield from enumerate((classes.with_class_names(row, features) for row in rows), 1)
     except Exception as error:  # datasets raises many unrelated types
         reason = " ".join(str(error).split()) or type(error).__name__
         raise ToolError(

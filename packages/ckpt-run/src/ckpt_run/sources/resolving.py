@@ -20,7 +20,7 @@ from ckpt_run.records import columns
 from ckpt_run.records.layouts import KNOWN_COLUMNS
 from ckpt_run.records.options import Format, ReadOptions
 from ckpt_run.records.recognition import NumberedRows
-from ckpt_run.sources import arrow, jsonfiles, npz, tables
+from ckpt_run.sources import arrow, classes, jsonfiles, npz, tables
 from ckpt_run.sources.textfiles import TextFile, read_every_line, read_lines, read_text
 from manifest_common import ToolError, UsageError
 from manifest_common.artifacts import inputs
@@ -79,7 +79,7 @@ class OpenSource(ABC):
 
 def open_source(data: StrPath | Iterable[Any], options: ReadOptions) -> OpenSource:
     if not isinstance(data, str | os.PathLike):
-        return _Objects(data)
+        return _Objects(data, bool(options.label_column))
     spec = os.fspath(data)
     path = Path(spec)
     if spec == "-":
@@ -88,7 +88,13 @@ def open_source(data: StrPath | Iterable[Any], options: ReadOptions) -> OpenSour
         return _Files(path, options) if path.is_file() or path.is_dir() else _Pipe(path, options)
     if match := _HUB.fullmatch(spec):
         name, revision, config, split = match.groups()
-        hub = _Hub(name, revision, config or options.config, split or options.split)
+        hub = _Hub(
+            name,
+            revision,
+            config or options.config,
+            split or options.split,
+            bool(options.label_column),
+        )
         own = {"config": config, "split": split}
         hub.applied = {
             key for key, value in own.items() if value in (None, "", getattr(options, key))
@@ -102,8 +108,9 @@ def open_source(data: StrPath | Iterable[Any], options: ReadOptions) -> OpenSour
 class _Objects(OpenSource):
     name = "python"
 
-    def __init__(self, data: Iterable[Any]) -> None:
+    def __init__(self, data: Iterable[Any], labelled: bool) -> None:
         super().__init__()
+        self._features = classes.features_of(data) if labelled else None
         if isinstance(data, Mapping):
             if "input_ids" not in data:
                 raise UsageError(
@@ -120,19 +127,22 @@ class _Objects(OpenSource):
             raise UsageError(f"cannot read records from a {type(data).__name__}") from None
 
     def parts(self) -> Iterator[Part]:
-        yield Part("the data's", "item", enumerate(self._items))
+        rows = (classes.with_class_names(item, self._features) for item in self._items)
+        yield Part("the data's", "item", enumerate(rows))
 
 
 class _Hub(OpenSource):
-    def __init__(self, name: str, revision: str | None, config: str | None, split: str) -> None:
+    def __init__(
+        self, name: str, revision: str | None, config: str | None, split: str, labelled: bool
+    ) -> None:
         super().__init__()
+        self._labelled = labelled
         self.name = f"hf:{name}:{config or ''}:{split}"
         self._id, self._revision, self._config, self._split = name, revision, config, split
 
     def parts(self) -> Iterator[Part]:
-        yield Part(
-            self.name, "row", arrow.read_hub(self._id, self._config, self._split, self._revision)
-        )
+        rows = arrow.read_hub(self._id, self._config, self._split, self._revision, self._labelled)
+        yield Part(self.name, "row", rows)
 
     def describe(self, role: str) -> Input:
         return Input(role, hub_id=self._id, revision=self._revision)

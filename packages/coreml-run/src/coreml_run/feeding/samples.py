@@ -128,8 +128,10 @@ def labelled_npz(path: Path, role: str) -> Rows | None:
 
     def record(index: int) -> dict[str, Any]:
         values = {name: array[index].tolist() for name, array in named.items()}
-        label = values["label"]
-        return values | {"label": label_from_cell(label) if isinstance(label, str) else label}
+        for key in ("label", "label_number"):
+            if isinstance(values.get(key), str):
+                values[key] = label_from_cell(values[key])
+        return values
 
     records = map(record, range(len(named["label"])))
     return tokenizing.spooled_rows(records, str(path), inputs.describe(role, path))

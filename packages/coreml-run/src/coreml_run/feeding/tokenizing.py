@@ -99,15 +99,14 @@ def from_texts(rows: Rows, encoder: TextEncoder, length: int, apart: bool = Fals
     built = rows.source.manifest.results.get("seq_len") if rows.source.manifest else None
     length = min(length, built) if isinstance(built, int) else length
 
-    def record(texts: tuple[str, ...], label: Any) -> dict[str, Any]:
+    def record(texts: tuple[str, ...], given: Row) -> dict[str, Any]:
         row = encoder.row(texts, length)
         ids = {"input_ids": row.input_ids, "token_type_ids": row.token_type_ids}
-        return ids | {"label": label} | dict(zip(TEXT_KEYS, texts, strict=False))
+        labels = {"label": given.label, "label_number": given.label_number}
+        return ids | labels | dict(zip(TEXT_KEYS, texts, strict=False))
 
     records = (
-        record(texts, row.label)
-        for row in rows
-        for texts in (zip(row.texts) if apart else [row.texts])
+        record(texts, row) for row in rows for texts in (zip(row.texts) if apart else [row.texts])
     )
     made = spooled_rows(records, rows.name, rows.source)
     made.fingerprint = encoder.tokenizer.fingerprint

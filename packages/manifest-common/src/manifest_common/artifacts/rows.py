@@ -40,6 +40,8 @@ class Row:
     """The right answer, as the file has it: a class name or number, a list of them, or a score."""
     texts: tuple[str, ...] = ()
     """The text or the pair behind the ids, uncut and with no prompt, if the file has it."""
+    label_number: Any = None
+    """The number, or the numbers, of a label that its source file named."""
 
     def unpadded(self) -> "Row":
         """The real tokens alone, for a consumer that pads to its own shape."""
@@ -181,7 +183,8 @@ def _parse_row(line: str, where: str) -> tuple[Row, dict[str, Any]]:
         if values is not None and len(values) != len(ids):
             raise ToolError(f"{where}: `{key}` has {len(values)} values for {len(ids)} ids")
     texts = tuple(takewhile(lambda text: isinstance(text, str), map(record.get, TEXT_KEYS)))
-    row = Row(ids, mask or [1] * len(ids), types, record.get("label"), cast(tuple[str, ...], texts))
+    label, number = record.get("label"), record.get("label_number")
+    row = Row(ids, mask or [1] * len(ids), types, label, cast(tuple[str, ...], texts), number)
     if not any(row.attention_mask):
         raise ToolError(f"{where} has no real tokens; remove the row")
     return row, record
