@@ -223,8 +223,7 @@ def test_roberta_has_two_positions_fewer_than_its_config_says(tmp_path):
     config = models.tf.RobertaConfig(**models.BASE | {"pad_token_id": 1})
     models.tf.RobertaForMaskedLM(config).save_pretrained(tmp_path)
     calib = models.write_rows(tmp_path / "rows.jsonl", [[1, *[5] * 70, 2]])
-    with pytest.raises(ToolError, match="no tokenizer to say where to cut"):
-        score(tmp_path, calib)
+    assert score(tmp_path, calib).tokens == 62
     models.save_tokenizer(tmp_path)
     assert score(tmp_path, calib).tokens == 62
 

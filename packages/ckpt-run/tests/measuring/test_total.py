@@ -207,4 +207,4 @@ def test_long_rows_are_cut_for_an_encoder_with_no_tokenizer(tmp_path):
     source = open_checkpoint(save_tiny(tmp_path / "m", "bert")).describe()
     data = read_rows(write_rows(tmp_path / "rows.jsonl", token_ids(2, 12)))
     rows = Total(source, TotalLimits(), data=data, length=8).kinds["data"]
-    assert [row.input_ids for row in rows] == token_ids(2, 12)[:, :8].tolist()
+    assert [row.input_ids for row in rows] == token_ids(2, 12)[:, [*range(7), -1]].tolist()

@@ -15,7 +15,7 @@ from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.tokenizer import sandbox
 from ckpt_run.tokenizer.chat import ChatTemplate, RejectedChat, load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
-from manifest_common import ToolError
+from manifest_common import Row, ToolError
 from manifest_common.model.source import ModelSource
 
 TEXT = "High Tide <x> at é 中文 [MASK]<|endoftext|>on  <y> a<x>b"
@@ -152,9 +152,9 @@ def test_rows_are_cut_as_transformers_cuts_text(tmp_path, kind, side):
         whole = theirs(*texts)
         for length in (7, 12, 13, 40, 99):
             cut = theirs(*texts, truncation=True, max_length=length)
-            wanted = cut.input_ids, cut.get("token_type_ids")
-            assert ours.cut(whole.input_ids, length, whole.get("token_type_ids")) == wanted
-            assert ours.cut(whole.input_ids, length)[0] == cut.input_ids
+            assert ours.cut(Row(**whole), length) == Row(**cut)
+            untyped = Row(whole.input_ids, whole.attention_mask)
+            assert ours.cut(untyped, length).input_ids == cut.input_ids
 
 
 def each(body):

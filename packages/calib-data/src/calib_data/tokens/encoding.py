@@ -17,6 +17,7 @@ from ckpt_run.tokenizer import settings
 from ckpt_run.tokenizer.framing import kept_spans
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.windows import WINDOW_CHARS, encode_long
+from manifest_common import Row
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,9 +152,9 @@ class Encoder:
         trimmed = max(len(ids) - seq_len, 0)
         if trimmed:
             given = None if types is None else types.tolist()
-            kept, kept_types = self._tokenizer.cut(ids.tolist(), seq_len, given)
-            ids = np.array(kept, np.int32)
-            types = None if kept_types is None else np.array(kept_types, np.int32)
+            kept = self._tokenizer.cut(Row(ids.tolist(), [1] * len(ids), given), seq_len)
+            ids = np.array(kept.input_ids, np.int32)
+            types = None if given is None else np.array(kept.token_type_ids, np.int32)
         return ids, np.zeros_like(ids) if types is None else types, trimmed
 
     def _framed(self, parts: list[IdArray], seq_len: int) -> tuple[IdArray, IdArray, int]:

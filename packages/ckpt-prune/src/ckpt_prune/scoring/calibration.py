@@ -1,9 +1,7 @@
 """Calibration rows, checked against the model and split before any framework is loaded."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import TYPE_CHECKING
 
 from ckpt_prune.structure import quantized
@@ -75,41 +73,22 @@ def usable_rows(anatomy: Anatomy, rows: Rows) -> list[Row]:
         console.note("config.json names no `architectures`, so the model is judged as an encoder")
     fingerprint = tokenizer_fingerprint(anatomy.checkpoint.source.folder)
     rows.require_model(facts.vocabulary(anatomy.config), fingerprint)
-    limit = facts.positions(anatomy.config) or math.inf
-    cut = cache(lambda: _cutter(anatomy, rows, int(limit)))
+    real = [row.unpadded() for row in rows]
+    limit = facts.positions(anatomy.config)
+    if limit and (too_long := sum(len(row.input_ids) > limit for row in real)):
+        from ckpt_run.tokenizer.loading import row_cutter
+
+        cut = row_cutter(anatomy.checkpoint.source, causal=judged_task(anatomy) == "causal")
+        real = [cut(row, limit) for row in real]
+        console.warn(f"{too_long} rows of {rows.name} are cut to the model's {limit} positions")
     # A repeated row could land on both sides of the split.
     distinct: dict[tuple[int, ...], Row] = {}
-    too_long = 0
-    for row in map(Row.unpadded, rows):
-        if len(row.input_ids) > limit:
-            row, too_long = cut()(row), too_long + 1
+    for row in real:
         if len(row.input_ids) > 1:
             distinct.setdefault(tuple(row.input_ids), row)
-    if too_long:
-        console.warn(f"{too_long} rows of {rows.name} are cut to the model's {limit} positions")
     if not distinct:
         raise ToolError(f"{rows.name} has no row of two or more tokens")
     return list(distinct.values())
-
-
-def _cutter(anatomy: Anatomy, rows: Rows, limit: int) -> Callable[[Row], Row]:
-    from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
-
-    try:
-        tokenizer = ModelTokenizer(anatomy.checkpoint.source)
-    except NoTokenizer:
-        if anatomy.is_generative:  # it never looks ahead to a closing token
-            return lambda row: Row(row.input_ids[:limit], [1] * limit)
-        raise ToolError(
-            f"{rows.name} has rows longer than the model's {limit:,} positions, and there is no "
-            "tokenizer to say where to cut them; rebuild the rows with a smaller --seq-len"
-        ) from None
-
-    def cut(row: Row) -> Row:
-        ids, types = tokenizer.cut(row.input_ids, limit, row.token_type_ids)
-        return Row(ids, [1] * len(ids), types)
-
-    return cut
 
 
 def split(rows: Sequence[Row], name: str) -> Split:

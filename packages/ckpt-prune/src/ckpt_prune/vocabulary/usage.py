@@ -47,10 +47,9 @@ def survey(files: Sequence[Sequence[Row]], tokenizer: ModelTokenizer) -> Survey:
         count = min(len(keys) // _HELD_OUT_SHARE, _HELD_OUT_ROWS // len(files))
         room = _HELD_OUT_TOKENS // len(files)
         for key in heapq.nsmallest(max(1, count), keys):
-            row = rows[keys[key]].unpadded()
-            ids, types = tokenizer.cut(row.input_ids, _HELD_OUT_LENGTH, row.token_type_ids)
-            chosen[key] = Row(ids, [1] * len(ids), types)
-            if (room := room - len(ids)) <= 0:
+            chosen[key] = tokenizer.cut(rows[keys[key]], _HELD_OUT_LENGTH)
+            room -= len(chosen[key].input_ids)
+            if room <= 0:
                 break
     others, held = Usage(), Usage()
     for rows in files:

@@ -11,7 +11,7 @@ from ckpt_run.measuring.vocabulary import VocabularyCut, cut_step, find_cut
 from ckpt_run.model import facts
 from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.model.pooling import Pooling
-from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
+from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer, row_cutter
 from manifest_common import Check, Checkpoint, Row, ToolError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.errors import require_extra
@@ -186,14 +186,5 @@ def _fitted(rows: Rows, original: Checkpoint, length: int | None, causal: bool) 
     limit = min(filter(None, (length, facts.positions(config))), default=None)
     if limit is None or all(sum(row.attention_mask) <= limit for row in rows):
         return rows
-    try:
-        tokenizer = None if causal else ModelTokenizer(original.source)
-    except NoTokenizer:
-        tokenizer = None
-    fitted = []
-    for row in map(Row.unpadded, rows):
-        ids, types = row.input_ids[:limit], row.token_type_ids and row.token_type_ids[:limit]
-        if tokenizer:
-            ids, types = tokenizer.cut(row.input_ids, limit, row.token_type_ids)
-        fitted.append(Row(ids, [1] * len(ids), types))
-    return fitted
+    cut = row_cutter(original.source, causal)
+    return [cut(row, limit) for row in rows]

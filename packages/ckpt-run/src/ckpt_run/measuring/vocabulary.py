@@ -4,6 +4,7 @@ Rows are always in the cut's ids. A model with one output for a row, as an embed
 has, reads the text with its own tokenizer. One with an output for each token reads the same tokens.
 """
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -51,7 +52,7 @@ class VocabularyCut:
             rows.require_model(self.original.vocab_size)
             return self.from_original(rows, length)
         rows.require_model(self.size, self.tokenizer.fingerprint)
-        found = [self._fitted(row.unpadded(), self.tokenizer, length) for row in rows]
+        found = [self.tokenizer.cut(row, self._limit(length)) for row in rows]
         if unknown := sum(self.tokenizer.unknown_id in row.input_ids for row in found):
             console.warn(
                 f"{unknown:,} rows of {rows.name} hold text that the cut tokenizer could not "
@@ -82,7 +83,7 @@ class VocabularyCut:
         if isinstance(row, _Respelled):
             return row.original
         respelled = self._ours.respell(row, self.original.backend, smaller=False)
-        return self._fitted(respelled, self.original, None)
+        return self.original.cut(respelled, self._limit(None))
 
     def _is_original(self, rows: Rows) -> bool:
         if rows.fingerprint:
@@ -94,14 +95,12 @@ class VocabularyCut:
         return theirs > ours
 
     def _paired(self, theirs: Row, ours: Row, length: int | None) -> Row:
-        ours = self._fitted(ours, self.tokenizer, length)
-        theirs = self._fitted(theirs, self.original, length)
+        ours = self.tokenizer.cut(ours, self._limit(length))
+        theirs = self.original.cut(theirs, self._limit(length))
         return _Respelled(ours.input_ids, ours.attention_mask, ours.token_type_ids, original=theirs)
 
-    def _fitted(self, row: Row, tokenizer: ModelTokenizer, length: int | None) -> Row:
-        limit = min(filter(None, (length, self.original.position_limit)), default=None)
-        ids, types = tokenizer.cut(row.input_ids, limit or len(row.input_ids), row.token_type_ids)
-        return Row(ids, [1] * len(ids), types)
+    def _limit(self, length: int | None) -> int:
+        return min(length or sys.maxsize, self.original.position_limit or sys.maxsize)
 
 
 def cut_between(original: Checkpoint, candidate: Path) -> VocabularyCut | None:

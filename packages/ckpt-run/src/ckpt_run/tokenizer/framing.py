@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING
 
-from manifest_common import UsageError
+from manifest_common import Row, UsageError
+from manifest_common.errors import InputError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -23,6 +25,10 @@ class Frame:
         return sum(map(len, self.specials))
 
 
+Frames = tuple[Frame, Frame]
+"""A tokenizer's special tokens for one text, and for a pair."""
+
+
 def learn_frame(backend: "Tokenizer", texts: int, unused_id: int) -> Frame:
     bare = [backend.encode("", add_special_tokens=False) for _ in range(texts)]
     for segment, encoding in enumerate(bare):
@@ -35,6 +41,40 @@ def learn_frame(backend: "Tokenizer", texts: int, unused_id: int) -> Frame:
         tuple(framed.type_ids[span] for span in spans),
         tuple(framed.type_ids[at] for at in cuts),
     )
+
+
+def first_tokens(row: Row, length: int) -> Row:
+    """The start of a row's real tokens, for a causal model, which never looks ahead to its end."""
+    row = row.unpadded()
+    return _only(row, range(min(length, len(row.input_ids))))
+
+
+def cut_row(row: Row, length: int, frames: Frames | None, side: str = "right") -> Row:
+    """A row's real tokens, as its tokenizer would have cut its text or its pair to `length`.
+
+    The special tokens stay. Without `frames` they are read off the row.
+    """
+    row = row.unpadded()
+    places = range(len(row.input_ids))
+    if len(places) <= length:
+        return _only(row, places)
+    texts = _find_texts(row.input_ids, row.token_type_ids, *frames) if frames else _guess_texts(row)
+    if not texts:
+        raise InputError(
+            f"a row of {len(places):,} tokens cannot be cut to {length:,} without its tokenizer; "
+            f"rebuild the rows with `calib-data build --seq-len {length}`"
+        )
+    sizes = [len(text) for text in texts]
+    kept = set(places).difference(*texts)
+    for text, span in zip(texts, kept_spans(sizes, len(kept), length, side), strict=True):
+        kept.update(text[span])
+    return _only(row, sorted(kept))
+
+
+def _only(row: Row, places: Sequence[int]) -> Row:
+    ids = [row.input_ids[at] for at in places]
+    types = row.token_type_ids and [row.token_type_ids[at] for at in places]
+    return Row(ids, [1] * len(ids), types)
 
 
 def kept_spans(lengths: Sequence[int], specials: int, length: int, side: str) -> list[slice]:
@@ -55,7 +95,7 @@ def kept_spans(lengths: Sequence[int], specials: int, length: int, side: str) ->
     ]
 
 
-def find_texts(ids: list[int], types: list[int] | None, single: Frame, pair: Frame) -> list[range]:
+def _find_texts(ids: list[int], types: list[int] | None, single: Frame, pair: Frame) -> list[range]:
     """Where the one or two texts of a framed row are."""
     opening, between, closing = pair.specials
     typed = types is not None and len(set(pair.text_types)) > 1
@@ -68,8 +108,30 @@ def find_texts(ids: list[int], types: list[int] | None, single: Frame, pair: Fra
                 return [range(start, at), range(after, stop)]
     opening, closing = single.specials
     first, last = _ends(ids, opening, closing)
-    return [range(len(opening) * (first == opening), len(ids) - len(closing) * (last == closing))]
+    start = len(opening) if first == opening else 0
+    stop = len(ids) - len(closing) if last == closing else len(ids)
+    return [range(start, stop)]
 
 
 def _ends(ids: list[int], opening: list[int], closing: list[int]) -> tuple[list[int], list[int]]:
     return ids[: len(opening)], ids[len(ids) - len(closing) :]
+
+
+def _guess_texts(row: Row) -> list[range]:
+    """Where each text lies; nowhere if the types show a pair whose frame is not understood.
+
+    One token opens the row and one closes it. The closing one also parts a pair, once as in BERT
+    or twice as in RoBERTa.
+    """
+    ids, types = row.input_ids, row.token_type_ids
+    inner = range(1, len(ids) - 1)
+    separators = [at for at in inner if ids[at] == ids[-1]]
+    segments = [len(list(run)) for _, run in groupby((types or [])[1:-1])]
+    if len(segments) > 1:
+        if len(segments) > 2 or segments[0] not in separators:
+            return []
+        # A text may spell the separator too, so the types say which one counts.
+        separators = [segments[0]]
+    elif not separators or separators != list(range(separators[0], separators[-1] + 1))[:2]:
+        return [inner]
+    return [range(1, separators[0]), range(separators[-1] + 1, inner.stop)]

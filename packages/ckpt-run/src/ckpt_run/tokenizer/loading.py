@@ -6,7 +6,7 @@ on, so `tokenizer.json` is loaded directly, and `settings` adds what the other f
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,7 +20,7 @@ from ckpt_run.model import facts
 from ckpt_run.model.fingerprint import fingerprint_vocabulary, tokenizer_fingerprint
 from ckpt_run.tokenizer import framing, settings
 from ckpt_run.tokenizer.chat import load_template
-from manifest_common import ToolError
+from manifest_common import Row, ToolError
 from manifest_common.disk.files import absolute, json_bytes, member
 from manifest_common.disk.hashing import hash_file, tree_digest
 from manifest_common.manifest import Input
@@ -136,23 +136,9 @@ class ModelTokenizer:
         stored = tokenizer_fingerprint(self.source.folder)
         return stored or fingerprint_vocabulary(self.backend.get_vocab())
 
-    def cut(
-        self, ids: Sequence[int], length: int, type_ids: Sequence[int] | None = None
-    ) -> tuple[list[int], list[int] | None]:
-        """Shorten an unpadded row as the tokenizer would have cut its text or its pair.
-
-        The longer text goes first, from the tokenizer's side, and the special tokens stay.
-        """
-        ids, types = list(ids), None if type_ids is None else list(type_ids)
-        if len(ids) <= length:
-            return ids, types
-        texts = framing.find_texts(ids, types, self.single, self.pair)
-        sizes = [len(text) for text in texts]
-        spans = framing.kept_spans(sizes, len(ids) - sum(sizes), length, self.truncation_side)
-        for text, span in zip(texts[::-1], spans[::-1], strict=True):
-            for values in (ids, types or []):
-                values[text.start : text.stop] = values[text.start : text.stop][span]
-        return ids, types
+    def cut(self, row: Row, length: int) -> Row:
+        """A row's real tokens, as this tokenizer would have cut its text or its pair."""
+        return framing.cut_row(row, length, (self.single, self.pair), self.truncation_side)
 
     def token_id(self, name: str) -> int | None:
         """The id of the `bos`, `eos`, `pad`... token, from whichever file names it."""
@@ -263,3 +249,13 @@ class ModelTokenizer:
             "special_ids": np.flatnonzero(self.is_special).tolist(),
             "unknown_id": self.unknown_id,
         }
+
+
+def row_cutter(source: ModelSource, causal: bool) -> Callable[[Row, int], Row]:
+    """How rows are cut to a length for a model, which may have no tokenizer."""
+    if causal:
+        return framing.first_tokens
+    try:
+        return ModelTokenizer(source).cut
+    except NoTokenizer:
+        return functools.partial(framing.cut_row, frames=None)

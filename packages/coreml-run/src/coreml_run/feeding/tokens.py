@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ckpt_run.tokenizer.framing import Frame, Frames, cut_row, first_tokens
 from coreml_run.errors import PackageError
-from coreml_run.feeding.cutting import Frames, cut_row, read_frames
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Array, Feature, Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
@@ -76,10 +78,9 @@ class TokenLayout:
             raise InputError("the row has no tokens")
         if len(real.input_ids) <= self.context:
             return real
-        if not self.is_language_model:
-            return cut_row(real, self.context, self.truncation_side, self.frames)
-        types = real.token_type_ids and real.token_type_ids[: self.context]
-        return Row(real.input_ids[: self.context], [1] * self.context, types)
+        if self.is_language_model:
+            return first_tokens(real, self.context)
+        return cut_row(real, self.context, self.frames, self.truncation_side)
 
     def calls(self, row: RowLike, steps: int = 0) -> list[Call]:
         """The predictions that evaluate a row, to be made in order on one fresh state.
@@ -208,7 +209,7 @@ def token_layout(package: PackageLike, function: str | None = None) -> TokenLayo
         fingerprint=package.metadata.get(metadata.TOKENIZER) or None,
         output=output,
         truncation_side=side,
-        frames=read_frames(package),
+        frames=_read_frames(package),
         pooled_outputs=frozenset(
             name for name in arrays if query > 1 and graph.types[name].shape[-2:-1] in ((), (1,))
         ),
@@ -285,3 +286,20 @@ def _as_row(row: RowLike) -> Row:
     ids = integers(fields.get("input_ids")) or []
     mask = integers(fields.get("attention_mask")) or [1] * len(ids)
     return Row(ids, mask, integers(fields.get("token_type_ids")))
+
+
+def _read_frames(package: Package) -> Frames | None:
+    if not (text := package.metadata.get(metadata.SPECIAL_TOKENS)):
+        return None
+    try:
+        record = json.loads(text)
+        single, pair = (
+            tuple([operator.index(token) for token in ids] for ids in record[key])
+            for key in ("single", "pair")
+        )
+        types = tuple(map(operator.index, record["types"]))
+        if (len(single), len(pair), len(types)) == (2, 3, 2):
+            return Frame(single, (), types[:1]), Frame(pair, (), types)
+    except (LookupError, RecursionError, TypeError, ValueError):
+        pass
+    raise PackageError(f"{package.name}: the metadata {metadata.SPECIAL_TOKENS} is damaged")
