@@ -89,6 +89,8 @@ def test_data_alone_judges_unless_it_is_like_the_calibration_rows(chain):
 
 
 def test_a_bad_total_is_rejected_and_names_the_step_that_lost_most(chain):
+    two = ckpt_prune.Selection(layers=2)
+    ckpt_prune.prune("original", "cut", two, max_total_kl="none", force=True)
     with pytest.raises(CheckFailed, match=r"total_kl.*ckpt-prune \(cut\)") as failure:
         quantize(max_total_kl=0.001)
     assert failure.value.manifest.results["total"]["lost_most"] == "ckpt-prune (cut)"
@@ -200,7 +202,8 @@ def test_an_earlier_kl_is_not_set_against_a_cosine(chain):
     cut = open_checkpoint("cut").describe()
     cut = replace(cut, manifest=replace(cut.manifest, results={"total": {"kl": 0.4, "rows": "x"}}))
     total = {"cosine": 0.9, "rows": "x"}
-    assert lineage.lost_most(cut, "convert", total, None, lambda _: 0.01) == "convert"
+    assert lineage.lost_most(cut, "convert", total, 0.09) == "convert"
+    assert lineage.lost_most(cut, "convert", total, None) == "ckpt-prune (cut) or convert"
 
 
 def test_long_rows_are_cut_for_an_encoder_with_no_tokenizer(tmp_path):

@@ -79,9 +79,9 @@ def test_calibration_rows_are_not_what_the_total_is_measured_on(tmp_path, out):
     assert set(total["kinds"]) == {"prose", "code"} and total["tokens"] >= 2000 and total["kl"] > 0
 
 
-def test_narrow_calibration_is_blamed_and_not_an_unchecked_step_before_it(tmp_path, out):
+def test_narrow_calibration_is_blamed_and_not_the_step_before_it(tmp_path, out):
     original(tmp_path)
-    convert(tmp_path / "model", half := tmp_path / "half.mlpackage", verify=False)
+    convert(tmp_path / "model", half := tmp_path / "half.mlpackage")
     rows = models.write_rows(tmp_path / "rows.jsonl", [[2, 5 + i % 2] * (1 + i) for i in range(6)])
     with pytest.raises(CheckFailed) as failure:
         quantize(half, out, rows, Policy("minmax"), min_total_cosine=0.99999)

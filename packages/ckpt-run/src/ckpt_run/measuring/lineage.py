@@ -1,6 +1,6 @@
 """What a model's lineage says: its original, its calibration rows, and the step that lost most."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -99,21 +99,15 @@ def resembles_calibration(data: Rows, source: Input, own: Iterable[Rows | Input]
 
 def loss_of(total: Mapping[str, Any]) -> float | None:
     """KL, or one less the cosine."""
-    kl, cosine = (
-        v if isinstance(v := total.get(k), int | float) else None for k in ("kl", "cosine")
-    )
-    return kl if cosine is None else 1 - cosine
+    if isinstance(cosine := total.get("cosine"), int | float):
+        return 1 - cosine
+    kl = total.get("kl")
+    return kl if isinstance(kl, int | float) else None
 
 
-def lost_most(
-    source: Input,
-    step: str,
-    total: Mapping[str, Any],
-    own: float | None,
-    measure: Callable[[Checkpoint], float],
-) -> str:
-    """The step after which the total rose most. One that has no total is measured now if its
-    output is still there, and is otherwise named together with the next."""
+def lost_most(source: Input, step: str, total: Mapping[str, Any], own: float | None) -> str:
+    """The step after which the recorded total rose most. One that has none is named together with
+    the next, unless that is this `step`, and its `own` loss tells the two apart."""
     names, losses = [step], [loss_of(total)]
     item: Input | None = source
     while item and (made := item.manifest):
@@ -121,9 +115,6 @@ def lost_most(
         if not isinstance(recorded, dict) or ("kl" in recorded) != ("kl" in total):
             recorded = {}  # a KL cannot be set against a cosine
         loss = loss_of(recorded)
-        if made.kind == "checkpoint" and recorded.get("rows") != total["rows"]:
-            with suppress(ToolError):
-                loss = measure(_intact(item, "it"))
         if loss is None and item is source and own is not None and losses[0] is not None:
             loss = max(0.0, losses[0] - own)
         names.insert(0, f"{made.tool.name} ({made.output.path.name})")

@@ -123,12 +123,10 @@ class Total:
         step: str,
         own: float | None = None,
         known: Mapping[str, Fidelity] | None = None,
-        before: Candidate | None = None,
     ) -> tuple[dict[str, Any], list[Check]]:
         """`results.total` and its check. `own` is the step's loss against its own input.
 
         `known` has the figures of kinds that the step has already run against `reference`.
-        `before` is the step's input, for one whose own loss was taken on its calibration text.
         """
         origin = vars(self._origin)
         where = ("hub_id", "revision") if self._origin.hub_id else ("path",)
@@ -144,17 +142,8 @@ class Total:
         total["rows"] = rows_digest(row for rows in self.kinds.values() for row in rows)
         checks = self._limits.checks(found.kl, found.cosine)
         if not self._as_given and not all(check.passed for check in checks):
-            if before:
-                own = found.loss - self._measure(before).loss
-            total["lost_most"] = lineage.lost_most(self._source, step, total, own, self._loss_of)
+            total["lost_most"] = lineage.lost_most(self._source, step, total, own)
         return total, checks
-
-    def _loss_of(self, earlier: Checkpoint) -> float:
-        """That of an earlier step's output, which may be from before the vocabulary was cut."""
-        if self._cut and facts.vocabulary(earlier.require_config()) != self._cut.size:
-            uncut = self.reference.through(None).counterpart(earlier)
-            return self._measure(uncut.through(self._cut).outputs).loss
-        return self._measure(earlier).loss
 
     def _measure(
         self, candidate: Candidate | Checkpoint, known: Mapping[str, Fidelity] | None = None

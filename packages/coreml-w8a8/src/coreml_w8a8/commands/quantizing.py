@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -110,13 +109,11 @@ def quantize(
         results["total"] = Total.unmeasured("--no-verify was given")
         if total:
 
-            def outputs(at: Path, rows: Sequence[Row]) -> Iterable[Any]:
-                model = load(at, function, device=device, stream=True, every_token=True)
+            def outputs(rows: Sequence[Row]) -> Iterable[Any]:
+                model = load(target, function, device=device, stream=True, every_token=True)
                 return package_outputs(model)(rows)
 
-            results["total"], more = total.measure(
-                partial(outputs, target), "coreml-w8a8 quantize", before=partial(outputs, path)
-            )
+            results["total"], more = total.measure(outputs, "coreml-w8a8 quantize")
             checks += more
         used = [part.data.source for part in (calibration, held_out) if part is not None]
         inputs = [described, *{id(item): item for item in used}.values()]
