@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from ckpt_prune.commands.options import Flags, Options
 from ckpt_prune.commands.validation import find_problems, validate
-from ckpt_prune.copying.passes import Reader, crowds_memory
+from ckpt_prune.copying.passes import Reader
 from ckpt_prune.copying.writer import write_checkpoint
 from ckpt_prune.cuts.candidates import Drop
 from ckpt_prune.cuts.cut_plan import Plan, make_plan, require_prunable
@@ -53,13 +53,6 @@ class _Job:
             return self
         rows = own_rows(self.anatomy, self.asked.device)
         return replace(self, rows=rows, split=split(usable_rows(self.anatomy, rows), rows.name))
-
-    def reader(self, checkpoint: Checkpoint) -> Reader:
-        copied = [tensor.source for shard in self.draft.shards.values() for tensor in shard]
-        traffic = self.draft.nbytes + sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-        # Running the model reads the weights as well, so they should stay cached for it.
-        runs = self.split is not None or self.asked.measures_total
-        return Reader(checkpoint, copied, streaming=not runs and crowds_memory(traffic))
 
     def decide(self) -> tuple[Plan, "Outcome | None"]:
         if self.split is None:
@@ -120,8 +113,8 @@ def prune(
         if checkpoint.source.hub_id:
             checkpoint = open_checkpoint(checkpoint.source)
         job = job.with_rows()
-        reader = job.reader(checkpoint)
-        described = in_background(reader.describe)
+        reader = Reader(checkpoint)
+        described = in_background(checkpoint.describe)
         total = job.total(described.result(), checkpoint) if asked.measures_total else None
         chosen, outcome = job.decide()
         replaced = outcome.replaced if outcome else {}

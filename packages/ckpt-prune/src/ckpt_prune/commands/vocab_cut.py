@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ckpt_prune.copying.passes import Reader, crowds_memory
+from ckpt_prune.copying.passes import Reader
 from ckpt_prune.copying.writer import write_shards
 from ckpt_prune.cuts.cut_plan import Copy
 from ckpt_prune.layer_lists import runs
@@ -72,13 +72,10 @@ def vocab(
         _held_out_file(out.path, force, inputs) as beside,
     ):
         plan = plan_vocabulary(headers, files, max_tokens, shard_bytes)
-        out.require_space(nbytes := sum(tensor.nbytes for tensor in plan.tensors))
+        out.require_space(sum(tensor.nbytes for tensor in plan.tensors))
         checkpoint = open_checkpoint(headers.source) if headers.source.hub_id else headers
-        traffic = nbytes + sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-        streaming = not measures and crowds_memory(traffic)
-        reader = Reader(checkpoint, checkpoint.tensors.values(), streaming)
-        described = in_background(reader.describe)
-        digests = _write(plan, reader, out.staging)
+        described = in_background(checkpoint.describe)
+        digests = _write(plan, Reader(checkpoint), out.staging)
 
         written, source = ModelTokenizer(ModelSource(out.staging)), described.result()
         checks = check_tokenizer(plan, written, files)
@@ -142,7 +139,7 @@ def _write(plan: VocabPlan, reader: Reader, folder: Path) -> dict[str, Digest]:
         return reader.chunks(tensor.source)
 
     metadata = {"format": "pt"} | checkpoint.metadata
-    return write_shards(folder, plan.shards, metadata, contents, reader.streaming)
+    return write_shards(folder, plan.shards, metadata, contents)
 
 
 def _as_original(plan: VocabPlan, source: Input) -> list[held_out.Spelled]:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ckpt_prune.copying.passes import CHUNK_BYTES, Reader, release
+from ckpt_prune.copying.passes import Reader
 from ckpt_prune.cuts.cut_plan import Copy, Plan
 from ckpt_prune.layer_lists import runs
 from ckpt_run.model.shards import copy_files, write_index
@@ -40,7 +40,7 @@ def write_checkpoint(
         new = replaced.get(tensor.source.name)
         return reader.chunks(tensor.source) if new is None else [memoryview(new)]
 
-    return write_shards(folder, plan.shards, plan.metadata, contents, reader.streaming)
+    return write_shards(folder, plan.shards, plan.metadata, contents)
 
 
 def write_shards(
@@ -48,11 +48,10 @@ def write_shards(
     shards: Mapping[str, Sequence[Copy]],
     metadata: Mapping[str, str],
     contents: Contents,
-    streaming: bool,
 ) -> dict[str, Digest]:
     write_index(folder, shards)
     return {
-        name: _write_shard(folder / name, tensors, metadata, contents, streaming)
+        name: _write_shard(folder / name, tensors, metadata, contents)
         for name, tensors in shards.items()
     }
 
@@ -62,7 +61,6 @@ def _write_shard(
     tensors: Sequence[Copy],
     metadata: Mapping[str, str],
     contents: Contents,
-    streaming: bool,
 ) -> Digest:
     header = encode_header(tensors, metadata)
     digest = hashlib.sha256(header)
@@ -73,8 +71,6 @@ def _write_shard(
             for chunk in contents(tensor):
                 digest.update(chunk)
                 file.write(chunk)
-            if streaming and tensor.nbytes > CHUNK_BYTES:
-                release(file, 0, file.tell())
         return Digest(digest.hexdigest(), file.tell())
 
 
