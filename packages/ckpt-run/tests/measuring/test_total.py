@@ -90,7 +90,7 @@ def test_data_alone_judges_unless_it_is_like_the_calibration_rows(chain):
 
 def test_a_bad_total_is_rejected_and_names_the_step_that_lost_most(chain):
     two = ckpt_prune.Selection(layers=2)
-    ckpt_prune.prune("original", "cut", two, max_total_kl="none", force=True)
+    ckpt_prune.prune("original", "cut", two, max_total_kl=100, force=True)
     with pytest.raises(CheckFailed, match=r"total_kl.*ckpt-prune \(cut\)") as failure:
         quantize(max_total_kl=0.001)
     assert failure.value.manifest.results["total"]["lost_most"] == "ckpt-prune (cut)"
