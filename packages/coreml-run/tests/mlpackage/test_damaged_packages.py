@@ -55,18 +55,29 @@ def holding(file, content):
 
 
 def use(source):
-    with suppress(ToolError):
+    """The logits of three tokens, or None for a refusal."""
+    try:
         package = open_package(source)
         inspect_package(package)
-        list(row_slabs(load(package, stream=True), [1, 2, 3], steps=1))
+        return list(row_slabs(load(package, stream=True), [1, 2, 3], steps=1))
+    except ToolError:
+        return None
+
+
+def test_a_sound_package_is_used(path):
+    assert sum(map(len, use(path))) == 3
 
 
 @SETTINGS
 @given(data=st.data())
 @pytest.mark.parametrize("name", ["Manifest.json", f"{DATA}/model.mlmodel"])
 def test_damaged_bytes(path, name, data):
-    with holding(path / name, data.draw(damaged((path / name).read_bytes()))):
-        use(path)
+    sound, expected = (path / name).read_bytes(), use(path)
+    with holding(path / name, content := data.draw(damaged(sound))):
+        found = use(path)
+    # The manifest only says where the model is, so it cannot change a result.
+    if content == sound or (found is not None and name == "Manifest.json"):
+        np.testing.assert_equal(found, expected)
 
 
 @SETTINGS
@@ -87,7 +98,9 @@ def test_any_json_in_the_manifest(path, root, entries, name):
 )
 def test_any_json_in_a_bundle(path, record):
     (path.parent / "metadata.json").write_text(json.dumps(record))
-    use(path.parent)
+    found = use(path.parent)
+    if found is not None or not record:
+        np.testing.assert_equal(found, use(path))
 
 
 @SETTINGS
@@ -102,7 +115,7 @@ def test_a_changed_blob_record_is_refused(path, field, value):
     RECORD.pack_into(content, 64, *record)
     with holding(file, content):
         if valid:
-            use(open_package(path))
+            assert use(open_package(path)) is not None
         else:
             with pytest.raises(ToolError, match="from another model"):
                 open_package(path)
