@@ -11,6 +11,7 @@ from ckpt_run.flags import (
     Device,
     Force,
     Json,
+    MaxDrop,
     MaxKl,
     MinCosine,
     Model,
@@ -38,6 +39,7 @@ def compare(
     data: Data = None,
     max_kl: MaxKl = None,
     min_cosine: MinCosine = None,
+    max_drop: MaxDrop = None,
     device: Device = "cpu",
     revision: Revision = None,
     as_json: Json = False,
@@ -45,8 +47,10 @@ def compare(
     """Measure how far a checkpoint's outputs are from another's."""
     from ckpt_run.measuring.comparison import compare_checkpoints
 
-    found = compare_checkpoints(model, candidate, data, device=device, revision=revision)
-    print_measured(found.to_dict(), found.checks(max_kl, min_cosine), as_json)
+    found = compare_checkpoints(
+        model, candidate, data, device=device, revision=revision, max_drop=max_drop
+    )
+    print_measured(found, found.checks(max_kl, min_cosine, max_drop), as_json)
 
 
 @app.command(epilog=command.examples("ckpt-run sample MODEL --samples 64 -o calib.jsonl"))

@@ -1,6 +1,6 @@
 """What the tools' command lines have in common: arguments, the progress bar and a verdict."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
@@ -26,6 +26,15 @@ MinCosine = Annotated[
     float | None,
     typer.Option(metavar="X", max=1, help="Exit with 3 if an encoder's mean cosine is below this."),
 ]
+MaxDrop = Annotated[
+    float | None,
+    typer.Option(
+        metavar="POINTS",
+        min=0,
+        help="Exit with 3 if the accuracy or rank correlation on labelled rows falls by more "
+        "points than this: 0.5 allows 92.0% to become 91.5%. Default: no limit.",
+    ),
+]
 _TOTAL = "Exit with 3 if the {} against the original model is {}. Default {}; `none` lifts it."
 MaxTotalKl = Annotated[
     str | None, typer.Option(metavar="X", help=_TOTAL.format("KL", "higher", MAX_KL))
@@ -44,10 +53,8 @@ def bar(items: Iterable[Any], description: str, total: float | None) -> Iterable
     return track(items, description, total, console=Console(stderr=True), transient=True)
 
 
-def print_measured(figures: Mapping[str, Any], checks: Iterable[Check], as_json: bool) -> None:
-    rows = [(name, value) for name, value in figures.items() if name != "kinds"]
-    for kind, each in figures.get("kinds", {}).items():
-        rows.append((f"on {kind}", each.get("kl", each.get("cosine"))))
-    console.print_report(figures, lambda: console.format_table(rows), as_json)
+def print_measured(found: Any, checks: Iterable[Check], as_json: bool) -> None:
+    """`found` is a `Fidelity`."""
+    console.print_report(found.to_dict(), lambda: console.format_table(found.table_rows()), as_json)
     if failed := [f"{c.name} is {console.format_check(c)}" for c in checks if not c.passed]:
         raise CheckFailed(f"check failed: {', '.join(failed)}")

@@ -30,6 +30,14 @@ def cosine(reference: ArrayLike, candidate: ArrayLike) -> Array:
     return np.asarray(np.nan_to_num(values, nan=-1)).clip(-1, 1).reshape(np.shape(reference)[:-1])
 
 
+def as_logits(probabilities: Array, activation: str) -> Array:
+    """Undo a softmax or a sigmoid. Float16 rounds to exactly 0 and 1, whose KL is infinite."""
+    odds = probabilities.clip(2.0**-25)
+    if activation == "sigmoid":
+        odds /= (1 - probabilities).clip(2.0**-12)
+    return np.asarray(np.log(odds))
+
+
 class LogitMetrics:
     """Mean KL divergence, top-1 agreement and perplexity of a candidate against a reference.
 

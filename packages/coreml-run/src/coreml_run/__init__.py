@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from manifest_common.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from ckpt_run.measuring.task_metrics import TaskMetric as TaskMetric
     from ckpt_run.metrics import CosineMetrics as CosineMetrics
     from ckpt_run.metrics import LogitMetrics as LogitMetrics
     from ckpt_run.metrics import cosine as cosine
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
     from coreml_run.mlpackage.layout import read_bundle as read_bundle
     from coreml_run.mlpackage.package import Package as Package
     from coreml_run.mlpackage.package import open_package as open_package
-    from coreml_run.tasks.statistics import TaskMetric as TaskMetric
     from manifest_common.errors import InputError as InputError
 
 __all__, __getattr__ = lazy_exports(__name__)

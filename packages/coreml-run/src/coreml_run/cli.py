@@ -248,15 +248,7 @@ def compare(
         float | None,
         typer.Option(metavar="X", min=0, help="Exit with 3 above this relative error."),
     ] = None,
-    max_drop: Annotated[
-        float | None,
-        typer.Option(
-            metavar="POINTS",
-            min=0,
-            help="Exit with 3 if the accuracy or rank correlation on labelled rows falls by more "
-            "points than this: 0.5 allows 92.0% to become 91.5%. Default: no limit.",
-        ),
-    ] = None,
+    max_drop: flags.MaxDrop = None,
     max_total_kl: Annotated[
         str | None, typer.Option(metavar="X", help="Against a checkpoint, the same as --max-kl.")
     ] = None,

@@ -6,6 +6,7 @@ import statistics as plain
 import sys
 import tracemalloc
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,9 +15,11 @@ import transformers
 from run_bundles import TABLE, WORDS, bundle, summed, write_tokenizer
 from run_packages import run_cli, write_lines
 
+from ckpt_run import cli as ckpt_cli
+from ckpt_run import compare_checkpoints
+from ckpt_run.measuring import task_metrics
 from coreml_run import InputError, compare, compare_with_checkpoint
 from coreml_run.feeding.samples import labelled_npz
-from coreml_run.tasks import statistics
 
 NAMES = ["cold", "warm", "hot"]
 NOISY = (TABLE + np.random.default_rng(2).normal(0, 0.3, TABLE.shape)).astype(np.float16)
@@ -208,32 +211,32 @@ def test_ties_and_the_standard_error_of_a_rank_correlation():
 
     random = np.random.default_rng(0)
     truth, a, b = draw(random)
-    metric = statistics.rank_correlation(truth, a, b)
+    metric = task_metrics.rank_correlation(truth, a, b)
     assert metric.drop == pytest.approx(spearman(truth, a) - spearman(truth, b))
     again = [draw(random) for _ in range(300)]
     each = np.array([[plain.correlation(t, x) for x in sides] for t, *sides in again])
     assert metric.reference_stderr == pytest.approx(each[:, 0].std(), rel=0.25)
     assert metric.drop_stderr == pytest.approx((each[:, 0] - each[:, 1]).std(), rel=0.25)
-    assert np.isnan(statistics.rank_correlation(truth, a, np.where(b > 3, np.nan, b)).drop)
+    assert np.isnan(task_metrics.rank_correlation(truth, a, np.where(b > 3, np.nan, b)).drop)
 
 
 def test_neighbours_are_found_a_block_at_a_time(monkeypatch):
-    monkeypatch.setattr(statistics, "_BLOCK", 128)
+    monkeypatch.setattr(task_metrics, "_BLOCK", 128)
     vectors = np.random.default_rng(0).normal(size=(1500, 8))
     unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     similar = unit @ unit.T - 3 * np.eye(1500)
     vectors[5], similar[:, 5] = np.nan, -3
     tracemalloc.start()
-    found = statistics.nearest_others(vectors)
+    found = task_metrics.nearest_others(vectors)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < similar.nbytes / 10
     assert found.tolist() == np.where(np.arange(1500) == 5, -1, similar.argmax(1)).tolist()
 
 
-def checkpoint(tmp_path, task):
+def checkpoint(tmp_path, task, seed=0):
     """Saves a BERT as `m`, and returns its output as a function of a text."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     sizes = {"hidden_size": 3, "num_attention_heads": 1, "num_hidden_layers": 1}
     names = {"id2label": dict(enumerate(NAMES)), "initializer_range": 1.0}
     config = transformers.BertConfig(vocab_size=len(WORDS), intermediate_size=4, **sizes, **names)
@@ -284,6 +287,41 @@ def test_a_checkpoint_is_graded_as_transformers_runs_it(classifiers, embedders, 
     else:
         right = ([f(x).argmax() == c for x, c in zip(TEXTS, CLASSES, strict=True)] for f in sides)
         assert_shares(metric, "accuracy", *right)
+
+
+@pytest.mark.parametrize("task", ["classify", "embed", "pairs"])
+def test_two_checkpoints_are_graded_too(tmp_path, capsys, monkeypatch, task):
+    runs = [checkpoint(tmp_path / name, task, seed) for seed, name in enumerate("ab")]
+    models = tmp_path / "a" / "m", tmp_path / "b" / "m"
+    texts, labels = (PAIRS, SCORES) if task == "pairs" else (TEXTS, CLASSES)
+    plain_rows = compare_checkpoints(*models, rows_of(tmp_path, texts, [None] * len(texts)))
+    found = compare_checkpoints(*models, rows := rows_of(tmp_path, texts, labels))
+    metric = found.task_metric
+    assert replace(found, task_metric=None) == plain_rows
+    if task == "pairs":
+        expected = [spearman(SCORES, [cosine(f(a), f(b)) for a, b in PAIRS]) for f in runs]
+        assert [metric.reference, metric.candidate] == pytest.approx(expected, abs=0.003)
+    elif task == "embed":
+        right = (neighbours_right(list(map(f, TEXTS)), CLASSES) for f in runs)
+        assert_shares(metric, "nearest_neighbour_accuracy", *right)
+    else:
+        right = ([f(x).argmax() == c for x, c in zip(TEXTS, CLASSES, strict=True)] for f in runs)
+        assert_shares(metric, "accuracy", *right)
+    better_first = models if metric.drop > 0 else models[::-1]
+    command = ["compare", *map(str, better_first), "--data", str(rows), "--max-drop"]
+    assert ckpt_cli.main([*command, "100"]) == 0
+    assert json.loads(capsys.readouterr().out)["task_metric"]["name"] == metric.name
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert ckpt_cli.main([*command, "0"]) == 3
+    assert " points" in capsys.readouterr().out
+
+
+def test_foreign_labels_stop_two_checkpoints_only_under_a_limit(tmp_path):
+    checkpoint(tmp_path, "classify")
+    given = tmp_path / "m", tmp_path / "m", rows_of(tmp_path, TEXTS, ["hot", "tepid"])
+    assert compare_checkpoints(*given).task_metric is None
+    with pytest.raises(InputError, match="'tepid' is none of"):
+        compare_checkpoints(*given, max_drop=1)
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,15 @@ import torch
 import w8a8_models as models
 from w8a8_models import HALF, mb
 
+from ckpt_run.measuring.differences import OutputLosses
 from coreml_w8a8 import quantize
-from coreml_w8a8.measuring.fidelity import Fidelity
-from coreml_w8a8.measuring.outputs import find_outputs
+from coreml_w8a8.measuring.targets import find_outputs
 from coreml_w8a8.planning.source import open_source
 
 
 def judged(path, pairs, real=None):
     (target,) = targets = find_outputs(open_source(path), "auto")
-    fidelity = Fidelity(targets, 0.02, 0.997)
+    fidelity = OutputLosses(targets, 0.02, 0.997)
     for pair in pairs:
         fidelity.add(*([target.vectors(torch.tensor(side).float(), real)] for side in pair))
     return fidelity.checks()[0]

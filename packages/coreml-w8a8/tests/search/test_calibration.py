@@ -14,8 +14,8 @@ from coreml_run import LogitMetrics, Model, Session, cosine, open_package, run_r
 from coreml_w8a8 import Policy, quantize
 from coreml_w8a8.measuring.calibration import open_data, split
 from coreml_w8a8.measuring.execution import Runner
-from coreml_w8a8.measuring.outputs import Target, find_outputs
 from coreml_w8a8.measuring.ranges import positions
+from coreml_w8a8.measuring.targets import Target, find_outputs
 from coreml_w8a8.planning.grids import Grid, pack
 from coreml_w8a8.planning.run_plan import make_plan
 from coreml_w8a8.planning.source import open_source

@@ -13,7 +13,7 @@ from coreml_w8a8 import Policy, quantize
 from coreml_w8a8.commands.stages import Builder
 from coreml_w8a8.measuring.calibration import open_data
 from coreml_w8a8.measuring.execution import Runner
-from coreml_w8a8.measuring.outputs import find_outputs
+from coreml_w8a8.measuring.targets import find_outputs
 from coreml_w8a8.planning.grids import pack, to_tensor
 from coreml_w8a8.planning.placement import is_convolutional
 from coreml_w8a8.planning.run_plan import make_plan

@@ -268,7 +268,7 @@ def compare(
     from ckpt_run.measuring.comparison import compare_checkpoints
 
     fidelity = compare_checkpoints(model, quantized, data, device=device, revision=revision)
-    print_measured(fidelity.to_dict(), fidelity.checks(max_kl, min_cosine), as_json)
+    print_measured(fidelity, fidelity.checks(max_kl, min_cosine), as_json)
 
 
 @app.command(epilog=command.examples("torchao-ckpt dequantize int4 -o plain --dtype float32"))

@@ -1,22 +1,34 @@
 """Measure one checkpoint against another."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckpt_run.measuring.fidelity import Fidelity, compare_outputs, require_limits_apply, worst_of
+from ckpt_run.measuring.grading import Grader, Vectors, grader_for
+from ckpt_run.measuring.heads import head_from_config
+from ckpt_run.measuring.labelled_rows import from_texts, own_rows
+from ckpt_run.measuring.task_metrics import TaskMetric
 from ckpt_run.measuring.texts import built_in_rows, only_reported, rows_after_cut
-from ckpt_run.measuring.vocabulary import cut_between
+from ckpt_run.measuring.vocabulary import VocabularyCut, cut_between
+from ckpt_run.metrics import Array
 from ckpt_run.model import facts
 from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.model.pooling import Pooling, read_pooling
-from ckpt_run.tokenizer.loading import NoTokenizer
+from ckpt_run.model.text_settings import default_length
+from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
+from ckpt_run.tokenizer.texts import TextEncoder
 from manifest_common import Checkpoint, Row, ToolError, open_checkpoint, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
-from manifest_common.errors import require_extra
+from manifest_common.errors import InputError, require_extra
 from manifest_common.terminal import console
+
+if TYPE_CHECKING:
+    from ckpt_run.measuring.reference import Reference
 
 
 def compare_checkpoints(
@@ -26,12 +38,23 @@ def compare_checkpoints(
     *,
     device: str = "cpu",
     revision: str | None = None,
+    max_drop: float | None = None,
 ) -> Fidelity:
-    """Run both in float32 on the rows in `data`, or on built-in text. `revision` is `model`'s."""
+    """Run both in float32 on the rows in `data`, or on built-in text. `revision` is `model`'s.
+
+    Labelled rows give a task metric too. With `max_drop`, data that cannot give one is refused.
+    """
     one_stdin(model, quantized, data)
     require_extra("ckpt-run", "run", "running a checkpoint", "torch", "transformers")
     rows = None if data is None else read_rows(data, "evaluation")
-    return measure(open_checkpoint(model, revision), open_checkpoint(quantized), rows, device)
+    theirs, ours, cut = _sides(open_checkpoint(model, revision), open_checkpoint(quantized), device)
+    if rows is not None and rows.labelled and cut is None:
+        source = theirs.checkpoint.source
+        rows = own_rows(
+            rows, tokenizer_fingerprint(source.folder), lambda: _encoder(theirs), _length(theirs)
+        )
+    grader = _grader(theirs, ours, rows, max_drop)
+    return _measure(theirs, ours, cut, rows, grader)
 
 
 def require_figures(
@@ -54,8 +77,14 @@ def _is_regression(model: Any) -> bool:
 def measure(
     reference: Checkpoint, candidate: Checkpoint, rows: Rows | None, device: object
 ) -> Fidelity:
+    """Without regard to any labels."""
+    return _measure(*_sides(reference, candidate, device), rows, None)
+
+
+def _sides(
+    reference: Checkpoint, candidate: Checkpoint, device: object
+) -> tuple[Reference, Reference, VocabularyCut | None]:
     from ckpt_run.measuring.reference import Reference
-    from ckpt_run.running.batches import require_rows_fit
 
     try:
         pooling, refusal = read_pooling(reference.source), None
@@ -77,28 +106,51 @@ def measure(
             f"{reference.source.name} and {candidate.source.name} have different tokenizers, "
             "so their outputs cannot be compared"
         )
+    return theirs, ours, cut
+
+
+def _grader(
+    theirs: Reference, ours: Reference, rows: Rows | None, max_drop: float | None
+) -> Grader | None:
+    heads = []
+    if rows is not None and rows.labelled:
+        heads = [head_from_config(side.model.config, side.task) for side in (theirs, ours)]
+    try:
+        return grader_for(rows, None, heads, max_drop)
+    except InputError as error:
+        if max_drop is not None:
+            raise
+        console.warn(f"no task metric: {error}")
+        return None
+
+
+def _measure(
+    theirs: Reference,
+    ours: Reference,
+    cut: VocabularyCut | None,
+    rows: Rows | None,
+    grader: Grader | None,
+) -> Fidelity:
+    from ckpt_run.running.batches import require_rows_fit
 
     def on(rows: Sequence[Row]) -> Fidelity:
-        if theirs.task in ("causal", "embed") or _is_regression(theirs.model):
-            return theirs.measure(rows, ours.outputs)
-        if theirs.gives_scores:  # a lone logit, as a reranker's
-            found = compare_outputs(rows, "classify", theirs.outputs(rows), ours.outputs(rows))
-        else:
-            found = theirs.measure(rows, ours.outputs)
-        under = Reference(reference, device, "embed", Pooling()).through(cut)
-        return replace(
-            found, cosine=under.measure(rows, under.counterpart(candidate).outputs).cosine
-        )
+        return _figures(theirs, ours, cut, rows, theirs.outputs(rows), ours.outputs(rows))
 
-    if cut and rows is not None:
-        return on(cut.rows(rows, None))
+    if rows is not None:
+        if cut is None:
+            for side in (theirs, ours):
+                require_rows_fit(rows, side.checkpoint, side.model)
+        own = cut.rows(rows, None) if cut else rows
+        if grader is None:
+            return on(own)
+        if grader.apart:
+            return replace(on(own), task_metric=_grade_apart(theirs, ours, cut, rows, grader))
+        a, b = (Vectors(side.outputs(own)).array() for side in (theirs, ours))
+        return replace(_figures(theirs, ours, cut, own, [a], [b]), task_metric=grader.grade(a, b))
+    reference = theirs.checkpoint
     if cut:
         found = rows_after_cut(reference, cut, theirs.task == "causal", None, lenient=True)
         return worst_of({kind: on(some) for kind, some in found.items()}, only_reported(found))
-    if rows is not None:
-        for side in (theirs, ours):
-            require_rows_fit(rows, side.checkpoint, side.model)
-        return on(rows)
     try:
         kinds = built_in_rows(reference, theirs.task == "causal", None)
     except NoTokenizer:
@@ -106,3 +158,42 @@ def measure(
             f"{reference.source.name} has no tokenizer; give rows with --data"
         ) from None
     return worst_of({kind: on(some) for kind, some in kinds.items()})
+
+
+def _figures(
+    theirs: Reference,
+    ours: Reference,
+    cut: VocabularyCut | None,
+    rows: Sequence[Row],
+    expected: Iterable[Array],
+    actual: Iterable[Array],
+) -> Fidelity:
+    """A model with a head also gets the cosine of the mean token below it."""
+    from ckpt_run.measuring.reference import Reference, compare_for
+
+    if theirs.task in ("causal", "embed") or _is_regression(theirs.model):
+        return compare_for(theirs.model, theirs.task, rows, expected, actual)
+    if theirs.gives_scores:  # a lone logit, as a reranker's
+        found = compare_outputs(rows, "classify", expected, actual)
+    else:
+        found = compare_for(theirs.model, theirs.task, rows, expected, actual)
+    under = Reference(theirs.checkpoint, theirs.streamed.device, "embed", Pooling()).through(cut)
+    below = under.measure(rows, under.counterpart(ours.checkpoint).outputs)
+    return replace(found, cosine=below.cosine)
+
+
+def _grade_apart(
+    theirs: Reference, ours: Reference, cut: VocabularyCut | None, rows: Rows, grader: Grader
+) -> TaskMetric:
+    """An embedder reads each text of a pair by itself."""
+    texts = from_texts(rows, _encoder(theirs), _length(theirs), apart=True)
+    own = cut.rows(texts, None) if cut else texts
+    return grader.grade(*(Vectors(side.outputs(own)).array() for side in (theirs, ours)))
+
+
+def _encoder(side: Reference) -> TextEncoder:
+    return TextEncoder(ModelTokenizer(side.checkpoint.source))
+
+
+def _length(side: Reference) -> int:
+    return default_length(side.checkpoint.source)

@@ -3,11 +3,12 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
 from ckpt_run.metrics import Array, CosineMetrics, LogitMetrics, ScoreMetrics
 from manifest_common import Check, Row, ToolError, UsageError
 
@@ -26,7 +27,7 @@ class Fidelity:
 
     `stderr` is the standard error of `kl`, or else of `cosine`. Over several `kinds` of text, the
     figures are those of the `worst`, and `rows` and `tokens` count all that judge: those that are
-    not merely `reported`.
+    not merely `reported`. Labelled rows give a `task_metric`.
     """
 
     rows: int
@@ -40,23 +41,51 @@ class Fidelity:
     worst: str | None = None
     kinds: Mapping[str, "Fidelity"] | None = None
     reported: list[str] | None = None
+    task_metric: TaskMetric | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        kinds = {kind: each.to_dict() for kind, each in (self.kinds or {}).items()} or None
-        return {k: v for k, v in (vars(self) | {"kinds": kinds}).items() if v is not None}
+        figures = {name: value for name, value in vars(self).items() if value is not None}
+        if self.kinds:
+            figures["kinds"] = {kind: each.to_dict() for kind, each in self.kinds.items()}
+        if self.task_metric:
+            figures["task_metric"] = asdict(self.task_metric)
+        return figures
+
+    def table_rows(self) -> list[tuple[str, object]]:
+        nested = ("kinds", "task_metric")
+        rows = [(name, value) for name, value in self.to_dict().items() if name not in nested]
+        for kind, each in (self.kinds or {}).items():
+            rows.append((f"on {kind}", each.cosine if each.kl is None else each.kl))
+        return rows + (self.task_metric.table_rows() if self.task_metric else [])
 
     @property
     def loss(self) -> float:
         return self.kl if self.kl is not None else 1 - (self.cosine or 0)
 
-    def checks(self, max_kl: float | None, min_cosine: float | None = None) -> list[Check]:
+    def checks(
+        self, max_kl: float | None, min_cosine: float | None = None, max_drop: float | None = None
+    ) -> list[Check]:
         require_limits_apply(self.kl is not None, self.cosine is not None, max_kl, min_cosine)
-        checks = []
-        if max_kl is not None and self.kl is not None:
-            checks.append(Check.at_most("kl", self.kl, max_kl))
-        if min_cosine is not None and self.cosine is not None:
-            checks.append(Check.at_least("cosine", self.cosine, min_cosine))
-        return checks
+        if max_drop is not None and self.task_metric is None:
+            raise UsageError("--max-drop needs a task metric, which labelled rows give")
+        checks = limit_checks([vars(self)], {"kl": max_kl, "cosine": min_cosine})
+        return [*checks, *drop_checks(self.task_metric, max_drop)]
+
+
+def limit_checks(
+    outputs: Sequence[Mapping[str, Any]], limits: Mapping[str, float | None]
+) -> list[Check]:
+    """For each limit that is set, the worst of the outputs that have its figure."""
+    checks = []
+    for name, limit in limits.items():
+        values = [figures[name] for figures in outputs if figures.get(name) is not None]
+        if limit is None or not values:
+            continue
+        if name == "cosine":
+            checks.append(Check.at_least(name, min(values), limit))
+        else:
+            checks.append(Check.at_most(name, max(values), limit))
+    return checks
 
 
 def worst_of(kinds: Mapping[str, Fidelity], reported: Sequence[str] = ()) -> Fidelity:
@@ -177,8 +206,10 @@ def compare_scores(
         raise ToolError("the reference computes NaN or infinity; its weights are damaged")
     spread = np.maximum(a.std(0), np.sqrt(np.square(a).mean(0)) / 4)
     spread[spread == 0] = 1
-    errors = (scores := ScoreMetrics(1.0)).add(a / spread, b / spread).mean(1, keepdims=True)
-    tokens, stderr = sum(sum(r.attention_mask) for r in rows), _standard_error(list(errors / 2))
+    scores = ScoreMetrics(1.0)
+    errors = scores.add(a / spread, b / spread).mean(1, keepdims=True)
+    tokens = sum(sum(row.attention_mask) for row in rows)
+    stderr = _standard_error(list(errors / 2))
     return Fidelity(len(rows), tokens, cosine=round(scores.mean, 7), stderr=stderr)
 
 
@@ -190,4 +221,5 @@ def _standard_error(groups: list[Array]) -> float | None:
     if len(groups) < 2 or not np.isfinite(sums).all():
         return None
     misses = sums - counts * sums.sum() / counts.sum()
-    return float(f"{math.sqrt(misses @ misses * len(sums) / (len(sums) - 1)) / counts.sum():.2g}")
+    error = math.sqrt(misses @ misses * len(sums) / (len(sums) - 1)) / counts.sum()
+    return float(f"{error:.2g}")

@@ -1,1 +1,1 @@
-"""What a graph or a run shows: differences, hazards and the int8 share."""
+"""What a graph or a run shows: divergence, hazards and the int8 share."""

@@ -8,7 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from coreml_run.analysis.differences import OutputDifference, head_of
+from ckpt_run.measuring.differences import OutputDifference
+from ckpt_run.measuring.fidelity import limit_checks
+from ckpt_run.measuring.grading import Grader, Vectors, grader_for
+from ckpt_run.measuring.labelled_rows import from_texts, has_texts
+from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
 from coreml_run.analysis.tracing import Divergence, Overflow, OverflowLog, first_divergence
 from coreml_run.engine.backends import Runner, check_backend, load
 from coreml_run.engine.model import Model
@@ -16,12 +20,10 @@ from coreml_run.engine.relay import Relay
 from coreml_run.feeding.outputs import DECODE_STEPS, row_vector
 from coreml_run.feeding.samples import DataLike, Sample, Samples, as_samples
 from coreml_run.feeding.session import run_calls
-from coreml_run.feeding.tokenizing import from_texts, has_texts, text_encoder
+from coreml_run.feeding.tokenizing import text_encoder
 from coreml_run.feeding.tokens import Call, token_layout
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
-from coreml_run.tasks.grading import Exam, Vectors, drop_checks, set_exam
-from coreml_run.tasks.heads import purpose_of
-from coreml_run.tasks.statistics import TaskMetric
+from coreml_run.tasks.heads import read_head, scoring_of
 from manifest_common.artifacts.rows import Row
 from manifest_common.errors import InputError, UsageError
 from manifest_common.manifest import Check
@@ -80,7 +82,7 @@ def compare(
     check_backend(backend, device, compute_units)
     if tolerance is not None and backend != "torch":
         raise UsageError("--tolerance is for the op-by-op trace, which needs the torch backend")
-    if not (tolerance or 0) >= 0 or (samples is not None and samples < 1):
+    if (tolerance is not None and not tolerance >= 0) or (samples is not None and samples < 1):
         raise UsageError("--tolerance cannot be negative, and --samples must be at least 1")
     first = open_package(reference)
     second = first if candidate is None else open_package(candidate)
@@ -88,12 +90,10 @@ def compare(
     pairs = _paired_outputs(first, second, function)
     count = min(len(data), samples or len(data))
     packages = first, second
-    purposes = (
-        [purpose_of(p, function) for p in packages] if data.rows and data.rows.labelled else []
-    )
-    exam = set_exam(data.rows, count, purposes, max_drop)
-    given, same_ids = _samples_for_each(data, packages, function, exam)
-    runs = 2 if exam and exam.apart else 1
+    heads = [read_head(p, function) for p in packages] if data.rows and data.rows.labelled else []
+    grader = grader_for(data.rows, count, heads, max_drop)
+    given, same_ids = _samples_for_each(data, packages, function, grader)
+    runs = 2 if grader and grader.apart else 1
 
     options: dict[str, Any] = {"backend": backend, "device": device, "compute_units": compute_units}
     options |= {"stream": True, "every_token": True}
@@ -110,20 +110,23 @@ def compare(
 
     differences = {}
     for name, other in pairs.items():
-        head = head_of(first, function, name) or head_of(second, function, other)
-        differences[name] = OutputDifference(name, head or "softmax")
+        scoring = scoring_of(first, function, name) or scoring_of(second, function, other)
+        differences[name] = OutputDifference(name, scoring or "softmax")
     limits = {"kl": max_kl, "cosine": min_cosine, "relative_error": max_error}
     worst = (-1.0, 0)
-    vectors = [Vectors() for _ in purposes] if exam else []
+    vectors = [Vectors() for _ in heads] if grader else []
     for index in track(range(runs * count), "Comparing", runs * count):
         sample, other_sample = (_fitted(own[index], sides) for own in given)
-        found = expected, actual = sides[0].evaluate(sample), sides[1].evaluate(other_sample)
-        for kept, side, purpose, outputs in zip(vectors, sides, purposes, found, strict=False):
-            kept.add(row_vector(side.function, purpose.output, outputs[purpose.output])[None])
+        expected, actual = sides[0].evaluate(sample), sides[1].evaluate(other_sample)
+        if grader:
+            for kept, side, head, outputs in zip(
+                vectors, sides, heads, (expected, actual), strict=True
+            ):
+                kept.add(row_vector(side.function, head.output, outputs[head.output])[None])
         for name, other in pairs.items():
             error = differences[name].add(expected[name], actual[other], sides[0].ids(sample, name))
             worst = max(worst, (error, index), key=lambda pair: pair[0])
-        checks = _checks(differences, limits)
+        checks = _checks(differences, limits)  # refuses an idle limit at the first sample
 
     parting = _TOLERANCE if tolerance is None else tolerance
     traced = _fitted(given[0][worst[1]], sides)
@@ -133,7 +136,7 @@ def compare(
             "--tolerance is for the op-by-op trace, and these packages have no values to match; "
             "to limit the error of the outputs, use --max-error"
         )
-    metric = exam.grade(*(kept.array() for kept in vectors)) if exam else None
+    metric = grader.grade(*(kept.array() for kept in vectors)) if grader else None
     return Comparison(
         *names,
         samples=count,
@@ -207,14 +210,14 @@ def _paired_outputs(first: Package, second: Package, function: str | None) -> di
 
 
 def _samples_for_each(
-    data: Samples, packages: Sequence[Package], function: str | None, exam: Exam | None
+    data: Samples, packages: Sequence[Package], function: str | None, grader: Grader | None
 ) -> tuple[Sequence[Sequence[Sample]], bool]:
     """Each package's samples, and whether they are the same. Text can serve two tokenizers."""
     layouts = [token_layout(package, function) for package in packages] if data.tokens else []
     same = len({layout.fingerprint for layout in layouts} - {None}) <= 1
-    if same and not (exam and exam.apart):
+    if same and not (grader and grader.apart):
         return (data, data), True
-    if not (exam and data.rows and has_texts(data.rows)):
+    if not (grader and data.rows and has_texts(data.rows)):
         raise InputError(
             f"{packages[0].name} and {packages[1].name} use different tokenizers, so the same "
             "rows cannot serve both; encoders can share the .jsonl rows of "
@@ -222,8 +225,8 @@ def _samples_for_each(
         )
     length = min(layout.context for layout in layouts)
     if same:
-        return [from_texts(data.rows, text_encoder(packages[0]), length, exam.apart)] * 2, True
-    return [from_texts(data.rows, text_encoder(p), length, exam.apart) for p in packages], False
+        return [from_texts(data.rows, text_encoder(packages[0]), length, grader.apart)] * 2, True
+    return [from_texts(data.rows, text_encoder(p), length, grader.apart) for p in packages], False
 
 
 def _fitted(sample: Sample, sides: tuple[_Side, _Side]) -> Sample:
@@ -248,17 +251,11 @@ def _trace(
 def _checks(
     differences: Mapping[str, OutputDifference], limits: Mapping[str, float | None]
 ) -> tuple[Check, ...]:
-    measures = [difference.as_dict() for difference in differences.values()]
-    checks = []
-    for key, limit in limits.items():
-        if limit is None:
-            continue
-        values = [measured[key] for measured in measures if key in measured]
-        if not values:
+    checks = limit_checks([difference.as_dict() for difference in differences.values()], limits)
+    checked = {check.name for check in checks}
+    for name, limit in limits.items():
+        if limit is not None and name not in checked:
             raise UsageError(
-                f"{_FLAGS[key]} applies to none of the outputs: {', '.join(differences)}"
+                f"{_FLAGS[name]} applies to none of the outputs: {', '.join(differences)}"
             )
-        at_most = key != "cosine"
-        check = Check.at_most if at_most else Check.at_least
-        checks.append(check(key, max(values) if at_most else min(values), limit))
     return tuple(checks)

@@ -147,7 +147,7 @@ def predict(
         options |= {"format": text_format, "text_column": reading.text_column, "prompt": prompts}
         options |= {"ignore_column": reading.ignore_column, "encoding": encoding}
         make = partial(_answers, model, answerer, records)
-        are_arrays = answerer.purpose.task != "classify-tokens"
+        are_arrays = answerer.head.task != "classify-tokens"
         return Predictions(package, records.count, make, read, options, are_arrays)
     if keep_state and any(source.tokens for source in ready):
         raise UsageError("--keep-state is for named inputs; each token row is its own sequence")

@@ -18,12 +18,12 @@ from manifest_common.terminal.console import (
 )
 
 if TYPE_CHECKING:
+    from ckpt_run.measuring.task_metrics import TaskMetric
     from coreml_run.analysis.neural_engine import Violation
     from coreml_run.commands.comparison import Comparison
     from coreml_run.commands.inspection import Inspection
     from coreml_run.commands.prediction import Prediction
     from coreml_run.commands.total import CheckpointComparison
-    from coreml_run.tasks.statistics import TaskMetric
     from manifest_common import Check
 
 _SHOWN = 8
@@ -104,18 +104,7 @@ def format_checkpoint_comparison(report: CheckpointComparison) -> str:
 
 
 def _metric_rows(metric: TaskMetric | None) -> list[tuple[str, object]]:
-    if metric is None:
-        return []
-    style = ".4f" if metric.name == "spearman" else ".2%"
-    return [
-        (
-            metric.name.replace("_", " "),
-            f"{metric.candidate:{style}} ± {metric.candidate_stderr:{style}} against the "
-            f"reference's {metric.reference:{style}} ± {metric.reference_stderr:{style}} "
-            f"({metric.rows:,} rows)",
-        ),
-        ("drop", f"{100 * metric.drop:.2f} ± {100 * metric.drop_stderr:.2f} points"),
-    ]
+    return metric.table_rows() if metric else []
 
 
 def _check_rows(checks: Sequence[Check]) -> list[tuple[str, object]]:

@@ -10,6 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from ckpt_run.limits import Limit, TotalLimits
 from ckpt_run.measuring.fidelity import Candidate, Task, require_limits_apply
+from ckpt_run.measuring.grading import Grader, Vectors, grader_for
+from ckpt_run.measuring.heads import head_from_config
+from ckpt_run.measuring.labelled_rows import from_texts, own_rows
+from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
 from ckpt_run.measuring.total import Total
 from ckpt_run.measuring.vocabulary import VocabularyCut, cut_between
 from ckpt_run.model import facts
@@ -19,14 +23,11 @@ from ckpt_run.tokenizer.texts import TextEncoder
 from coreml_run.engine.backends import check_backend, load
 from coreml_run.feeding.outputs import DECODE_STEPS, classes, is_per_token, package_outputs
 from coreml_run.feeding.samples import labelled_npz
-from coreml_run.feeding.tokenizing import from_texts, own_rows
 from coreml_run.feeding.tokens import TokenLayout, token_layout
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
-from coreml_run.tasks.grading import Exam, Vectors, drop_checks, set_exam
-from coreml_run.tasks.heads import Purpose, purpose_of
-from coreml_run.tasks.statistics import TaskMetric
+from coreml_run.tasks.heads import read_head
 from manifest_common import Check, Checkpoint, UsageError, open_checkpoint, read_rows
 from manifest_common.artifacts.rows import Row, Rows
 from manifest_common.disk.files import StrPath
@@ -93,9 +94,12 @@ def compare_with_checkpoint(
     reference, output = _matched(checkpoint, package, function, layout, device, cut)
     named = (None if str(limit).lower() == "none" else limit for limit in (max_kl, min_cosine))
     require_limits_apply(reference.gives_kl, not reference.gives_kl, *named)
-    purposes = _purposes(reference, package, function, output) if rows and rows.labelled else []
-    exam = set_exam(rows, samples, purposes, max_drop)
-    if rows and exam and exam.apart:
+    heads = []
+    if rows and rows.labelled:
+        heads.append(head_from_config(reference.model.config, reference.task))
+        heads.append(read_head(package, function, reference.task, output))
+    grader = grader_for(rows, samples, heads, max_drop)
+    if rows and grader and grader.apart:
         rows = from_texts(rows, encoder(), layout.context, apart=True)
         samples = samples and 2 * samples
     runner = load(
@@ -120,8 +124,8 @@ def compare_with_checkpoint(
         total.kinds["data"] = total.kinds["data"][:samples]
     candidate = package_outputs(runner, output=output, steps=DECODE_STEPS)
     metric = None
-    if exam:
-        metric, candidate = _graded(exam, total.kinds["data"], total.reference.outputs, candidate)
+    if grader:
+        metric, candidate = _graded(grader, total.kinds["data"], total.reference.outputs, candidate)
     figures, checks = total.measure(candidate, "coreml-run")
     checks += drop_checks(metric, max_drop)
     names = checkpoint.source.name, package.name
@@ -147,26 +151,12 @@ def _cut(
     return cut
 
 
-def _purposes(
-    reference: Reference, package: Package, function: str | None, output: str
-) -> list[Purpose]:
-    config = reference.model.config
-    names = [str(config.id2label.get(at, at)) for at in range(config.num_labels)]
-    multi, regression = (
-        config.problem_type == kind for kind in ("multi_label_classification", "regression")
-    )
-    return [
-        Purpose(reference.task, output, names, multi, regression),
-        purpose_of(package, function, reference.task, output),
-    ]
-
-
 def _graded(
-    exam: Exam, rows: Sequence[Row], reference: Candidate, candidate: Candidate
+    grader: Grader, rows: Sequence[Row], reference: Candidate, candidate: Candidate
 ) -> tuple[TaskMetric, Candidate]:
     """The metric, and a candidate that does not run the package on these rows again."""
     theirs, ours = (Vectors(side(rows)).array() for side in (reference, candidate))
-    return exam.grade(theirs, ours), lambda asked: [ours] if asked is rows else candidate(asked)
+    return grader.grade(theirs, ours), lambda asked: [ours] if asked is rows else candidate(asked)
 
 
 def _matched(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ckpt_run.measuring.fidelity import Candidate
+from ckpt_run.metrics import as_logits
 from coreml_run.engine.backends import Runner, load
 from coreml_run.feeding.session import row_slabs, run_calls
 from coreml_run.feeding.tokens import TokenLayout, token_layout
@@ -93,11 +94,3 @@ def classes(graph: Function, output: str) -> list[str | int]:
     labels = op.input("classes") if op else None
     labels = graph.constants.get(labels) if isinstance(labels, str) else labels
     return list(labels.array().tolist()) if isinstance(labels, Constant) else []
-
-
-def as_logits(probabilities: Array, activation: str) -> Array:
-    """Undo a softmax or a sigmoid. Float16 rounds to exactly 0 and 1, whose KL is infinite."""
-    odds = probabilities.clip(2.0**-25)
-    if activation == "sigmoid":
-        odds /= (1 - probabilities).clip(2.0**-12)
-    return np.asarray(np.log(odds))

@@ -15,6 +15,7 @@ from typing import IO, Any, overload
 
 import numpy as np
 
+from ckpt_run.measuring.labelled_rows import own_rows, spooled_rows
 from coreml_run.engine.features import check_inputs
 from coreml_run.feeding import arrays, images, tokenizing
 from coreml_run.feeding.tokens import takes_tokens, token_layout
@@ -134,13 +135,13 @@ def labelled_npz(path: Path, role: str) -> Rows | None:
         return values
 
     records = map(record, range(len(named["label"])))
-    return tokenizing.spooled_rows(records, str(path), inputs.describe(role, path))
+    return spooled_rows(records, str(path), inputs.describe(role, path))
 
 
 def _token_rows(given: Rows, package: Package, function: str | None) -> Samples:
     layout = token_layout(package, function)
     encoder = partial(tokenizing.text_encoder, package)
-    rows = tokenizing.own_rows(given, layout.fingerprint, encoder, layout.context)
+    rows = own_rows(given, layout.fingerprint, encoder, layout.context)
     rows.require_model(layout.vocab_size, layout.fingerprint)
     if cut := sum(sum(row.attention_mask) > layout.context for row in rows):
         warn(f"{cut:,} of {len(rows):,} rows in {rows.name} are cut to {layout.context:,} tokens")

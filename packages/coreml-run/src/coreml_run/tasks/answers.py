@@ -20,7 +20,7 @@ from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Array
 from coreml_run.mlpackage.package import Package
 from coreml_run.tasks import spans
-from coreml_run.tasks.heads import distinct, purpose_of
+from coreml_run.tasks.heads import distinct, read_head
 from coreml_run.tasks.tags import read_tags
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import InputError, UsageError
@@ -62,10 +62,10 @@ class Answerer:
                 f"{package.name} is a language model, and only an encoder answers text; "
                 "give it token rows, or run `coreml-export-llm generate`"
             )
-        self.purpose, self.length = purpose_of(package, function), self._layout.context
-        self._names = distinct(self.purpose.names)
-        self._tags = read_tags(self.purpose.names)
-        if top_k and (self.purpose.task != "classify" or len(self._names) < 2):
+        self.head, self.length = read_head(package, function), self._layout.context
+        self._names = distinct(self.head.names)
+        self._tags = read_tags(self.head.names)
+        if top_k and (self.head.task != "classify" or len(self._names) < 2):
             raise UsageError(f"on text, --top-k is for classes, and {package.name} ranks none")
         self.encoder = text_encoder(package, tokenizer)
         self._prompts = self._chosen(prompts)
@@ -81,7 +81,7 @@ class Answerer:
         listed = ", ".join(saved) or "no prompts"
         if unknown := [name for name in names if name not in (*saved, "none")]:
             raise UsageError(f"--prompt {unknown[0]}: {self._package.name} has {listed}")
-        if len(names) > (2 if self.purpose.task == "embed" else 1):
+        if len(names) > (2 if self.head.task == "embed" else 1):
             raise UsageError("--prompt takes one name, or two for the pairs of an embedder")
         if not (names or default) and any(saved.values()):
             note(f"no prompt is used; --prompt takes {listed}")
@@ -89,7 +89,7 @@ class Answerer:
 
     def as_taken(self, record: TextRecord) -> TextRecord:
         """The record with the texts that this model reads, or an error if it has none such."""
-        task, texts = self.purpose.task, record.texts
+        task, texts = self.head.task, record.texts
         # An answer's place counts in the context alone, and a score needs two sides.
         if record.pair and (task == "answer" or (task == "embed" and len(texts) == 1)):
             record = replace(record, texts=record.pair, joined=False)
@@ -109,7 +109,7 @@ class Answerer:
 
     def answer(self, model: Runner, record: TextRecord) -> Answer:
         """Every answer has `cut`. One to a text that gives no token at all has nothing else."""
-        task, texts = self.purpose.task, record.texts
+        task, texts = self.head.task, record.texts
         if task == "answer":
             return self._span(model, *texts)
         if task == "classify-tokens":
@@ -123,7 +123,7 @@ class Answerer:
         outputs = [self._run(model, each) for each in framed]
         if task not in ("embed", "classify"):
             return outputs[0] | cut
-        name = self.purpose.output
+        name = self.head.output
         vectors = [_finite(row_vector(model.function, name, each[name])) for each in outputs]
         if task == "classify":
             return self._classes(vectors[0]) | cut
@@ -134,7 +134,7 @@ class Answerer:
     def _framed(self, record: TextRecord) -> list[Framed]:
         """One row, or one for each text of an embedder's pair."""
         texts, encode = record.texts, self.encoder.encode
-        if self.purpose.task == "embed" and record.pair:
+        if self.head.task == "embed" and record.pair:
             first, second = texts
             return [
                 encode([first], self.length, self._prompts[0]),
@@ -150,21 +150,21 @@ class Answerer:
     def _scores(self, logits: Array) -> Array:
         if self._activation:
             return _ACTIVATIONS[self._activation](logits)
-        if self.purpose.multi_label:
+        if self.head.multi_label:
             return _ACTIVATIONS["sigmoid"](logits)
-        return logits if self.purpose.regression or len(logits) == 1 else _softmax(logits)
+        return logits if self.head.regression or len(logits) == 1 else _softmax(logits)
 
     def _classes(self, logits: Array) -> Answer:
         scores = self._scores(logits)
-        if len(logits) == 1 and not self.purpose.multi_label:
+        if len(logits) == 1 and not self.head.multi_label:
             return {"score": float(scores[0])}
         order = np.argsort(-logits, kind="stable")
-        if self.purpose.regression:
+        if self.head.regression:
             order = np.arange(len(logits))
         ranked = {"scores": {self._names[i]: float(scores[i]) for i in order[: self._top_k]}}
-        if self.purpose.regression:
+        if self.head.regression:
             return ranked
-        if self.purpose.multi_label:
+        if self.head.multi_label:
             return {"labels": [self._names[i] for i in order if logits[i] > 0]} | ranked
         return {"label": self._names[order[0]], "score": float(scores[order[0]])} | ranked
 
@@ -180,7 +180,7 @@ class Answerer:
         starts = _window_starts(len(body), size)
         for at, following in zip_longest(starts, starts[1:]):
             framed = encoder.frame([prompt + body[at : at + size]])
-            values = _finite(self._run(model, framed)[self.purpose.output])[framed.starts[0] :]
+            values = _finite(self._run(model, framed)[self.head.output])[framed.starts[0] :]
             if at == 0:
                 logits.append(values[: len(prompt)])
             seam = len(body) if following is None else (following + at + size) // 2
@@ -189,7 +189,7 @@ class Answerer:
         if not logits:
             return {"entities": [], "tokens": [], "cut": False}
         scores = _softmax(np.concatenate(logits))
-        labelled = spans.labelled_tokens(text, tokens, scores, self.purpose.names)
+        labelled = spans.labelled_tokens(text, tokens, scores, self.head.names)
         pieces = [encoder.tokenizer.backend.id_to_token(token.id) or "" for token in tokens]
         words = spans.labelled_words(text, labelled, pieces)
         return {

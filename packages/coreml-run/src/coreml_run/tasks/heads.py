@@ -1,12 +1,11 @@
-"""What a package's outputs mean: its task, its classes and how its scores are read."""
+"""What a package's outputs mean, as its metadata and its graph tell it."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
-from dataclasses import dataclass
 
-from coreml_run.analysis.differences import head_of
+from ckpt_run.measuring.heads import PROBLEM_TYPES, Head, Scoring
 from coreml_run.errors import PackageError
 from coreml_run.feeding.outputs import classes, is_per_token
 from coreml_run.feeding.tokens import token_layout
@@ -14,20 +13,9 @@ from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.package import Package
 
 
-@dataclass(frozen=True)
-class Purpose:
-    task: str | None
-    """embed, classify, classify-tokens or answer; None where the package does not tell."""
-    output: str
-    names: list[str]
-    """One for each score of a classifier: the class's name, or else its number."""
-    multi_label: bool = False
-    regression: bool = False
-
-
-def purpose_of(
+def read_head(
     package: Package, function: str | None, task: str | None = None, output: str | None = None
-) -> Purpose:
+) -> Head:
     """`task` and `output` are for a caller who knows them from the checkpoint."""
     layout, graph = token_layout(package, function), package.function(function)
     task, output = task or package.metadata.get(metadata.TASK), output or layout.output
@@ -43,8 +31,21 @@ def purpose_of(
     if task in ("classify", "classify-tokens") and not tables:
         width = (graph.types[output].shape or (1,))[-1] or len(names)
         names = names if len(names) == width else list(map(str, range(width)))
-    head = head_of(package, function, output)
-    return Purpose(task, output, names, head in ("independent", "sigmoid"), head == "regression")
+    return Head(task, output, names, scoring_of(package, function, output))
+
+
+def scoring_of(package: Package, function: str | None, output: str) -> Scoring | None:
+    """What the package says of an output, by its graph or its metadata."""
+    graph = package.function(function)
+    if graph.outputs[output].kind == "dictionary" and graph.activation(output) == "sigmoid":
+        return "sigmoid"
+    declared = package.metadata.get(metadata.PROBLEM_TYPE)
+    if declared and declared not in PROBLEM_TYPES:
+        raise PackageError(
+            f"{package.name}: the metadata {metadata.PROBLEM_TYPE} is {declared!r}, "
+            f"not one of {', '.join(PROBLEM_TYPES)}"
+        )
+    return PROBLEM_TYPES.get(declared or "")
 
 
 def saved_labels(package: Package) -> list[str]:

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ckpt_run.measuring.differences import OutputLosses
 from ckpt_run.measuring.fidelity import Stream, positions
 from coreml_run import open_package
 from coreml_run.mlpackage.package import Package
 from coreml_w8a8.measuring.calibration import Part, token_sample
 from coreml_w8a8.measuring.execution import Runner
-from coreml_w8a8.measuring.fidelity import Fidelity
 from coreml_w8a8.measuring.lengths import layouts_by_length, shortened
-from coreml_w8a8.measuring.outputs import Target, find_outputs, require_limits_apply, with_spreads
+from coreml_w8a8.measuring.targets import Target, find_outputs, require_limits_apply, with_spreads
 from coreml_w8a8.planning.run_plan import Plan
 from coreml_w8a8.planning.source import open_source
 from manifest_common import Check, Row, ToolError
@@ -67,12 +67,12 @@ def check_conversion(
         DEFAULT_MAX_KL if max_kl is None else max_kl,
         DEFAULT_MIN_COSINE if min_cosine is None else min_cosine,
     )
-    found = {length: Fidelity(targets, *limits) for length in layouts}
+    found = {length: OutputLosses(targets, *limits) for length in layouts}
     for (length, name, row), wanted in zip(
         console.track(cases, "Verifying"), expected, strict=True
     ):
         found[length].add(wanted, runner.outputs(token_sample(layouts[length], row, name)))
-    worst = max(found.values(), key=Fidelity.strain)
+    worst = max(found.values(), key=OutputLosses.strain)
     return worst.results() | _by_length(found), worst.checks()
 
 
@@ -94,7 +94,9 @@ def check_lengths(
         return {}, []
     run = partial(Runner, targets=targets, function=function, device=device)
     reference, candidate = run(original), run(open_package(path))
-    found = {n: Fidelity(targets, plan.policy.kl_limit, plan.policy.cosine_limit) for n in layouts}
+    found = {
+        n: OutputLosses(targets, plan.policy.kl_limit, plan.policy.cosine_limit) for n in layouts
+    }
     for length, each in console.track(layouts.items(), "Verifying each length", len(layouts)):
         for sample in (token_sample(each, row, f"a row at length {length}") for row in rows):
             found[length].add(reference.finite_outputs(sample), candidate.outputs(sample))
@@ -103,6 +105,6 @@ def check_lengths(
     return _by_length(found), [Check.at_most("strain_at_any_length", max(strains), limit)]
 
 
-def _by_length(found: dict[int, Fidelity]) -> dict[str, Any]:
+def _by_length(found: dict[int, OutputLosses]) -> dict[str, Any]:
     each = {str(length): fidelity.results() for length, fidelity in found.items()}
     return {"lengths": each} if len(each) > 1 else {}

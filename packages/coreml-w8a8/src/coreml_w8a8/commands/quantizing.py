@@ -240,7 +240,7 @@ def _build(
     from coreml_run import int8_share
     from coreml_w8a8.commands.checking import check_lengths
     from coreml_w8a8.commands.stages import Builder
-    from coreml_w8a8.measuring.outputs import find_outputs, require_limits_apply
+    from coreml_w8a8.measuring.targets import find_outputs, require_limits_apply
     from coreml_w8a8.report.results import describe_search, paired_share
 
     measured = held_out is not None or plan.policy.recipe == "smooth"

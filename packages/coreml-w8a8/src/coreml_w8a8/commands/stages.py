@@ -10,12 +10,12 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ckpt_run.measuring.differences import OutputLosses
 from coreml_run import open_package
 from coreml_run.mlpackage.package import Package
 from coreml_w8a8.measuring.calibration import Part, Sample, token_sample
 from coreml_w8a8.measuring.execution import Runner
-from coreml_w8a8.measuring.fidelity import Fidelity
-from coreml_w8a8.measuring.outputs import Target, with_spreads
+from coreml_w8a8.measuring.targets import Target, with_spreads
 from coreml_w8a8.planning.run_plan import Plan
 from coreml_w8a8.search.recipes import allowed_loss, plain_choices, searched_choices, shuffled
 from coreml_w8a8.search.remedies import Remedy, Selection, rank_remedies, select
@@ -61,7 +61,7 @@ class Builder:
         choices, dropped = tuned.selection.choices, tuned.selection.dropped
         return replace(tuned, selection=Selection(follow_folds(choices, dropped), dropped))
 
-    def judge(self, original: Package, samples: Part) -> Fidelity:
+    def judge(self, original: Package, samples: Part) -> OutputLosses:
         """Compare the saved package with the one that the user gave."""
         layout, fidelity = self.plan.source.layout, self._fidelity(self.targets)
         reference, candidate = self._runner(original), self._runner(open_package(self.path))
@@ -115,8 +115,8 @@ class Builder:
     def _runner(self, package: Package) -> Runner:
         return Runner(package, self.targets, self.plan.source.flow.function.name, self.device)
 
-    def _fidelity(self, targets: list[Target]) -> Fidelity:
-        return Fidelity(targets, self.plan.policy.kl_limit, self.plan.policy.cosine_limit)
+    def _fidelity(self, targets: list[Target]) -> OutputLosses:
+        return OutputLosses(targets, self.plan.policy.kl_limit, self.plan.policy.cosine_limit)
 
     def _write(self, selection: Selection, correct_biases: bool) -> None:
         plan, choices, dropped = self.plan, selection.choices, selection.dropped

@@ -13,7 +13,7 @@ from coreml_run.mlpackage.graph import Op
 from coreml_run.mlpackage.package import Package
 from coreml_run.mlpackage.positions import for_every_token
 from coreml_w8a8.measuring.calibration import Sample, Step
-from coreml_w8a8.measuring.outputs import Target
+from coreml_w8a8.measuring.targets import Target
 from manifest_common import ToolError
 
 

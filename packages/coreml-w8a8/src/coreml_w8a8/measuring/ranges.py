@@ -11,7 +11,7 @@ from torch import Tensor
 from coreml_run.mlpackage.graph import Op
 from coreml_w8a8.measuring.calibration import Sample, Step
 from coreml_w8a8.measuring.execution import Runner
-from coreml_w8a8.measuring.outputs import real_rows
+from coreml_w8a8.measuring.targets import real_rows
 from coreml_w8a8.planning.dataflow import Array
 from coreml_w8a8.planning.grids import LARGEST
 from coreml_w8a8.planning.placement import Site

@@ -19,8 +19,8 @@ from torch import Tensor
 from coreml_run.mlpackage.graph import Op
 from coreml_w8a8.measuring.calibration import Sample
 from coreml_w8a8.measuring.execution import Runner
-from coreml_w8a8.measuring.outputs import Target
 from coreml_w8a8.measuring.ranges import positions
+from coreml_w8a8.measuring.targets import Target
 from coreml_w8a8.planning.dataflow import Dataflow, key
 from coreml_w8a8.planning.placement import Site
 from manifest_common.terminal import console

@@ -12,9 +12,9 @@ import numpy as np
 
 from coreml_w8a8.measuring.calibration import Part, Sample, token_sample
 from coreml_w8a8.measuring.execution import Runner
-from coreml_w8a8.measuring.outputs import Target
 from coreml_w8a8.measuring.ranges import Range, measure_ranges
 from coreml_w8a8.measuring.sensitivity import measure_sensitivity
+from coreml_w8a8.measuring.targets import Target
 from coreml_w8a8.planning.folding import can_smooth, find_fold, find_repeats
 from coreml_w8a8.planning.placement import Site, is_convolutional
 from coreml_w8a8.planning.run_plan import Plan

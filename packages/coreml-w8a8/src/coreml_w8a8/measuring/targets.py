@@ -1,14 +1,14 @@
-"""What a model's outputs mean, and so how two versions of them are compared."""
+"""The tensors of a graph that stand for its outputs, and what kind each is."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from torch import Tensor
 
+from ckpt_run.measuring.differences import JudgedOutput
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Op
 from coreml_w8a8.planning.dataflow import FLOATS, Array, Dataflow, key
@@ -22,25 +22,14 @@ _SMALLEST_PROBABILITY = 1e-7  # About the least that float16 tells from zero.
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(JudgedOutput):
     """A float output, or the scores that a classifier's outputs are made from."""
 
-    name: str
     tensor: str
-    kind: Literal["logits", "probabilities", "vectors", "scores"]
-    """Scores are single numbers, which have no KL or cosine one by one."""
     class_axis: int | None = None
     """Where a softmax shows it. Otherwise it is guessed from the rank."""
     over_tokens: bool = False
     """The output is [batch, tokens], as an extractive model's start and end logits are."""
-    spread: float | None = None
-    """The standard deviation of scores, for judging a sample on its own."""
-    independent: bool = False
-    """Each logit is the odds of its own label, as in a multi-label head."""
-
-    @property
-    def metric(self) -> str:
-        return "kl" if self.kind in ("logits", "probabilities") else "cosine"
 
     def vectors(self, value: Tensor, real: Array | None) -> Tensor:
         """[N, D] logits or embeddings, without those of padding."""
@@ -101,15 +90,15 @@ def find_outputs(source: Source, metric: Metric) -> list[Target]:
         is_logits = classifies or "logit" in name.lower() or (scores and len(function.outputs) == 1)
         single = single and (declared.size == 1 or len(declared.shape) <= 3)
         if metric != "kl" and (single or problem == "regression"):
-            targets[name] = Target(name, tensor, "scores")
+            targets[name] = Target(name, "scores", tensor)
         elif softmax is not None and metric != "cosine":
             axis = int(flow.setting(softmax, "axis", -1))
-            targets[name] = Target(name, key(softmax), "probabilities", axis, over_tokens)
+            targets[name] = Target(name, "probabilities", key(softmax), axis, over_tokens)
         elif metric == "kl" or (metric == "auto" and is_logits):
             apart = problem == "multi_label_classification"
-            targets[name] = Target(name, tensor, "logits", None, over_tokens, independent=apart)
+            targets[name] = Target(name, "logits", tensor, None, over_tokens, independent=apart)
         else:
-            targets[name] = Target(name, tensor, "vectors", over_tokens=over_tokens)
+            targets[name] = Target(name, "vectors", tensor, over_tokens=over_tokens)
     if not targets:
         raise ToolError(
             f"{source.package.name} has no float output, so the loss cannot be measured; "
@@ -122,12 +111,9 @@ def require_limits_apply(
     targets: Sequence[Target], max_kl: float | None, min_cosine: float | None, advice: str = ""
 ) -> None:
     """A limit that the user set and no output is judged by would be a check that cannot fail."""
-    given = {"kl": max_kl, "cosine": min_cosine}
-    used = {target.metric for target in targets}
-    if any(limit is not None for limit in given.values()) and all(given[m] is None for m in used):
-        idle, apt = (
-            ("--max-kl", "--min-cosine") if max_kl is not None else ("--min-cosine", "--max-kl")
-        )
+    given = {name for name, limit in (("kl", max_kl), ("cosine", min_cosine)) if limit is not None}
+    if given and given.isdisjoint(target.metric for target in targets):
+        idle, apt = ("--max-kl", "--min-cosine") if "kl" in given else ("--min-cosine", "--max-kl")
         raise UsageError(
             f"{idle} applies to no output: {targets[0].name!r} is judged by {targets[0].metric}; "
             f"use {apt}{advice}"
@@ -144,7 +130,9 @@ def _softmax_behind(flow: Dataflow, tensor: str) -> Op | None:
 def _is_over_tokens(flow: Dataflow, tensor: str) -> bool:
     """Whether a rank-2 tensor was squeezed out of a [batch, tokens, 1 or 2] one."""
     shape = flow.shape(tensor)
-    pending, seen = [tensor] * (len(shape) == 2), {tensor}
+    if len(shape) != 2:
+        return False
+    pending, seen = [tensor], {tensor}
     while pending:
         name = pending.pop()
         if flow.shape(name) in ((*shape, 1), (*shape, 2)):

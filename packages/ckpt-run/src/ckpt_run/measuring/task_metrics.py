@@ -1,13 +1,12 @@
 """The arithmetic of task metrics: two models on the same rows, with standard errors."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from coreml_run.mlpackage.graph import Array
+from ckpt_run.metrics import Array
+from manifest_common import Check
 
 _BLOCK = 2048  # rows of each side of a block of similarities
 _RESAMPLES = 400
@@ -29,6 +28,20 @@ class TaskMetric:
     reference_stderr: float
     candidate_stderr: float
     drop_stderr: float
+
+    def table_rows(self) -> list[tuple[str, object]]:
+        style = ".4f" if self.name == "spearman" else ".2%"
+        ours = f"{self.candidate:{style}} ± {self.candidate_stderr:{style}}"
+        theirs = f"{self.reference:{style}} ± {self.reference_stderr:{style}}"
+        both = f"{ours} against the reference's {theirs} ({self.rows:,} rows)"
+        drop = f"{100 * self.drop:.2f} ± {100 * self.drop_stderr:.2f} points"
+        return [(self.name.replace("_", " "), both), ("drop", drop)]
+
+
+def drop_checks(metric: TaskMetric | None, max_drop: float | None) -> tuple[Check, ...]:
+    if metric is None or max_drop is None:
+        return ()
+    return (Check.at_most("drop_points", round(100 * metric.drop, 9), max_drop),)
 
 
 def share_right(name: str, reference: Array, candidate: Array) -> TaskMetric:
