@@ -146,7 +146,7 @@ def test_module_patterns(pattern, expected, tmp_path):
 @pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes", "compressed-tensors"])
 def test_other_methods_are_refused_by_name(method, tmp_path):
     edit_config(write_checkpoint(tmp_path), quantization_config={"quant_method": method})
-    with pytest.raises(ToolError, match=f"quantized with {method}"):
+    with pytest.raises(ToolError, match=f"(?i)quantized with {method}"):
         plan(tmp_path, Selection(layers=2))
 
 

@@ -15,8 +15,8 @@ from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE, WordLevel
 
 from ckpt_prune import vocab
-from ckpt_prune.vocabulary.configs import LATER_DEFAULTS
 from ckpt_prune.vocabulary.pieces import Pieces
+from ckpt_run.model import facts
 from manifest_common import CheckFailed
 
 KEPT = texts(LATIN, 40, words=slice(40))
@@ -276,12 +276,9 @@ def test_a_prompt_keeps_the_tokens_that_it_has_when_lowercased(tmp_path, capsys)
 
 
 def test_an_id_that_the_config_leaves_to_its_class_is_renumbered(tmp_path, capsys, monkeypatch):
-    for kind, ids in LATER_DEFAULTS.items():
-        config = models.tf.AutoConfig.for_model(kind)
-        assert {role: getattr(config, f"{role}_token_id") for role in ids} == ids
-
     start(tmp_path)
-    monkeypatch.setitem(LATER_DEFAULTS, "mistral", {"pad": train("unigram").token_to_id("<fill>")})
+    defaults = facts.class_defaults({"model_type": "mistral"})
+    monkeypatch.setitem(defaults, "pad_token_id", train("unigram").token_to_id("<fill>"))
     config = config_of(tmp_path / "in")
     config.pop("pad_token_id", None)
     (tmp_path / "in/config.json").write_text(json.dumps(config))

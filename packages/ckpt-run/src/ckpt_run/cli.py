@@ -19,9 +19,10 @@ from ckpt_run.flags import (
     bar,
     print_measured,
 )
+from ckpt_run.model.opening import open_model
 from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
 from ckpt_run.sampling import rows
-from manifest_common import UsageError, open_checkpoint
+from manifest_common import UsageError
 from manifest_common.terminal import command, console
 
 _EXAMPLE = "ckpt-run compare MODEL int4 --data eval.jsonl --max-kl 0.1"
@@ -79,7 +80,7 @@ def sample(
     if output is None or output == "-":
         if force:
             raise UsageError("--force replaces a file; name one with -o")
-        checkpoint = open_checkpoint(model, revision)
+        checkpoint = open_model(model, revision)
         sys.stdout.writelines(rows.sampled_lines(checkpoint, samples, seq_len, seed, device))
         return
     manifest = rows.sample(
@@ -98,7 +99,7 @@ def sample(
 @app.command(epilog=command.examples("ckpt-run merge ADAPTER -o merged"))
 def merge(
     adapter: Annotated[
-        str, typer.Argument(metavar="ADAPTER", help="Hub id or folder of a PEFT LoRA adapter.")
+        str, typer.Argument(metavar="ADAPTER", help="Hub id or folder, from peft or mlx-lm.")
     ],
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="DIR", help="The checkpoint to write.")

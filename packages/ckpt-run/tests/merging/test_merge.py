@@ -1,5 +1,6 @@
 """`merge` against peft: the adapted model as it runs, and `merge_and_unload`."""
 
+import dataclasses
 import json
 import shutil
 
@@ -12,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from ckpt_run import cli, merge
 from ckpt_run.measuring.lineage import open_original
-from ckpt_run.merging import command
+from ckpt_run.merging import command, peft_format
 from ckpt_run.running import tensor_files
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import ToolError, open_checkpoint
@@ -310,13 +311,125 @@ def test_a_quantized_base_is_not_downloaded(folder, cache):
     assert not (cache / "base/model.safetensors").exists()
 
 
-def test_weights_beside_the_adapter_are_its_base(folder):
-    merge(folder / "adapter", folder / "wanted")
-    edit_settings(folder, base_model_name_or_path="gone/gone")
-    shutil.copytree(folder / "base", folder / "adapter", dirs_exist_ok=True)
-    merge(folder / "adapter", folder / "out")
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+@pytest.mark.parametrize("shard", ["1GB", "100KB"])
+def test_merged_weights_beside_the_adapter_are_not_its_base(tmp_path, shard):
+    model = train(tmp_path, **QUERY).merge_and_unload()
+    model.save_pretrained(tmp_path / "adapter", max_shard_size=shard)
+    merged_like(model, tmp_path)
+    for named in (None, "/gone/base"):
+        edit_settings(tmp_path, base_model_name_or_path=named)
+        with pytest.raises(ToolError, match=r"may already hold its update.*--base"):
+            merge(tmp_path / "adapter", tmp_path / "again")
+
+
+@pytest.mark.parametrize("by_flag", [True, False])
+def test_the_adapters_own_folder_can_be_named_as_its_base(folder, by_flag):
+    adapter = folder / "adapter"
+    merge(adapter, folder / "wanted")
+    edit_settings(folder, base_model_name_or_path="/gone" if by_flag else str(adapter))
+    shutil.copytree(folder / "base", adapter, dirs_exist_ok=True)
+    merge(adapter, folder / "out", base=adapter if by_flag else None)
     made, wanted = (load_file(folder / name / "model.safetensors") for name in ("out", "wanted"))
     torch.testing.assert_close(made, wanted)
+
+
+STRETCHED = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}}
+
+
+@pytest.mark.parametrize("changed", [STRETCHED, {"num_hidden_layers": 1}, {"rms_norm_eps": 0.1}])
+def test_the_config_is_the_one_that_was_trained_with(tmp_path, changed):
+    model = train(tmp_path, load=changed, **QUERY)
+    model.config.save_pretrained(tmp_path / "adapter")
+    qlora = {"quantization_config": {"quant_method": "bitsandbytes"}, "use_cache": False}
+    edit_json(tmp_path / "adapter/config.json", **qlora)
+    assert merged_like(model, tmp_path)[1].config.use_cache
+    assert not CAUSAL.from_pretrained(tmp_path / "out", output_loading_info=True)[1][
+        "unexpected_keys"
+    ]
+
+
+def test_an_older_spelling_of_rope_keeps_the_bases_theta(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 50.0}
+    save_tiny(tmp_path / "base", dtype=torch.float32, rope_parameters=rope)
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    model = train(tmp_path, load={"rope_parameters": rope | scaling}, **QUERY)
+    edit_json(tmp_path / "adapter/config.json", rope_scaling=scaling)
+    merged_like(model, tmp_path)
+
+
+def test_the_config_of_a_text_model_applies_to_its_multimodal_base(tmp_path):
+    model = train(tmp_path, "qwen3.5-multimodal", target_modules=["up_proj"])
+    model.config.save_pretrained(tmp_path / "adapter")
+    edit_json(tmp_path / "adapter/config.json", max_position_embeddings=999)
+    assert merged_like(model, tmp_path)[1].config.max_position_embeddings == 999
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+def test_generation_stops_at_the_tuned_end_token_and_end_of_turn(folder, has_file):
+    if not has_file:
+        (folder / "base/generation_config.json").unlink()
+    edit_json(save_tokenizer(folder / "adapter") / "tokenizer_config.json", eos_token="!")
+    edit_json(folder / "base/config.json", eos_token_id=9)
+    if has_file:
+        edit_json(folder / "base/generation_config.json", eos_token_id=9)
+    merge(folder / "adapter", folder / "out", base=folder / "base")
+    assert CAUSAL.from_pretrained(folder / "out").generation_config.eos_token_id == [9, 4, 2]
+
+
+@pytest.mark.parametrize("kept", ["tokenizer.json", "tokenizer_config.json", "tokenizer*"])
+@pytest.mark.parametrize("in_file", [True, False])
+def test_the_bases_template_stays_if_the_adapter_has_none(folder, kept, in_file):
+    save_tokenizer(folder / "base", None if in_file else "the base's")
+    if in_file:
+        (folder / "base/chat_template.jinja").write_text("the base's")
+    for path in set(save_tokenizer(folder / "adapter", None).glob("tokenizer*")):
+        if not path.match(kept):
+            path.unlink()
+    merge(folder / "adapter", folder / "out", base=folder / "base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "out")
+    assert (tokenizer.chat_template, tokenizer.eos_token) == ("the base's", "^")
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_what_peft_ignores_is_ignored(tmp_path, stored):
+    model = train(tmp_path, "gemma4", **QUERY)
+    edit_settings(tmp_path, unsloth_training_method="lora", use_gradient_checkpointing=True)
+    idle, tower = "model.layers.2.self_attn.k_proj", "model.vision_tower.layers.0.q_proj"
+    if stored:
+        path = tmp_path / "base/model.safetensors"
+        save_file(load_file(path) | {f"{idle}.weight": torch.ones(16, 64)}, path)
+    extra = {f"{name}.lora_A.weight": torch.ones(4, 64) for name in (idle, tower)}
+    extra |= {
+        f"{idle}.lora_B.weight": torch.ones(16, 4),
+        f"{tower}.lora_B.weight": torch.zeros(8, 4),
+    }
+    _edit_weights(lambda tensors: tensors | extra)(tmp_path)
+    merged_like(model, tmp_path)
+
+
+def test_each_setting_of_peft_has_been_judged():
+    idle = """
+        astra_config bias corda_config ensure_weight_tying eva_config exclude_modules
+        fan_in_fan_out inference_mode layers_pattern layers_to_transform loftq_config lora_dropout
+        lora_ga_config megatron_core peft_version qalora_group_size runtime_config target_modules
+        velora_config
+    """
+    fields = {field.name for field in dataclasses.fields(peft.LoraConfig)}
+    assert fields == {*peft_format._APPLIED, *peft_format.NOT_APPLIED, *idle.split()}
+
+
+def test_an_adapter_that_was_saved_from_inside_wrappers(tmp_path):
+    model = train(tmp_path, **QUERY)
+
+    def wrapped(key):
+        return "module._orig_mod." + key.replace(".self_attn", "._fsdp_wrapped_module.self_attn")
+
+    _edit_weights(lambda tensors: {wrapped(key): t for key, t in tensors.items()})(tmp_path)
+    merged_like(model, tmp_path)
 
 
 def test_other_commands_name_this_one(folder):
@@ -335,14 +448,14 @@ def test_other_commands_name_this_one(folder):
         ({"alora_invocation_tokens": [4]}, "`alora_invocation_tokens`"),
         ({"layer_replication": [[0, 1]]}, "`layer_replication`"),
         ({"target_parameters": ["experts"]}, "`target_parameters`"),
-        ({"a_future_variant": True}, "`a_future_variant`"),
+        ({"use_future": True, "peft_version": "1.0.0"}, "`use_future`"),
         ({"r": "4"}, "`r` .* must be a whole number"),
         ({"r": 0}, "the rank of .* is 0"),
         ({"r": 8}, r"with rank 8 needs \[8, 64\]"),
         ({"use_dora": True}, "lacks .*lora_magnitude_vector"),
         ({"alpha_pattern": {"(": 1}}, "no regular expression"),
         ({"base_model_name_or_path": None}, "give it with --base"),
-        ({"base_model_name_or_path": "/no/such/model"}, "does not exist; --base"),
+        ({"base_model_name_or_path": "/no/such/model"}, "does not exist; give it with --base"),
     ],
 )
 def test_settings_that_are_not_applied_are_refused(folder, changes, message):
@@ -383,7 +496,8 @@ def _added_token(folder):
         (lambda f: (f / "adapter/adapter_config.json").unlink(), "has no adapter_config.json"),
         (lambda f: (f / "adapter/non_lora_trainables.bin").touch(), "may hold trained weights"),
         (lambda f: save_tiny(f / "base", hidden_size=32), "trained on"),
-        (_quantized_base, "is quantized; give the model that it was made from"),
+        (_quantized_base, "quantized with bitsandbytes; give the model that it was made from"),
+        (lambda f: edit_json(f / "adapter/config.json", model_type="gpt2"), "for a gpt2 model"),
         (_added_token, "save_embedding_layers=True"),
     ],
 )

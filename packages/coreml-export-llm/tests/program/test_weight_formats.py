@@ -163,7 +163,7 @@ def test_unknown_quantized_formats_are_refused_by_name(run, editable):
     save_file(tensors, file, {"torchao_ckpt_json": '{"format_version": 2}'})
     run("export", editable, "-o", "b").refused("format_version 2", "upgrade")
     models.edit_config(editable, quantization_config={"quant_method": "awq"})
-    run("export", editable, "-o", "b").refused("awq")
+    run("export", editable, "-o", "b").refused("AWQ")
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "phi3", "qwen3.5"])

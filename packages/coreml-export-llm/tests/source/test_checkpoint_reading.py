@@ -177,7 +177,7 @@ def test_a_tensor_that_the_package_would_lack_is_refused(run, editable, name):
 
 def test_a_wrappers_prefix_is_named(run, editable):
     edit_tensors(editable, lambda tensors: {f"_orig_mod.{k}": v for k, v in tensors.items()})
-    run("export", editable, "-o", "b", *QUICK).refused("'_orig_mod.model.'")
+    run("export", editable, "-o", "b", *QUICK).refused("prefix _orig_mod.")
 
 
 def test_a_tied_table_stored_as_the_head_and_return_dict_false(run, editable):

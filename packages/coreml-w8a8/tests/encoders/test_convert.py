@@ -234,7 +234,7 @@ def test_harmless_differences_in_the_files_give_the_same_package(tmp_path, out):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda old: {f"module.{n}": t for n, t in old.items()}, "missing"),
+        (lambda old: {f"module.{n}": t for n, t in old.items()}, "prefix module"),
         (lambda old: old | {f"bert.{n}": t for n, t in old.items()}, "twice"),
     ],
 )

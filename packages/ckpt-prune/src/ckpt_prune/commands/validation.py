@@ -14,12 +14,11 @@ from ckpt_prune.structure import quantized, shapes
 from ckpt_prune.structure.anatomy import Anatomy, Part
 from ckpt_prune.structure.schedules import attends
 from ckpt_run.model.facts import size_of
+from ckpt_run.model.foreign import layout_fault, prefix_fault
 from ckpt_run.model.opening import open_headers
 from manifest_common.disk.files import StrPath
 from manifest_common.manifest import Check
 
-# What torch.compile, the distributed wrappers and PEFT put into a state dict's names.
-_WRAPPER = re.compile(r"^(?:module|base_model\.model)\.|(?:^|\.)_(?:orig_mod|\w+_wrapped_module)\.")
 _STACKS = {
     "bert": r"(bert\.){0,2}encoder\.layer",
     "gpt2": r"(transformer\.){0,2}h",
@@ -62,6 +61,8 @@ def validate(
 
 def find_problems(anatomy: Anatomy) -> list[str]:
     """Return every way in which the config and the tensors disagree."""
+    if fault := layout_fault(anatomy.checkpoint):
+        return [fault]
     # With the layers miscounted, all else that is said about them would be noise.
     if problems := [*_layer_count(anatomy), *_layer_fields(anatomy)]:
         return problems
@@ -117,17 +118,11 @@ def _layer_fields(anatomy: Anatomy) -> Iterator[str]:
 
 def _prefixes(anatomy: Anatomy) -> Iterator[str]:
     """transformers skips a tensor with a foreign prefix, and fills its place at random."""
-    found = next(filter(None, map(_WRAPPER.search, anatomy.checkpoint.tensors)), None)
-    stray = found and found[0].lstrip(".")
-    if not stray and anatomy.is_stock and anatomy.family in shapes.KNOWN_FAMILIES:
-        own = _STACKS.get(anatomy.family, r"(model\.){0,2}(language_model\.(model\.)?)?layers")
-        if not anatomy.is_wrapped and not re.fullmatch(own, anatomy.prefix):
-            stray = anatomy.prefix
-    if stray:
-        yield (
-            f"tensor names have the prefix {stray}, under which transformers does not load them; "
-            "save the model itself, without what wraps it"
-        )
+    if anatomy.is_wrapped or not anatomy.is_stock or anatomy.family not in shapes.KNOWN_FAMILIES:
+        return
+    own = _STACKS.get(anatomy.family, r"(model\.){0,2}(language_model\.(model\.)?)?layers")
+    if not re.fullmatch(own, anatomy.prefix):
+        yield prefix_fault(anatomy.prefix)
 
 
 def _tables(anatomy: Anatomy) -> Iterator[str]:

@@ -18,6 +18,7 @@ from manifest_common.terminal import console
 Contents = Callable[[Copy], Iterable[memoryview]]
 
 _TEMPLATE, _PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
+_TOKENIZER_SETTINGS = "tokenizer_config.json"
 
 
 def write_checkpoint(
@@ -32,6 +33,7 @@ def write_checkpoint(
     copy_files(source, plan.side_files, folder)
     if "vision" in plan.removed:
         _adopt_chat_template(source, folder)
+        _forget_processor(source, folder)
 
     def contents(tensor: Copy) -> Iterable[memoryview]:
         if tensor.sliced is not None and plan.dropped:
@@ -74,10 +76,17 @@ def _write_shard(
         return Digest(digest.hexdigest(), file.tell())
 
 
+def _forget_processor(source: ModelSource, folder: Path) -> None:
+    """AutoProcessor builds the class that the tokenizer names, and would miss its files."""
+    settings = source.read_json(_TOKENIZER_SETTINGS) or {}
+    if settings.pop("processor_class", None):
+        write_json(folder / _TOKENIZER_SETTINGS, settings)
+
+
 def _adopt_chat_template(source: ModelSource, folder: Path) -> None:
     """A multimodal model may keep its only template where just its processor looks for it."""
     template = (source.read_json(_PROCESSOR_TEMPLATE) or {}).get("chat_template")
     if isinstance(template, str) and not (folder / _TEMPLATE).exists():
-        tokenizer = source.read_json("tokenizer_config.json") or {}
+        tokenizer = source.read_json(_TOKENIZER_SETTINGS) or {}
         if not tokenizer.get("chat_template"):
             (folder / _TEMPLATE).write_bytes(template.encode())

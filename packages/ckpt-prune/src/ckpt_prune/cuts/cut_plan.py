@@ -10,6 +10,7 @@ from ckpt_prune.cuts.text_only import standalone_config
 from ckpt_prune.structure import quantized
 from ckpt_prune.structure.anatomy import MTP, PACKED, TOWER, Anatomy, Part, Size
 from ckpt_prune.structure.config_fields import MTP_COUNTS
+from ckpt_run.model.foreign import require_layout
 from ckpt_run.model.shards import plan_shards
 from manifest_common.errors import ToolError
 from manifest_common.model.headers import TensorInfo, TensorSpec
@@ -106,6 +107,8 @@ def make_plan(
     anatomy: Anatomy, dropped: Sequence[int], keep_vision: bool, max_shard_size: int
 ) -> Plan:
     """Plan the checkpoint that is left without the `dropped` layers."""
+    if keep_vision:
+        require_layout(anatomy.checkpoint, towers=True)
     kept = tuple(sorted(set(range(anatomy.depth)) - set(dropped)))
     if dropped:
         _refuse_layer_mixing(anatomy)

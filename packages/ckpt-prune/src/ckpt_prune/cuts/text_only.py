@@ -7,6 +7,7 @@ from manifest_common.errors import ToolError
 
 # The text stack's model_type -> the class that runs it alone.
 TEXT_ARCHITECTURES = {
+    "gemma": "GemmaForCausalLM",
     "gemma2": "Gemma2ForCausalLM",
     "gemma3_text": "Gemma3ForCausalLM",
     "gemma4_text": "Gemma4ForCausalLM",
@@ -52,4 +53,6 @@ def standalone_config(anatomy: Anatomy, text_config: dict[str, Any]) -> dict[str
         )
     outer = {k: anatomy.config[k] for k in _INHERITED if anatomy.config.get(k) is not None}
     own = {"architectures": [architecture], "tie_word_embeddings": anatomy.is_tied}
-    return dict(sorted((text_config | outer | own).items()))
+    config = text_config | outer | own
+    config.pop("processor_class", None)
+    return dict(sorted(config.items()))

@@ -63,8 +63,9 @@ _BUFFER = re.compile(
 )
 # Gemma 4 packs a slice for each layer into these, along the axis given.
 PACKED = {"embed_tokens_per_layer.weight": 1, "per_layer_model_projection.weight": 0}
-_UNTIED_BY_DEFAULT = re.compile(r"llama|mistral|mixtral|qwen|deepseek|phi|gpt_neox$")
-_DECODERS = re.compile(rf"{_UNTIED_BY_DEFAULT.pattern}|gemma|gpt|smollm|olmo|bloom|falcon|opt$")
+_DECODERS = re.compile(
+    r"llama|mistral|mixtral|qwen|deepseek|phi|gemma|gpt|smollm|olmo|bloom|falcon|opt$"
+)
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -97,7 +98,7 @@ class Anatomy:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.config: dict[str, Any] = checkpoint.config or {}
+        self.config: dict[str, Any] = facts.with_class_sizes(checkpoint.config or {})
         nested = self.config.get("text_config")
         self.is_wrapped = isinstance(nested, dict)
         self.text_config: dict[str, Any] = nested if isinstance(nested, dict) else self.config
@@ -135,7 +136,8 @@ class Anatomy:
         for config in (self.config, self.text_config):
             if config.get("tie_word_embeddings") is not None:
                 return bool(config["tie_word_embeddings"])
-        return self.output_table is None and not _UNTIED_BY_DEFAULT.match(self.family)
+        assumed = {**facts.class_defaults(self.text_config), **facts.class_defaults(self.config)}
+        return self.output_table is None and assumed.get("tie_word_embeddings", True)
 
     @property
     def is_multimodal(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ckpt_run.format.metadata import KEY, json_value, read_info
 from ckpt_run.format.records import NAMES_KEY
+from ckpt_run.model.foreign import TORCHAO, quantization
 from manifest_common.errors import ToolError
 from manifest_common.model.checkpoint import Checkpoint
 from manifest_common.model.headers import TensorInfo
@@ -14,7 +15,7 @@ from manifest_common.model.headers import TensorInfo
 # A module's or tensor's new name, or None if it is cut.
 Rename = Callable[[str], str | None]
 
-SUPPORTED = ("torchao", "fp8")
+SUPPORTED = (TORCHAO, "fp8")
 _LINKS = ("alias_of", "tied_to")
 
 _TORCHAO_PART = re.compile(
@@ -29,13 +30,7 @@ _NAMES_A_NUMBER = re.compile(r"(?:^|\.)[(\[?:]*[0-9]")
 
 def method(checkpoint: Checkpoint) -> str | None:
     """Name the checkpoint's quantization, if it has one."""
-    config = checkpoint.config or {}
-    for scope in (config, config.get("text_config") or {}):
-        if "quantization" in scope:
-            return "mlx"
-        if settings := scope.get("quantization_config"):
-            return str(settings.get("quant_method", "an unnamed method"))
-    return "torchao" if NAMES_KEY in checkpoint.metadata else None
+    return quantization(checkpoint) or (TORCHAO if NAMES_KEY in checkpoint.metadata else None)
 
 
 def parameter_of(

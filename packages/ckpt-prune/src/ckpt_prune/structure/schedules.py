@@ -7,7 +7,7 @@ Renumbering would silently change those layers, so the lists are spelled out bef
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ckpt_run.model.facts import Config, size_of
+from ckpt_run.model.facts import Config, class_defaults, size_of
 
 Rule = Callable[[Config, int], Any]
 
@@ -71,30 +71,22 @@ IMPLIED_LISTS: dict[str, dict[str, Rule]] = {
     "vaultgemma": _ALTERNATING,
 }
 
-# Scalars tied to layer numbers that take a non-neutral value when a config omits them.
-IMPLIED_FIELDS: dict[str, dict[str, Any]] = {
-    "afmoe": {"num_dense_layers": 1},
-    "deepseek_v3": {"first_k_dense_replace": 3},
-    "ernie4_5_moe": {"moe_layer_start_index": 1},
-    "gemma4_text": {"hidden_size_per_layer_input": 256},
-    "glm4_moe": {"first_k_dense_replace": 1},
-    "jamba": {
-        "attn_layer_period": 8,
-        "attn_layer_offset": 4,
-        "expert_layer_period": 2,
-        "expert_layer_offset": 1,
-    },
-    "lfm2_moe": {"num_dense_layers": 2},
-    "recurrent_gemma": {"block_types": ["recurrent", "recurrent", "attention"]},
-}
+# Fields tied to layer numbers to which some classes give a value of their own when it is left out.
+IMPLIED_FIELDS = (
+    "attn_layer_offset", "attn_layer_period", "block_types", "cross_attention_layers",
+    "expert_layer_offset", "expert_layer_period", "first_k_dense_replace",
+    "hidden_size_per_layer_input", "mlp_only_layers", "moe_layer_start_index", "num_dense_blocks",
+    "num_dense_layers", "num_kv_shared_layers", "scale_depth",
+)  # fmt: skip
 
 
 def spelled_out(config: Config, depth: int) -> dict[str, Any]:
     """Return the config with the layer schedules that its family would fill in made explicit."""
     family = config.get("model_type", "")
-    explicit = dict(config)
-    for field, default in IMPLIED_FIELDS.get(family, {}).items():
-        explicit.setdefault(field, default)
+    explicit, defaults = dict(config), class_defaults(config)
+    for field in IMPLIED_FIELDS:
+        if field in defaults:
+            explicit.setdefault(field, defaults[field])
     for field, rule in IMPLIED_LISTS.get(family, {}).items():
         if not config.get(field):
             explicit[field] = [rule(config, i) for i in range(depth)]

@@ -20,28 +20,22 @@ _MULTIPLES = ("pad_vocab_size_multiple", "make_vocab_size_divisible_by")
 _OTHER_VOCABULARIES = ("type_vocab_size", "entity_vocab_size")
 _LABELS = ("id2label", "label2id", "prompts")  # their keys are the user's words
 _SETTINGS = re.compile(r"(.*config.*|special_tokens_map)\.json")
-# A config may leave its bos, eos, pad and unknown ids to its class, which takes the first few.
-_CLASS_DEFAULTS = 4
-# The classes that take later ones. A cut renumbers those, so its config must state them.
-LATER_DEFAULTS = {
-    "gpt2": {"bos": 50256, "eos": 50256},
-    "ministral3": {"pad": 11},
-    "modernbert": {"bos": 50281, "cls": 50281, "eos": 50282, "sep": 50282, "pad": 50283},
-    "olmo2": {"eos": 50279},
-    "olmo3": {"eos": 50279},
-    "phi3": {"eos": 32000, "pad": 32000},
-    "smollm3": {"bos": 128000, "eos": 128001, "pad": 128004},
-}
 
 
 class Configs:
     def __init__(self, checkpoint: Checkpoint) -> None:
         source, config = checkpoint.source, checkpoint.require_config()
         self._name, self._size = source.name, facts.vocabulary(config)
-        assumed = LATER_DEFAULTS.get(str(config.get("model_type")), {}).items()
-        config = {f"{role}_token_id": i for role, i in assumed if i < (self._size or 0)} | config
+        config = self._with_class_values(facts.with_class_sizes(config))
         names = filter(_SETTINGS.fullmatch, source.side_files())
         self._files = {name: source.read_json(name) or {} for name in names} | {CONFIG: config}
+
+    def _with_class_values(self, config: dict[str, Any]) -> dict[str, Any]:
+        """A cut renumbers the ids that a class takes by default, so the config must state them."""
+        if isinstance(text := config.get("text_config"), dict):
+            return config | {"text_config": self._with_class_values(text)}
+        defaults = facts.class_defaults(config).items()
+        return {k: i for k, i in defaults if _IDS.fullmatch(k) and i < (self._size or 0)} | config
 
     def named_ids(self, tokens: Mapping[int, str]) -> set[int]:
         """The ids that the settings name, and those that must keep their numbers."""
@@ -57,7 +51,7 @@ class Configs:
         counts_from_pad = facts.positions(config) != facts.positions(
             config | {"pad_token_id": pad + 1}
         )
-        fixed = range(max(_CLASS_DEFAULTS, (pad + 1) * counts_from_pad))
+        fixed = range(max(facts.FIRST_IDS, (pad + 1) * counts_from_pad))
         return {index for index in (*found, *fixed) if index in tokens}
 
     def changed(self, numbers: Numbers, rows_below: Callable[[int], int]) -> dict[str, Any]:

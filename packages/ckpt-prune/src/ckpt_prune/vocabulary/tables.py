@@ -7,6 +7,7 @@ from typing import Any
 from ckpt_prune.structure import quantized
 from ckpt_prune.structure.anatomy import TOWER
 from ckpt_run.model import facts
+from ckpt_run.model.foreign import require_layout
 from manifest_common.errors import ToolError
 from manifest_common.model.checkpoint import Checkpoint
 
@@ -33,6 +34,7 @@ def require_cuttable(checkpoint: Checkpoint) -> int:
             f"{source.name} is quantized with {method}; cut the vocabulary of the unquantized "
             "model, then quantize it"
         )
+    require_layout(checkpoint, towers=True)
     if config.get("is_encoder_decoder"):
         raise ToolError(
             f"{source.name} is an encoder-decoder model; only decoder-only and encoder-only "
@@ -56,7 +58,7 @@ def require_cuttable(checkpoint: Checkpoint) -> int:
 def find_tables(checkpoint: Checkpoint, size: int) -> set[str]:
     """Found by name, since another width may equal the vocabulary's by chance."""
     config, model = checkpoint.require_config(), checkpoint.source.name
-    per_layer = facts.size_of(facts.text_config(config), "vocab_size_per_layer_input")
+    per_layer = facts.size_of(facts.text_sizes(config), "vocab_size_per_layer_input")
     by_chance = size in _other_widths(config)
     tables = set()
     for name, tensor in checkpoint.tensors.items():

@@ -6,14 +6,14 @@ from typing import Any
 
 from ckpt_prune.vocabulary.pieces import halves, merged
 from manifest_common.errors import ToolError
-from manifest_common.model.layout import TOKENIZER_FILES
+from manifest_common.model.layout import RARE_VOCABULARIES, TOKENIZER_FILES
 from manifest_common.model.source import ModelSource
 
 NewId = Callable[[int], int]
 Numbers = Mapping[int, int]  # the new id of each token that stays
 
 # SentencePiece's own files would be a second, stale tokenizer. Loaders take tokenizer.json first.
-LEFT_OUT = tuple(name for name in TOKENIZER_FILES if name.endswith(".model"))
+LEFT_OUT = (*(name for name in TOKENIZER_FILES if name.endswith(".model")), *RARE_VOCABULARIES)
 
 
 def ids_seen(renumber: Callable[[NewId], object]) -> set[int]:

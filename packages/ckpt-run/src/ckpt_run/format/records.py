@@ -32,8 +32,8 @@ from ckpt_run.format.schemes import (
     Scheme,
     Shape,
 )
-from ckpt_run.model.facts import text_config
-from manifest_common import Checkpoint, ToolError
+from ckpt_run.model.foreign import require_native
+from manifest_common import Checkpoint
 
 Record = dict[str, Any]
 PLAIN: Record = {"_type": "Tensor"}
@@ -226,15 +226,7 @@ def contents_of(checkpoint: Checkpoint) -> Contents:
 
 def quantized_weights(checkpoint: Checkpoint) -> dict[str, QuantizedWeight]:
     """Those of a checkpoint from torchao-ckpt or from torchao itself. Others are refused."""
-    name, config = checkpoint.source.name, checkpoint.config or {}
-    for part in (config, text_config(config)):
-        for settings in filter(None, map(part.get, ("quantization_config", "quantization"))):
-            method = settings.get("quant_method") if isinstance(settings, dict) else None
-            if method != header.BACKEND:
-                raise ToolError(
-                    f"{name} is quantized with {method or 'an unnamed method'}, which cannot be "
-                    "read; use the original model, or quantize that with torchao-ckpt"
-                )
+    require_native(checkpoint)
     if header.has_info(checkpoint.metadata):
         return contents_of(checkpoint).quantized
     specs = {key: (tensor.dtype, tensor.shape) for key, tensor in checkpoint.tensors.items()}

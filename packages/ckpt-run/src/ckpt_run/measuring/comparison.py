@@ -16,11 +16,12 @@ from ckpt_run.measuring.vocabulary import VocabularyCut, cut_between
 from ckpt_run.metrics import Array
 from ckpt_run.model import facts
 from ckpt_run.model.fingerprint import tokenizer_fingerprint
+from ckpt_run.model.opening import open_model
 from ckpt_run.model.pooling import Pooling, read_pooling
 from ckpt_run.model.text_settings import default_length
 from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
 from ckpt_run.tokenizer.texts import TextEncoder
-from manifest_common import Checkpoint, Row, ToolError, open_checkpoint, read_rows
+from manifest_common import Checkpoint, Row, ToolError, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
@@ -47,7 +48,7 @@ def compare_checkpoints(
     one_stdin(model, quantized, data)
     require_extra("ckpt-run", "run", "running a checkpoint", "torch", "transformers")
     rows = None if data is None else read_rows(data, "evaluation")
-    theirs, ours, cut = _sides(open_checkpoint(model, revision), open_checkpoint(quantized), device)
+    theirs, ours, cut = _sides(open_model(model, revision), open_model(quantized), device)
     if rows is not None and rows.labelled and cut is None:
         source = theirs.checkpoint.source
         rows = own_rows(

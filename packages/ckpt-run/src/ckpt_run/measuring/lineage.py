@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_run.format.records import quantized_weights
+from ckpt_run.model.recorded import is_as_recorded
 from manifest_common import Checkpoint, ToolError, open_checkpoint, read_rows
 from manifest_common.artifacts.rows import OWN_ROWS, Rows
 from manifest_common.manifest import Input
@@ -59,7 +60,7 @@ def _intact(item: Input, what: str) -> Checkpoint:
         checkpoint = open_checkpoint(item.hub_id or item.path or "", item.revision)
     except ToolError as error:
         raise ToolError(f"{what} cannot be opened: {error}") from error
-    if not checkpoint.is_as_recorded(item.sha256):
+    if not is_as_recorded(checkpoint, item.sha256):
         raise ToolError(f"{what}, {checkpoint.source.name}, has changed since it was used")
     return checkpoint
 

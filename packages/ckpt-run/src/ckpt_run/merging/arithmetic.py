@@ -12,13 +12,18 @@ from manifest_common.model.headers import TensorInfo
 
 @dataclass(frozen=True)
 class Update:
-    """`scale * B @ A`, which is [outputs, inputs]. `magnitude` is DoRA's norm of each output."""
+    """`scale * B @ A`, which is [outputs, inputs]. `magnitude` is DoRA's norm of each output.
+
+    mlx-lm stores both factors transposed, and takes the norms of a table by its rows.
+    """
 
     a: TensorInfo | None  # a bias has only B
     b: TensorInfo
     scale: float
     magnitude: TensorInfo | None = None
     transposed: bool = False  # tables and GPT-2's layers are stored as [inputs, outputs]
+    is_table: bool = False
+    is_mlx: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Merged:
             yield from (piece for _, piece in self._sums(update))
             return
         magnitude = _floats(update.magnitude).flatten()
-        if update.transposed:
+        if update.transposed and not (update.is_mlx and update.is_table):
             squares = torch.zeros_like(magnitude, dtype=torch.float64)
             for _, piece in self._sums(update):
                 squares += piece.square().sum(0)
@@ -65,7 +70,10 @@ class Merged:
             yield piece * _gain(magnitude[rows], piece.norm(dim=1))[:, None]
 
     def _sums(self, update: Update) -> Iterator[tuple[slice, Tensor]]:
-        left, right = _floats(update.b), _floats(update.a) if update.a else None
+        left = _floats(update.b)
+        right = _floats(update.a) if update.a else None
+        if right is not None and update.is_mlx:
+            left, right = left.T, right.T
         if right is not None and update.transposed:
             left, right = right.T.contiguous(), left.T.contiguous()
         for rows in slabs(self.stored):
@@ -79,6 +87,10 @@ def _gain(magnitude: Tensor, norm: Tensor) -> Tensor:
 
 def _floats(info: TensorInfo, rows: slice = slice(None)) -> Tensor:
     return read_tensor(info, rows).float()
+
+
+def is_zero(info: TensorInfo) -> bool:
+    return not _floats(info).any()
 
 
 def are_equal(first: Merged, second: Merged) -> bool:

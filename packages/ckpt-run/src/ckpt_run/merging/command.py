@@ -1,8 +1,8 @@
 """`merge`: write an adapter and its base as one checkpoint."""
 
 from ckpt_run.format.metadata import COMPUTE_DTYPES
-from ckpt_run.merging.adapter import open_adapter, open_base
-from ckpt_run.merging.side_files import copy_side_files, require_rows_for_tokens
+from ckpt_run.merging.inputs import open_adapter, open_base
+from ckpt_run.merging.side_files import add_stop_tokens, copy_side_files, require_rows_for_tokens
 from ckpt_run.model import facts
 from ckpt_run.model.shards import (
     DEFAULT_MAX_SHARD_SIZE,
@@ -29,7 +29,7 @@ def merge(
     base_revision: str | None = None,
     force: bool = False,
 ) -> Manifest:
-    """Merge a PEFT LoRA adapter into its base model, a few rows at a time.
+    """Merge an adapter from peft or mlx-lm into its base model, a few rows at a time.
 
     The result has the base's type, or float32 if that type would round the update away.
     """
@@ -55,6 +55,8 @@ def merge(
         stored = next(name for name, code in COMPUTE_DTYPES.items() if code == storage.code)
         copy_side_files(lora, model, out.staging)
         write_json(out.staging / CONFIG, with_dtype(result.config, stored))
+        if result.generates:
+            add_stop_tokens(lora, out.staging)
         changed = write_weights(result.tensors, model, storage, out, shard_bytes)
         sources = [described.result(), lora.source.describe("adapter", lora.files)]
         model.require_unchanged()

@@ -150,6 +150,11 @@ class Skeleton:
         """Whether a stored tensor is fused, split or transposed on its way in."""
         return self._resolve(key)[1]
 
+    def ignores(self, key: str) -> bool:
+        """Whether the class expects checkpoints to hold a tensor that it has no use for."""
+        patterns = self.model._keys_to_ignore_on_load_unexpected or ()
+        return any(re.search(pattern, key) for pattern in patterns)
+
     def renamed(self, key: str) -> str:
         return str(loading.rename_source_key(key, self._renamings, [])[0])
 

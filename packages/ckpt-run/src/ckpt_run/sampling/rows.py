@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterator
 
 from ckpt_run.model import facts
-from manifest_common import Checkpoint, Manifest, Output, UsageError, open_checkpoint
+from ckpt_run.model.opening import open_model
+from manifest_common import Checkpoint, Manifest, Output, UsageError
 from manifest_common.artifacts.rows import KIND, OWN_ROWS, Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import require_extra
@@ -69,7 +70,7 @@ def sample(
     force: bool = False,
 ) -> Manifest:
     """Write such rows to a file, with a manifest."""
-    checkpoint = open_checkpoint(model, revision)
+    checkpoint = open_model(model, revision)
     length = row_length(checkpoint, samples, seq_len, seed)
     with Output(output, KIND, force=force, inputs=checkpoint.files) as out:
         with out.staging.open("w", encoding="ascii") as file:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ckpt_run.tokenizer import sandbox
 from ckpt_run.tokenizer.sandbox import RejectedChat as RejectedChat
@@ -10,15 +10,19 @@ from ckpt_run.tokenizer.settings import read_template
 from manifest_common import ToolError
 from manifest_common.artifacts.inputs import resolve_path
 from manifest_common.disk.files import StrPath, member
-
-if TYPE_CHECKING:
-    from ckpt_run.tokenizer.loading import ModelTokenizer
+from manifest_common.model.source import ModelSource
 
 Message = Mapping[str, Any]
 
 PROBE = "73914628505"  # digits, which no escaping or change of case touches
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+
+
+class TokenizerSettings(Protocol):
+    """What a template needs of a tokenizer."""
+
+    source: ModelSource
+    named_tokens: dict[str, str]
 
 
 class ChatTemplate:
@@ -112,28 +116,33 @@ class ChatTemplate:
 
 
 def load_template(
-    tokenizer: "ModelTokenizer", override: StrPath | None = None, *, name: str = "default"
+    tokenizer: TokenizerSettings, override: StrPath | None = None, *, name: str = "default"
 ) -> ChatTemplate | None:
     """The `default` or `tool_use` template. A file wins over the config, as in transformers."""
     if override is not None:
         text = read_template(resolve_path(override))
-    elif (path := member(tokenizer.source.folder, _FILES[name])).is_file():
+    elif (path := member(tokenizer.source.folder, template_file(name))).is_file():
         text = read_template(path)
     else:
-        text = _stored(tokenizer).get(name, "")
+        text = stored_templates(tokenizer.source).get(name, "")
     return ChatTemplate(text, tokenizer.named_tokens) if text or override else None
 
 
-def _stored(tokenizer: "ModelTokenizer") -> dict[str, str]:
-    stored = tokenizer.config.get("chat_template") or (
-        tokenizer.source.read_json("chat_template.json") or {}
-    ).get("chat_template")
+def template_file(name: str) -> str:
+    return "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+
+
+def stored_templates(source: ModelSource) -> dict[str, str]:
+    """By name, the templates in the tokenizer's config, or else in the processor's file."""
+    stored = None
+    for file in ("tokenizer_config.json", "chat_template.json"):
+        stored = stored or (source.read_json(file) or {}).get("chat_template")
     if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
         stored = {str(entry.get("name")): entry.get("template") for entry in stored}
     named = {"default": stored} if isinstance(stored, str) else stored or {}
     if not isinstance(named, dict) or not all(isinstance(text, str) for text in named.values()):
         raise ToolError(
-            f"{tokenizer.source.name}: chat_template must be text, "
+            f"{source.name}: chat_template must be text, "
             'or a list of {"name": ..., "template": ...}'
         )
     return named

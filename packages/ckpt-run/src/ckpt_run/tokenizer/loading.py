@@ -20,6 +20,7 @@ from ckpt_run.model import facts
 from ckpt_run.model.fingerprint import fingerprint_vocabulary, tokenizer_fingerprint
 from ckpt_run.tokenizer import framing, settings
 from ckpt_run.tokenizer.chat import load_template
+from ckpt_run.tokenizer.conversion import SENTENCEPIECE_FILES, convert_tokenizer
 from manifest_common import Row, ToolError
 from manifest_common.disk.files import absolute, json_bytes, member
 from manifest_common.disk.hashing import hash_file, tree_digest
@@ -27,7 +28,7 @@ from manifest_common.manifest import Input
 from manifest_common.model.layout import TOKENIZER_FILES
 from manifest_common.model.source import ModelSource
 
-_VOCABULARIES = ("vocab.txt", "vocab.json", *(n for n in TOKENIZER_FILES if n.endswith(".model")))
+_VOCABULARIES = ("vocab.txt", "vocab.json", "tekken.json", *SENTENCEPIECE_FILES)
 
 
 class NoTokenizer(ToolError):
@@ -45,7 +46,7 @@ class ModelTokenizer:
     def __init__(self, source: ModelSource) -> None:
         self.source = source
         self.model_config = source.read_json("config.json") or {}
-        self._text_config = facts.text_config(self.model_config)
+        self._text_config = facts.text_sizes(self.model_config)
         self.config = settings.read_config(source)
         self.named_tokens = settings.named_tokens(self.config)
         self._family = settings.family_of(self.config, self.model_config)
@@ -105,30 +106,30 @@ class ModelTokenizer:
                 end, start = ((token, built.token_to_id(token)) for token in ("</s>", "<s>"))
                 built.post_processor = processors.RobertaProcessing(end, start)
             else:
-                bos, eos = (
-                    [self.named_tokens.get(f"{role}_token", "<|endoftext|>")]
-                    * bool(self.config.get(f"add_{role}_token"))
-                    for role in ("bos", "eos")
-                )
+                bos, eos = self._added_around("bos"), self._added_around("eos")
                 built.post_processor = processors.TemplateProcessing(
                     [*bos, "$A", *eos],
                     [*bos, "$A", *eos, *bos, "$B", *eos],
                     [(token, built.token_to_id(token)) for token in {*bos, *eos}],
                 )
-        elif any(member(self.source.folder, name).is_file() for name in _VOCABULARIES):
-            from transformers import AutoTokenizer
-
-            built = AutoTokenizer.from_pretrained(
-                self.source.folder, trust_remote_code=False, local_files_only=True
-            ).backend_tokenizer
+        elif self.source.side_files(_VOCABULARIES):
+            built = convert_tokenizer(self.source)
         else:
             self.source.refuse_adapter()
+            found = self.source.other_format()
+            if found and (found.title == "GGUF" or not self.model_config):
+                raise NoTokenizer(found.refusal(self.source.name))
             raise NoTokenizer(
                 f"{self.source.name} has no tokenizer.json; "
                 "copy the model's tokenizer files into its folder"
             )
         backend: Tokenizer = Tokenizer.from_str(built.to_str())
         return backend
+
+    def _added_around(self, role: str) -> list[str]:
+        if not self.config.get(f"add_{role}_token"):
+            return []
+        return [self.named_tokens.get(f"{role}_token", "<|endoftext|>")]
 
     @functools.cached_property
     def fingerprint(self) -> str:

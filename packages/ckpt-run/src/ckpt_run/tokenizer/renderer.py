@@ -9,6 +9,7 @@ import contextlib
 import datetime
 import functools
 import json
+import resource
 import signal
 import sys
 from typing import Any, NoReturn
@@ -84,10 +85,6 @@ def _compile(source: str, today: bool) -> jinja2.Template:
 
 
 def _limit(seconds: float, memory: int) -> None:
-    if sys.platform == "win32":
-        return
-    import resource
-
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_PROF, seconds)  # unhandled, so it ends even a loop in C
     with contextlib.suppress(ValueError, OSError):  # a lower limit is in force, or none can be

@@ -69,8 +69,7 @@ class _Renderer:
 
 _RENDERER = _Renderer()
 atexit.register(_RENDERER.stop)
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_RENDERER.forget)
+os.register_at_fork(after_in_child=_RENDERER.forget)
 
 
 def render(source: str, variables: Mapping[str, Any], *, today: bool = False) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 import coreml_run
+from ckpt_run.model.opening import open_model
 from ckpt_run.tokenizer.bundling import bytes_beside_package, refuse_foreign_tokens, tokenizer_files
 from ckpt_run.tokenizer.loading import ModelTokenizer, SpecialIds
 from coreml_export_llm.network.batched import STATE
@@ -22,7 +23,7 @@ from coreml_export_llm.source import decoding, samples
 from coreml_export_llm.source.architecture import Architecture, read_architecture
 from coreml_export_llm.source.client_tokenizer import client_files
 from coreml_export_llm.source.tensors import Tensors
-from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint, read_rows
+from manifest_common import Checkpoint, ToolError, UsageError, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
@@ -153,7 +154,7 @@ def make_plan(source: ModelSource, options: ExportOptions) -> Plan:
     arch, signature = read_model(source, options)
     tokenizer, settings = ModelTokenizer(source), decoding.read_settings(source, arch.vocab)
     refuse_foreign_tokens(tokenizer)
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_model(source)
     checkpoint.require_no_extra_weights()
     tensors = Tensors(checkpoint, arch)
     policy = Policy.choose(options, tensors)

@@ -18,6 +18,7 @@ from ckpt_run.measuring.total import Total
 from ckpt_run.measuring.vocabulary import VocabularyCut, cut_between
 from ckpt_run.model import facts
 from ckpt_run.model.fingerprint import tokenizer_fingerprint
+from ckpt_run.model.opening import open_model
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.texts import TextEncoder
 from coreml_run.engine.backends import check_backend, load
@@ -28,7 +29,7 @@ from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
 from coreml_run.tasks.heads import read_head
-from manifest_common import Check, Checkpoint, UsageError, open_checkpoint, read_rows
+from manifest_common import Check, Checkpoint, UsageError, read_rows
 from manifest_common.artifacts.rows import Row, Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import InputError, require_extra
@@ -82,7 +83,7 @@ def compare_with_checkpoint(
     package = open_package(package)
     layout = token_layout(package, function)
     rows = None if data is None else _read(data)
-    checkpoint = open_checkpoint(model, revision)
+    checkpoint = open_model(model, revision)
     fingerprint = tokenizer_fingerprint(checkpoint.source.folder)
     cut = _cut(checkpoint, package, fingerprint, layout)
     encoder = cache(lambda: TextEncoder(ModelTokenizer(checkpoint.source)))

@@ -16,6 +16,7 @@ from manifest_common.disk import files
 from manifest_common.disk.hashing import list_files
 from manifest_common.errors import ToolError
 from manifest_common.model.layout import CONFIG, TOKENIZER_FILES, is_legal
+from manifest_common.model.other_formats import other_format
 from manifest_common.model.weight_files import refuse_adapter
 
 MAX_SPECIFICATION_BYTES = 2**31 - 1  # protobuf's own limit
@@ -55,10 +56,20 @@ def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
         if compiled := sorted(folder.glob("*.mlmodelc")):
             raise _compiled(compiled[0])
         refuse_adapter(str(folder), [path.name for path in folder.glob("*")])
+        _refuse_other_format(folder)
         raise PackageError(f"{folder} is neither an .mlpackage nor a folder that holds one")
     tokenizer = member(folder, folder, str(metadata.get("tokenizer_dir") or TOKENIZER_DIR))
     package = member(folder, folder, names[0])
     return Bundle(folder, package, tokenizer if tokenizer.is_dir() else None, metadata)
+
+
+def _refuse_other_format(path: Path) -> None:
+    found = other_format(path)
+    if found and found.title != "Core ML":
+        raise PackageError(
+            f"{path} is in {found.title} format ({found.file}), not Core ML; make a package from "
+            "its transformers model, with coreml-export-llm or `coreml-w8a8 convert`"
+        )
 
 
 def _stems(folder: Path) -> list[str]:
@@ -182,6 +193,7 @@ def _not_a_folder(path: Path) -> PackageError:
     if not path.exists():
         return PackageError(f"{path} does not exist")
     require_content(path, "package")
+    _refuse_other_format(path)
     if path.suffix == ".zip":
         return PackageError(f"{path} is an archive; unzip it and name the folder")
     return PackageError(f"{path} is a file, but an .mlpackage or a bundle is a folder")

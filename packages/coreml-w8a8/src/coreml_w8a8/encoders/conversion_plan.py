@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from ckpt_run.model import facts
+from ckpt_run.model.opening import open_model
 from ckpt_run.model.pooling import Pooling, read_pooling
 from ckpt_run.model.text_settings import (
     TextSettings,
@@ -18,7 +19,7 @@ from ckpt_run.model.text_settings import (
 from coreml_run.mlpackage.metadata import ANSWER_OUTPUTS
 from coreml_w8a8.encoders.config_rules import require_supported
 from coreml_w8a8.encoders.families import DECODERS, FAMILIES, Family
-from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint
+from manifest_common import Checkpoint, ToolError, UsageError
 from manifest_common.errors import require_extra
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
@@ -102,7 +103,7 @@ def plan_encoder(source: ModelSource, asked: Task | None, lengths: tuple[int, ..
     if family and family.token_types is not None:
         types = config.get("type_vocab_size", family.token_types)
 
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_model(source)
     task = _task(checkpoint, asked, pooled=pooling is not None) if family else "embed"
     if family and task == "answer" and not family.answerer:
         raise UsageError(f"transformers has no question-answering head for {kind} models")

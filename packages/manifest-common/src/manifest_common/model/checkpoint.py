@@ -2,23 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import chain, combinations, islice
 from pathlib import Path
 from typing import Any
 
 from manifest_common.artifacts.inputs import describe
 from manifest_common.disk.files import StrPath
-from manifest_common.disk.hashing import Digest, file_digests, tree_digest
+from manifest_common.disk.hashing import Digest
 from manifest_common.disk.stamps import file_stamp
 from manifest_common.errors import ToolError
 from manifest_common.manifest import Input
 from manifest_common.model.config import WEIGHTS_FIELD
 from manifest_common.model.headers import Header, TensorInfo
-from manifest_common.model.layout import CONFIG, DEFINING_FILES, matching
+from manifest_common.model.layout import CONFIG
 from manifest_common.model.source import ModelSource, locate_model
 from manifest_common.model.weight_files import WeightFiles
-
-_MAX_GUESSES = 4096  # at which files are new; each hashes a list of names
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class Checkpoint:
     @property
     def files(self) -> list[Path]:
         """Every file of the checkpoint: what to protect as `Output(inputs=...)`."""
-        return [self.source.folder / name for name in self._names()]
+        return [self.source.folder / name for name in self.names()]
 
     @property
     def is_pooled_decoder(self) -> bool:
@@ -54,7 +51,8 @@ class Checkpoint:
             and not any(name.startswith(("lm_head.", "embed_out.")) for name in self.tensors)
         )
 
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
+        """Its files, relative to its folder."""
         return [*self.headers, *self.source.side_files(), *([self.index] if self.index else [])]
 
     def require_config(self) -> dict[str, Any]:
@@ -83,27 +81,13 @@ class Checkpoint:
             digest = (known or {}).get(self.source.file.name)
             return describe(role, self.source.file, digest)
         if self.source.file and self._is_whole_folder():
-            return replace(self.source, file=None).describe(role, self._names(), known)
-        return self.source.describe(role, self._names(), known)
-
-    def is_as_recorded(self, sha256: str | None) -> bool:
-        """Whether `describe` gave this hash, though a licence, labels or the like came later."""
-        digests = file_digests(self.source.folder, self._names())
-        if self.describe(known=digests).sha256 == sha256:
-            return True
-        defining = {*self.headers, self.index, *matching(digests, DEFINING_FILES)}
-        others = sorted(digests.keys() - defining)
-        guesses = chain.from_iterable(combinations(others, n + 1) for n in range(len(others)))
-        return any(
-            tree_digest({name: d for name, d in digests.items() if name not in new}).sha256
-            == sha256
-            for new in islice(guesses, _MAX_GUESSES)
-        )
+            return replace(self.source, file=None).describe(role, self.names(), known)
+        return self.source.describe(role, self.names(), known)
 
     def _is_whole_folder(self) -> bool:
         """Whether naming the folder gives these very files. Its manifest then applies."""
         try:
-            return open_checkpoint(self.source.folder)._names() == self._names()
+            return open_checkpoint(self.source.folder).names() == self.names()
         except ToolError:
             return False
 

@@ -31,10 +31,17 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+# Only the tokenizer classes of a few families read these.
+RARE_VOCABULARIES = (
+    "tekken.json", "tiktoken.model", "sentencepiece.model", "spm_char.model", "source.spm",
+    "target.spm", "target_vocab.json", "vocab-src.json", "vocab-tgt.json", "bpe.codes", "dict.txt",
+    "prophetnet.tokenizer",
+)  # fmt: skip
 PROCESSOR_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
 )
 # With the weights, these decide a model's outputs. Numbered folders are sentence-transformers'.
 DEFINING_FILES = (CONFIG, *TOKENIZER_FILES, MODULES, "[0-9]_*/config.json", f"[0-9]_*/{WEIGHTS}")
@@ -43,6 +50,9 @@ SIDE_FILES = (
     *DEFINING_FILES,
     "generation_config.json",
     *PROCESSOR_FILES,
+    *RARE_VOCABULARIES,
+    *("entity_vocab.json", "normalizer.json", "emoji.json", "byte_maps.json"),
+    *("word_shape.json", "word_pronunciation.json"),
     "sentence_*_config.json",
     "config_sentence_transformers.json",
     "config_setfit.json",

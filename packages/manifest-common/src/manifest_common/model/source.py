@@ -18,11 +18,13 @@ from manifest_common.model import hub, layout
 from manifest_common.model.config import WEIGHTS_FIELD, check_config
 from manifest_common.model.headers import Header, read_header
 from manifest_common.model.layout import CONFIG, MODULES, PICKLES
+from manifest_common.model.other_formats import OtherFormat, other_format
 from manifest_common.model.source_card import README, read_card
 from manifest_common.model.weight_files import (
     ADAPTER_FILES,
     WeightFiles,
     choose_weights,
+    has_safetensors,
     lone_file,
     refuse_adapter,
 )
@@ -65,7 +67,7 @@ class ModelSource:
 
     def require_config(self) -> dict[str, Any]:
         """The config of a whole model, before any of its weights are fetched."""
-        self.refuse_adapter()
+        self._require_own_format()
         if (config := self.read_json(CONFIG)) is None:
             raise ToolError(f"{self.name} has no {CONFIG}; give the whole model folder")
         return config
@@ -74,9 +76,25 @@ class ModelSource:
         names = [*self._names(), *([self.file.name] if self.file else [])]
         refuse_adapter(self.hub_id or str(self.folder), names)
 
+    def other_format(self) -> OtherFormat | None:
+        """The format of its weights, unless they are safetensors as transformers saves them."""
+        if self.file:
+            return other_format(self.file)
+        names = self._names()
+        if has_safetensors(names) and (CONFIG in names or "params.json" not in names):
+            return None
+        if WEIGHTS_FIELD in (self.read_json(CONFIG) or {}):
+            return None
+        return other_format(self.folder, names)
+
+    def _require_own_format(self) -> None:
+        self.refuse_adapter()
+        if found := self.other_format():
+            raise ToolError(found.refusal(self.name))
+
     def weights(self) -> WeightFiles:
         """The files that hold the model itself. On the Hub, this fetches at most their index."""
-        self.refuse_adapter()
+        self._require_own_format()
         names = self._names()
         if self.file:
             return lone_file(self.name, self.file.name)

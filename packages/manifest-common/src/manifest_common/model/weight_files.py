@@ -11,7 +11,7 @@ from manifest_common.model.config import WEIGHTS_FIELD
 from manifest_common.model.layout import CONFIG, INDEX, SHARD, WEIGHTS, matching
 
 _INDEX_SUFFIX = ".safetensors.index.json"
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.*", "*adapters.safetensors")
 
 
 @dataclass(frozen=True)
@@ -63,20 +63,22 @@ def lone_file(model: str, name: str) -> WeightFiles:
     return WeightFiles((name,))
 
 
+def has_safetensors(names: Collection[str]) -> bool:
+    """Beside a pickle that transformers would load, a file of an unusual name may be a head."""
+    if matching(names, (WEIGHTS, f"*{_INDEX_SUFFIX}")):
+        return True
+    pickles = matching(names, ("pytorch_model*.bin",))
+    return bool(matching(names, ("*.safetensors",))) and not pickles
+
+
 def _by_name(model: str, names: Collection[str]) -> str:
     if usual := next((name for name in (WEIGHTS, INDEX) if name in names), None):
         return usual
     if len(indexes := matching(names, (f"*{_INDEX_SUFFIX}",))) == 1:
         return indexes[0]
     files = matching(names, ("*.safetensors",))
-    # transformers would load the pickle, so a file of an unusual name may be just a head.
-    pickles = matching(names, ("pytorch_model*.bin",))
-    if pickles or not files:
-        raise ToolError(
-            f"{model} has no {WEIGHTS if files else '.safetensors weights'}; pickled ones "
-            f"({pickles[0] if pickles else '.bin, .pt'}) are never read, "
-            "so save the model as safetensors first"
-        )
+    if not files:
+        raise ToolError(f"{model} has no .safetensors weights; give the folder that holds them")
     lone_file(model, files[0])
     if len(files) > 1:
         raise ToolError(

@@ -2,6 +2,7 @@
 
 from ckpt_run.format.metadata import COMPUTE_DTYPES
 from ckpt_run.format.records import contents_of
+from ckpt_run.model.opening import open_model
 from ckpt_run.model.shards import (
     DEFAULT_MAX_SHARD_SIZE,
     copy_files,
@@ -9,7 +10,7 @@ from ckpt_run.model.shards import (
     require_folder_name,
     with_dtype,
 )
-from manifest_common import Manifest, Output, ToolError, open_checkpoint
+from manifest_common import Manifest, Output, ToolError
 from manifest_common.disk.background import in_background
 from manifest_common.disk.files import StrPath, write_json
 from manifest_common.disk.sizes import parse_size
@@ -32,7 +33,7 @@ def dequantize_checkpoint(
     """Write a plain checkpoint, in the compute dtype or in `dtype`, tensor by tensor."""
     require_folder_name(output)
     shard_bytes = parse_size(max_shard_size)
-    checkpoint = open_checkpoint(model, revision)
+    checkpoint = open_model(model, revision)
     contents = contents_of(checkpoint)
     inputs = checkpoint.files
     with Output(

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 
 from ckpt_run.format.metadata import has_info
 from ckpt_run.format.schemes import INT4, PALETTE
+from ckpt_run.model.foreign import require_layout
+from ckpt_run.model.opening import open_model
 from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
 from ckpt_run.sampling.rows import SAMPLES, row_length
-from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint, read_rows
+from manifest_common import Checkpoint, ToolError, UsageError, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
@@ -122,7 +124,8 @@ def require_consistent(
 
 
 def open_source(model: StrPath, revision: str | None) -> Checkpoint:
-    checkpoint = open_checkpoint(model, revision)
+    checkpoint = open_model(model, revision)
+    require_layout(checkpoint, towers=True)
     name = checkpoint.source.name
     if has_info(checkpoint.metadata):
         raise ToolError(f"{name} is already quantized; use its source, or `{TOOL} dequantize` it")
