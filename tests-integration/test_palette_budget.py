@@ -18,15 +18,17 @@ from coreml_export_llm.network.decoder import Scales
 from manifest_common import open_checkpoint
 from manifest_common.model.headers import encode_header
 from torchao_ckpt.selection.recipe import Recipe
-from torchao_ckpt.streaming import package_size
 from torchao_ckpt.streaming.budget import Budget
-from torchao_ckpt.streaming.file_plan import find_skeleton
+from torchao_ckpt.streaming.file_plan import find_skeleton, make_plan
+from torchao_ckpt.streaming.package_size import ALLOWANCE, BundleSize
 
 LONG = {"max_position_embeddings": 4096}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [2.0] * 6}
 CASES = {
     **{family: (family, {}) for family in models.FAMILIES},
     "longrope": ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 20}),
+    "tied and fused": ("phi3", {"tie_word_embeddings": True}),
+    "deep and fused": ("phi3", {"num_hidden_layers": 12}),
     "deep": ("gemma3", {"num_hidden_layers": 12, "layer_types": models.ALTERNATING * 6}),
     "large key bias": ("qwen2", {}),
     "mixed table": ("llama", {"vocab_size": 9000}),
@@ -69,19 +71,23 @@ def blank_checkpoint(case, folder, target, widths):
         model.model.layers[1].self_attn.k_proj.bias.data[0] = 100
     checkpoint = open_checkpoint(models.save(model, folder / "m"))
     recipe = Recipe("palette", bits=4, target=target)
-    budget = Budget(checkpoint, find_skeleton(checkpoint), recipe, None, 2**30, None)
-    plan = budget.plan(dict(zip(budget.narrowest, cycle(widths))))
+    skeleton = find_skeleton(checkpoint)
+    budget = Budget(
+        skeleton, make_plan(checkpoint, skeleton, recipe, None, 2**30, True), recipe, None
+    )
+    plan = budget.with_widths(dict(zip(budget.narrowest, cycle(widths))))
     write_blank(plan, folder / "m", folder / "q")
-    return checkpoint, budget, plan
+    return skeleton, budget, plan
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_bound_is_true_and_close(case, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "choose_scales", rescale_everything)
-    checkpoint, _, plan = blank_checkpoint(case, tmp_path, "gpu", (8, 6, 4, 3))
+    skeleton, _, plan = blank_checkpoint(case, tmp_path, "gpu", (8, 6, 4, 3))
     export(tmp_path / "q", tmp_path / "b", ExportOptions(verify=False, compile=False))
-    bound = package_size.package_bytes(checkpoint, find_skeleton(checkpoint), plan)
-    assert 0 <= bound - package_bytes(tmp_path / "b") < 80_000
+    bound = BundleSize(skeleton, plan, engine=False).packages(plan)
+    tiers = sum(len(layout.tiers) for layout in plan.palettes.values())
+    assert 0 <= bound - package_bytes(tmp_path / "b") < ALLOWANCE * tiers
 
 
 @pytest.mark.parametrize("case", ["olmo3", "deep", "untied table", "wide head"])

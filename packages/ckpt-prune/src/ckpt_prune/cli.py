@@ -152,7 +152,8 @@ def prune(
         "verify": not no_verify,
     }
     if dry_run:
-        planned = pruning.plan(model, selection, **shared).to_json()
+        plan = pruning.plan(model, selection, **shared)
+        planned = plan.to_json() | {"needs": vars(plan.needs)}
         console.print_report(planned, lambda: reports.plan(planned), as_json)
         return
     if output is None:

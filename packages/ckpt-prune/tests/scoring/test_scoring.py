@@ -251,7 +251,7 @@ def test_waves_and_slabs_change_no_figure(llama, tmp_path, monkeypatch):
         return [x.influence for x in score(folder, calib).layers], cut.results["fidelity"]
 
     influences, fidelity = figures("whole")
-    monkeypatch.setattr("ckpt_prune.scoring.states.WAVE_TOKENS", 100)
+    monkeypatch.setattr("ckpt_run.running.states.WAVE_TOKENS", 100)
     monkeypatch.setattr("ckpt_prune.scoring.influence._SLAB_VALUES", 9000)
     assert figures("parts") == (pytest.approx(influences, abs=2e-6), pytest.approx(fidelity))
 

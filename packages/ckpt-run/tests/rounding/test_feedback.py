@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from ckpt_run.rounding import int4
+from ckpt_run.rounding.feedback import add_products, mirror
+from ckpt_run.running.devices import works
 
 
 def correlated_inputs(width):
@@ -43,3 +45,22 @@ def test_too_few_tokens_still_give_sound_weights(tokens):
     inputs[:, :9] = 0
     values = int4.restore_int4(**int4.gptq(weight, inputs.T @ inputs, 32))
     assert (values - weight).norm() < 0.15 * weight.norm()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "mps"])
+def test_many_strips_and_batches_of_columns_are_right_on_each_device(device):
+    if not works(device):
+        pytest.skip(f"needs {device}")
+    inputs, weight = correlated_inputs(480), torch.randn(200, 480)
+    hessian = torch.zeros(480, 480, device=device)
+    for tokens in inputs.to(device).split(300):
+        add_products(hessian, tokens)
+    exact = inputs.double().T @ inputs.double()
+    assert (mirror(hessian).cpu() - exact).norm() < 1e-5 * exact.norm()
+
+    def output_error(parts):
+        return (inputs @ (int4.restore_int4(**parts).cpu() - weight).T).norm().item()
+
+    here = output_error(int4.gptq(weight.to(device), hessian, 32))
+    assert here == pytest.approx(output_error(int4.gptq(weight, exact.float(), 32)), rel=0.03)
+    assert here < 0.4 * output_error(int4.round_int4(weight, 32))

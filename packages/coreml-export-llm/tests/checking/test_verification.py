@@ -86,7 +86,7 @@ def test_max_kl_sets_the_limit(run, llama, tmp_path):
 
 
 def test_too_little_memory_is_said_before_any_work(run, llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("coreml_export_llm.program.memory.available", lambda: 2**20)
+    monkeypatch.setattr("ckpt_run.resources.available_memory", lambda: 2**20)
     monkeypatch.setattr("coreml_export_llm.commands.exporting.measure_peaks", None)
     run("export", llama, "-o", "b").refused("memory", "--no-verify")
     assert not list(tmp_path.iterdir())

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from common_samples import is_thing, publish_file, publish_folder
@@ -121,10 +122,22 @@ def test_a_full_disk_is_named_and_the_old_output_survives(tmp_path):
     first = publish_file(tmp_path / "out")
     with pytest.raises(ToolError, match="disk is full"), Output(tmp_path / "out", "x", force=True):
         raise OSError(errno.ENOSPC, "No space left on device")
-    with pytest.raises(ToolError, match="too full"), Output(tmp_path / "big", "x") as out:
-        out.require_space(2**60)
     assert verify(tmp_path / "out").manifest == first
     assert names(tmp_path) == ["out", "out.manifest.json"]
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), RuntimeError("native")])
+@pytest.mark.parametrize(("full", "spared"), [("spool", "results"), ("results", "spool")])
+def test_the_folder_that_is_full_is_the_one_named(error, full, spared, tmp_path, monkeypatch):
+    def usage(folder):
+        return SimpleNamespace(free=0 if Path(folder).name == full else 2**30)
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "spool"))
+    monkeypatch.setattr("shutil.disk_usage", usage)
+    with pytest.raises(ToolError) as caught, Output(tmp_path / "results/out", "x"):
+        raise error
+    assert str(tmp_path / full) in str(caught.value)
+    assert str(tmp_path / spared) not in str(caught.value)
 
 
 def test_files_get_ordinary_modes(tmp_path):

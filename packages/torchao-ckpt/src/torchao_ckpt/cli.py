@@ -23,7 +23,6 @@ from ckpt_run.flags import (
 )
 from ckpt_run.format.errors import UnsupportedTypeError
 from ckpt_run.format.schemes import INT8, TYPES
-from ckpt_run.limits import TotalLimits
 from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
 from ckpt_run.sampling.rows import SAMPLES
 from manifest_common import CheckFailed, UsageError
@@ -188,13 +187,14 @@ def quantize(
 
     if dry_run:
         budget = None if max_bytes is None else parse_size(max_bytes)
-        TotalLimits.parse(max_total_kl, min_total_cosine)
         require_consistent(
             recipe, calib, eval_data, (max_kl, min_cosine), max_error, not no_verify, max_bytes
         )
         plan = plan_quantization(
             model,
             recipe,
+            max_total_kl=max_total_kl,
+            min_total_cosine=min_total_cosine,
             max_bytes=max_bytes,
             dtype=dtype,
             max_shard_size=max_shard_size,
@@ -203,7 +203,7 @@ def quantize(
             device=device,
             revision=revision,
         )
-        summary = plan.summary() | {"quantized": list(plan.quantized)}
+        summary = plan.summary() | {"quantized": list(plan.quantized), "needs": vars(plan.needs)}
         console.print_report(summary, lambda: reports.plan(summary), as_json)
         if budget is not None and plan.bytes > budget:
             raise CheckFailed(f"check failed: the weights alone would take {plan.bytes:,} bytes")

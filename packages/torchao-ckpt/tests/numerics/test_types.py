@@ -227,6 +227,11 @@ def test_portable_int4_loads_as_tile_packed_on_cuda(llama, tmp_path):
 
 
 @pytest.mark.skipif(not works("mps"), reason="needs an Apple GPU")
-def test_calibration_runs_on_mps(llama, rows, tmp_path):
-    quantize_checkpoint(llama, tmp_path, INT4, calib=rows, device="mps")
-    assert relative_error(outputs(torchao_ckpt.load(tmp_path)), outputs(tiny())) < 0.5
+def test_calibration_on_mps_loses_as_little_as_on_a_cpu(rows, tmp_path):
+    sizes = {"hidden_size": 224, "intermediate_size": 448}  # past one strip of a sum
+    source, exact = save_tiny(tmp_path / "source", **sizes), outputs(tiny(**sizes))
+    errors = {}
+    for device in ("cpu", "mps"):
+        quantize_checkpoint(source, tmp_path / device, INT4, calib=rows, device=device)
+        errors[device] = relative_error(outputs(torchao_ckpt.load(tmp_path / device)), exact)
+    assert errors["mps"] == pytest.approx(errors["cpu"], rel=0.2)

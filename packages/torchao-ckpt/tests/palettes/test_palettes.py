@@ -9,6 +9,7 @@ import torch
 import transformers
 from ckpt_models import FAMILIES, save_tiny, save_tokenizer, tiny, token_ids
 from safetensors.torch import save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchao_models import outputs, read_file, relative_error, run
 
 import torchao_ckpt
@@ -19,7 +20,7 @@ from manifest_common import Row, ToolError, UsageError, open_checkpoint
 from torchao_ckpt import Recipe, plan_quantization, quantize_checkpoint
 from torchao_ckpt.numerics.devices import best_device
 from torchao_ckpt.palettes import sensitivity
-from torchao_ckpt.palettes.fitting import Rows
+from torchao_ckpt.palettes.fitting import Slab
 from torchao_ckpt.palettes.widths import choose_widths
 
 CAUSAL = sorted(FAMILIES.keys() - {"bert", "t5"})
@@ -57,6 +58,13 @@ def wordy(tmp_path_factory):
     return save_tokenizer(save_tiny(folder, "qwen2", vocab_size=3001, tie_word_embeddings=True))
 
 
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Its matrices take several strips of a sum, and several batches of columns."""
+    sizes = {"hidden_size": 224, "intermediate_size": 448, "num_hidden_layers": 1}
+    return save_tokenizer(save_tiny(tmp_path_factory.mktemp("wide"), vocab_size=5400, **sizes))
+
+
 @pytest.mark.parametrize("family", CAUSAL)
 def test_every_family_is_quantized_and_loads(family, tmp_path):
     source = save_tokenizer(save_tiny(tmp_path / "source", family))
@@ -79,7 +87,7 @@ def test_a_budget_is_filled_and_more_bytes_lose_less(target, wordy, tmp_path):
     with pytest.raises(ToolError, match=f"smallest that can is {smallest:,}"):
         quantize_checkpoint(wordy, tmp_path / "no", recipe, max_bytes=str(smallest - 1))
     losses, copies = [], 1 if target == "gpu" else 2  # of the tied table, in the bundle
-    for spare in (0, 40_000, 80_000):
+    for spare in (0, 40_000, 100_000):
         out = tmp_path / str(spare)
         manifest = quantize_checkpoint(wordy, out, recipe, max_bytes=str(smallest + spare))
         tensors, metadata = read_file(out / "model.safetensors")
@@ -191,22 +199,46 @@ def test_an_encoder_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
-def test_a_gpu_loses_as_little_as_a_cpu(device, wordy, tmp_path):
+def test_a_gpu_loses_as_little_as_a_cpu(device, wide, tmp_path):
     if best_device().type != device:
         pytest.skip(f"needs {device}")
     cpu, gpu = (
-        quantize_checkpoint(wordy, tmp_path / name, palette(bits=4), device=name).results["total"]
+        quantize_checkpoint(wide, tmp_path / name, palette(bits=4), device=name).results["total"]
         for name in ("cpu", device)
     )
-    assert gpu["kl"] == pytest.approx(cpu["kl"], rel=0.5)
+    assert gpu["kl"] == pytest.approx(cpu["kl"], rel=0.3)
+
+
+class WritesIntoViews(TorchDispatchMode):
+    """Notes each product or `out=` whose target is strided, or starts inside its storage."""
+
+    PRODUCTS = ("addmm_", "addmv_", "addr_", "addbmm_", "baddbmm_", "addcmul_", "addcdiv_")
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        target = args[0] if name in self.PRODUCTS else kwargs.get("out")
+        if target is not None and (target.storage_offset() or not target.is_contiguous()):
+            self.found.add(name)
+        return func(*args, **kwargs)
+
+
+def test_no_product_is_written_into_a_view_which_mps_gets_wrong(wide, tmp_path):
+    with WritesIntoViews() as watch:
+        quantize_checkpoint(wide, tmp_path / "out", palette(bits=4, samples=1), verify=False)
+        torch.eye(3)[1:, 1:].addr_(torch.ones(2), torch.ones(2))
+    assert watch.found == {"addr_"}
 
 
 @pytest.mark.parametrize(("bits", "best"), [(3, 0.03455), (4, 0.009501), (6, 0.000644)])
 def test_a_palette_of_normal_values_is_as_good_as_lloyd_and_maxs(bits, best):
     torch.manual_seed(0)
     values, ones = torch.randn(64, 2048), torch.ones(2048)
-    rows = Rows(values, torch.ones(64), ones, 64, row_scales=False)
+    rows = Slab(values, torch.ones(64), ones, 64, row_scales=False)
     assert 2 * rows.loss(bits) / values.numel() == pytest.approx(best, rel=0.06)
-    parts = rows.round(bits, Feedback(torch.eye(2048)))
+    parts = rows.round(bits, Feedback.of(torch.eye(2048)))
     restored = parts["palette"][0].float()[unpack(parts["qdata"].numpy(), bits, 2048).astype(int)]
     assert (restored - values).square().mean().item() == pytest.approx(best, rel=0.06)

@@ -51,8 +51,10 @@ def score(
     rows = usable_rows(anatomy, own_rows(anatomy, device) if calib is None else read_rows(calib))
 
     from ckpt_prune.scoring.influence import boundary_distances
-    from ckpt_prune.scoring.states import open_stack
+    from ckpt_prune.scoring.needs import ranking_needs
+    from ckpt_prune.scoring.opening import open_stack
 
+    ranking_needs(anatomy, rows, device).require(None, "use shorter rows")
     distances = boundary_distances(open_stack(anatomy, device, dtype), rows, anatomy.is_generative)
     depth = anatomy.depth
     ranked = sorted(range(depth), key=lambda i: distances[i][i + 1])

@@ -13,6 +13,7 @@ from ckpt_prune.cuts.selection import Search, Selection, select
 from ckpt_prune.scoring.calibration import Split, own_rows, require_author, split, usable_rows
 from ckpt_prune.structure.anatomy import Anatomy
 from ckpt_run.model.opening import open_headers
+from ckpt_run.resources import Needs
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.output import Output
 from manifest_common.artifacts.rows import Rows, read_rows
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from ckpt_run.measuring.total import Total
 
 
+_LESS_MEMORY = "use shorter rows or --no-repair, or cut by position"
 _REPAIR_NOTES = {
     "discarded": "the repair did not improve the held-out rows, so it was left out",
     "impossible": "the cut was not repaired: no projection before it can take the fit",
@@ -53,6 +55,15 @@ class _Job:
             return self
         rows = own_rows(self.anatomy, self.asked.device)
         return replace(self, rows=rows, split=split(usable_rows(self.anatomy, rows), rows.name))
+
+    def needs(self) -> Needs:
+        output, asked = Needs(self.draft.nbytes), self.asked
+        if not asked.has_rows:
+            return output
+        from ckpt_prune.scoring.needs import scoring_needs
+
+        rows = [*self.split.fit, *self.split.held_out] if self.split else None
+        return output + scoring_needs(self.anatomy, rows, self.data, asked.repair, asked.device)
 
     def decide(self) -> tuple[Plan, "Outcome | None"]:
         if self.split is None:
@@ -91,7 +102,11 @@ def open_prunable(model: StrPath, revision: str | None) -> Anatomy:
 def plan(model: StrPath, selection: Selection, **flags: Unpack[Flags]) -> Plan:
     """Return what `prune` would write. The model is run only if scores must choose the layers."""
     job = _prepare(model, Options(selection, **flags))
-    return job.with_rows().decide()[0] if isinstance(job.wanted, Search) else job.draft
+    chosen, needs = job.draft, job.needs()
+    if isinstance(job.wanted, Search):
+        needs.require(None, _LESS_MEMORY)
+        chosen, _ = job.with_rows().decide()
+    return replace(chosen, needs=needs)
 
 
 def prune(
@@ -109,7 +124,7 @@ def prune(
     with Output(
         output, "checkpoint", force=force, inputs=inputs, folder=is_checkpoint_folder
     ) as out:
-        out.require_space(job.draft.nbytes)
+        job.needs().require(out.path, _LESS_MEMORY)
         if checkpoint.source.hub_id:
             checkpoint = open_checkpoint(checkpoint.source)
         job = job.with_rows()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckpt_prune.layer_lists import format_layers
+from ckpt_run.resources import Needs
 from manifest_common.disk.sizes import format_size
 from manifest_common.manifest import Manifest
 from manifest_common.terminal.console import format_check, format_table, format_value
@@ -123,4 +124,4 @@ def plan(results: Mapping[str, Any]) -> str:
     for name, value in results["config_changes"].items():
         shown = f"{len(value)} entries" if isinstance(value, list) else value
         rows.append((f"config {name}", "removed" if value is None else shown))
-    return format_table(rows)
+    return format_table([*rows, *Needs(**results["needs"]).table_rows()])

@@ -19,6 +19,7 @@ from ckpt_run.measuring.total import Total
 from ckpt_run.measuring.vocabulary import cut_step, find_cut
 from ckpt_run.model.opening import open_headers
 from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE, copy_files
+from ckpt_run.resources import Needs
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Checkpoint, open_checkpoint
 from manifest_common.artifacts.inputs import one_stdin
@@ -72,7 +73,7 @@ def vocab(
         _held_out_file(out.path, force, inputs) as beside,
     ):
         plan = plan_vocabulary(headers, files, max_tokens, shard_bytes)
-        out.require_space(sum(tensor.nbytes for tensor in plan.tensors))
+        Needs(sum(tensor.nbytes for tensor in plan.tensors)).require(out.path)
         checkpoint = open_checkpoint(headers.source) if headers.source.hub_id else headers
         described = in_background(checkpoint.describe)
         digests = _write(plan, Reader(checkpoint), out.staging)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ckpt_prune.cuts.remap import UnsupportedCutError, remap_config
@@ -12,6 +12,7 @@ from ckpt_prune.structure.anatomy import MTP, PACKED, TOWER, Anatomy, Part, Size
 from ckpt_prune.structure.config_fields import MTP_COUNTS
 from ckpt_run.model.foreign import require_layout
 from ckpt_run.model.shards import plan_shards
+from ckpt_run.resources import Needs
 from manifest_common.errors import ToolError
 from manifest_common.model.headers import TensorInfo, TensorSpec
 from manifest_common.model.layout import CONFIG, PROCESSOR_FILES
@@ -45,6 +46,7 @@ class Plan:
     shards: dict[str, list[Copy]]
     metadata: dict[str, str]
     side_files: tuple[str, ...]
+    needs: Needs = field(default_factory=Needs)
 
     @property
     def nbytes(self) -> int:

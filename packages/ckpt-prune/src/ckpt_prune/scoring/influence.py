@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch.nn.functional import normalize
 
-from ckpt_prune.scoring.states import Spool, States
+from ckpt_run.running.spool import Spool
 from ckpt_run.running.stack import Stack
+from ckpt_run.running.states import States
 from manifest_common import Row, ToolError
 from manifest_common.terminal import console
 
@@ -32,7 +33,8 @@ def boundary_distances(stack: Stack, rows: Sequence[Row], causal: bool) -> list[
                 raise ToolError("the model computes NaN or infinity; its weights are damaged")
             spool.append(unit)
         for start in range(0, unit.numel(), step):
-            slab = torch.stack([spool.read(i, slice(start, start + step)) for i in range(size)])
+            part = slice(start, start + step)
+            slab = torch.stack([spool.read_flat(i, part) for i in range(size)])
             similarity += slab @ slab.T
         tokens += len(unit)
     distances: list[list[float]] = (1 - similarity / tokens).clamp(min=0).tolist()

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ckpt_prune.scoring.states import States
 from ckpt_run.measuring.fidelity import SLAB_POSITIONS, Fidelity, Task
 from ckpt_run.measuring.reference import compare_for
 from ckpt_run.metrics import Array
 from ckpt_run.running.heads import token_logits
 from ckpt_run.running.stack import Stack
+from ckpt_run.running.states import States
 from manifest_common import Row
 
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ckpt_prune.layer_lists import runs
-from ckpt_prune.scoring.states import States
 from ckpt_run.running.stack import Stack
+from ckpt_run.running.states import States
 
 # (layer, parameter name inside it) -> a new value, or the dtype in which it is stored.
 Weights = dict[tuple[int, str], Tensor]

@@ -12,11 +12,12 @@ from ckpt_prune.cuts.selection import Search
 from ckpt_prune.scoring.calibration import Split, count_tokens, judged_task
 from ckpt_prune.scoring.influence import boundary_distances
 from ckpt_prune.scoring.judge import Judge
+from ckpt_prune.scoring.opening import open_stack
 from ckpt_prune.scoring.repair import Stored, Weights, fit_repair, substituted
-from ckpt_prune.scoring.states import States, open_stack
 from ckpt_prune.structure.anatomy import Anatomy
 from ckpt_run.measuring.fidelity import Fidelity, Task
 from ckpt_run.running.stack import Stack
+from ckpt_run.running.states import States
 from manifest_common import Row, ToolError
 from manifest_common.terminal import console
 

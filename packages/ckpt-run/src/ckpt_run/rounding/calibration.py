@@ -2,16 +2,28 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from ckpt_run.rounding.feedback import add_products, mirror
+from ckpt_run.resources import Needs
+from ckpt_run.rounding.feedback import SQUARES_HELD, add_products, mirror
 from ckpt_run.rounding.int4 import gptq, restore_int4
+from ckpt_run.running.footprint import Footprint, RowSizes
 from ckpt_run.running.loading import StreamedModel
 from ckpt_run.running.stack import NotAStack, Stack
+from ckpt_run.running.states import States
 from manifest_common import Checkpoint, Row, ToolError
 from manifest_common.terminal import console
+
+
+def calibration_needs(model: Footprint, rows: RowSizes) -> Needs:
+    running = model.loaded(keep=False) + model.recorded(rows) + 2 * model.one_batch(rows)
+    # Rounding holds about five copies of the matrices that share an input, which are half a block.
+    solving = max((SQUARES_HELD - 1) * model.largest_square, 5 * model.largest_block // 2)
+    memory = running + model.block_squares + model.largest_square + solving
+    return Needs(0, 2 * model.states(rows.tokens), memory)
 
 
 @torch.no_grad()
@@ -22,6 +34,7 @@ def calibrate_int4(
     group_size: int,
     device: object = "cpu",
     task: str | None = None,
+    scratch: Path | None = None,
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """Yield portable int4, as [out, in], for those of the stored `keys` that the rows reach."""
     streamed = StreamedModel(checkpoint, device, task=task, keep=False)
@@ -36,10 +49,9 @@ def calibrate_int4(
     ]
     while by_layer and not by_layer[-1]:
         by_layer.pop()
-    batches = list(stack.batches(rows))
-    states = [batch.embedded for batch in batches]
+    states = States.embed(stack, rows, scratch, keep=True)
     for index, linears in console.track(enumerate(by_layer), "Calibrating", len(by_layer)):
-        passes = (stack.run(b, hidden, [index]) for b, hidden in zip(batches, states, strict=True))
+        passes = (stack.run(batch, hidden, [index]) for batch, hidden in states)
         for sharing, hessian in _hessians(linears, passes).items():
             if not hessian.isfinite().all():
                 raise ToolError(
@@ -47,8 +59,8 @@ def calibrate_int4(
                 )
             yield from _solve({key: _matrix(linears[key]) for key in sharing}, hessian, group_size)
         # The next block calibrates on what the quantized ones before it really produce.
-        for number, batch in enumerate(batches if index + 1 < len(by_layer) else ()):
-            states[number] = stack.run(batch, states[number], [index])
+        if index + 1 < len(by_layer):
+            states = states.through([index])
     streamed.release()
 
 
@@ -61,6 +73,8 @@ def _hessians(
     linears: Mapping[str, nn.Module], passes: Iterable[object]
 ) -> dict[tuple[str, ...], Tensor]:
     """XᵀX of each linear's inputs. Linears that read one tensor, like Q, K and V, share theirs."""
+    if not linears:
+        return {}
     # The input is kept with its readers, so that its id is not reused meanwhile.
     seen: dict[int, tuple[Tensor, list[str]]] = {}
 
@@ -71,7 +85,7 @@ def _hessians(
         linear.register_forward_pre_hook(partial(note, key)) for key, linear in linears.items()
     ]
     sums: dict[tuple[str, ...], Tensor] = {}
-    for _ in passes if linears else ():
+    for _ in passes:
         for inputs, readers in seen.values():
             tokens = inputs.flatten(0, -2)
             width = tokens.shape[1]

@@ -2,15 +2,22 @@
 
 Columns are rounded one at a time, the busiest first, and those still to come absorb the error as
 far as the layer's inputs are correlated.
+
+Every product here makes a fresh tensor: before macOS 26, MPS writes one into a view wrongly.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 # A grid: given a column's number and its values, it returns the nearest that can be stored.
 Nearest = Callable[[int, Tensor], Tensor]
+
+# The most matrices of the Hessian's size that `Feedback.of` holds, with the Hessian itself.
+SQUARES_HELD = 4
 
 _BATCH_COLUMNS = 64
 _STRIP_ROWS = 192
@@ -19,8 +26,8 @@ _STRIP_ROWS = 192
 def add_products(total: Tensor, tokens: Tensor) -> None:
     """Add XᵀX of [tokens, K] inputs. It is symmetric, so strips along its upper half do."""
     for start in range(0, len(total), _STRIP_ROWS):
-        strip = slice(start, start + _STRIP_ROWS)
-        total[strip, start:].addmm_(tokens[:, strip].T, tokens[:, start:])
+        rows = slice(start, start + _STRIP_ROWS)
+        total[rows, start:] = torch.addmm(total[rows, start:], tokens[:, rows].T, tokens[:, start:])
 
 
 def mirror(total: Tensor) -> Tensor:
@@ -28,49 +35,67 @@ def mirror(total: Tensor) -> Tensor:
     return total.triu_().add_(total.triu(1).T)
 
 
+@dataclass(frozen=True)
 class Feedback:
-    """For the weights that read inputs X, given XᵀX. `damping` is a share of its mean diagonal."""
+    """For the weights that read the same inputs."""
 
-    def __init__(self, hessian: Tensor, damping: float = 0.01) -> None:
-        identity = torch.eye(len(hessian), device=hessian.device)
+    order: Tensor  # of the columns
+    spread: Tensor  # in that order, the share of each column's error that each later one takes
+    importance: Tensor  # what a unit of error in a column still costs after that
+
+    @classmethod
+    def of(cls, hessian: Tensor, damping: float = 0.01) -> Self:
+        """Given XᵀX of the inputs X. `damping` is a share of its mean diagonal."""
         mean = hessian.diagonal().mean()
-        # Inputs that were always zero say nothing: with the identity, this is plain rounding.
-        hessian = hessian / mean + damping * identity if mean > 0 else identity
-        self._order = hessian.diagonal().argsort(descending=True, stable=True)
-        factor = _inverse_factor(hessian[self._order][:, self._order]).float()
-        self._spread = factor / factor.diagonal()[:, None]
-        # What a unit of error in a column still costs after the later columns have absorbed it.
-        self.importance = torch.empty_like(factor[0])
-        self.importance[self._order] = factor.diagonal() ** -2
+        if not mean > 0:  # inputs that were always zero say nothing, so this is plain rounding
+            return cls.of(torch.eye(len(hessian), device=hessian.device), 0.0)
+        diagonal = hessian.diagonal() / mean + damping
+        order = diagonal.argsort(descending=True, stable=True)
+        factor = _inverse_factor(hessian, mean, diagonal, order).float()
+        pivots = factor.diagonal().clone()
+        importance = torch.empty_like(pivots)
+        importance[order] = pivots**-2
+        return cls(order, factor.div_(pivots[:, None]), importance)
 
     def round(self, weight: Tensor, nearest: Nearest) -> Tensor:
         """The values on the grid that stand for a float32 [N, K] weight."""
-        columns, spread, numbers = weight.T[self._order], self._spread, self._order.tolist()
-        rounded = torch.empty_like(columns)
-        for start in range(0, len(columns), _BATCH_COLUMNS):
-            end = min(start + _BATCH_COLUMNS, len(columns))
-            for index in range(start, end):
-                # Rows before this one in the batch now hold their rounding errors.
-                column = columns[index]
-                column.addmv_(columns[start:index].T, spread[start:index, index], alpha=-1)
-                rounded[numbers[index]] = values = nearest(numbers[index], column)
-                column.sub_(values)
-            columns[end:].addmm_(spread[start:end, end:].T, columns[start:end], alpha=-1)
+        waiting, numbers = weight.T[self.order], self.order.tolist()
+        rounded = torch.empty_like(waiting)
+        for start in range(0, len(numbers), _BATCH_COLUMNS):
+            end = start + _BATCH_COLUMNS
+            within, beyond = self.spread[start:end, start:end], self.spread[start:end, end:]
+            errors = torch.empty_like(waiting[:_BATCH_COLUMNS])
+            for index, number in enumerate(numbers[start:end]):
+                shares = within[:index, index]
+                column = torch.addmv(waiting[index], errors[:index].T, shares, alpha=-1)
+                rounded[number] = values = nearest(number, column)
+                errors[index] = column - values
+            waiting = torch.addmm(waiting[_BATCH_COLUMNS:], beyond.T, errors, alpha=-1)
         return rounded.T.contiguous()
 
 
-def _inverse_factor(hessian: Tensor) -> Tensor:
-    """Upper-triangular U with UᵀU = H⁻¹, from one Cholesky factorization of H reversed."""
-    device = hessian.device
+def _inverse_factor(hessian: Tensor, mean: Tensor, diagonal: Tensor, order: Tensor) -> Tensor:
+    """Upper-triangular U with UᵀU = H⁻¹, from one Cholesky factorization of H reversed.
+
+    H is `hessian / mean` with this `diagonal`, in this `order`.
+    """
     # MPS has no dependable factorization.
-    reverse = hessian.flip(0, 1).to("cpu" if device.type == "mps" else device)
-    identity = torch.eye(len(reverse), dtype=reverse.dtype, device=reverse.device)
+    device = torch.device("cpu") if hessian.device.type == "mps" else hessian.device
+    backwards = order.flip(0)
+    reverse = hessian[backwards[:, None], backwards].div_(mean).to(device)
+    lower = _cholesky(reverse, diagonal[backwards].to(device))
+    del reverse
+    identity = torch.eye(len(lower), dtype=lower.dtype, device=device)
+    inverse: Tensor = torch.linalg.solve_triangular(lower, identity, upper=False)
+    del lower, identity
+    return inverse.flip(0, 1).contiguous().to(hessian.device)
+
+
+def _cholesky(matrix: Tensor, diagonal: Tensor) -> Tensor:
     # Rounding can leave a very uneven matrix indefinite, which more damping repairs.
     for damping in (0.0, 0.1, 1.0):
-        lower, failed = torch.linalg.cholesky_ex(reverse + damping * identity)
-        if not failed:
-            break
-    else:
-        lower = identity
-    inverse: Tensor = torch.linalg.solve_triangular(lower, identity, upper=False)
-    return inverse.flip(0, 1).contiguous().to(device)
+        matrix.diagonal().copy_(diagonal + damping)
+        factor = torch.linalg.cholesky_ex(matrix)
+        if not factor.info:
+            return torch.as_tensor(factor.L)
+    return torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)

@@ -96,7 +96,7 @@ def gptq(weight: Tensor, hessian: Tensor, group_size: int) -> dict[str, Tensor]:
 
     Each group's grid is fixed beforehand, so groups stay contiguous and need no permutation.
     """
-    feedback = Feedback(hessian)
+    feedback = Feedback.of(hessian)
     grid = fit_grid(weight, group_size, feedback.importance)
     scales, zeros = grid.scale.T.contiguous().unbind(), grid.zero_point.T.contiguous()
     lowest, highest = (-zeros).unbind(), (LEVELS - zeros).unbind()

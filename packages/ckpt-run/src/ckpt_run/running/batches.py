@@ -1,7 +1,7 @@
 """Turn rows of token ids into batches that a model takes without padding."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -54,7 +54,3 @@ def model_inputs(rows: Sequence[Row], group: Sequence[int], model: Any) -> Input
     if getattr(model.config, "type_vocab_size", 0) > 1:
         columns["token_type_ids"] = [r.token_type_ids or [0] * len(r.input_ids) for r in chosen]
     return {key: torch.tensor(ids, device=model.device) for key, ids in columns.items()}
-
-
-def make_batches(rows: Sequence[Row], model: Any) -> Iterator[Inputs]:
-    return (model_inputs(rows, group, model) for group in group_rows(rows))

@@ -23,7 +23,7 @@ from manifest_common import Checkpoint
 
 # Blocks that together are no larger stay in memory, and so does a table of a quarter of this.
 RESIDENT_BYTES = 512 * 2**20
-_TOKEN_TABLE = re.compile(r"embed_(tokens|in)|word_embeddings|tok_embeddings|wte")
+TOKEN_TABLE = re.compile(r"embed_(tokens|in)|word_embeddings|tok_embeddings|wte")
 # After a smaller block, trimming the heap costs more than it saves. Decoding leaves more behind.
 _TRIMMED_BYTES, _TRIMMED_DECODED_BYTES = 16 * 2**20, 2**20
 _SLAB_VALUES = 2**21
@@ -54,7 +54,7 @@ class StreamedModel:
         skeleton.require_complete(self.stored.shapes, checkpoint.source.name, unused)
         compute_buffers(model, self.device)
 
-        self.blocks = {paths[block]: block for block in _blocks(self.body)}
+        self.blocks = {paths[block]: block for block in find_blocks(self.body)}
         # The stored key of each tensor, and the keys that transformers has to rearrange.
         self.keys: dict[str, str] = {}
         self._rearranged: dict[str, str] = {}
@@ -93,7 +93,7 @@ class StreamedModel:
                 module.register_forward_pre_hook(lambda _, args, f=rounding: (f(args[0]),))
             if name.startswith(inside) or module.get_parameter("weight").nbytes <= self._room // 4:
                 continue
-            if isinstance(module, nn.Embedding) and _TOKEN_TABLE.search(path):
+            if isinstance(module, nn.Embedding) and TOKEN_TABLE.search(path):
                 module.forward = partial(self._gather, key, module, module.forward)  # type: ignore[method-assign]
                 tables.add(name)
             elif module is head and type(module) is nn.Linear:
@@ -203,11 +203,11 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+def find_blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The members of the outermost lists of modules."""
     for child in module.children():
         listed = isinstance(module, nn.ModuleList)
         if listed and not isinstance(child, nn.ModuleList | nn.ModuleDict | nn.Embedding):
             yield child
         else:
-            yield from _blocks(child)
+            yield from find_blocks(child)

@@ -5,7 +5,7 @@ and replayed, so no family's forward pass is rewritten here.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt_run.running.batches import Inputs, make_batches, require_token_input
+from ckpt_run.running.batches import Inputs, require_token_input
 from ckpt_run.running.loading import StreamedModel
 from ckpt_run.running.modules import forward_replaced
-from manifest_common import Row, ToolError
+from manifest_common import ToolError
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -67,9 +67,6 @@ class Stack:
             f"{type(streamed.model).__name__} does not run its layers one after another on a "
             "single hidden state"
         )
-
-    def batches(self, rows: Sequence[Row]) -> Iterator[Batch]:
-        return map(self.record, make_batches(rows, self.streamed.model))
 
     def record(self, inputs: Inputs) -> Batch:
         seen: list[tuple[Tensor, _Call]] = []

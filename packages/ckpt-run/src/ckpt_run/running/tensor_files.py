@@ -61,7 +61,7 @@ def read_parts(infos: Mapping[str, TensorInfo], rows: slice) -> dict[str, Tensor
     }
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
+def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
@@ -90,7 +90,7 @@ class ShardWriter:
         if rows.numel():
             with place.file.open("r+b") as file:
                 file.seek(place.offset + done)
-                self._written[name] += file.write(_bytes_of(rows.detach().cpu().contiguous()))
+                self._written[name] += file.write(bytes_of(rows.detach().cpu().contiguous()))
 
     def finish(self) -> None:
         """A gap in a file would read as zeros, so make sure that there is none."""

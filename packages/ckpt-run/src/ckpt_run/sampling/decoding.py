@@ -1,10 +1,13 @@
 """Sample all rows together, a token at a time, so that each step reads the weights once."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 
 from ckpt_run.model import facts
+from ckpt_run.resources import Needs
+from ckpt_run.running.footprint import FLOAT, Footprint
 from ckpt_run.running.loading import StreamedModel
 from ckpt_run.sampling.scripts import Script, make_scripts
 from ckpt_run.sampling.spooled_cache import new_cache
@@ -16,6 +19,19 @@ _TOP = 200
 _ROWS_AT_ONCE = 128
 
 
+def sampling_needs(model: Footprint, count: int, length: int, device: object) -> Needs:
+    rows = min(count, _ROWS_AT_ONCE)
+    one_layer = rows * length * model.cached_token
+    logits = 3 * FLOAT * rows * model.vocabulary
+    running_states = (model.depth + 4) * rows * model.running_state
+    # Attention copies a layer's keys and values, once for each head that reads them.
+    attending = 2 * one_layer + 2 * model.states(rows * length)
+    memory = model.loaded(keep=True) + logits + running_states + attending
+    if str(device) != "cpu" or model.shares_keys:
+        return Needs(memory_bytes=memory + model.depth * one_layer)
+    return Needs(0, model.depth * one_layer, memory)
+
+
 @torch.no_grad()
 def write_rows(
     checkpoint: Checkpoint,
@@ -24,6 +40,7 @@ def write_rows(
     length: int,
     seed: int,
     device: object,
+    scratch: Path | None,
 ) -> Iterator[list[int]]:
     streamed = StreamedModel(checkpoint, device)
     model = streamed.model
@@ -43,7 +60,7 @@ def write_rows(
     generator = torch.Generator().manual_seed(seed)
     for start in range(0, count, _ROWS_AT_ONCE):
         part = scripts[start : start + _ROWS_AT_ONCE]
-        yield from _decode(streamed, part, length, words, stops, generator)
+        yield from _decode(streamed, part, length, words, stops, generator, scratch)
     streamed.close()
 
 
@@ -54,9 +71,10 @@ def _decode(
     words: list[int],
     stops: list[int],
     generator: torch.Generator,
+    scratch: Path | None,
 ) -> list[list[int]]:
     rows = [[script.next(0)] for script in scripts]
-    cache, banned = new_cache(streamed.model, streamed.device), None
+    cache, banned = new_cache(streamed.model, streamed.device, scratch), None
     for _ in console.track(range(length - 1), "Writing calibration text"):
         ids = torch.tensor([row[-1:] for row in rows], device=streamed.device)
         logits = streamed.model(input_ids=ids, cache=cache, use_cache=True).logits[:, -1]

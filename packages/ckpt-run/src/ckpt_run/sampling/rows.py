@@ -4,9 +4,11 @@ import hashlib
 import io
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 from ckpt_run.model import facts
 from ckpt_run.model.opening import open_model
+from ckpt_run.resources import Needs
 from manifest_common import Checkpoint, Manifest, Output, UsageError
 from manifest_common.artifacts.rows import KIND, OWN_ROWS, Rows
 from manifest_common.disk.files import StrPath
@@ -15,6 +17,7 @@ from manifest_common.manifest import Input
 
 SAMPLES, SEQ_LEN = 72, 160
 MAX_SAMPLES, MAX_SEQ_LEN = 4096, 4096
+_TOKEN_BYTES = 12  # an id and its mask, as text
 
 
 def row_length(checkpoint: Checkpoint, samples: int, seq_len: int | None, seed: int) -> int:
@@ -32,16 +35,29 @@ def row_length(checkpoint: Checkpoint, samples: int, seq_len: int | None, seed: 
 
 
 def sampled_lines(
-    checkpoint: Checkpoint, samples: int, seq_len: int | None, seed: int, device: object
+    checkpoint: Checkpoint,
+    samples: int,
+    seq_len: int | None,
+    seed: int,
+    device: object,
+    output: Path | None = None,
 ) -> Iterator[str]:
+    """The key-value cache waits beside the step's `output`, or else in the temporary folder."""
     length = row_length(checkpoint, samples, seq_len, seed)
     require_extra("ckpt-run", "run", "sampling rows", "torch", "transformers")
     from ckpt_run.tokenizer.loading import ModelTokenizer
 
     tokenizer = ModelTokenizer(checkpoint.source)
-    from ckpt_run.sampling.decoding import write_rows
+    from ckpt_run.running.footprint import Footprint
+    from ckpt_run.running.skeleton import Skeleton
+    from ckpt_run.sampling.decoding import sampling_needs, write_rows
 
-    for ids in write_rows(checkpoint, tokenizer, samples, length, seed, device):
+    needs = sampling_needs(Footprint(Skeleton.of(checkpoint)), samples, length, device)
+    if output:
+        needs = needs.beside_output() + Needs(_TOKEN_BYTES * samples * length)
+    needs.require(output, "write fewer or shorter rows")
+    scratch = output.parent if output else None
+    for ids in write_rows(checkpoint, tokenizer, samples, length, seed, device, scratch):
         yield json.dumps({"input_ids": ids, "attention_mask": [1] * len(ids)}) + "\n"
 
 
@@ -51,9 +67,10 @@ def sample_rows(
     seq_len: int | None = None,
     seed: int = 0,
     device: object = "cpu",
+    output: Path | None = None,
 ) -> Rows:
     """Chats and plain texts that the model writes, for a step that was given no rows."""
-    data = "".join(sampled_lines(checkpoint, samples, seq_len, seed, device)).encode()
+    data = "".join(sampled_lines(checkpoint, samples, seq_len, seed, device, output)).encode()
     source = Input(OWN_ROWS, sha256=hashlib.sha256(data).hexdigest())
     return Rows(io.BytesIO(data), "the model's own rows", source)
 
@@ -74,7 +91,7 @@ def sample(
     length = row_length(checkpoint, samples, seq_len, seed)
     with Output(output, KIND, force=force, inputs=checkpoint.files) as out:
         with out.staging.open("w", encoding="ascii") as file:
-            file.writelines(sampled_lines(checkpoint, samples, length, seed, device))
+            file.writelines(sampled_lines(checkpoint, samples, length, seed, device, out.path))
         from ckpt_run.tokenizer.loading import ModelTokenizer
 
         tokenizer = ModelTokenizer(checkpoint.source).summary()

@@ -3,21 +3,23 @@
 This is the one module that touches transformers' cache classes.
 """
 
-import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from ckpt_run.running.spool import scratch_file
+
 
 class _SpooledLayer(DynamicLayer):  # type: ignore[misc]
     """Keeps every position: a sliding window is the mask's business."""
 
-    def __init__(self, buffer: list[Tensor], sliding: bool) -> None:
+    def __init__(self, buffer: list[Tensor], sliding: bool, scratch: Path | None) -> None:
         super().__init__()
         self.is_sliding, self._buffer, self._length = sliding, buffer, 0
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = scratch_file(self, scratch)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
         new = torch.cat([keys, values], dim=-1).permute(2, 0, 1, 3).contiguous()  # [T, B, H, D]
@@ -35,11 +37,13 @@ class _SpooledLayer(DynamicLayer):  # type: ignore[misc]
         return self._length
 
 
-def new_cache(model: Any, device: torch.device) -> Any:
+def new_cache(model: Any, device: torch.device, scratch: Path | None = None) -> Any:
     cache, buffer = DynamicCache(config=model.config), [torch.empty(0)]
     # Layers that share keys hold on to them, and the buffer would not keep them.
     shared = getattr(model.config.get_text_config(), "num_kv_shared_layers", 0)
-    for index, layer in enumerate(cache.layers if device.type == "cpu" and not shared else ()):
+    if device.type != "cpu" or shared:
+        return cache
+    for index, layer in enumerate(cache.layers):
         if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-            cache.layers[index] = _SpooledLayer(buffer, layer.is_sliding)
+            cache.layers[index] = _SpooledLayer(buffer, layer.is_sliding, scratch)
     return cache

@@ -17,8 +17,7 @@ from coreml_export_llm.bundle import compiling, contents
 from coreml_export_llm.bundle.usage import usage
 from coreml_export_llm.network.measuring import WIDE_SCORES, choose_scales, measure_peaks, unscaled
 from coreml_export_llm.options import ExportOptions
-from coreml_export_llm.program import memory
-from coreml_export_llm.program.calibrating import calibrate, to_calibrate
+from coreml_export_llm.program.calibrating import calibrate, needs_to_calibrate, to_calibrate
 from coreml_export_llm.program.compression import weight_error
 from coreml_export_llm.program.export_plan import (
     Plan,
@@ -87,10 +86,13 @@ def export(
         plan.require_within(options.byte_limit)
         compiled = options.compile and compiling.can_compile(plan.program.opset)
         spooled = calibration is not None and bool(to_calibrate(plan.program.conversions))
-        out.require_space(plan.program.size * (1 + max(options.zip + compiled, spooled)))
         if calibration is not None:
             calibration.require_model(plan.arch.vocab, plan.tokenizer.fingerprint)
         check_rows = _rows_to_check(plan, options, evaluation)
+        needs = plan.needs(options, [row.input_ids for row in check_rows], evaluation)
+        if calibration is not None and spooled:
+            needs = needs.then(needs_to_calibrate(plan, calibration))
+        needs.require(out.path, "pass --no-verify, or use shorter rows")
 
         describing = in_background(plan.checkpoint.describe)
         reference = _reference(plan) if check_rows else None
@@ -186,11 +188,9 @@ def export(
 
 
 def _rows_to_check(plan: Plan, options: ExportOptions, data: Rows | None) -> list[Row]:
-    """The rows for verification, once it is known that it can run here."""
     if not options.verify:
         return []
     rows = plan.rows_to_check(options.verify_tokens, data)
-    memory.require(plan.verification_memory(rows, data))
     longest = max(map(len, rows))
     if missed := [n for n in samples.thresholds(plan.arch, plan.signature.context) if n >= longest]:
         console.note(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
+from ckpt_run.resources import Needs
 from ckpt_run.weights import Matrix
 from coreml_export_llm.program.compression import Conversion
 from coreml_export_llm.program.export_plan import Plan
@@ -23,6 +24,18 @@ def to_calibrate(conversions: Sequence[Conversion]) -> dict[str, Conversion]:
         for c in conversions
         if c.target.kind == "int4" and not (c.target.exact or c.matrix.is_table)
     }
+
+
+def needs_to_calibrate(plan: Plan, rows: Rows) -> Needs:
+    """The integers wait beside the bundle until it is written."""
+    from ckpt_run.rounding.calibration import calibration_needs
+    from ckpt_run.running.footprint import Footprint, RowSizes
+    from ckpt_run.running.skeleton import Skeleton
+
+    model = Footprint(Skeleton.of(plan.checkpoint, "causal"))
+    return Needs(plan.bundle_bytes + plan.program.size) + calibration_needs(
+        model, RowSizes.of(rows)
+    )
 
 
 def calibrate(plan: Plan, rows: Rows, spool: IO[bytes]) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import chain
 
 import coreml_run
 from ckpt_run.model.opening import open_model
+from ckpt_run.resources import Needs, compared_states_bytes
 from ckpt_run.tokenizer.bundling import bytes_beside_package, refuse_foreign_tokens, tokenizer_files
 from ckpt_run.tokenizer.loading import ModelTokenizer, SpecialIds
 from coreml_export_llm.network.batched import STATE
@@ -107,6 +109,20 @@ class Plan:
         longest = min(max(lengths), self.signature.context)
         return memory.to_verify(self.arch, self.signature, self.parameters, longest)
 
+    def needs(self, options: ExportOptions, checked: list[list[int]], data: Rows | None) -> Needs:
+        """Of writing the bundle, and of checking it on ``checked``."""
+        copies = 1
+        if options.zip:
+            copies += 1
+        if options.compile and sys.platform == "darwin":
+            copies += 1
+        writing = Needs(copies * self.bundle_bytes, 0, memory.to_export(self.arch, self.signature))
+        if not checked:
+            return writing
+        tokens = sum(map(len, checked)) + sum(sum(row.attention_mask) for row in data or ())
+        states = compared_states_bytes(self.arch.hidden, tokens)
+        return writing.then(Needs(0, states, self.verification_memory(checked, data)))
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -126,6 +142,8 @@ class Estimate:
     verification_memory_bytes: int
     chunks: int | None
     bundle_bytes: int
+    disk_bytes: int
+    temporary_bytes: int
 
 
 def require_usable(options: ExportOptions, data: object) -> None:
@@ -210,6 +228,7 @@ def estimate(
     plan.require_within(options.byte_limit)
     signature = plan.signature
     checked = plan.rows_to_check(options.verify_tokens, rows) if options.verify else []
+    needs = plan.needs(options, checked, rows)
     return Estimate(
         architecture=plan.arch.model_type,
         interface=signature.interface,
@@ -225,4 +244,6 @@ def estimate(
         verification_memory_bytes=plan.verification_memory(checked, rows) if checked else 0,
         chunks=signature.chunks,
         bundle_bytes=plan.bundle_bytes,
+        disk_bytes=needs.disk_bytes,
+        temporary_bytes=needs.temporary_bytes,
     )

@@ -1,20 +1,13 @@
-"""How much memory an export needs, and how much there is."""
+"""How much memory an export needs."""
 
 from __future__ import annotations
-
-from pathlib import Path
-
-import psutil
 
 from ckpt_run.measuring.fidelity import SLAB_POSITIONS
 from coreml_export_llm.program.interfaces import Signature
 from coreml_export_llm.source.architecture import Architecture
-from manifest_common import ToolError
-from manifest_common.disk.sizes import format_size
 
 _MIB = 2**20
 _HELD_WHOLE = 768 * _MIB
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def to_export(arch: Architecture, signature: Signature) -> int:
@@ -35,19 +28,3 @@ def to_verify(arch: Architecture, signature: Signature, parameters: int, longest
     states = 2 * signature.state_bytes(*signature.states) * longest // signature.context
     slabs = 2 * 4 * SLAB_POSITIONS * arch.vocab
     return to_export(arch, signature) + 250 * _MIB + weights + one_call + states + slabs
-
-
-def available() -> int:
-    """Free memory, or a container's limit if that is lower."""
-    free = int(psutil.virtual_memory().available)
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.is_file() else ""
-    return min(free, int(limit)) if limit.isdigit() else free
-
-
-def require(needed: int) -> None:
-    if needed > (free := available()):
-        raise ToolError(
-            f"checking the package against transformers in float32 needs about "
-            f"{format_size(needed)} of memory, and {format_size(free)} is available; "
-            "pass --no-verify, or check shorter rows"
-        )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ckpt_run.limits import Limit, TotalLimits
 from ckpt_run.model import facts
 from ckpt_run.model.fingerprint import tokenizer_fingerprint
+from ckpt_run.resources import Needs
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
 from coreml_run.publishing.card import Step
 from coreml_run.publishing.names import bundle_name, model_id
@@ -93,7 +94,7 @@ def convert(
         reference = Reference(checkpoint, task=plan.task, pooling=plan.pooling)
         config = reference.model.config
         require_all_used(plan, reference.streamed.skeleton.target)
-        out.require_space(2 * sum(p.numel() for p in reference.model.parameters()))
+        Needs(2 * sum(p.numel() for p in reference.model.parameters())).require(out.path)
         described, total = checkpoint.describe(), None
         if verify:
             total = Total(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckpt_run.limits import Limit, TotalLimits
+from ckpt_run.resources import Needs
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
 from coreml_run.publishing.card import Step
 from coreml_w8a8.commands.options import refuse_idle, require_effect, total_flags
@@ -90,7 +91,7 @@ def quantize(
         if page:
             stack.enter_context(page)
         plan = _plan(original, policy, function, stack)
-        out.require_space(plan.least_bytes)
+        Needs(plan.least_bytes).require(out.path)
         described, total = describe("model", path), None
         if calib is None and policy.recipe != "weights-only":
             given = own_rows(described, plan.source, device), given[1]

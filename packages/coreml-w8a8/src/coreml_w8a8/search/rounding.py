@@ -58,7 +58,7 @@ def is_small(shape: tuple[int | None, ...], channels: int) -> bool:
 def pack_compensated(values: Tensor, moments: Moments) -> Packed:
     """On the grid of `pack`, a column at a time, with later columns making up for each error."""
     packed = pack(values.clone(), 0)
-    feedback = Feedback(_gram(moments, values.shape[2:]), _DAMPING)
+    feedback = Feedback.of(_gram(moments, values.shape[2:]), _DAMPING)
     steps = (values / to_tensor(packed.scale)).flatten(1)
     data = feedback.round(steps, lambda _, column: column.round().clamp_(-127, 127))
     return replace(packed, data=data.to(torch.int8).view(values.shape).numpy())

@@ -1,8 +1,6 @@
 """Writing an artifact so that nothing is lost: build beside it, check, then rename."""
 
-import errno
 import os
-import shutil
 from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from pathlib import Path
@@ -12,7 +10,7 @@ from typing import Any, Self
 from manifest_common.artifacts.replacing import is_as_written, outdated_companions, own_manifest
 from manifest_common.disk.files import StrPath, write_json
 from manifest_common.disk.hashing import Digest, hash_path, list_files
-from manifest_common.disk.sizes import format_size
+from manifest_common.disk.space import explain_no_room
 from manifest_common.disk.staging import Staging
 from manifest_common.disk.stamps import Unchanged
 from manifest_common.errors import ToolError, UsageError
@@ -30,8 +28,6 @@ from manifest_common.terminal.console import format_check, format_total, note
 
 _FOLDER_SUFFIXES = (".mlpackage", ".mlmodelc")
 _TOTAL_FLAGS = {"total_kl": "--max-total-kl", "total_cosine": "--min-total-cosine"}
-_NEARLY_FULL = 2**16
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Output:
@@ -93,25 +89,11 @@ class Output:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            # Native writers report a full disk in their own words, so ask the disk as well.
-            if isinstance(error, Exception) and not isinstance(error, CheckFailed):
-                no_room = isinstance(error, OSError) and error.errno in _NO_ROOM
-                if no_room or shutil.disk_usage(self.path.parent).free < _NEARLY_FULL:
-                    raise ToolError(
-                        f"cannot write {self.path}: the disk is full or a size quota is reached; "
-                        "free some space or choose another output"
-                    ) from error
+            failed = isinstance(error, Exception) and not isinstance(error, CheckFailed)
+            if failed and (message := explain_no_room(error, self.path)):
+                raise ToolError(message) from error
         finally:
             self._stage.close()
-
-    def require_space(self, size: int) -> None:
-        """Refuse now if `size` more bytes will not fit."""
-        free = shutil.disk_usage(self.path.parent).free
-        if size > free:
-            raise ToolError(
-                f"cannot write {self.path}: the disk is too full, with {format_size(free)} free "
-                f"and {format_size(size)} needed; free some space or choose another output"
-            )
 
     def publish(
         self,

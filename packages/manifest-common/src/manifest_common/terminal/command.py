@@ -14,6 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
+from manifest_common.disk.space import explain_no_room
 from manifest_common.errors import ToolError
 from manifest_common.terminal import console
 
@@ -108,6 +109,8 @@ def _explain(error: Exception) -> str:
         return str(error)
     if isinstance(error, MemoryError):
         return "out of memory"
+    if full := explain_no_room(error):
+        return full
     if isinstance(error, OSError) and error.errno and error.strerror:
         reason = _OS_ADVICE.get(error.errno, error.strerror.lower())
         return f"{error.filename}: {reason}" if error.filename else reason

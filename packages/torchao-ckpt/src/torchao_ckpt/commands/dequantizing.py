@@ -10,6 +10,7 @@ from ckpt_run.model.shards import (
     require_folder_name,
     with_dtype,
 )
+from ckpt_run.resources import Needs
 from manifest_common import Manifest, Output, ToolError
 from manifest_common.disk.background import in_background
 from manifest_common.disk.files import StrPath, write_json
@@ -67,7 +68,7 @@ def dequantize_checkpoint(
                 code, shape = stored.dtype, stored.shape
             specs.append(TensorSpec(name, casts.get(code, code), shape))
         size = sum(spec.nbytes for spec in specs)
-        out.require_space(size)
+        Needs(size).require(out.path)
 
         copy_files(checkpoint.source, checkpoint.source.side_files(), out.staging)
         if "quantization_config" in config:

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 from ckpt_run.format.metadata import has_info
 from ckpt_run.format.schemes import INT4, PALETTE
+from ckpt_run.limits import Limit, TotalLimits
 from ckpt_run.model.foreign import require_layout
 from ckpt_run.model.opening import open_model
 from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
+from ckpt_run.resources import Needs
 from ckpt_run.sampling.rows import SAMPLES, row_length
-from manifest_common import Checkpoint, ToolError, UsageError, read_rows
+from manifest_common import Checkpoint, Output, ToolError, UsageError, read_rows
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
@@ -22,18 +24,54 @@ if TYPE_CHECKING:
     from ckpt_run.running.skeleton import Skeleton
     from torchao_ckpt.streaming.budget import Budget
     from torchao_ckpt.streaming.file_plan import Plan
+    from torchao_ckpt.streaming.writing import Written
 
 TOOL = "torchao-ckpt"
 
 
 @dataclass(frozen=True)
 class Job:
-    """With a `budget`, `plan` has the right size, and its widths are still to be chosen."""
+    """With a `budget`, the widths of `plan` are still to be chosen."""
 
     plan: "Plan"
+    recipe: Recipe
     skeleton: "Skeleton | None"
     device: "torch.device"
     budget: "Budget | None"
+    calib: Rows | None
+    data: Rows | None
+
+    def measures_total(self, limits: TotalLimits) -> bool:
+        return bool(self.calib or self.data or limits.named or self.budget)
+
+    def needs(self, limits: TotalLimits) -> Needs:
+        """The most that any stage takes."""
+        from ckpt_run.rounding.calibration import calibration_needs
+        from ckpt_run.running.footprint import Footprint, RowSizes
+        from torchao_ckpt.streaming.palette_writing import palette_needs
+        from torchao_ckpt.streaming.writing import streaming_needs
+
+        output = Needs(self.budget.largest_folder() if self.budget else self.plan.folder_bytes)
+        needs = output + streaming_needs(self.plan, self.device)
+        if self.skeleton is None or not self.measures_total(limits):
+            return needs
+        model = Footprint(self.skeleton)
+        if self.budget:
+            work = palette_needs(model, self.budget, self.recipe, self.calib, self.device)
+            needs = needs.then(work)
+        elif self.calib:
+            work = calibration_needs(model, RowSizes.of(self.calib)).beside_output()
+            needs = needs.then(output + work)
+        return needs.then(output + model.comparing(RowSizes.of(self.data)))
+
+    def write(self, out: Output) -> "Written":
+        """Round every weight, and fill the output's staging folder."""
+        from torchao_ckpt.streaming.palette_writing import write_palettes
+        from torchao_ckpt.streaming.writing import write_uniform
+
+        if self.budget:
+            return write_palettes(self.budget, self.recipe, self.calib, out, self.device)
+        return write_uniform(self.plan, self.calib, out, self.device)
 
 
 def plan_quantization(
@@ -42,6 +80,8 @@ def plan_quantization(
     *,
     calib: StrPath | None = None,
     eval_data: StrPath | None = None,
+    max_total_kl: Limit = None,
+    min_total_cosine: Limit = None,
     max_bytes: str | None = None,
     dtype: str | None = None,
     device: str | None = None,
@@ -52,9 +92,16 @@ def plan_quantization(
     recipe = recipe or Recipe()
     one_stdin(model, calib, eval_data)
     require_consistent(recipe, calib, eval_data, (None, None), None, True, max_bytes)
-    sizes = parse_size(max_shard_size), None if max_bytes is None else parse_size(max_bytes)
+    limits = TotalLimits.parse(max_total_kl, min_total_cosine)
+    shard_bytes = parse_size(max_shard_size)
+    limit = None if max_bytes is None else parse_size(max_bytes)
     rows = open_rows(calib, eval_data)
-    return prepare(open_source(model, revision), recipe, rows, dtype, device, *sizes).plan
+    job = prepare(open_source(model, revision), recipe, rows, dtype, device, shard_bytes, limit)
+    plan, smallest = job.plan, None
+    if job.budget:
+        _, plan = job.budget.choose({})
+        smallest = None if limit is None else job.budget.smallest
+    return replace(plan, smallest_bytes=smallest, needs=job.needs(limits))
 
 
 def open_rows(calib: StrPath | None, eval_data: StrPath | None) -> tuple[Rows | None, Rows | None]:
@@ -82,12 +129,16 @@ def prepare(
     automatic = device is None and recipe.is_palette
     target = devices.best_device() if automatic else devices.find_device(device or "cpu")
     skeleton, budget = file_plan.find_skeleton(checkpoint), None
-    if recipe.is_palette:
-        budget = Budget(checkpoint, skeleton, recipe, dtype, shard_bytes, max_bytes)
-        plan = replace(budget.plan(budget.choose()), smallest_bytes=max_bytes and budget.smallest)
+    if recipe.is_palette and not (skeleton and _is_causal(skeleton)):
+        raise ToolError(
+            "--type palette needs a causal language model that transformers can build, "
+            f"and {checkpoint.source.name} is not one"
+        )
+    calib, data = rows
+    plan = file_plan.make_plan(checkpoint, skeleton, recipe, dtype, shard_bytes, bool(calib))
+    if recipe.is_palette and skeleton:
+        budget = Budget(skeleton, plan, recipe, max_bytes)
         row_length(checkpoint, recipe.samples or SAMPLES, None, recipe.seed or 0)
-    else:
-        plan = file_plan.make_plan(checkpoint, skeleton, recipe, dtype, shard_bytes, bool(rows[0]))
     backend.require_device(plan.selection.scheme, target, plan.dtype)
     for given in filter(None, rows):
         if skeleton is None:
@@ -96,7 +147,11 @@ def prepare(
                 f"and {checkpoint.source.name} is not one"
             )
         batches.require_rows_fit(given, checkpoint, skeleton.model)
-    return Job(plan, skeleton, target, budget)
+    return Job(plan, recipe, skeleton, target, budget, calib, data)
+
+
+def _is_causal(skeleton: "Skeleton") -> bool:
+    return bool(skeleton.model.can_generate() and not skeleton.model.config.is_encoder_decoder)
 
 
 def require_consistent(

@@ -5,8 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckpt_run.format.records import some
-from ckpt_run.format.schemes import INT4
 from ckpt_run.limits import Limit, TotalLimits
 from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE, require_folder_name
 from manifest_common import (
@@ -23,7 +21,6 @@ from manifest_common.disk.hashing import Digest, hash_file
 from manifest_common.disk.sizes import parse_size
 from manifest_common.manifest import Input
 from manifest_common.model.layout import is_checkpoint_folder
-from manifest_common.terminal import console
 from torchao_ckpt.commands.preparing import (
     TOOL,
     open_rows,
@@ -86,20 +83,18 @@ def quantize_checkpoint(
         from ckpt_run.measuring import comparison
         from ckpt_run.measuring.total import Total
         from torchao_ckpt.commands import verification
-        from torchao_ckpt.streaming import writing
 
         both = (calib_rows, eval_rows)
         job = prepare(checkpoint, recipe, both, dtype, device, shard_bytes, budget)
-        plan, target = job.plan, job.device
+        target = job.device
         if job.skeleton:
             comparison.require_figures(checkpoint, job.skeleton.model, max_kl, min_cosine)
-        out.require_space(plan.bytes)
+        job.needs(limits).require(out.path, "use fewer or shorter rows, or a type that needs none")
         total = None
-        if all_rows or limits.named or job.budget:
-            used: list[Rows | Input] = [
-                *filter(None, [calib_rows]),
-                *[Input(OWN_ROWS)] * recipe.is_palette,
-            ]
+        if job.measures_total(limits):
+            used: list[Rows | Input] = [calib_rows] if calib_rows else []
+            if recipe.is_palette:
+                used.append(Input(OWN_ROWS))
             total = Total(
                 source.result(),
                 limits,
@@ -109,22 +104,13 @@ def quantize_checkpoint(
                 device=target,
             )
 
-        if job.budget:
-            from torchao_ckpt.streaming.palette_writing import write_palettes
-
-            plan, own_rows, results = write_palettes(
-                checkpoint, job.budget, recipe, calib_rows, out, target
-            )
-            all_rows += filter(None, [own_rows])
-        else:
-            rounded = (
-                writing.calibrated_int4(checkpoint, plan, calib_rows, target) if calib_rows else ()
-            )
-            calibrated = writing.write_checkpoint(checkpoint, plan, out.staging, target, rounded)
-            results = {"uncalibrated": _report_uncalibrated(plan, calibrated)} if calib_rows else {}
+        done = job.write(out)
+        plan = done.plan
+        if done.own_rows:
+            all_rows.append(done.own_rows)
         digests = in_background(lambda: _hash_shards(out.staging, plan))
 
-        results = plan.summary() | results
+        results = plan.summary() | done.results
         checks: list[Check] = []
         written = open_checkpoint(out.staging)
         if verify:
@@ -155,12 +141,3 @@ def quantize_checkpoint(
 
 def _hash_shards(folder: Path, plan: "Plan") -> Mapping[str, Digest]:
     return {name: hash_file(folder / name) for name in plan.shards}
-
-
-def _report_uncalibrated(plan: "Plan", calibrated: set[str]) -> list[str]:
-    names = [
-        n for n, scheme in plan.quantized.items() if scheme.type is INT4 and n not in calibrated
-    ]
-    if names:
-        console.note(f"rounded without calibration, being outside the text blocks: {some(names)}")
-    return names

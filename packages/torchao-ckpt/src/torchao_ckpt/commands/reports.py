@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckpt_run.format.schemes import find_type
+from ckpt_run.resources import Needs
 from manifest_common.disk.sizes import format_size
 from manifest_common.terminal.console import format_table
 
@@ -48,7 +49,7 @@ def plan(summary: Mapping[str, Any]) -> str:
     rows: list[tuple[object, ...]] = [*quantized(summary).items(), ("files", summary["shards"])]
     if smallest := summary.get("smallest_bytes"):
         rows.append(("smallest --max-bytes", f"{smallest:,}"))
-    tables = [format_table(rows)]
+    tables = [format_table([*rows, *Needs(**summary["needs"]).table_rows()])]
     if skipped := summary["skipped"]:
         rows = [(skip["name"], format_size(skip["bytes"]), skip["reason"]) for skip in skipped]
         tables.append(format_table(rows, ("skipped", "size", "reason")))

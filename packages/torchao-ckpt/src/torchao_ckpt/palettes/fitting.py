@@ -15,7 +15,7 @@ _SCALE_RANGE = 64.0
 _FLOAT16_SMALLEST = 2.0**-24
 
 
-class Rows:
+class Slab:
     """A run of rows, with the cost of a squared error in each row and in each column."""
 
     def __init__(

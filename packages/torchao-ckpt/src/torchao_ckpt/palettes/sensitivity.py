@@ -5,7 +5,7 @@ gradients are those of labels that the model draws itself, which makes this its 
 Each block's inputs wait on disk between the pass forwards and the pass backwards.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -18,13 +18,14 @@ from ckpt_run.rounding.feedback import add_products, mirror
 from ckpt_run.running.heads import token_logits
 from ckpt_run.running.loading import StreamedModel
 from ckpt_run.running.stack import Batch, Stack
+from ckpt_run.running.states import States
 from manifest_common import Row, ToolError
 from manifest_common.terminal import console
 from torchao_ckpt.selection.layers import PER_LAYER_TABLE
 
 # A token counts for at most this many average ones, so that a few cannot decide the rounding.
 _CLIP = 5.0
-_LOGITS = 2**24  # held at once
+_LOGITS = 2**24
 _HEAD_ROWS = 2**21  # values
 
 
@@ -52,27 +53,32 @@ class _Sums:
         self.add(inputs.flatten(0, -2), weights.clamp(max=_CLIP * weights.mean()), squares.sum(0))
 
 
+def head_positions(vocabulary: int) -> int:
+    """How many have their logits held at once."""
+    return max(64, _LOGITS // vocabulary)
+
+
 def measure(
     streamed: StreamedModel,
     rows: Sequence[Row],
     keys: Sequence[str],
-    folder: Path,
+    scratch: Path | None,
     seed: int,
 ) -> Iterator[tuple[str, Sensitivity]]:
-    """For each of the stored weights `keys` that the rows reach. `folder` is for scratch files."""
+    """For each of the stored weights `keys` that the rows reach."""
     stack = Stack(streamed)
     with torch.no_grad():
-        batches = list(stack.batches(rows))
-        states = [batch.embedded for batch in batches]
+        depths = [States.embed(stack, rows, scratch, keep=True)]
         for index in console.track(range(len(stack.paths)), "Running forwards"):
-            for number, batch in enumerate(batches):
-                torch.save(states[number], folder / f"{index}-{number}")
-                states[number] = stack.run(batch, states[number], [index])
+            depths.append(depths[-1].through([index]))
         streamed.release()
     tables = _Tables(streamed, stack, seed)
-    for number in console.track(range(len(batches)), "Running the head"):
-        states[number] = tables.through_head(batches[number], states[number])
-    gradients, total = states, tables.head.tokens
+    batches = sum(map(len, depths[-1].waves))
+    gradients = [
+        tables.through_head(batch, hidden)
+        for batch, hidden in console.track(depths.pop(), "Running the head", batches)
+    ]
+    total = tables.head.tokens
 
     backward = _Backward(stack)
     paths = {key: str(streamed.skeleton.target(key)).rpartition(".")[0] for key in keys}
@@ -82,16 +88,14 @@ def measure(
             for key, each in sums.items():
                 linear = streamed.model.get_submodule(paths[key])
                 hooks.enter_context(linear.register_forward_hook(partial(_watch, each)))
-            for number, batch in enumerate(batches):
-                file = folder / f"{index}-{number}"
-                hidden = torch.load(file, weights_only=True).requires_grad_()
-                file.unlink()
+            for number, (batch, hidden) in enumerate(depths.pop()):
                 gradients[number] = backward.through(batch, index, hidden, gradients[number])
         streamed.release()
         while sums:
             key, each = sums.popitem()
             if each.weight:
-                yield key, _finite(key, mirror(each.products) / each.weight, each.rows / total)
+                hessian = mirror(each.products).div_(each.weight)
+                yield key, _finite(key, hessian, each.rows / total)
     yield from tables.finish(gradients, keys)
     if backward.table in keys:
         uses = tables.head.rows / tables.head.rows.sum()
@@ -110,6 +114,7 @@ class _Backward:
         self._slices = [_Sums() for _ in stack.paths]
 
     def through(self, batch: Batch, index: int, hidden: Tensor, gradient: Tensor) -> Tensor:
+        hidden = hidden.detach().requires_grad_()
         args, kwargs = batch.calls[index]
         own = args[0].requires_grad_() if self.table else None
         shared = kwargs.get("shared_kv_states") or {}
@@ -135,7 +140,8 @@ class _Backward:
 
 def _add_lookup(sums: _Sums, gradient: Tensor) -> None:
     """The gradient at rows that were looked up in a table."""
-    sizes = (flat := gradient.flatten(0, -2)).square().sum(1).clamp(min=1e-30)
+    flat = gradient.flatten(0, -2)
+    sizes = flat.square().sum(1).clamp(min=1e-30)
     sums.add(flat, (_CLIP * sizes.mean() / sizes).clamp(max=1), torch.zeros(()))
 
 
@@ -156,9 +162,10 @@ class _Tables:
         self._streamed, self._stack = streamed, stack
         self._generator = torch.Generator().manual_seed(seed)
         names = {module: f"{path}.weight" for path, module in streamed.model.named_modules()}
-        ends = streamed.model.get_input_embeddings(), streamed.model.get_output_embeddings()
-        self._table, self._head = (streamed.keys[names[module]] for module in ends)
-        if names[ends[1]] in streamed.skeleton.ties[names[ends[0]]]:
+        table = names[streamed.model.get_input_embeddings()]
+        head = names[streamed.model.get_output_embeddings()]
+        self._table, self._head = streamed.keys[table], streamed.keys[head]
+        if head in streamed.skeleton.ties[table]:
             self._head = self._table  # some checkpoints store a tied weight under both names
         self._size, width = streamed.stored.shapes[self._head]
         step = max(1, _HEAD_ROWS // width)
@@ -174,13 +181,14 @@ class _Tables:
             final = self._stack.finish(batch, hidden.requires_grad_())
         states, pieces = final.detach().flatten(0, -2), []
         ids = batch.inputs["input_ids"].flatten()
-        step = max(64, _LOGITS // self._size)
+        step = head_positions(self._size)
         for part, seen in zip(states.split(step), ids.split(step), strict=True):
             logits = token_logits(self._streamed, part)
             scale = _slope(
                 part @ self._read(self._head, self._spans[0]).T, logits[:, self._spans[0]]
             )
-            chances = torch.softmax(logits, -1, out=logits)
+            chances = logits.softmax(-1)
+            del logits
             if not chances.isfinite().all():
                 raise ToolError("the model computes NaN or infinity; its weights are damaged")
             uses = chances.sum(0).index_add_(0, seen, chances.new_ones(len(seen)))
@@ -191,7 +199,8 @@ class _Tables:
             chances.scatter_add_(1, labels, -torch.ones_like(draws))
             gradient = torch.zeros_like(part)
             for rows in self._spans:
-                gradient.addmm_(chances[:, rows], self._read(self._head, rows), alpha=scale)
+                head = self._read(self._head, rows)
+                gradient = torch.addmm(gradient, chances[:, rows], head, alpha=scale)
             pieces.append(gradient)
         return torch.autograd.grad(final, hidden, torch.cat(pieces).view_as(final))[0]
 
@@ -204,12 +213,12 @@ class _Tables:
         scale, lookup = _slope(self._read(self._table, slice(len(ids))), embedded), _Sums()
         for gradient in gradients:
             _add_lookup(lookup, gradient * scale)
-        hessians: Mapping[str, Tensor] = {}
+        hessians: dict[str, Tensor] = {}  # a tied table gets both
         for key, sums in ((self._head, self.head), (self._table, lookup)):
-            hessian = mirror(sums.products) / sums.tokens + hessians.get(key, 0)
-            hessians = {**hessians, key: hessian}
-        for key in filter(keys.__contains__, hessians):
-            yield key, _finite(key, hessians[key], self.head.rows / self.head.rows.sum())
+            hessians[key] = mirror(sums.products) / sums.tokens + hessians.get(key, 0)
+        for key, hessian in hessians.items():
+            if key in keys:
+                yield key, _finite(key, hessian, self.head.rows / self.head.rows.sum())
 
 
 def _slope(x: Tensor, y: Tensor) -> float:

@@ -1,80 +1,78 @@
-"""Measure a model once, predict what each width loses, and round it to the widths chosen."""
+"""From a model's sensitivities to matrices that are ready to round, and the room that takes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from ckpt_run.format.palettes import part_of
+from ckpt_run.resources import Needs
+from ckpt_run.rounding.feedback import SQUARES_HELD
+from ckpt_run.running.footprint import FLOAT, Footprint, RowSizes
 from ckpt_run.running.loading import StreamedModel
-from manifest_common import Checkpoint, Row
+from ckpt_run.running.spool import Spool
 from manifest_common.terminal import console
-from torchao_ckpt.palettes import sensitivity
-from torchao_ckpt.palettes.matrices import Matrix
-from torchao_ckpt.selection.palette_shapes import Part, Shape
+from torchao_ckpt.palettes.matrices import SLAB_VALUES, PreparedMatrix
+from torchao_ckpt.palettes.sensitivity import Sensitivity, head_positions
+from torchao_ckpt.selection.palette_shapes import Shape
+
+# Whitening a table takes an eigendecomposition in float64.
+_MIXING_SQUARES = 14
+# Of a slab: its values, and its histogram's places, bins and costs.
+_SLAB_COPIES = 14
 
 
-class Solver:
-    """Each matrix's sensitivity waits in the folder `scratch` until it is needed."""
+class SavedSensitivities:
+    """They take `4 * width²` bytes each, so they wait on disk."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        shapes: Sequence[Shape],
-        scratch: Path,
-        device: object,
-        seed: int,
-    ) -> None:
-        self._streamed = StreamedModel(checkpoint, device, keep=False)
-        self._shapes, self._scratch, self._seed = shapes, scratch, seed
-        self._files = {shape.name: scratch / f"matrix-{i}" for i, shape in enumerate(shapes)}
+    def __init__(self, measured: Iterable[tuple[str, Sensitivity]], scratch: Path | None) -> None:
+        self._spool = Spool(scratch)
+        self.names: list[str] = []
+        for name, found in measured:
+            self._spool.append(found.hessian)
+            self._spool.append(found.rows)
+            self.names.append(name)
 
-    def measure(self, rows: Sequence[Row]) -> set[str]:
-        """Returns the weights that the rows reached."""
-        reached = set()
-        keys = list(self._files)
-        for key, found in sensitivity.measure(
-            self._streamed, rows, keys, self._scratch, self._seed
-        ):
-            torch.save(vars(found), self._files[key])
-            reached.add(key)
-        return reached
+    def take_all(self) -> Iterator[tuple[str, Sensitivity]]:
+        """The last one first, so that the file shrinks as it is read."""
+        for name in reversed(self.names):
+            rows = self._spool.pop()
+            yield name, Sensitivity(self._spool.pop(), rows)
 
-    def _open(self, shape: Shape) -> tuple[Matrix, list[Tensor]]:
-        """The matrix, and the numbers of the rows in each of its parts."""
-        layout, file, device = shape.widest, self._files[shape.name], self._streamed.device
-        if file.exists():
-            found = sensitivity.Sensitivity(**torch.load(file, weights_only=True))
-        else:  # nothing is known of it, so it is rounded plainly and kept wide
-            identity, ones = torch.eye(layout.width), torch.ones(layout.rows)
-            found = sensitivity.Sensitivity(identity.to(device), ones.to(device))
-        matrix = Matrix(
-            self._streamed.stored, shape.name, layout, found, shape.is_table, self._seed
-        )
-        ranked = torch.arange(layout.rows)
-        if layout.ordered:
-            ranked = matrix.costs.argsort(descending=True, stable=True).cpu()
-        return matrix, list(ranked.split([tier.rows for tier in layout.tiers]))
 
-    def losses(self) -> dict[Part, dict[int, float]]:
-        losses: dict[Part, dict[int, float]] = {}
-        for shape in console.track(self._shapes, "Choosing widths"):
-            matrix, parts = self._open(shape)
-            for number, ids in enumerate(parts):
-                sums = losses[shape.name, number] = dict.fromkeys(shape.widths(number), 0.0)
-                for rows in matrix.rows(ids.sort().values, shape.widest.tiers[number].group):
-                    sums |= {bits: loss + rows.loss(bits) for bits, loss in sums.items()}
-        return losses
+def prepare_matrices(
+    streamed: StreamedModel,
+    shapes: Sequence[Shape],
+    saved: SavedSensitivities,
+    scratch: Path | None,
+    seed: int,
+) -> dict[str, PreparedMatrix]:
+    by_name, spool, prepared = {shape.name: shape for shape in shapes}, Spool(scratch), {}
+    for name, found in console.track(saved.take_all(), "Preparing matrices", len(saved.names)):
+        prepared[name] = PreparedMatrix(streamed.stored, by_name[name], found, spool, seed)
+    for shape in shapes:
+        if shape.name not in prepared:  # nothing is known of it: it is rounded plainly, and wide
+            identity = torch.eye(shape.widest.width, device=streamed.device)
+            unknown = Sensitivity(identity, identity.new_ones(shape.widest.rows))
+            prepared[shape.name] = PreparedMatrix(streamed.stored, shape, unknown, spool, seed)
+    return {name: prepared[name] for name in by_name}
 
-    def round(self, widths: Mapping[Part, int]) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """Each weight's stored parts, a slab of rows at a time and in order."""
-        for shape in console.track(self._shapes, "Rounding"):
-            (matrix, parts), layout = self._open(shape), shape.layout(widths)
-            tiers = [torch.cat([parts[n] for n in run]).sort().values for run in shape.runs(widths)]
-            yield shape.name, {layout.transform: matrix.transform}
-            if layout.ordered:
-                yield shape.name, {"order": torch.cat(tiers).argsort().int()}
-            for number, (ids, tier) in enumerate(zip(tiers, layout.tiers, strict=True)):
-                for slab in matrix.round(ids, tier):
-                    yield shape.name, {part_of(kind, number): part for kind, part in slab.items()}
+
+def solving_needs(
+    model: Footprint, shapes: Sequence[Shape], rows: RowSizes, output_bytes: int
+) -> Needs:
+    """Each block's inputs are gone before the output is written, and the matrices' files stay."""
+    layouts = [shape.widest for shape in shapes]
+    saved = sum(FLOAT * (layout.width * (layout.width + 3) + layout.rows) for layout in layouts)
+    disk = saved + max(model.depth * model.states(rows.tokens), output_bytes)
+
+    squares = [FLOAT * layout.width**2 for layout in layouts]
+    mixed = [FLOAT * layout.width**2 for layout in layouts if layout.transform == "mixing"]
+    gradients = model.states(rows.tokens)
+    head = 3 * FLOAT * model.vocabulary * min(head_positions(model.vocabulary), rows.tokens)
+    backwards = 3 * model.one_batch(rows) + model.block_squares + 2 * max(squares)
+    measuring = model.recorded(rows) + gradients + head + backwards
+
+    slab = min(SLAB_VALUES, max(layout.rows * layout.width for layout in layouts))
+    preparing = max(SQUARES_HELD * max(squares), _MIXING_SQUARES * max(mixed, default=0))
+    rounding = preparing + 2 * sum(mixed) + _SLAB_COPIES * FLOAT * slab
+    return Needs(disk, 0, model.loaded(keep=False) + max(measuring, rounding))

@@ -17,6 +17,7 @@ from ckpt_run.format.schemes import (
     Scheme,
     find_type,
 )
+from ckpt_run.sampling.rows import SAMPLES
 from manifest_common import UsageError
 from manifest_common.disk.sizes import format_size
 from torchao_ckpt.selection.layers import CONV1D, Layer, Role
@@ -60,11 +61,15 @@ class Recipe:
         if self.type != INT4.name and (self.group_size or self.tile_packed):
             flag = "--group-size" if self.group_size else "--int4-layout"
             raise UsageError(f"{flag} applies only to --type {INT4.name}")
-        own = ("bits", "target", "samples", "seed")
-        others = {"profile": "core", "include": (), "embeddings": None}
-        for field, unset in (others if self.is_palette else dict.fromkeys(own)).items():
+        unused: dict[str, object]
+        if self.is_palette:
+            applies = "does not apply to"
+            unused = {"profile": "core", "include": (), "embeddings": None}
+        else:
+            applies = "applies only to"
+            unused = dict.fromkeys(("bits", "target", "samples", "seed"))
+        for field, unset in unused.items():
             if getattr(self, field) != unset:
-                applies = "does not apply to" if self.is_palette else "applies only to"
                 raise UsageError(f"--{field} {applies} --type {PALETTE.name}")
         if self.bits is not None and self.bits not in (widths := self.palette_target.widths):
             raise UsageError(
@@ -79,6 +84,11 @@ class Recipe:
     @property
     def palette_target(self) -> Target:
         return TARGETS[self.target or "gpu"]
+
+    @property
+    def own_rows(self) -> int:
+        """How many the model writes, for palettes."""
+        return SAMPLES if self.samples is None else self.samples
 
     @property
     def tile_packed(self) -> bool:

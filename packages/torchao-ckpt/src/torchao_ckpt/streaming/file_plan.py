@@ -1,9 +1,11 @@
 """Turn headers and options into the plan of a quantized checkpoint. No weight is changed here."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,10 +15,12 @@ from ckpt_run.format.metadata import COMPUTE_DTYPES, QuantizationInfo
 from ckpt_run.format.palettes import PaletteLayout
 from ckpt_run.format.schemes import Scheme
 from ckpt_run.model.shards import plan_shards, with_dtype
+from ckpt_run.resources import Needs
 from ckpt_run.running.skeleton import Skeleton, UnknownModelError
 from ckpt_run.running.tensor_files import DTYPE_CODES, DTYPES, read_tensor, slabs
 from manifest_common import Checkpoint, ToolError
-from manifest_common.model.headers import TensorInfo, TensorSpec
+from manifest_common.model.headers import TensorInfo, TensorSpec, encode_header
+from manifest_common.model.layout import CONFIG
 from manifest_common.terminal import console
 from torchao_ckpt.numerics import backend
 from torchao_ckpt.numerics.devices import dtype_name, find_dtype
@@ -30,22 +34,74 @@ from torchao_ckpt.selection.stored_layers import loaded_names, stored_layers
 class Plan:
     """What `quantize` will write."""
 
+    source: Checkpoint
     info: QuantizationInfo
     dtype: torch.dtype
+    layers: list[Layer]
     selection: Selection
     # Source name → scheme, or → the tensor that is written for one that is copied.
     quantized: dict[str, Scheme]
     copied: dict[str, TensorSpec]
-    shards: dict[str, list[TensorSpec]]
-    metadata: dict[str, str]
+    # transformers looks a record up by the loading class's name for the weight, not the stored one.
+    aliases: Mapping[str, set[str]]
     config: dict[str, Any] | None
-    source_bytes: int
-    palettes: Mapping[str, PaletteLayout]
+    shard_bytes: int
+    # A `Budget` gives these, and the files follow from them.
+    palettes: Mapping[str, PaletteLayout] = field(default_factory=dict)
     smallest_bytes: int | None = None  # the least budget that palettes can meet
+    needs: Needs = field(default_factory=Needs)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return sorted([*self.quantized, *self.copied], key=natural_order)
+
+    @cached_property
+    def shards(self) -> dict[str, list[TensorSpec]]:
+        return plan_shards(map(self._stored_as, self._names), self.shard_bytes)
+
+    def _stored_as(self, name: str) -> list[TensorSpec]:
+        if name in self.copied:
+            return [self.copied[name]]
+        if name in self.palettes:
+            parts = self.palettes[name].parts()
+        else:
+            parts = self.quantized[name].parts(self.source.tensors[name].shape)
+        return [TensorSpec(records.stored_name(name, part), *spec) for part, spec in parts.items()]
+
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        entries = {name: self._record(name) for name in self._names}
+        for name, others in self.aliases.items():
+            for alias in sorted(others - entries.keys()):
+                entries[alias] = entries[name] | {"alias_of": name}
+        return records.write_metadata(self.source.metadata, self.info, entries)
+
+    def _record(self, name: str) -> dict[str, Any]:
+        if name in self.copied:
+            return records.PLAIN
+        if name in self.palettes:
+            return self.palettes[name].record(dtype_name(self.dtype))
+        return backend.new_record(self.quantized[name], self.source.tensors[name].shape, self.dtype)
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.source.tensors.values())
 
     @property
     def bytes(self) -> int:
         return sum(spec.nbytes for shard in self.shards.values() for spec in shard)
+
+    @property
+    def folder_bytes(self) -> int:
+        """With the headers, the index and the side files."""
+        source = self.source.source
+        size = sum((source.folder / n).stat().st_size for n in source.side_files() if n != CONFIG)
+        size += len(json.dumps(self.config, indent=2)) + 1
+        for name, specs in self.shards.items():
+            size += len(encode_header(specs, self.metadata))
+            if len(self.shards) > 1:  # its lines in the index
+                size += 100 + sum(len(spec.name) + len(name) + 12 for spec in specs)
+        return size + self.bytes
 
     def _mean_bits(self) -> float:
         sizes = [(layout.bits, layout.rows * layout.width) for layout in self.palettes.values()]
@@ -53,17 +109,19 @@ class Plan:
 
     def summary(self) -> dict[str, Any]:
         copied = sum(spec.nbytes for spec in self.copied.values())
-        return {
+        summary = {
             "quantization": self.info.to_dict(),
             "source_bytes": self.source_bytes,
             "bytes": self.bytes,
             "quantized_source_bytes": sum(layer.nbytes for layer in self.selection.chosen),
             "quantized_bytes": self.bytes - copied,
             "shards": len(self.shards),
-            **({"bits": self._mean_bits()} if self.palettes else {}),
-            **({"smallest_bytes": self.smallest_bytes} if self.smallest_bytes else {}),
-            "skipped": [asdict(skip) for skip in self.selection.skipped],
         }
+        if self.palettes:
+            summary["bits"] = self._mean_bits()
+        if self.smallest_bytes:
+            summary["smallest_bytes"] = self.smallest_bytes
+        return summary | {"skipped": [asdict(skip) for skip in self.selection.skipped]}
 
 
 def find_skeleton(checkpoint: Checkpoint) -> Skeleton | None:
@@ -88,9 +146,8 @@ def make_plan(
     dtype: str | torch.dtype | None,
     max_shard_bytes: int,
     calibrated: bool,
-    palettes: Mapping[str, PaletteLayout] | None = None,
 ) -> Plan:
-    layers, palettes = find_layers(checkpoint, skeleton, recipe), palettes or {}
+    layers = _find_layers(checkpoint, skeleton, recipe)
     selection = select(layers, recipe)
     quantized = {layer.name: scheme for layer, scheme in selection.chosen.items()}
     stored_dtype = _commonest_dtype(checkpoint.tensors[name] for name in quantized)
@@ -99,27 +156,12 @@ def make_plan(
     casts = {stored_dtype: DTYPE_CODES[compute]} if dtype else {}
     duplicates = _tied_duplicates(checkpoint, selection.chosen)
 
-    groups, copied, entries = [], {}, {}
-    for name in sorted(checkpoint.tensors.keys() - duplicates, key=natural_order):
-        source = checkpoint.tensors[name]
-        if scheme := quantized.get(name):
-            layout = palettes.get(name)
-            parts = (layout.parts() if layout else scheme.parts(source.shape)).items()
-            groups.append([TensorSpec(records.stored_name(name, p), *spec) for p, spec in parts])
-            entries[name] = (
-                layout.record(dtype_name(compute))
-                if layout
-                else backend.new_record(scheme, source.shape, compute)
-            )
-        else:
-            copied[name] = TensorSpec(name, casts.get(source.dtype, source.dtype), source.shape)
-            groups.append([copied[name]])
-            entries[name] = records.PLAIN
-    # transformers looks a record up by the loading class's name for the weight, not the stored one.
-    aliases = loaded_names(skeleton, list(quantized)) if skeleton and not palettes else {}
-    for name, others in aliases.items():
-        for alias in sorted(others - entries.keys()):
-            entries[alias] = entries[name] | {"alias_of": name}
+    copied = {
+        name: TensorSpec(name, casts.get(tensor.dtype, tensor.dtype), tensor.shape)
+        for name, tensor in checkpoint.tensors.items()
+        if name not in quantized and name not in duplicates
+    }
+    aliases = loaded_names(skeleton, list(quantized)) if skeleton and not recipe.is_palette else {}
 
     info = metadata.describe(
         selection.scheme,
@@ -130,7 +172,7 @@ def make_plan(
         embeddings=bool(recipe.embeddings),
         algorithm="gptq" if calibrated else "rtn",
     )
-    if palettes:
+    if recipe.is_palette:
         info = replace(info, algorithm="gptq", target=recipe.target or "gpu")
     config = checkpoint.config
     if config is not None and config.keys() & {"model_type", "_class_name"}:
@@ -141,30 +183,28 @@ def make_plan(
             config["dtype"] = dtype_name(compute)
         config["quantization_config"] = section
     return Plan(
+        checkpoint,
         info,
         compute,
+        layers,
         selection,
         quantized,
         copied,
-        plan_shards(groups, max_shard_bytes),
-        records.write_metadata(checkpoint.metadata, info, entries),
+        aliases,
         config,
-        sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
-        palettes,
+        max_shard_bytes,
     )
 
 
-def find_layers(checkpoint: Checkpoint, skeleton: Skeleton | None, recipe: Recipe) -> list[Layer]:
+def _find_layers(checkpoint: Checkpoint, skeleton: Skeleton | None, recipe: Recipe) -> list[Layer]:
     tensors = checkpoint.tensors
     if skeleton:
-        layers = [
-            replace(
-                layer, role=Role.OTHER, obstacle="outside the text model, so no text measures it"
-            )
-            if recipe.is_palette and re.search(skeleton.towers, skeleton.target(layer.name) or "")
-            else layer
-            for layer in stored_layers(skeleton, checkpoint)
-        ]
+        layers = []
+        for layer in stored_layers(skeleton, checkpoint):
+            if recipe.is_palette and re.search(skeleton.towers, skeleton.target(layer.name) or ""):
+                obstacle = "outside the text model, so no text measures it"
+                layer = replace(layer, role=Role.OTHER, obstacle=obstacle)
+            layers.append(layer)
     else:
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         layers = layers_of_names(shapes, {name: tensor.nbytes for name, tensor in tensors.items()})

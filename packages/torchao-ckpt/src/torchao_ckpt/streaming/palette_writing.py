@@ -1,52 +1,65 @@
-"""Write a palette checkpoint: sample rows, measure on them, choose widths, and round."""
-
-import tempfile
-from pathlib import Path
-from typing import Any
+"""Write a palette checkpoint: rows, saved sensitivities, widths, the plan, and rounding."""
 
 import torch
 
-from ckpt_run.model import facts
-from ckpt_run.sampling.rows import SAMPLES, SEQ_LEN, sample_rows
-from manifest_common import Checkpoint, Output
+from ckpt_run.resources import Needs
+from ckpt_run.running.footprint import Footprint, RowSizes
+from ckpt_run.running.loading import StreamedModel
+from ckpt_run.sampling.decoding import sampling_needs
+from ckpt_run.sampling.rows import row_length, sample_rows
+from manifest_common import Output
 from manifest_common.artifacts.rows import Rows
-from torchao_ckpt.palettes.solving import Solver
+from manifest_common.terminal import console
+from torchao_ckpt.palettes import sensitivity
+from torchao_ckpt.palettes.solving import SavedSensitivities, prepare_matrices, solving_needs
 from torchao_ckpt.selection.recipe import Recipe
-from torchao_ckpt.streaming.budget import Budget
-from torchao_ckpt.streaming.file_plan import Plan
-from torchao_ckpt.streaming.writing import write_checkpoint
+from torchao_ckpt.streaming.budget import Budget, Losses
+from torchao_ckpt.streaming.writing import Written, write_checkpoint
+
+
+def palette_needs(
+    model: Footprint, budget: Budget, recipe: Recipe, calib: Rows | None, device: torch.device
+) -> Needs:
+    rows, sampling = RowSizes.of(calib), Needs()
+    if count := recipe.own_rows:
+        length = row_length(budget.checkpoint, count, None, recipe.seed or 0)
+        rows += RowSizes(count * length, length)
+        sampling = sampling_needs(model, count, length, device).beside_output()
+    return sampling.then(solving_needs(model, budget.shapes, rows, budget.largest_folder()))
 
 
 def write_palettes(
-    checkpoint: Checkpoint,
-    budget: Budget,
-    recipe: Recipe,
-    calib: Rows | None,
-    out: Output,
-    device: torch.device,
-) -> tuple[Plan, Rows | None, dict[str, Any]]:
-    """Returns the plan as written, the rows that the model wrote, and what the manifest adds."""
-    count, seed = SAMPLES if recipe.samples is None else recipe.samples, recipe.seed or 0
-    tokens = count * SEQ_LEN + sum(sum(row.attention_mask) for row in calib or ())
-    widths = [shape.widest.width for shape in budget.shapes]
-    states = tokens * min(widths) * (facts.depth(checkpoint.require_config()) or 1)
-    out.require_space(4 * max(states, sum(width**2 for width in widths)) + (budget.limit or 0))
-
-    own = sample_rows(checkpoint, count, None, seed, device) if count else None
+    budget: Budget, recipe: Recipe, calib: Rows | None, out: Output, device: torch.device
+) -> Written:
+    checkpoint, seed, scratch = budget.checkpoint, recipe.seed or 0, out.path.parent
+    own = None
+    if recipe.own_rows:
+        own = sample_rows(checkpoint, recipe.own_rows, None, seed, device, out.path)
     rows = [*(own or ()), *(calib or ())]
-    # Beside the output, since the system's temporary folder may be in memory.
-    with tempfile.TemporaryDirectory(dir=out.staging.parent) as scratch:
-        solver = Solver(checkpoint, budget.shapes, Path(scratch), device, seed)
-        reached = solver.measure(rows)
-        chosen = budget.choose(None if recipe.bits else solver.losses())
-        plan = budget.plan(chosen)
-        write_checkpoint(checkpoint, plan, out.staging, device, solver.round(chosen))
+
+    streamed = StreamedModel(checkpoint, device, keep=False)
+    names = [shape.name for shape in budget.shapes]
+    saved = SavedSensitivities(sensitivity.measure(streamed, rows, names, scratch, seed), scratch)
+    matrices = prepare_matrices(streamed, budget.shapes, saved, scratch, seed)
+
+    losses: Losses = {}
+    if budget.limit is not None:
+        for matrix in console.track(matrices.values(), "Choosing widths", len(matrices)):
+            losses |= matrix.losses()
+    widths, plan = budget.choose(losses)
+
+    rounded = (
+        (name, parts)
+        for name in console.track(names, "Rounding")
+        for parts in matrices[name].round(widths)
+    )
+    write_checkpoint(plan, out.staging, device, rounded)
     results = {
         "widths": {
             name: [[tier.rows, tier.bits] for tier in layout.tiers]
             for name, layout in plan.palettes.items()
         },
-        "calibration_tokens": sum(sum(row.attention_mask) for row in rows),
-        "uncalibrated": [name for name in plan.palettes if name not in reached],
+        "calibration_tokens": RowSizes.of(rows).tokens,
+        "uncalibrated": [name for name in names if name not in saved.names],
     }
-    return plan, own, results
+    return Written(plan, results, own)

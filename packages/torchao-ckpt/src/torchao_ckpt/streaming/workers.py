@@ -14,6 +14,10 @@ T = TypeVar("T")
 _MAX_WORKERS = 8
 
 
+def worker_count(device: torch.device) -> int:
+    return min(torch.get_num_threads(), _MAX_WORKERS) if device.type == "cpu" else 1
+
+
 def for_each_tensor(
     work: Callable[[str], T], names: Sequence[str], description: str, device: torch.device
 ) -> list[T]:
@@ -26,8 +30,9 @@ def for_each_tensor(
     # in fresh pages, which cost more than the arithmetic on them.
     bytes(30 * 2**20)
     threads = torch.get_num_threads()
-    workers = min(threads, _MAX_WORKERS) if device.type == "cpu" else 1
-    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,))
+    pool = ThreadPoolExecutor(
+        worker_count(device), initializer=torch.set_num_threads, initargs=(1,)
+    )
     try:
         return list(console.track(pool.map(work, names), description, len(names)))
     finally:

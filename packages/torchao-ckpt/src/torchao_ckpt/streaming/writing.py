@@ -1,33 +1,70 @@
 """Carry out a plan: read each tensor, quantize or copy it, and write it."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ckpt_run.format.records import stored_name
+from ckpt_run.format.records import some, stored_name
 from ckpt_run.format.schemes import FLOAT8_DYNAMIC, INT4, Scheme
 from ckpt_run.model.shards import copy_files
+from ckpt_run.resources import LIBRARY_BYTES, Needs
 from ckpt_run.rounding.calibration import calibrate_int4
 from ckpt_run.running.tensor_files import DTYPES, ShardWriter, read_tensor, slabs
-from manifest_common import Checkpoint, ToolError
+from manifest_common import Output, ToolError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import write_json
-from manifest_common.model.headers import TensorInfo
 from manifest_common.model.layout import CONFIG
+from manifest_common.terminal import console
 from torchao_ckpt.numerics import backend
 from torchao_ckpt.streaming.file_plan import Plan
-from torchao_ckpt.streaming.workers import for_each_tensor
+from torchao_ckpt.streaming.workers import for_each_tensor, worker_count
+
+# What a worker holds of a tensor: a slab as read, rounded and restored, and its heap's leavings.
+_WORKER_BYTES = 64 * 2**20
+_WHOLE_COPIES = 3
+
+
+@dataclass(frozen=True)
+class Written:
+    """The plan as it was carried out, what the manifest adds, and rows that the model wrote."""
+
+    plan: Plan
+    results: dict[str, Any]
+    own_rows: Rows | None = None
+
+
+def streaming_needs(plan: Plan, device: torch.device) -> Needs:
+    """Of writing tensor by tensor, and of reading back."""
+    whole = [layer.nbytes for layer, used in plan.selection.chosen.items() if _goes_whole(used)]
+    worker = _WORKER_BYTES + _WHOLE_COPIES * max(whole, default=0)
+    return Needs(memory_bytes=LIBRARY_BYTES + worker_count(device) * worker)
+
+
+def write_uniform(plan: Plan, calib: Rows | None, out: Output, device: torch.device) -> Written:
+    """Any type but palettes. With `calib`, int4 uses GPTQ."""
+    if calib is None:
+        write_checkpoint(plan, out.staging, device, ())
+        return Written(plan, {})
+    int4 = [name for name, used in plan.quantized.items() if used.type is INT4]
+    rounded = _calibrated_int4(plan, int4, calib, out.path.parent, device)
+    calibrated = write_checkpoint(plan, out.staging, device, rounded)
+    missed = [name for name in int4 if name not in calibrated]
+    if missed:
+        console.note(f"rounded without calibration, being outside the text blocks: {some(missed)}")
+    return Written(plan, {"uncalibrated": missed})
 
 
 def write_checkpoint(
-    checkpoint: Checkpoint,
     plan: Plan,
     folder: Path,
     device: torch.device,
     rounded: Iterable[tuple[str, backend.Parts]],
 ) -> set[str]:
     """Write the planned checkpoint into `folder`. Returns the weights that `rounded` gave."""
+    checkpoint = plan.source
     copy_files(checkpoint.source, checkpoint.source.side_files(), folder)
     if plan.config != checkpoint.config:
         write_json(folder / CONFIG, plan.config)
@@ -49,9 +86,10 @@ def write_checkpoint(
             for slab in slabs(source):
                 writer.append(name, read_tensor(source, slab).to(DTYPES[copy.dtype]))
             return
-        for slab in _independent_slabs(source, plan.quantized[name]):
+        scheme = plan.quantized[name]
+        for slab in [slice(None)] if _goes_whole(scheme) else slabs(source):
             weight = read_tensor(source, slab).to(device, plan.dtype)
-            put(name, backend.round_weight(weight, plan.quantized[name]))
+            put(name, backend.round_weight(weight, scheme))
 
     remaining = [name for name in (*plan.copied, *plan.quantized) if name not in calibrated]
     for_each_tensor(convert, remaining, "Quantizing", device)
@@ -59,18 +97,18 @@ def write_checkpoint(
     return calibrated
 
 
-def calibrated_int4(
-    checkpoint: Checkpoint, plan: Plan, rows: Rows, device: torch.device
+def _calibrated_int4(
+    plan: Plan, names: list[str], rows: Rows, scratch: Path, device: torch.device
 ) -> Iterator[tuple[str, backend.Parts]]:
-    scheme, name = plan.selection.scheme, None
-    names = [name for name, used in plan.quantized.items() if used.type is INT4]
-    for name, parts in calibrate_int4(checkpoint, rows, names, scheme.group_size, device):
+    scheme, reached = plan.selection.scheme, False
+    rounded = calibrate_int4(plan.source, rows, names, scheme.group_size, device, scratch=scratch)
+    for name, parts in rounded:
+        reached = True
         yield name, backend.tile_pack(parts) if scheme.tile_packed else parts
-    if name is None:
+    if not reached:
         raise ToolError(f"the rows in {rows.name} reach none of the selected layers")
 
 
-def _independent_slabs(source: TensorInfo, scheme: Scheme) -> list[slice]:
-    """Runs of rows that can be quantized apart. One scale or tiling for all rows allows none."""
-    whole = scheme.tile_packed or scheme.type is FLOAT8_DYNAMIC
-    return [slice(None)] if whole else list(slabs(source))
+def _goes_whole(scheme: Scheme) -> bool:
+    """With one scale or tiling for all rows, no run of them can be quantized apart."""
+    return scheme.tile_packed or scheme.type is FLOAT8_DYNAMIC
