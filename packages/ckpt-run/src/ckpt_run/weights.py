@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpt_run.format.packing import unpack
 from ckpt_run.format.palette_values import PaletteValues
 from ckpt_run.format.records import QuantizedWeight
 from manifest_common import Checkpoint, ToolError
@@ -100,11 +101,7 @@ class Matrix:
 
     def integers(self, rows: slice) -> NDArray[Any]:
         raw = read_raw(self.data, rows)
-        if self.stored == "int8":
-            return raw
-        values = np.empty((len(raw), self.shape[1]), np.uint8)
-        values[:, 0::2], values[:, 1::2] = raw & 15, raw >> 4
-        return values
+        return raw if self.stored == "int8" else unpack(raw, 4, self.shape[1])
 
     def scales(self, rows: slice = slice(None)) -> Floats:
         assert self.scale is not None

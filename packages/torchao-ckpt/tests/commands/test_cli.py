@@ -148,9 +148,9 @@ def test_a_missed_limit_keeps_the_result_as_rejected(limit, check, llama, rows, 
     ("tensor", "code"), [("layers.1.mlp.up_proj._weight_qdata", 3), ("model.norm.weight", 1)]
 )
 def test_the_check_reads_what_is_on_disk(tensor, code, llama, tmp_path, capsys, monkeypatch):
-    append = tensor_files.ShardWriter.append
+    append = tensor_files.TensorWriter.append
     monkeypatch.setattr(
-        tensor_files.ShardWriter,
+        tensor_files.TensorWriter,
         "append",
         lambda self, name, rows: append(self, name, rows.flip(0) if tensor in name else rows),
     )

@@ -10,7 +10,7 @@ from ckpt_models import save_tiny, save_tokenizer
 from torchao_models import run
 
 from ckpt_run.running.spool import Spool
-from ckpt_run.running.tensor_files import ShardWriter
+from ckpt_run.running.tensor_files import TensorWriter
 from torchao_ckpt.commands.preparing import Job
 
 JOBS = {
@@ -56,7 +56,7 @@ def test_the_stated_disk_bounds_the_files_and_scratch_has_no_name(
 
     monkeypatch.setattr(tempfile, "TemporaryFile", watched)
     monkeypatch.setattr(Spool, "append", and_measure(Spool.append))
-    monkeypatch.setattr(ShardWriter, "finish", and_measure(ShardWriter.finish))
+    monkeypatch.setattr(TensorWriter, "finish", and_measure(TensorWriter.finish))
     assert run(capsys, *command, "-o", folder / "out")[0] == 0
     assert max(peaks) <= needs["disk_bytes"] < 2 * max(peaks)
     assert names == {"lock", *(path.name for path in Path(folder, "out").iterdir())}

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_prune.copying.passes import Reader
-from ckpt_prune.copying.writer import write_shards
 from ckpt_prune.cuts.cut_plan import Copy
 from ckpt_prune.layer_lists import runs
 from ckpt_prune.vocabulary.checking import check_tokenizer, spell_held_out
 from ckpt_prune.vocabulary.vocab_plan import VocabPlan, plan_vocabulary
+from ckpt_run.format.shard_writer import write_in_order
 from ckpt_run.limits import Limit, TotalLimits
 from ckpt_run.measuring import held_out
 from ckpt_run.measuring.lineage import open_original
@@ -140,7 +140,7 @@ def _write(plan: VocabPlan, reader: Reader, folder: Path) -> dict[str, Digest]:
         return reader.chunks(tensor.source)
 
     metadata = {"format": "pt"} | checkpoint.metadata
-    return write_shards(folder, plan.shards, metadata, contents)
+    return write_in_order(folder, plan.shards, metadata, contents)
 
 
 def _as_original(plan: VocabPlan, source: Input) -> list[held_out.Spelled]:

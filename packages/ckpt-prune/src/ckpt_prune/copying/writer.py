@@ -1,21 +1,17 @@
 """Carry out a plan: copy byte ranges through one small buffer, hashing them on the way."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ckpt_prune.copying.passes import Reader
 from ckpt_prune.cuts.cut_plan import Copy, Plan
 from ckpt_prune.layer_lists import runs
-from ckpt_run.model.shards import copy_files, write_index
+from ckpt_run.format.shard_writer import write_in_order
+from ckpt_run.model.shards import copy_files
 from manifest_common.disk.files import write_json
 from manifest_common.disk.hashing import Digest
-from manifest_common.model.headers import encode_header
 from manifest_common.model.layout import CONFIG
 from manifest_common.model.source import ModelSource
-from manifest_common.terminal import console
-
-Contents = Callable[[Copy], Iterable[memoryview]]
 
 _TEMPLATE, _PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
 _TOKENIZER_SETTINGS = "tokenizer_config.json"
@@ -42,38 +38,7 @@ def write_checkpoint(
         new = replaced.get(tensor.source.name)
         return reader.chunks(tensor.source) if new is None else [memoryview(new)]
 
-    return write_shards(folder, plan.shards, plan.metadata, contents)
-
-
-def write_shards(
-    folder: Path,
-    shards: Mapping[str, Sequence[Copy]],
-    metadata: Mapping[str, str],
-    contents: Contents,
-) -> dict[str, Digest]:
-    write_index(folder, shards)
-    return {
-        name: _write_shard(folder / name, tensors, metadata, contents)
-        for name, tensors in shards.items()
-    }
-
-
-def _write_shard(
-    path: Path,
-    tensors: Sequence[Copy],
-    metadata: Mapping[str, str],
-    contents: Contents,
-) -> Digest:
-    header = encode_header(tensors, metadata)
-    digest = hashlib.sha256(header)
-    # One thread does it all, since the input is being hashed on another.
-    with path.open("wb") as file:
-        file.write(header)
-        for tensor in console.track(tensors, f"Writing {path.name}", len(tensors)):
-            for chunk in contents(tensor):
-                digest.update(chunk)
-                file.write(chunk)
-        return Digest(digest.hexdigest(), file.tell())
+    return write_in_order(folder, plan.shards, plan.metadata, contents)
 
 
 def _forget_processor(source: ModelSource, folder: Path) -> None:

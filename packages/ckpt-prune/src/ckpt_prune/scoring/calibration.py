@@ -1,5 +1,6 @@
 """Calibration rows, checked against the model and split before any framework is loaded."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -97,7 +98,7 @@ def split(rows: Sequence[Row], name: str) -> Split:
         raise ToolError(f"{name} needs at least 2 different rows: one to fit and one to hold out")
     step = min(HELD_OUT_EVERY, len(rows))
     fit = [row for i, row in enumerate(rows) if (i + 1) % step]
-    stride = -(-count_tokens(fit) // RANKING_TOKENS)
+    stride = math.ceil(count_tokens(fit) / RANKING_TOKENS)
     return Split(fit, fit[::stride], list(rows[step - 1 :: step]))
 
 

@@ -24,7 +24,8 @@ def boundary_distances(stack: Stack, rows: Sequence[Row], causal: bool) -> list[
     size, states = len(stack.paths) + 1, States.embed(stack, rows)
     similarity, tokens = torch.zeros(size, size, dtype=torch.float64), 0
     # A decoder's first position is an attention sink, unlike every token that is predicted from.
-    first, step = int(causal), _SLAB_VALUES // size
+    first = 1 if causal else 0
+    step = _SLAB_VALUES // size
     for wave in console.track(states.waves, "Scoring layers", len(states.waves)):
         spool = Spool()
         for hidden in states.trace(wave, range(size - 1)):

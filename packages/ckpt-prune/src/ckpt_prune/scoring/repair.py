@@ -61,7 +61,8 @@ class _Site:
 
 def fit_repair(start: States, shared: int, drop: Sequence[int], stored: Stored) -> Weights:
     """Return new weights for the layer before each gap. `start` is the input of layer `shared`."""
-    stack, whole, cut, position = start.stack, start, start, shared
+    stack, position = start.stack, shared
+    whole = cut = start
     repaired: Weights = {}
     for gap in runs(drop):
         kept = range(position, gap.start)
@@ -122,9 +123,9 @@ def _find_site(stack: Stack, index: int, stored: Stored) -> _Site | None:
     for name in PROJECTIONS:
         if name in modules and (index, f"{name}.weight") in stored:
             scale = getattr(layer, "residual_multiplier", getattr(layer, "residual_scale", 1.0))
-            scale = (scale if type(scale) is float else 1.0) * float(
-                getattr(layer, "layer_scalar", 1)
-            )
+            if type(scale) is not float:
+                scale = 1.0
+            scale *= float(getattr(layer, "layer_scalar", 1))
             normed = name == "mlp.down_proj" and (index, f"{OUTPUT_NORM}.weight") in stored
             norm = modules[OUTPUT_NORM] if normed else None
             return _Site(index, name, modules[name], norm, scale)

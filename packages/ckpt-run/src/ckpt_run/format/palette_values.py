@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckpt_run.format.errors import InvalidMetadataError
+from ckpt_run.format.packing import unpack
 from ckpt_run.format.palettes import INT8_BITS, PaletteLayout, part_of
 
 Array = NDArray[Any]
@@ -19,23 +20,6 @@ def hadamard(size: int) -> NDArray[np.float32]:
     """Sylvester's matrix, scaled to be its own inverse."""
     odd = np.bitwise_count(np.arange(size)[:, None] & np.arange(size)) % 2
     return np.asarray(np.where(odd, -1, 1) / size**0.5, np.float32)
-
-
-def pack(indices: Array, bits: int) -> Array:
-    """Rows of indices as bytes, the first index in the lowest bits. A row fills whole bytes."""
-    spread = np.unpackbits(indices.astype(np.uint8)[..., None], 2, bits, "little")
-    return np.packbits(spread.reshape(len(indices), -1), 1, "little")
-
-
-def unpack(packed: Array, bits: int, width: int) -> Array:
-    """Three bytes hold a whole number of indices, at each width that has a palette."""
-    triples = np.pad(packed, ((0, 0), (0, -packed.shape[1] % 3))).reshape(len(packed), -1, 3)
-    words = triples[..., 0] | triples[..., 1].astype(np.uint32) << 8
-    words |= triples[..., 2].astype(np.uint32) << 16
-    indices = np.empty((*words.shape, 24 // bits), np.uint8)
-    for place in range(24 // bits):
-        indices[..., place] = words >> (place * bits) & (2**bits - 1)
-    return indices.reshape(len(packed), -1)[:, :width]
 
 
 class PaletteValues:

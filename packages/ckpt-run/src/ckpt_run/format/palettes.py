@@ -73,8 +73,13 @@ class PaletteLayout:
             for number, tier in enumerate(self.tiers)
             for kind, spec in self.tier_parts(tier).items()
         }
-        parts[self.transform] = ("F16", (self.width,) * (1 + (self.transform == "mixing")))
-        return parts | ({"order": ("I32", (self.rows,))} if self.ordered else {})
+        if self.transform == "mixing":
+            parts["mixing"] = ("F16", (self.width, self.width))
+        else:
+            parts["columns"] = ("F16", (self.width,))
+        if self.ordered:
+            parts["order"] = ("I32", (self.rows,))
+        return parts
 
     def record(self, dtype: str) -> dict[str, Any]:
         data = {

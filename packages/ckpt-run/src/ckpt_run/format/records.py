@@ -161,18 +161,13 @@ def _read_weight(
     try:
         if tensor_class == PALETTE_TENSOR:
             layout = PaletteLayout.from_record(record)
-            scheme, shape, expected, blocks_fit = (
-                Scheme(PALETTE),
-                layout.shape,
-                layout.parts(),
-                True,
-            )
+            scheme, shape = Scheme(PALETTE), layout.shape
+            expected, blocks_fit = layout.parts(), True
         else:
-            layout, (scheme, shape) = None, read_scheme(record, found["qdata"][1])
-            expected, blocks_fit = (
-                scheme.parts(shape),
-                data["block_size"] == scheme.block_size(shape),
-            )
+            layout = None
+            scheme, shape = read_scheme(record, found["qdata"][1])
+            expected = scheme.parts(shape)
+            blocks_fit = data["block_size"] == scheme.block_size(shape)
         weight = QuantizedWeight(name, shape, scheme, record, parts, layout)
         usable = blocks_fit and weight.dtype in header.COMPUTE_DTYPES and min(shape) > 0
     except (LookupError, TypeError, ValueError, ZeroDivisionError):
@@ -199,7 +194,8 @@ def read_scheme(record: Record, qdata_shape: Shape) -> tuple[Scheme, Shape]:
     tile_packed = tensor_class == TILE_PACKED_TENSOR
     rows, columns = map(int, data["shape"] if tile_packed else qdata_shape)
     if tile_packed or tensor_class == PORTABLE_TENSOR:
-        columns *= 1 if tile_packed else 2
+        if not tile_packed:
+            columns *= 2  # values to a byte
         _, group_size = data["block_size"]
         if group_size not in GROUP_SIZES or columns % group_size:
             raise ValueError(f"groups of {group_size}")

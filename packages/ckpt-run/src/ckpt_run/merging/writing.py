@@ -8,7 +8,7 @@ import torch
 from ckpt_run.merging.arithmetic import Merged
 from ckpt_run.model.shards import plan_shards
 from ckpt_run.resources import LIBRARY_BYTES, Needs
-from ckpt_run.running.tensor_files import DTYPES, ShardWriter
+from ckpt_run.running.tensor_files import DTYPES, TensorWriter
 from ckpt_run.weights import FLOAT_TYPES
 from manifest_common import Checkpoint, Output, ToolError
 from manifest_common.model.headers import TensorSpec
@@ -66,7 +66,7 @@ def write_weights(
     specs = [spec_of(*item) for item in tensors.items()]
     Needs(sum(spec.nbytes for spec in specs), memory_bytes=LIBRARY_BYTES).require(out.path)
     shards = plan_shards(([spec] for spec in specs), shard_bytes)
-    writer, changed = ShardWriter(out.staging, shards, {"format": "pt"}), 0
+    writer, changed = TensorWriter(out.staging, shards, {"format": "pt"}), 0
     for spec in console.track(specs, "Merging"):
         tensor = tensors[spec.name]
         is_new = tensor.changes or tensor.stored != base.tensors.get(tensor.stored.name)

@@ -71,7 +71,7 @@ class StreamedModel:
         room = RESIDENT_BYTES
         if self.device.type == "cuda":
             room = torch.cuda.mem_get_info(self.device)[0] // 4
-        self._room = room * keep
+        self._room = room if keep else 0
         self.keep = (
             sum(p.nbytes for b in self.blocks.values() for p in b.parameters()) <= self._room
         )
@@ -119,7 +119,8 @@ class StreamedModel:
         """Free the loaded blocks, unless `keep` is set."""
         least = _TRIMMED_DECODED_BYTES if self.stored.decodes else _TRIMMED_BYTES
         while self._loaded and not self.keep:
-            self._blank(path := self._loaded.pop())
+            path = self._loaded.pop()
+            self._blank(path)
             if sum(p.nbytes for p in self.blocks[path].parameters()) > least:
                 _trim_heap()
 

@@ -36,7 +36,8 @@ class Pages:
         spare = (self._spare or {}).get(size)
         pages = spare.pop() if spare else mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         # The tensor's storage holds the view, so it dies with the last tensor that shares it.
-        weakref.finalize(view := memoryview(pages), self._take_back, pages)
+        view = memoryview(pages)
+        weakref.finalize(view, self._take_back, pages)
         return torch.frombuffer(view, dtype=dtype).view(value.shape).copy_(value)
 
     def _take_back(self, pages: mmap.mmap) -> None:

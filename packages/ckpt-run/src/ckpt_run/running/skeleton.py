@@ -202,9 +202,10 @@ class Skeleton:
             weight_mapping=get_model_conversion_mapping(self.model),
         )
         with no_progress_bars():
-            return loading.convert_and_load_state_dict_in_model(self.model, dict(tensors), options)[
-                0
-            ]
+            loaded = loading.convert_and_load_state_dict_in_model(
+                self.model, dict(tensors), options
+            )
+        return loaded[0]
 
 
 @contextmanager

@@ -31,7 +31,8 @@ class StoredWeights:
 
     def read(self, key: str, spans: Sequence[slice] = ()) -> Tensor:
         """A weight, or some runs of its rows."""
-        weight = self._quantized.get(key := self._tied.get(key, key))
+        key = self._tied.get(key, key)
+        weight = self._quantized.get(key)
         if weight is None:
             return self._plain(key, spans)
         if weight.scheme.tile_packed and runs_tile_packed(self._device):

@@ -1,18 +1,14 @@
-"""Read and write safetensors a slab at a time.
+"""Read and write safetensors as PyTorch tensors, a slab at a time."""
 
-The safetensors library writes only whole files, from tensors all held at once.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from ckpt_run.model.shards import write_index
+from ckpt_run.format.shard_writer import ShardWriter
 from ckpt_run.weights import read_raw
 from manifest_common import ToolError
-from manifest_common.model.headers import TensorInfo, TensorSpec, encode_header
+from manifest_common.model.headers import TensorInfo, TensorSpec
 
 _SLAB_BYTES = 4 * 2**20
 DTYPES = {
@@ -65,35 +61,11 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
-class ShardWriter:
-    """Lays out planned files, then takes their tensors in any order, whole or slab by slab."""
-
-    def __init__(
-        self, folder: Path, shards: Mapping[str, Sequence[TensorSpec]], metadata: Mapping[str, str]
-    ) -> None:
-        self._places: dict[str, TensorInfo] = {}
-        for name, specs in shards.items():
-            offset = (folder / name).write_bytes(encode_header(specs, metadata))
-            for spec in specs:
-                self._places[spec.name] = TensorInfo(
-                    spec.name, spec.dtype, spec.shape, folder / name, offset
-                )
-                offset += spec.nbytes
-        self._written = dict.fromkeys(self._places, 0)
-        write_index(folder, shards)
-
+class TensorWriter(ShardWriter):
     def append(self, name: str, rows: Tensor) -> None:
         """Write the next rows of a tensor."""
-        place, done = self._places[name], self._written[name]
+        place = self.places[name]
         if rows.dtype != DTYPES[place.dtype] or rows.shape[1:] != place.shape[1:]:
             raise ValueError(f"{name} is {rows.dtype} {list(rows.shape)}, and the plan has {place}")
         if rows.numel():
-            with place.file.open("r+b") as file:
-                file.seek(place.offset + done)
-                self._written[name] += file.write(bytes_of(rows.detach().cpu().contiguous()))
-
-    def finish(self) -> None:
-        """A gap in a file would read as zeros, so make sure that there is none."""
-        for name, place in self._places.items():
-            if self._written[name] != place.nbytes:
-                raise ValueError(f"{name} got {self._written[name]} of its {place.nbytes} bytes")
+            self.write(name, [bytes_of(rows.detach().cpu().contiguous())])

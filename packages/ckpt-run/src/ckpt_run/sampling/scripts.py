@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from ckpt_run.tokenizer.chat import PROBE, RejectedChat, load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 
-_CHAT_SHARE = 0.5
 _QUESTION_TOKENS = 48
 _SHORTEST_TURN = 4
 # Left alone, a small model writes only the kinds of text that it finds easiest. Model-written.
@@ -104,7 +103,7 @@ def make_scripts(
     openings = chance.sample(_OPENINGS, len(_OPENINGS))
     scripts: list[Script] = []
     for number in range(count):
-        if markers and int((number + 1) * _CHAT_SHARE) > int(number * _CHAT_SHARE):
+        if markers and number % 2:
             scripts.append(Chat(markers, stops))
             continue
         # Most vocabularies list their commonest tokens first.

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpt_run.format.packing import pack
 from coreml_run.errors import PackageError
 from coreml_run.mlpackage.blobs import HEADER, RECORD, SENTINEL, VERSION, WeightFiles
 from coreml_run.mlpackage.dtypes import DTYPES
@@ -98,26 +99,11 @@ def _encode(blob: _Blob) -> Iterator[NDArray[Any]]:
             flat = np.concatenate([spare, flat])
         whole = flat.size - flat.size % 8
         spare = flat[whole:]
-        yield _pack(flat[:whole], bits)
+        yield pack(flat[:whole], bits)
     if seen != blob.count:
         raise ValueError(f"a blob planned with {blob.count} elements was given {seen}")
     if spare.size:
-        yield _pack(spare, bits)
-
-
-def _pack(values: NDArray[Any], bits: int) -> NDArray[Any]:
-    """Pack elements into bytes, the first one in the lowest bits."""
-    raw = values.view(np.uint8)
-    if bits == 4 and raw.size % 2 == 0:  # the common case, several times faster
-        return np.asarray((raw[0::2] & 15) | (raw[1::2] << 4))
-    if bits in (3, 6) and raw.size % 8 == 0:  # three bytes hold a whole number of these
-        fields = raw.reshape(-1, 24 // bits)
-        words = np.zeros(len(fields), "<u4")
-        for place in range(24 // bits):
-            words |= (fields[:, place] & (2**bits - 1)).astype("<u4") << place * bits
-        return words.view(np.uint8).reshape(-1, 4)[:, :3].flatten()
-    spread = np.unpackbits(raw[:, None], axis=1, count=bits, bitorder="little")
-    return np.packbits(spread, bitorder="little")
+        yield pack(spare, bits)
 
 
 def program_to_spec(

@@ -46,7 +46,7 @@ def dequantize_checkpoint(
         from ckpt_run.running.tensor_files import (
             DTYPE_CODES,
             DTYPES,
-            ShardWriter,
+            TensorWriter,
             read_tensor,
             slabs,
         )
@@ -77,7 +77,7 @@ def dequantize_checkpoint(
                 out.staging / CONFIG, with_dtype(config, find_dtype(dtype)) if dtype else config
             )
         shards = plan_shards(([spec] for spec in specs), shard_bytes)
-        writer = ShardWriter(out.staging, shards, {"format": "pt"} | contents.metadata)
+        writer = TensorWriter(out.staging, shards, {"format": "pt"} | contents.metadata)
         for spec in console.track(specs, "Dequantizing"):
             if weight := contents.quantized.get(origins[spec.name]):
                 rows = restored_rows(checkpoint, weight, torch.device("cpu"))

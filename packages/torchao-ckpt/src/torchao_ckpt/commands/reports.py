@@ -36,8 +36,12 @@ def _widths(widths: Mapping[str, list[list[int]]]) -> dict[str, str]:
     lines: dict[str, str] = defaultdict(str)
     for name, tiers in widths.items():
         kind = re.sub(r".*\.\d+\.", "", name.removesuffix(".weight"))
-        each = (f"{bits} for {rows:,} rows" if tiers[1:] else str(bits) for rows, bits in tiers)
-        lines[f"bits of {kind}"] += ", ".join(each)
+        if len(tiers) > 1:
+            shown = ", ".join(f"{bits} for {rows:,} rows" for rows, bits in tiers)
+        else:
+            ((_, bits),) = tiers
+            shown = str(bits)
+        lines[f"bits of {kind}"] += shown
     return lines
 
 

@@ -12,7 +12,7 @@ from ckpt_run.format.errors import SelectionError
 from ckpt_run.format.metadata import KEY, read_info
 from ckpt_run.format.schemes import PACKINGS, Scheme, find_type
 from ckpt_run.model.shards import copy_files, plan_shards, with_dtype
-from ckpt_run.running.tensor_files import DTYPE_CODES, ShardWriter
+from ckpt_run.running.tensor_files import DTYPE_CODES, TensorWriter
 from manifest_common import Output, UsageError
 from manifest_common.disk.files import StrPath, write_json
 from manifest_common.model.headers import TensorSpec
@@ -122,7 +122,7 @@ def _write_file(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, 
     # Not `save_file`, which orders the metadata differently on each run.
     specs = [TensorSpec(name, DTYPE_CODES[t.dtype], tuple(t.shape)) for name, t in tensors.items()]
     (ordered,) = plan_shards([specs], max_bytes=0).values()
-    writer = ShardWriter(path.parent, {path.name: ordered}, header)
+    writer = TensorWriter(path.parent, {path.name: ordered}, header)
     for name, tensor in tensors.items():
         writer.append(name, tensor)
     writer.finish()

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ckpt_run.format.palette_values import pack
+from ckpt_run.format.packing import pack
 from ckpt_run.format.palettes import INT8_BITS
 from ckpt_run.rounding.feedback import Feedback
 
@@ -65,9 +65,10 @@ class Slab:
         quantiles = (torch.arange(2**bits) + 0.5) / 2**bits * spread[:, -1:]
         levels = means.gather(1, torch.searchsorted(spread, quantiles).clamp(max=_BINS - 1))
         sums = [torch.nn.functional.pad(each.cumsum(1), (1, 0)) for each in (mass, mass * means)]
+        first = torch.zeros(len(levels), 1, dtype=torch.long)
         for _ in range(_STEPS):
             cuts = torch.searchsorted(means, _midpoints(levels))
-            cuts = torch.cat([cuts[:, :1] * 0, cuts, cuts[:, :1] * 0 + _BINS], dim=1)
+            cuts = torch.cat([first, cuts, first + _BINS], dim=1)
             weight, moment = (each.gather(1, cuts).diff() for each in sums)
             levels = torch.where(weight > 1e-9 * sums[0][:, -1:], moment / weight, levels)
         return levels.sort().values.half()
@@ -77,7 +78,8 @@ class Slab:
         if bits == INT8_BITS:
             squares = self._row_costs @ self._int8_scale.square() * self._column_costs.sum() / 12
             return float(squares) / 2
-        (mass, means, widths), levels = self._histogram, self._palettes(bits).double()
+        mass, means, widths = self._histogram
+        levels = self._palettes(bits).double()
         nearest = levels.gather(1, torch.searchsorted(_midpoints(levels), means))
         return float((mass * ((means - nearest).square() + widths.square() / 12)).sum()) / 2
 

@@ -109,8 +109,10 @@ class _Backward:
     """
 
     def __init__(self, stack: Stack) -> None:
-        self._stack, keys = stack, stack.streamed.keys
-        self.table = next((keys[n] for n in keys if n.endswith(f"{PER_LAYER_TABLE}.weight")), "")
+        self._stack, self.table = stack, ""
+        for name, key in stack.streamed.keys.items():
+            if name.endswith(f"{PER_LAYER_TABLE}.weight"):
+                self.table = key
         self._slices = [_Sums() for _ in stack.paths]
 
     def through(self, batch: Batch, index: int, hidden: Tensor, gradient: Tensor) -> Tensor:

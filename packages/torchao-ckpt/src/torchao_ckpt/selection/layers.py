@@ -132,7 +132,9 @@ def layers_of_module(model: "nn.Module") -> list[Layer]:
             owner: type = type(modules[parent])
             if own_forward or child in directly_used_children(owner):
                 return Role.CUSTOM, ""
-            return Role.HEAD if module is head else Role.CORE if path in core else Role.LINEAR, ""
+            if module is head:
+                return Role.HEAD, ""
+            return (Role.CORE if path in core else Role.LINEAR), ""
         if type(module).__name__ == "Conv1D":
             return Role.OTHER, CONV1D
         return Role.OTHER, FUSED_EXPERTS if dimensions == 3 and "expert" in name else _NOT_LINEAR
@@ -191,8 +193,9 @@ def layers_of_names(shapes: Mapping[str, Shape], sizes: Mapping[str, int]) -> li
         if leaves[path] in transposed:
             return Role.OTHER, CONV1D
         if path in linears:
-            head = leaves[path] == "lm_head"
-            return Role.HEAD if head else Role.CORE if path in core else Role.LINEAR, ""
+            if leaves[path] == "lm_head":
+                return Role.HEAD, ""
+            return (Role.CORE if path in core else Role.LINEAR), ""
         if _POSITIONAL.search(leaves[path]):
             return Role.OTHER, "an embedding other than the token table"
         return Role.TABLE, ""

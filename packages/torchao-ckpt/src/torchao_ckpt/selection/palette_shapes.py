@@ -74,7 +74,11 @@ def shape_of(layer: Layer, target: Target) -> Shape:
     cuts = {0, rows}
     if is_table:
         whole = rows - rows % target.group
-        cuts |= {whole} | {c for n in range(32) if (c := _FIRST_TIER << n) <= whole * 0.8}
+        cuts.add(whole)
+        cut = _FIRST_TIER
+        while cut <= 0.8 * whole:
+            cuts.add(cut)
+            cut *= 2
         if not target.free and whole > 4 * _LAST_TIER:  # where many vocabularies have their markers
             cuts.add(whole - _LAST_TIER)
     # Rows that do not divide into groups share one palette.
@@ -84,11 +88,11 @@ def shape_of(layer: Layer, target: Target) -> Shape:
     widest = PaletteLayout(
         width,
         tiers,
-        "mixing" if mixed else "columns",
-        target.free,
-        target.free,
-        transposed,
-        1 if mixed else math.gcd(width, max(ROTATIONS)),
+        transform="mixing" if mixed else "columns",
+        row_scales=target.free,
+        ordered=target.free,
+        transposed=transposed,
+        rotation=1 if mixed else math.gcd(width, max(ROTATIONS)),
     )
     return Shape(layer.name, widest, is_table, target)
 

@@ -20,7 +20,8 @@ def restored_rows(
     """A weight's float32 values: for each slab of rows, the small chunks that make it up."""
     if weight.palette:
         stored, transposed = palette_values(checkpoint, weight), weight.palette.transposed
-        for rows in [slice(None)] if transposed else stored.spans():
+        spans = [slice(None)] if transposed else stored.spans()
+        for rows in spans:
             values = torch.from_numpy(stored.floats(rows)).to(device)
             yield rows, iter([values.T.contiguous() if transposed else values])
         return

@@ -12,7 +12,7 @@ from ckpt_run.format.schemes import FLOAT8_DYNAMIC, INT4, Scheme
 from ckpt_run.model.shards import copy_files
 from ckpt_run.resources import LIBRARY_BYTES, Needs
 from ckpt_run.rounding.calibration import calibrate_int4
-from ckpt_run.running.tensor_files import DTYPES, ShardWriter, read_tensor, slabs
+from ckpt_run.running.tensor_files import DTYPES, TensorWriter, read_tensor, slabs
 from manifest_common import Output, ToolError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import write_json
@@ -68,7 +68,7 @@ def write_checkpoint(
     copy_files(checkpoint.source, checkpoint.source.side_files(), folder)
     if plan.config != checkpoint.config:
         write_json(folder / CONFIG, plan.config)
-    writer = ShardWriter(folder, plan.shards, plan.metadata)
+    writer = TensorWriter(folder, plan.shards, plan.metadata)
 
     def put(name: str, parts: backend.Parts) -> None:
         backend.require_finite_scales(name, parts)
@@ -87,7 +87,8 @@ def write_checkpoint(
                 writer.append(name, read_tensor(source, slab).to(DTYPES[copy.dtype]))
             return
         scheme = plan.quantized[name]
-        for slab in [slice(None)] if _goes_whole(scheme) else slabs(source):
+        pieces = [slice(None)] if _goes_whole(scheme) else slabs(source)
+        for slab in pieces:
             weight = read_tensor(source, slab).to(device, plan.dtype)
             put(name, backend.round_weight(weight, scheme))
 
