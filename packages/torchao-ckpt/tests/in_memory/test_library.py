@@ -105,7 +105,10 @@ def test_a_tied_model_is_saved_once_and_stays_tied(embeddings, tmp_path):
     folder = torchao_ckpt.save(model, tmp_path / "folder")
     assert not any("lm_head" in name for name in read_file(folder / "model.safetensors")[0])
     assert torchao_ckpt.inspect_checkpoint(folder).quantization.embeddings == embeddings
-    into = torchao_ckpt.load(folder, tiny(initializer_range=1.0))
+    blank = tiny()  # seeded, so it would already hold the weights that are not quantized
+    for parameter in blank.parameters():
+        parameter.data.zero_()
+    into = torchao_ckpt.load(folder, blank)
     for loaded in (from_pretrained(folder), torchao_ckpt.load(folder), into):
         assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
         assert torch.equal(outputs(loaded), outputs(model))

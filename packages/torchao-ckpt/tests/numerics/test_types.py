@@ -145,7 +145,9 @@ def test_weights_compute_in_the_dtype_that_the_config_loads_in(tmp_path):
     (source / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
     quantize_checkpoint(source, tmp_path / "out", Recipe("float8-weight-only"))
     theirs = outputs(from_pretrained(source))
-    assert relative_error(outputs(from_pretrained(tmp_path / "out")), theirs) < 0.2
+    model = from_pretrained(tmp_path / "out")
+    assert model.model.layers[0].mlp.up_proj.weight.dequantize().dtype == torch.bfloat16
+    assert 0 < relative_error(outputs(model), theirs) < 0.2
 
 
 def test_a_config_with_no_dtype_gains_the_weights(tmp_path):

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchao_models import outputs, read_file, relative_error, run
 
 import torchao_ckpt
-from ckpt_run.format.palette_values import unpack
+from ckpt_run.format.packing import unpack
 from ckpt_run.rounding.feedback import Feedback
 from ckpt_run.running.loading import StreamedModel
 from manifest_common import Row, ToolError, UsageError, open_checkpoint
@@ -168,11 +168,12 @@ def test_the_same_seed_gives_the_same_bytes(wordy, tmp_path):
 def test_the_commands_read_it_and_transformers_refuses_it(wordy, tmp_path, capsys):
     out, args = tmp_path / "out", ["quantize", wordy, "--type", "palette", "--max-bytes", "0.35MB"]
     code, plan, _ = run(capsys, *args, "--dry-run")
-    assert (code, "widths" in plan, 3 < plan["bits"] < 8) == (0, False, True)
+    assert code == 0 and 3 < plan["bits"] < 8
     code, manifest, _ = run(capsys, *args, "--samples", 4, "-o", out)
+    assert code == 0 and manifest["results"]["bytes"] == pytest.approx(plan["bytes"], rel=0.1)
     assert "palette" in "".join(run(capsys, "inspect", out)[1]["bytes_by_storage"])
     assert run(capsys, "compare", wordy, out)[1]["kl"] == manifest["results"]["total"]["kl"]
-    with pytest.raises(Exception, match=r"torchao_ckpt\.load"):
+    with pytest.raises(ValueError, match=r"torchao_ckpt\.load"):
         transformers.AutoModelForCausalLM.from_pretrained(out)
 
 

@@ -82,7 +82,7 @@ def test_an_encoder_decoder_with_one_table_under_four_names_loads(tmp_path):
         from_pretrained(folder, transformers.AutoModelForSeq2SeqLM)(ids, decoder_input_ids=ids)[0]
         for folder in (tmp_path / "out", source)
     )
-    assert relative_error(ours.detach(), theirs.detach()) < 0.1
+    assert 0 < relative_error(ours.detach(), theirs.detach()) < 0.1
 
 
 def test_a_multimodal_checkpoint_loads_as_its_text_model(tmp_path):
@@ -253,7 +253,7 @@ def test_float8_dynamic_leaves_the_one_shape_that_torchao_cannot_run(tmp_path):
     manifest = quantize_checkpoint(source, tmp_path / "out", Recipe("float8-dynamic"))
     assert sum("128 x 128" in skip["reason"] for skip in manifest.results["skipped"]) == 4
     ours, theirs = (outputs(from_pretrained(folder)) for folder in (tmp_path / "out", source))
-    assert relative_error(ours, theirs) < 0.15
+    assert 0 < relative_error(ours, theirs) < 0.15
 
 
 def test_an_include_that_adds_nothing_is_refused(llama):

@@ -33,7 +33,8 @@ def test_each_block_calibrates_on_what_the_real_model_feeds_it(family, tmp_path,
     monkeypatch.setattr("ckpt_run.rounding.feedback._STRIP_ROWS", 48)
     results = quantize_checkpoint(source, tmp_path / "out", INT4, calib=rows).results
     assert results["quantization"]["algorithm"] == "gptq"
-    assert all("visual" in name for name in results["uncalibrated"])
+    towers = {name.split(".")[1] for name in results["uncalibrated"]}
+    assert towers == ({"visual"} if "multimodal" in family else set())
 
     # The last block's linears saw the quantized first block, and their own block unquantized.
     model = torchao_ckpt.load(tmp_path / "out", dtype="float32")
