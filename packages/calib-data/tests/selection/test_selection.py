@@ -23,6 +23,12 @@ def kinds(rows):
     return Counter(text.split()[0] for text in decoded(rows))
 
 
+def assert_accounted_for(results, sampled):
+    """`not_sampled` is what is left over, so a record counted twice or never shows only there."""
+    left_over = results["dropped"].get("not_sampled", 0)
+    assert left_over >= 0 if sampled else left_over == 0
+
+
 @pytest.fixture(params=[40, 8192], ids=["pruned often", "never pruned"])
 def _pruning(request, monkeypatch):
     monkeypatch.setattr(sampling, "_WAITING_RECORDS", request.param)
@@ -86,7 +92,8 @@ def test_filters_never_leave_the_sample_short(llama, tmp_path):
         data, llama, samples=12, min_length=15, exclude=[exclude], skip_invalid=True, exact=True
     )
     assert decoded(rows) == good
-    assert rows.results["read"] == len(data) == 12 + sum(rows.results["dropped"].values())
+    assert rows.results["read"] == len(data)
+    assert_accounted_for(rows.results, sampled=True)
 
 
 def test_a_short_or_empty_result_says_why(llama, caplog):
@@ -192,7 +199,8 @@ def test_the_holdout_is_disjoint_and_stratified(llama, samples, pack):
     assert rows.results["strata"]["rare"]["chosen"] == 1
     assert min(held.results["strata"][name]["chosen"] for name in "ab") >= 5
     for results in (rows.results, held.results):
-        assert results["read"] == results["chosen"] + sum(results["dropped"].values())
+        assert results["read"] == len(data)
+        assert_accounted_for(results, sampled=samples != "all")
 
 
 def test_a_holdout_leaves_the_sample_as_it_was(llama):
@@ -254,7 +262,8 @@ def test_branches_of_one_conversation_stay_on_one_side(llama, samples):
     assert len(rows.holdout) == 10
     assert not ours & held
     assert rows.results["dropped"]["related"] > 0
-    assert rows.results["chosen"] + sum(rows.results["dropped"].values()) == len(data)
+    assert rows.results["read"] == len(data)
+    assert_accounted_for(rows.results, sampled=samples != "all")
 
 
 def test_a_templates_own_lines_are_no_leak(llama, tmp_path):

@@ -130,6 +130,7 @@ def test_large_and_grouped_convs_are_rounded_plainly():
 @pytest.mark.parametrize("model", ["encoder", "bundle"])
 def test_a_transformer_gets_none_of_this(request, rows, model):
     _, choices = searched(request.getfixturevalue(model), rows)
+    assert choices
     assert all(c.clip <= 1 and not c.keeps_factors and c.moments is None for c in choices)
 
 
