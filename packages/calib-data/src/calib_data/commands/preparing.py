@@ -119,10 +119,8 @@ class Job:
             if self.options.pack:
                 raise UsageError(f"--pack cannot fill --seq-len {asked}: the model takes {limit}")
             self._tally.warn(f"--seq-len {asked} is past the model's positions; using {limit}")
-        seq_len, specials = (
-            min(asked or default_length(self.tokenizer.source), limit),
-            self.tokenizer.single.size,
-        )
+        seq_len = min(asked or default_length(self.tokenizer.source), limit)
+        specials = self.tokenizer.single.size
         if seq_len <= specials:
             raise UsageError(f"--seq-len {seq_len} leaves no room beside {specials} special tokens")
         return seq_len
@@ -247,7 +245,7 @@ class Job:
     ) -> CalibrationSet:
         options, tally = self.options, self._tally
         real = sum(len(row.ids) for row in shaped.rows)
-        records, tokens = _by_source(shaped, False), _by_source(shaped, True)
+        records, tokens = _by_source(shaped, in_tokens=False), _by_source(shaped, in_tokens=True)
         results: dict[str, Any] = {
             "seed": options.seed,
             "tokenizer": self.tokenizer.summary(),

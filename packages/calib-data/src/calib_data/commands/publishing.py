@@ -46,16 +46,15 @@ def run_build(
     if bool(options.holdout) != (holdout_output is not None):
         raise UsageError("--holdout N and --holdout-output FILE go together")
     paths = {"holdout": holdout_output, "calibration": output}
-    targets = {
-        part: (path, writers.writer_for(path)) for part, path in paths.items() if path is not None
-    }
-    if len({os.path.realpath(path).casefold() for path, _ in targets.values()}) < len(targets):
+    targets = {part: path for part, path in paths.items() if path is not None}
+    writer_of = {part: writers.writer_for(path) for part, path in targets.items()}
+    if len({os.path.realpath(path).casefold() for path in targets.values()}) < len(targets):
         raise UsageError("--holdout-output and --output name the same file")
     if force and not targets:
         raise UsageError("--force needs -o FILE: rows on stdout replace nothing")
-    kinds = {writer for _, writer in targets.values()} | (
-        {writers.write_jsonl} if output is None else set()
-    )
+    kinds = set(writer_of.values())
+    if output is None:
+        kinds.add(writers.write_jsonl)
     if options.pad and kinds == {writers.write_text}:
         raise UsageError("--pad does nothing to a .txt output")
     if options.padding_side and not options.pad and writers.write_npz not in kinds:
@@ -72,14 +71,14 @@ def run_build(
     with ExitStack() as stack:
         outputs = {
             part: stack.enter_context(Output(path, KIND, force=force, inputs=protected))
-            for part, (path, _) in targets.items()
+            for part, path in targets.items()
         }
         rows = job.run()
         sets = {"calibration": rows, "holdout": rows.holdout or rows}
         # Both are written before either is published, so a failure cannot leave an unmatched pair.
         for part, out in outputs.items():
             with out.staging.open("wb") as file:
-                targets[part][1](sets[part], file)
+                writer_of[part](sets[part], file)
         described = job.describe_inputs() if outputs else []
         manifests = {
             part: out.publish(
@@ -87,7 +86,7 @@ def run_build(
                 inputs=described,
                 options=options.for_manifest(),
                 libraries=job.libraries,
-                results={"part": part, **_results(sets[part], targets[part][1])},
+                results={"part": part, **_results(sets[part], writer_of[part])},
             )
             for part, out in outputs.items()
         }

@@ -1,5 +1,6 @@
 """`stats`: describe a file of rows."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ class Stats:
             (
                 f"{b.shortest}-{b.longest}" if b.longest > b.shortest else str(b.shortest),
                 b.rows,
-                "#" * -(-_BAR_WIDTH * b.rows // tallest),
+                "#" * math.ceil(_BAR_WIDTH * b.rows / tallest),
             )
             for b in self.histogram
         ]

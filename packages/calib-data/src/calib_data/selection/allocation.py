@@ -14,7 +14,8 @@ def apportion(total: int, weights: Sequence[float], caps: Sequence[int], least: 
     if sum(caps) <= total:
         return list(caps)
     weight, high = np.asarray(weights, float), np.asarray(caps, float)
-    low = np.minimum(high, min(least, total // sum(map(bool, caps))))
+    with_room = sum(cap > 0 for cap in caps)
+    low = np.minimum(high, min(least, total // with_room))
     # The sum of the clipped shares grows with the scale, so bisect for the scale that fits.
     below, above = 0.0, float((high / weight).max())
     for _ in range(100):

@@ -32,12 +32,12 @@ class Packer:
         per_row, per_document = options.bos == "row", options.bos == "document"
         separator = _separator(tokenizer, options.separator)
         self._row_frame = _arrays(opening, closing) if per_row else _arrays([], [])
-        self._before, self._after = (
-            _arrays(opening, closing + separator * (closing != separator))
-            if per_document
-            else _arrays([], separator)
-        )
-        self._closing = np.array(closing * per_document, np.int32)
+        if per_document:
+            after = closing if closing == separator else closing + separator
+            self._before, self._after = _arrays(opening, after)
+        else:
+            self._before, self._after = _arrays([], separator)
+        self._closing = np.array(closing if per_document else [], np.int32)
         if per_document and not opening + closing:
             raise UsageError(
                 "--bos document does nothing, as this tokenizer adds no special tokens; "

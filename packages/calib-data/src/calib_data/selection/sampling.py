@@ -142,7 +142,8 @@ class Sampler:
         return hasher.digest()
 
     def _pool(self, entry: Entry) -> Pool:
-        name = entry.source if self._weights else 0, entry.stratum
+        group = entry.source if self._weights else 0
+        name = group, entry.stratum
         if (pool := self._pools.get(name)) is None:
             if len(self._pools) == MAX_STRATA:
                 raise ToolError(
@@ -174,7 +175,8 @@ class Sampler:
             for pool, share in shares.items():
                 spare = self._screen.largest_step if leave_one and share else 0
                 worths = [self._screen.worth(e) for e in self._usable(pool, share + spare)]
-                if (supply := sum(worths[:-1] if spare else worths)) < share:
+                supply = sum(worths[:-1]) if spare else sum(worths)
+                if supply < share:
                     short[pool] = supply
             if not short:
                 return shares
@@ -207,7 +209,8 @@ class Sampler:
             entry = entries[at]
             if at >= prepared and entry not in self._admitted:
                 each = worth / at if worth else self._screen.largest_step / (at + 1)
-                batch = _batch(entries, at, min(math.ceil((amount - worth) / each), _BATCH_RECORDS))
+                still_needed = math.ceil((amount - worth) / each)
+                batch = _batch(entries, at, min(still_needed, _BATCH_RECORDS))
                 self._screen.prepare([e for e in batch if e not in self._admitted])
                 prepared = at + len(batch)
             at += 1

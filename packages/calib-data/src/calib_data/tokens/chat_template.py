@@ -25,15 +25,17 @@ _CALL_ID = "call00001"  # Mistral's template insists on nine characters
 class ChatRenderer:
     def __init__(self, tokenizer: ModelTokenizer, override: StrPath | None) -> None:
         plain = load_template(tokenizer, override)
-        with_tools = plain and (load_template(tokenizer, override, name="tool_use") or plain)
-        self._fitters = [_Fitter(template) for template in (plain, with_tools) if template]
         self.available, self.used = plain is not None, False
+        if plain:
+            self._plain = _Fitter(plain)
+            self._with_tools = _Fitter(load_template(tokenizer, override, name="tool_use") or plain)
 
     def render(self, chat: Chat) -> tuple[str, list[str]]:
         """The text, and the names of the changes made to fit the chat to the template."""
         self.used = True
         try:
-            return self._fitters[bool(chat.tools)].render(chat)
+            fitter = self._with_tools if chat.tools else self._plain
+            return fitter.render(chat)
         except RejectedChat as error:
             raise BadRow(str(error)) from error
         except ToolError as error:
@@ -43,7 +45,7 @@ class ChatRenderer:
 class _Fitter:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self._call_shapes: dict[tuple[bool, int], bool] = {}
+        self._call_shapes: dict[tuple[bool, bool], bool] = {}
 
     def _knows(self, role: str) -> bool:
         return f"'{role}'" in self._template.source or f'"{role}"' in self._template.source
@@ -109,10 +111,12 @@ class _Fitter:
 
     def _shows_calls(self, message: Message) -> bool:
         """Some templates show one call only, or drop the text beside a call."""
-        shape = bool(message["content"].strip()), min(len(message["tool_calls"]), 2)
+        has_text, several = bool(message["content"].strip()), len(message["tool_calls"]) > 1
+        shape = has_text, several
         if shape not in self._call_shapes:
-            turns = [_call(*["x"] * (shape[1] - 1), PROBE)]
-            turns += [_call("x") | {"content": PROBE}] * shape[0]
+            turns = [_call("x", PROBE) if several else _call(PROBE)]
+            if has_text:
+                turns.append(_call("x") | {"content": PROBE})
             self._call_shapes[shape] = all(
                 self._template.shows(_QUESTION, turn, tools=[_tool("f")]) for turn in turns
             )

@@ -65,19 +65,18 @@ class Encoder:
     def encode(self, records: Sequence[Record]) -> list[Encoded | BadRow]:
         texts = [self._texts(record) for record in records]
         good = [found for found in texts if isinstance(found, _Texts)]
-        tokens = [
-            _ids(
-                self._unspaced if continues else self._tokenizer.backend,
-                [text for found in good if found.continues == continues for text in found.texts],
-            )
-            for continues in (False, True)[: 1 + self._line_breaks]
-        ]
-        return [
-            found
-            if isinstance(found, BadRow)
-            else self._finish(record, [next(tokens[found.continues]) for _ in found.texts], found)
-            for record, found in zip(records, texts, strict=True)
-        ]
+        starting = [text for found in good if not found.continues for text in found.texts]
+        continuing = [text for found in good if found.continues for text in found.texts]
+        starting_ids = _ids(self._tokenizer.backend, starting)
+        continuing_ids = _ids(self._unspaced, continuing) if continuing else iter(())
+        encoded: list[Encoded | BadRow] = []
+        for record, found in zip(records, texts, strict=True):
+            if isinstance(found, BadRow):
+                encoded.append(found)
+            else:
+                ids = continuing_ids if found.continues else starting_ids
+                encoded.append(self._finish(record, [next(ids) for _ in found.texts], found))
+        return encoded
 
     def unpacked_ids(self, text: str) -> IdArray:
         """The row that a text has by itself, uncut."""

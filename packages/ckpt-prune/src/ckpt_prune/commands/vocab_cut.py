@@ -104,7 +104,9 @@ def vocab(
             "ckpt-prune",
             inputs=[source, *(rows.source for rows in files)],
             options={"max_tokens": max_tokens, "max_shard_size": shard_bytes},
-            libraries=["tokenizers", *["torch", "transformers"] * ("total" in results)],
+            libraries=["tokenizers", "torch", "transformers"]
+            if "total" in results
+            else ["tokenizers"],
             results=results,
             checks=checks,
             digests=digests,

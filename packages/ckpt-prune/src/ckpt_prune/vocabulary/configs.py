@@ -51,7 +51,7 @@ class Configs:
         counts_from_pad = facts.positions(config) != facts.positions(
             config | {"pad_token_id": pad + 1}
         )
-        fixed = range(max(facts.FIRST_IDS, (pad + 1) * counts_from_pad))
+        fixed = range(max(facts.FIRST_IDS, pad + 1) if counts_from_pad else facts.FIRST_IDS)
         return {index for index in (*found, *fixed) if index in tokens}
 
     def changed(self, numbers: Numbers, rows_below: Callable[[int], int]) -> dict[str, Any]:

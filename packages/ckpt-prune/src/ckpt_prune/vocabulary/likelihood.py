@@ -32,9 +32,8 @@ def likeliest(
     def score(index: int) -> float:
         text = texts[index].lower()
         spelling = sum(map(evidence.__getitem__, _trigrams(text)))
-        return (
-            log_chances[index] + _SPELLING_WEIGHT * spelling + _OTHER_CASE_BONUS * (text in known)
-        )
+        bonus = _OTHER_CASE_BONUS if text in known else 0.0
+        return log_chances[index] + _SPELLING_WEIGHT * spelling + bonus
 
     return sorted(log_chances, key=score, reverse=True)
 

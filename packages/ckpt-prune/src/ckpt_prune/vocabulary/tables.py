@@ -66,9 +66,10 @@ def find_tables(checkpoint: Checkpoint, size: int) -> set[str]:
             continue
         rows = per_layer if "embed_tokens_per_layer" in name and per_layer else size
         inside = _INSIDE_A_LAYER.search(name)
+        is_layer_weight = inside and tensor.dtype.startswith(("BF", "F"))
         if _TABLE.search(name) and not inside and tensor.shape[:1] == (rows,):
             tables.add(name)
-        elif size in tensor.shape and not (by_chance or (inside and tensor.dtype[0] in "BF")):
+        elif size in tensor.shape and not (by_chance or is_layer_weight):
             raise ToolError(
                 f"{model}: {name} seems to have values for each token, and ckpt-prune has no rule "
                 "for it"

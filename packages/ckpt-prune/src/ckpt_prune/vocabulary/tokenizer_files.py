@@ -96,7 +96,8 @@ def tokenizer_files(source: ModelSource, data: Any, numbers: Numbers) -> dict[st
         "added_tokens.json": _compact(_renumbered(source.read_json("added_tokens.json"), numbers)),
     }
     texts = {name: text for name, text in older.items() if name in present}
-    return {name: t.encode() for name, t in (texts | {"tokenizer.json": _compact(cut)}).items()}
+    texts["tokenizer.json"] = _compact(cut)
+    return {name: text.encode() for name, text in texts.items()}
 
 
 def _renumbered(ids: Mapping[str, int] | None, numbers: Numbers) -> dict[str, int]:

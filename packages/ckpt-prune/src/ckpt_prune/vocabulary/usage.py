@@ -54,7 +54,8 @@ def survey(files: Sequence[Sequence[Row]], tokenizer: ModelTokenizer) -> Survey:
     others, held = Usage(), Usage()
     for rows in files:
         for row in rows:
-            (held if _key(row) in chosen else others).add(row.unpadded(), tokenizer)
+            usage = held if _key(row) in chosen else others
+            usage.add(row.unpadded(), tokenizer)
     return Survey(others + held, others, list(chosen.values()))
 
 

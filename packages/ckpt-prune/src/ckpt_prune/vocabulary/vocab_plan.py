@@ -80,11 +80,8 @@ def plan_vocabulary(
     kept = sorted(choice.kept)
     numbers = {old: new for new, old in enumerate(kept)}
     # With every token kept, the padding stays too, so the model is the same as before.
-    rows = (
-        range(size)
-        if kept == list(range(tokenizer.vocab_size))
-        else kept[: bisect_left(kept, size)]
-    )
+    keeps_all = kept == list(range(tokenizer.vocab_size))
+    rows = range(size) if keeps_all else [index for index in kept if index < size]
 
     def rows_below(limit: int) -> int:
         return bisect_left(rows, limit)

@@ -131,7 +131,8 @@ def _window(flow: Dataflow, op: Op, axis: int) -> tuple[int, int] | None:
     if total is None or kept is None or flow.setting(op, "stride", [1] * len(source))[axis] != 1:
         return None
     from_start = flow.setting(op, "begin_mask", [False] * len(source))[axis]
-    begin = slice(0 if from_start else flow.setting(op, "begin", [])[axis], None).indices(total)[0]
+    written = 0 if from_start else flow.setting(op, "begin", [])[axis]
+    begin, _, _ = slice(written, None).indices(total)  # It may count from the end.
     return begin, total - begin - kept
 
 

@@ -64,13 +64,15 @@ def make_plan(source: Source, policy: Policy) -> Plan:
     here = _blobs(flow)
     others = [(other, find_weights(other, policy, here | elsewhere)[0]) for other in other_flows]
     if not weights:
+        skipped = " is left by --skip" if policy.skip else ""
         raise ToolError(
             f"{source.package.name} has nothing to quantize: no linear, conv, matmul or embedding "
-            f"weight of {MIN_ELEMENTS:,} elements or more{' is left by --skip' * bool(policy.skip)}"
+            f"weight of {MIN_ELEMENTS:,} elements or more{skipped}"
         )
     if policy.recipe != "weights-only":
         _require_float16(source, weights)
-    _require_table(policy, [*weights.values(), *(w for _, each in others for w in each.values())])
+    other_weights = [weight for _, found in others for weight in found.values()]
+    _require_table(policy, [*weights.values(), *other_weights])
     sites, kept_inputs = find_sites(flow, weights, policy)
 
     products = multiply_adds(source.package, flow.function.name)

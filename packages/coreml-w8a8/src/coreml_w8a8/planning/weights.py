@@ -95,8 +95,10 @@ def _needs_row_grids(table: Array, axis: int) -> bool:
     shared, errors = Grid.covering(float(ends.min()), float(ends.max()), "uint8"), []
     for values in map(to_tensor, parts):
         packed, norms = pack(values.clone(), 0), values.norm(dim=1)
-        both = shared.snap(values), to_tensor(packed.data) * to_tensor(packed.scale)
-        errors.append(torch.stack([(x - values).norm(dim=1) / norms for x in both])[:, norms > 0])
+        on_one_grid = shared.snap(values)
+        on_own_grids = to_tensor(packed.data) * to_tensor(packed.scale)
+        distances = torch.stack([(x - values).norm(dim=1) for x in (on_one_grid, on_own_grids)])
+        errors.append((distances / norms)[:, norms > 0])
     one, each = torch.cat(errors, 1).square().mean(1).sqrt().tolist()
     return bool(one > max(_COARSE, each))
 
@@ -147,7 +149,9 @@ def _channel_axis(flow: Dataflow, op: Op, name: str) -> int | None:
 def _is_mask(flow: Dataflow, name: str) -> bool:
     """Running sums and shifts are often written as a product with zeros and ones."""
     values = flow.function.constants[name].array().reshape(-1)
-    return all(np.isin(part, (-1, 0, 1)).all() for part in (values[:MIN_ELEMENTS], values))
+    if not np.isin(values[:MIN_ELEMENTS], (-1, 0, 1)).all():  # Most weights need no full pass.
+        return False
+    return bool(np.isin(values, (-1, 0, 1)).all())
 
 
 # Ops that only move the rows that a look-up returned.

@@ -87,7 +87,7 @@ def _describe(choice: Choice, plan: Plan, quantized: bool) -> dict[str, Any]:
         "min": _short(float(choice.seen.low.min())),
         "max": _short(float(choice.seen.high.max())),
         "median_channel": _short(float(magnitude.median())),
-        "harm": _short(choice.harm and max(choice.harm, 0.0)),
+        "harm": None if choice.harm is None else _short(max(choice.harm, 0.0)),
         "minmax_harm": _short(choice.plain_harm),
     }
     if quantized:

@@ -103,7 +103,11 @@ def searched_choices(
                     flow, site, probes[site], *ranges(site), dtype, readers, (), exponents=[e]
                 )
                 found[site] = [replace(choice, keeps_factors=e is not None) for choice in both]
-        return min(candidates.values(), key=lambda c: sum(b[0].harm or 0.0 for b in c.values()))
+
+        def harm(found: dict[Site, list[Choice]]) -> float:
+            return sum(final.harm or 0.0 for final, _ in found.values())
+
+        return min(candidates.values(), key=harm)
 
     repeats: dict[Site, list[Choice]] = {}
     for group in find_repeats(flow, sites, plan.weights):

@@ -1,4 +1,4 @@
-"""What can be done about a harmful site, in the order of the most gain for the least int8 work."""
+"""The int8 work that a harmful site can give up, in the order of the most gain for the least."""
 
 from __future__ import annotations
 
@@ -98,7 +98,8 @@ def rank_remedies(
             continue
         ranked.append(remedy)
         int8, work = int8 - lost, work + added
-        current[site], waiting[site] = after, [] if remedy.kind == "drop" else list(offers(after))
+        current[site] = after
+        waiting[site] = [] if remedy.kind == "drop" else list(offers(after))
     return ranked
 
 

@@ -147,7 +147,8 @@ def search_choice(
     def factors_of(seen: Range, exponent: float | None) -> Tensor | None:
         return weights.factors(seen, exponent) if weights and exponent is not None else None
 
-    results = {e: harm(factors_of(unprobed, e), CLIPS) for e in (exponents if weights else [None])}
+    candidates = exponents if weights else [None]
+    results = {each: harm(factors_of(unprobed, each), CLIPS) for each in candidates}
     exponent = min(results, key=lambda candidate: results[candidate][0])
     least, clip = results[exponent]
     gain, moments = 0.0, None

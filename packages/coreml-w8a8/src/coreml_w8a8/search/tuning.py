@@ -82,7 +82,12 @@ def tune(
     if min(strains.values()) > AIM and start:
         strains[0] = attempt(0, correct)
     best = min(strains.values())
-    good_enough = AIM if best <= AIM else min(best * _NOISE, 1 if best <= 1 else math.inf)
+    if best <= AIM:
+        good_enough = AIM
+    elif best <= 1:
+        good_enough = min(best * _NOISE, 1)
+    else:
+        good_enough = best * _NOISE
     count = min(count for count, strain in strains.items() if strain <= good_enough)
     return Tuned(select(choices, remedies[:count]), correct, tuple(trials))
 
@@ -99,9 +104,11 @@ def _next_count(
     if passing > most and last_chance:
         return most
     # Through the trials on either side, or the last two on one side, or one and the estimates.
-    first, *second = sorted(strains, key=lambda count: max(failing - count, count - passing))[:2]
-    run = removed[second[0]] - removed[first] if second else 1.0
-    fall = strains[first] - strains[second[0]] if second else 1.0
+    nearest = sorted(strains, key=lambda count: max(failing - count, count - passing))
+    first, run, fall = nearest[0], 1.0, 1.0
+    if len(nearest) > 1:
+        second = nearest[1]
+        run, fall = removed[second] - removed[first], strains[first] - strains[second]
     if not (0 < run * fall < math.inf and math.isfinite(strains[first])):
         return (failing + passing) // 2
     needed = removed[first] + (strains[first] - (AIM + _CLOSE_ENOUGH) / 2) * run / fall

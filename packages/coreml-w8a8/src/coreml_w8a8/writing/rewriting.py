@@ -137,7 +137,9 @@ class _Rewriter:
                 continue
             self.rescale(op, message)
             own = {c.site.tensor: self.dequantize(c) for c in self.reads.get(op, ())}
-            if (kept := self.inputs.get(op)) and kept.site.tensor not in own and not kept.fold:
+            kept = self.inputs.get(op)
+            # An input that stays float16 still needs the factors that its weights undo.
+            if kept and kept.site.tensor not in own and not kept.fold:
                 own[kept.site.tensor] = self.smooth(kept)
             for binding in messages.bindings(message):
                 if name := own.get(binding.name) or self.renamed.get(binding.name):
@@ -188,7 +190,8 @@ class _Rewriter:
 
     def scale(self, source: str, site: Site, factors: Tensor, suffix: str) -> str:
         name = site.tensor
-        shape = (-1, *[1] * (len(self.flow.shape(name)) - 1 - site.axis))
+        trailing_axes = len(self.flow.shape(name)) - 1 - site.axis
+        shape = (-1,) + (1,) * trailing_axes
         array = factors.numpy().reshape(shape).astype(self.float_type(name))
         y = self.constant(f"{name}_factors", array)
         return self.emit("mul", f"{name}_{suffix}", self.types[name], x=source, y=y)

@@ -47,8 +47,9 @@ def upgrade(package: Package, opset: int, folder: Path) -> Package:
     spec = type(package.spec)(specificationVersion=version, description=package.spec.description)
     try:
         program = load(package.spec, version, str(package.weights_dir or ""))
-        for each in program.functions.values() if opset >= 17 else ():
-            _wrap_negative_indices(each)
+        if opset >= 17:
+            for each in program.functions.values():
+                _wrap_negative_indices(each)
         spec.mlProgram.CopyFrom(MILProtoExporter(program, str(folder), version).export())
     except (AssertionError, KeyError, NotImplementedError, TypeError, ValueError) as error:
         raise ToolError(
