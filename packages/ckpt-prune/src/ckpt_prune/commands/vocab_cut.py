@@ -91,6 +91,7 @@ def vocab(
             "tokens_before": sum(len(row.input_ids) for row in theirs),
             "tokens_after": sum(len(row.input_ids) for row in ours),
         }
+        libraries = ["tokenizers"]
         if measures and all(check.passed for check in checks):
             cut = find_cut(open_original(source, checkpoint), Input("model", out.staging), file)
             extra = ("ckpt-prune", "score")
@@ -99,14 +100,13 @@ def vocab(
             )
             results["total"], more = total.measure(open_checkpoint(out.staging), "ckpt-prune vocab")
             checks += more
+            libraries += ["torch", "transformers"]
         checkpoint.require_unchanged()
         manifest = out.publish(
             "ckpt-prune",
             inputs=[source, *(rows.source for rows in files)],
             options={"max_tokens": max_tokens, "max_shard_size": shard_bytes},
-            libraries=["tokenizers", "torch", "transformers"]
-            if "total" in results
-            else ["tokenizers"],
+            libraries=libraries,
             results=results,
             checks=checks,
             digests=digests,
