@@ -19,7 +19,7 @@ from coreml_w8a8.planning.placement import is_convolutional
 from coreml_w8a8.planning.run_plan import make_plan
 from coreml_w8a8.planning.source import open_source
 from coreml_w8a8.search import recipes
-from coreml_w8a8.search.remedies import Selection
+from coreml_w8a8.search.concessions import Selection
 from coreml_w8a8.search.rounding import Moments, is_small, pack_compensated
 
 SHAPE = (1, 3, 12, 12)

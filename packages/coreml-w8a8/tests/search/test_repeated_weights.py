@@ -6,7 +6,7 @@ from w8a8_models import mb
 
 from coreml_w8a8 import quantize
 from coreml_w8a8.commands import stages
-from coreml_w8a8.search.remedies import Remedy, select
+from coreml_w8a8.search.concessions import Concession, select
 from coreml_w8a8.search.tuning import Tuned
 
 
@@ -35,7 +35,9 @@ def test_all_uses_are_smoothed_alike_and_the_weight_is_stored_once(repeated, out
 
 def test_a_use_that_stays_float16_still_gets_the_factors(repeated, out, monkeypatch):
     def drop_first(choices, *_):
-        return Tuned(select(choices, [Remedy("drop", choices[0].site, 0.0)]), correct_biases=True)
+        return Tuned(
+            select(choices, [Concession("drop", choices[0].site, 0.0)]), correct_biases=True
+        )
 
     monkeypatch.setattr(stages, "tune", drop_first)
     source, data = repeated

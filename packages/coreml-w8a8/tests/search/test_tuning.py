@@ -1,7 +1,7 @@
 import pytest
 
 from coreml_w8a8.planning.placement import Site
-from coreml_w8a8.search.remedies import rank_remedies, select, total_harm
+from coreml_w8a8.search.concessions import rank_concessions, select, total_harm
 from coreml_w8a8.search.smoothing import Choice
 from coreml_w8a8.search.tuning import AIM, tune, with_margin
 
@@ -21,11 +21,11 @@ SHARES = dict.fromkeys(range(40), 1 / 40)
 
 
 def run(strain_of, floor=0.5, allowed=1):
-    def measure(remedies, correct_biases):
-        harm = sum(map(total_harm, select(CHOICES, remedies).choices))
+    def measure(concessions, correct_biases):
+        harm = sum(map(total_harm, select(CHOICES, concessions).choices))
         return strain_of(harm) * (1.1 if correct_biases else 1)
 
-    tuned = tune(CHOICES, rank_remedies(CHOICES, SHARES, floor), allowed, measure)
+    tuned = tune(CHOICES, rank_concessions(CHOICES, SHARES, floor), allowed, measure)
     assert not tuned.correct_biases
     return tuned.selection.dropped
 
@@ -65,20 +65,22 @@ def test_the_margin_grows_with_the_spread_of_the_samples():
 
 
 def test_an_input_that_costs_no_share_can_always_go():
-    (remedy,) = rank_remedies(CHOICES[:2], {0: 1.0, 1: 0.0}, floor=1)
-    assert (remedy.kind, remedy.site) == ("drop", CHOICES[1].site)
+    (concession,) = rank_concessions(CHOICES[:2], {0: 1.0, 1: 0.0}, floor=1)
+    assert (concession.kind, concession.site) == ("drop", CHOICES[1].site)
 
 
-def test_cheap_remedies_come_before_float16():
+def test_cheap_concessions_come_before_float16():
     site = rotatable(0, 1.0, 0.1, outputs={0: choice(0, 0.5)})
-    remedies = rank_remedies([site], {0: 1.0}, floor=0)
-    assert [remedy.kind for remedy in remedies] == ["rotate", "unpair", "drop"]
-    assert [remedy.gain for remedy in remedies] == pytest.approx([0.9, 0.5, 0.1])
-    assert select([site], remedies[:1]).choices[0].outputs == site.outputs
-    assert select([site], remedies).dropped == [site]
+    concessions = rank_concessions([site], {0: 1.0}, floor=0)
+    assert [concession.kind for concession in concessions] == ["rotate", "unpair", "drop"]
+    assert [concession.gain for concession in concessions] == pytest.approx([0.9, 0.5, 0.1])
+    assert select([site], concessions[:1]).choices[0].outputs == site.outputs
+    assert select([site], concessions).dropped == [site]
 
 
 def test_rotations_count_against_the_least_share():
     sites = [rotatable(layer, 1.0, 0.0, overhead=0.2) for layer in range(4)]
-    remedies = rank_remedies(sites, dict.fromkeys(range(4), 0.25), floor=0.9)
-    assert [remedy.kind for remedy in remedies] == ["rotate"] * 2  # 1 / 1.15 would be too little
+    concessions = rank_concessions(sites, dict.fromkeys(range(4), 0.25), floor=0.9)
+    assert [concession.kind for concession in concessions] == [
+        "rotate"
+    ] * 2  # 1 / 1.15 would be too little

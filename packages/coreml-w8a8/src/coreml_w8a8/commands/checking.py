@@ -19,7 +19,7 @@ from coreml_w8a8.measuring.calibration import Part, token_sample
 from coreml_w8a8.measuring.execution import Runner
 from coreml_w8a8.measuring.lengths import layouts_by_length, shortened
 from coreml_w8a8.measuring.targets import Target, find_outputs, require_limits_apply, with_spreads
-from coreml_w8a8.planning.run_plan import Plan
+from coreml_w8a8.planning.run_plan import QuantizationPlan
 from coreml_w8a8.planning.source import open_source
 from manifest_common import Check, Row, ToolError
 from manifest_common.terminal import console
@@ -77,7 +77,12 @@ def check_conversion(
 
 
 def check_lengths(
-    plan: Plan, targets: Sequence[Target], original: Package, path: Path, samples: Part, device: str
+    plan: QuantizationPlan,
+    targets: Sequence[Target],
+    original: Package,
+    path: Path,
+    samples: Part,
+    device: str,
 ) -> tuple[dict[str, Any], list[Check]]:
     """For `quantize`, whose own check meets only the lengths that its rows fall in.
 

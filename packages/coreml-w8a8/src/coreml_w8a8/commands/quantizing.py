@@ -30,7 +30,7 @@ from manifest_common.terminal import console
 if TYPE_CHECKING:
     from coreml_run.mlpackage.package import Package
     from coreml_w8a8.measuring.calibration import Part
-    from coreml_w8a8.planning.run_plan import Plan
+    from coreml_w8a8.planning.run_plan import QuantizationPlan
 
 
 def preview(
@@ -187,7 +187,9 @@ def _publish_report(page: Output | None, manifest: Manifest | None) -> None:
         page.publish("coreml-w8a8", inputs=[manifest.as_input()])
 
 
-def _plan(original: Package, policy: Policy, function: str | None, stack: ExitStack) -> Plan:
+def _plan(
+    original: Package, policy: Policy, function: str | None, stack: ExitStack
+) -> QuantizationPlan:
     from coreml_w8a8.planning.run_plan import make_plan
     from coreml_w8a8.planning.source import open_source
     from coreml_w8a8.writing.upgrading import upgrade
@@ -210,7 +212,7 @@ def _plan(original: Package, policy: Policy, function: str | None, stack: ExitSt
 
 
 def _divide(
-    plan: Plan, calib: Rows | Path | None, evaluation: Rows | Path | None, verify: bool
+    plan: QuantizationPlan, calib: Rows | Path | None, evaluation: Rows | Path | None, verify: bool
 ) -> tuple[Part | None, Part | None]:
     """The samples to calibrate on and those to judge on."""
     from coreml_w8a8.measuring.calibration import open_data, split
@@ -231,7 +233,7 @@ def _divide(
 
 
 def _build(
-    plan: Plan,
+    plan: QuantizationPlan,
     original: Package,
     path: Path,
     calibration: Part | None,

@@ -16,9 +16,9 @@ from coreml_run.mlpackage.package import Package
 from coreml_w8a8.measuring.calibration import Part, Sample, token_sample
 from coreml_w8a8.measuring.execution import Runner
 from coreml_w8a8.measuring.targets import Target, with_spreads
-from coreml_w8a8.planning.run_plan import Plan
+from coreml_w8a8.planning.run_plan import QuantizationPlan
+from coreml_w8a8.search.concessions import Concession, Selection, rank_concessions, select
 from coreml_w8a8.search.recipes import allowed_loss, plain_choices, searched_choices, shuffled
-from coreml_w8a8.search.remedies import Remedy, Selection, rank_remedies, select
 from coreml_w8a8.search.smoothing import (
     Choice,
     follow_folds,
@@ -40,7 +40,7 @@ _DECODED_ROWS, _DECODED_TOKENS = 4, 3
 
 @dataclass
 class Builder:
-    plan: Plan
+    plan: QuantizationPlan
     targets: list[Target]
     path: Path
     calibration: Part | None
@@ -83,8 +83,8 @@ class Builder:
         choices, stand_ins = searched_choices(plan, runner, samples, samples.data.part(references))
         del runner
 
-        def measure(remedies: Sequence[Remedy], correct_biases: bool) -> float:
-            self._write(select(stand_ins, remedies), correct_biases)
+        def measure(concessions: Sequence[Concession], correct_biases: bool) -> float:
+            self._write(select(stand_ins, concessions), correct_biases)
             candidate, strains, sizes = self._runner(open_package(self.path)), [], []
             for sample, expected in console.track(references.values(), "Trying a candidate"):
                 fidelity = self._fidelity(targets)
@@ -93,9 +93,9 @@ class Builder:
                 sizes.append(len(expected[0]))
             return with_margin(strains, sizes)
 
-        remedies = rank_remedies(choices, plan.shares, plan.policy.min_int8_share)
+        concessions = rank_concessions(choices, plan.shares, plan.policy.min_int8_share)
         allowed = allowed_loss(targets, plan.policy.kl_limit, plan.policy.cosine_limit)
-        return tune(choices, remedies, allowed, measure)
+        return tune(choices, concessions, allowed, measure)
 
     def _references(self, runner: Runner, samples: Part) -> dict[int, tuple[Sample, list[Tensor]]]:
         """The samples for trials by index, at most a quarter of all, with the source's outputs."""

@@ -19,7 +19,7 @@ from manifest_common.disk.sizes import format_size
 
 
 @dataclass(frozen=True)
-class Plan:
+class QuantizationPlan:
     source: Source
     policy: Policy
     weights: dict[str, Weight]
@@ -49,7 +49,7 @@ class Plan:
         }
 
 
-def make_plan(source: Source, policy: Policy) -> Plan:
+def make_plan(source: Source, policy: Policy) -> QuantizationPlan:
     flow, other_flows = source.flow, source.other_flows
     ops = [op for each in (flow, *other_flows) for op in each.ops if op.type != "const"]
     for pattern in policy.skip:
@@ -93,7 +93,7 @@ def make_plan(source: Source, policy: Policy) -> Plan:
             "from a smaller model"
         )
     outputs, kept = find_output_sites(flow, sites, policy), kept_weights + kept_inputs
-    return Plan(source, policy, weights, others, sites, outputs, shares, kept, least)
+    return QuantizationPlan(source, policy, weights, others, sites, outputs, shares, kept, least)
 
 
 def _require_float16(source: Source, weights: Iterable[str]) -> None:

@@ -10,7 +10,7 @@ from coreml_run import multiply_adds, open_package
 from coreml_run.mlpackage.graph import Op
 from coreml_w8a8.planning.dataflow import Dataflow
 from coreml_w8a8.planning.placement import after_activation
-from coreml_w8a8.planning.run_plan import Plan
+from coreml_w8a8.planning.run_plan import QuantizationPlan
 from coreml_w8a8.search.smoothing import Choice
 from coreml_w8a8.search.tuning import Tuned
 
@@ -46,7 +46,7 @@ def summarize_pairs(results: Mapping[str, Any]) -> dict[str, str]:
     return lines
 
 
-def describe_search(plan: Plan, tuned: Tuned) -> dict[str, Any]:
+def describe_search(plan: QuantizationPlan, tuned: Tuned) -> dict[str, Any]:
     order = {site: index for index, site in enumerate(plan.sites)}
     choices, dropped = tuned.selection.choices, tuned.selection.dropped
     everything = sorted([*choices, *dropped], key=lambda choice: order[choice.site])
@@ -76,7 +76,7 @@ def describe_search(plan: Plan, tuned: Tuned) -> dict[str, Any]:
     }
 
 
-def _describe(choice: Choice, plan: Plan, quantized: bool) -> dict[str, Any]:
+def _describe(choice: Choice, plan: QuantizationPlan, quantized: bool) -> dict[str, Any]:
     magnitude = choice.seen.magnitude
     smoothed = magnitude if choice.factors is None else magnitude * choice.factors
     entry = {

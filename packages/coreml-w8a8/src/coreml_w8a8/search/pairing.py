@@ -7,7 +7,7 @@ from coreml_w8a8.measuring.ranges import Range
 from coreml_w8a8.measuring.sensitivity import Probe
 from coreml_w8a8.planning.folding import output_fold
 from coreml_w8a8.planning.grids import to_tensor
-from coreml_w8a8.planning.run_plan import Plan
+from coreml_w8a8.planning.run_plan import QuantizationPlan
 from coreml_w8a8.search.smoothing import MAX_FACTOR, ROOM, Choice, fit_grid, floored
 
 # At 1, every channel would fill the grid, and any of them that went higher would be clipped.
@@ -19,7 +19,7 @@ _LEAST_FACTOR = 2.0**-5
 _FEW_POSITIONS, _MASSIVE, _HEADROOM = 256, 32, 1.5
 
 
-def output_choice(plan: Plan, layer: Op, seen: Range, probe: Probe) -> Choice:
+def output_choice(plan: QuantizationPlan, layer: Op, seen: Range, probe: Probe) -> Choice:
     """`probe` is that of the layer's input.
 
     Each row of the weight has a scale of its own, so evening out the channels costs it nothing.

@@ -17,7 +17,7 @@ from coreml_w8a8.measuring.sensitivity import measure_sensitivity
 from coreml_w8a8.measuring.targets import Target
 from coreml_w8a8.planning.folding import can_smooth, find_fold, find_repeats
 from coreml_w8a8.planning.placement import Site, is_convolutional
-from coreml_w8a8.planning.run_plan import Plan
+from coreml_w8a8.planning.run_plan import QuantizationPlan
 from coreml_w8a8.policy import DEFAULT_MAX_KL, DEFAULT_MIN_COSINE
 from coreml_w8a8.search.pairing import output_choice
 from coreml_w8a8.search.rotating import offer_rotation
@@ -32,7 +32,7 @@ _LONGEST_PROBE_ROW = 512  # The backward pass keeps a whole row's activations.
 _HEADROOM_BUDGET = 0.2  # The part of the fidelity limit that wider grids may use up.
 
 
-def plain_choices(plan: Plan, runner: Runner, samples: Part) -> list[Choice]:
+def plain_choices(plan: QuantizationPlan, runner: Runner, samples: Part) -> list[Choice]:
     tracked = console.track(samples, "Calibrating", len(samples))
     ranges = measure_ranges(runner, plan.sites, tracked)
     return [plain_choice(site, ranges[site], plan.policy.activations) for site in plan.sites]
@@ -44,7 +44,7 @@ def shuffled(samples: Part, seed: int) -> list[int]:
 
 
 def searched_choices(
-    plan: Plan, runner: Runner, samples: Part, tried: Part
+    plan: QuantizationPlan, runner: Runner, samples: Part, tried: Part
 ) -> tuple[list[Choice], list[Choice]]:
     """Choices whose ranges cover all samples, and the same with the `tried` ones left out.
 
@@ -86,7 +86,7 @@ def searched_choices(
         both = search_choice(
             flow, site, probe, *ranges(site), dtype, readers, fold, convolutional, slack[site]
         )
-        # A language model's head has no share, so float16 is the cheaper remedy for it.
+        # A language model's head has no share, so float16 is the cheaper concession for it.
         has_share = any(plan.shares[op] for op in site.layers)
         if readers and has_share and policy.rotation == "auto" and not convolutional:
             return offer_rotation(flow, both, probe, readers, fold)
@@ -131,7 +131,7 @@ def allowed_loss(targets: Sequence[Target], max_kl: float, min_cosine: float) ->
     return min(max_kl if target.metric == "kl" else 1 - min_cosine for target in targets)
 
 
-def _slack(plan: Plan, targets: Sequence[Target]) -> dict[Site, float]:
+def _slack(plan: QuantizationPlan, targets: Sequence[Target]) -> dict[Site, float]:
     """The harm that each site of a convolutional network may trade for headroom.
 
     Its channels detect features, and one that calibration barely woke can go several times
@@ -163,7 +163,7 @@ def _probe_samples(samples: Part, seed: int) -> Part:
     return samples.data.part(chosen)
 
 
-def _shortened(plan: Plan, samples: Part) -> Iterator[Sample]:
+def _shortened(plan: QuantizationPlan, samples: Part) -> Iterator[Sample]:
     layout = plan.source.layout
     for sample in samples:
         if layout and layout.is_language_model and sample.row:

@@ -1,6 +1,6 @@
-"""Apply remedies until the fidelity limit holds with room to spare.
+"""Apply concessions until the fidelity limit holds with room to spare.
 
-The estimated harm orders the remedies, and a few trials of real packages find where to stop.
+The estimated harm orders the concessions, and a few trials of real packages find where to stop.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from coreml_w8a8.search.remedies import Remedy, Selection, select, total_harm
+from coreml_w8a8.search.concessions import Concession, Selection, select, total_harm
 from coreml_w8a8.search.smoothing import Choice
 
 # The part of the limit that a trial may use. Much of the loss comes from rare tokens, which a few
@@ -49,26 +49,26 @@ def with_margin(strains: Sequence[float], weights: Sequence[int]) -> float:
 
 def tune(
     choices: Sequence[Choice],
-    remedies: Sequence[Remedy],
+    concessions: Sequence[Concession],
     allowed: float,
-    measure: Callable[[Sequence[Remedy], bool], float],
+    measure: Callable[[Sequence[Concession], bool], float],
 ) -> Tuned:
-    """`measure(remedies, correct_biases)` builds a package and returns its strain.
+    """`measure(concessions, correct_biases)` builds a package and returns its strain.
 
     `allowed` is the loss that makes a strain of 1.
     """
     trials: list[Trial] = []
 
     def attempt(count: int, correct: bool) -> float:
-        counts = select(choices, remedies[:count]).counts()
-        trials.append(Trial(counts, correct, measure(remedies[:count], correct)))
+        counts = select(choices, concessions[:count]).counts()
+        trials.append(Trial(counts, correct, measure(concessions[:count], correct)))
         return trials[-1].strain
 
     unit = max(allowed, 1e-12)
-    removed = [0.0, *accumulate(remedy.gain / unit for remedy in remedies)]
+    removed = [0.0, *accumulate(concession.gain / unit for concession in concessions)]
     # Start where the estimates alone would pass. They leave out the rounding of the weights.
     excess = sum(map(total_harm, choices)) / unit - AIM
-    start = min(bisect_left(removed, excess), len(remedies))
+    start = min(bisect_left(removed, excess), len(concessions))
     plain, corrected = attempt(start, False), attempt(start, True)
     correct = corrected < plain
     strains = {start: min(plain, corrected)}
@@ -89,7 +89,7 @@ def tune(
     else:
         good_enough = best * _NOISE
     count = min(count for count, strain in strains.items() if strain <= good_enough)
-    return Tuned(select(choices, remedies[:count]), correct, tuple(trials))
+    return Tuned(select(choices, concessions[:count]), correct, tuple(trials))
 
 
 def _next_count(

@@ -18,12 +18,12 @@ _OUTPUT_WORTH = 0.125
 
 
 @dataclass(frozen=True)
-class Remedy:
+class Concession:
     kind: Literal["rotate", "unpair", "drop"]
     """Rotate the input, take the pair off one layer's output, or leave the input in float16."""
     site: Site
     gain: float
-    """The estimated harm that it removes, after the remedies before it."""
+    """The estimated harm that it removes, after the concessions before it."""
     layer: Op | None = None
 
 
@@ -46,24 +46,24 @@ def total_harm(choice: Choice) -> float:
     return sum(max(each.harm or 0.0, 0.0) for each in (choice, *choice.outputs.values()))
 
 
-def select(choices: Sequence[Choice], remedies: Sequence[Remedy]) -> Selection:
+def select(choices: Sequence[Choice], concessions: Sequence[Concession]) -> Selection:
     by_site = defaultdict(list)
-    for remedy in remedies:
-        by_site[remedy.site].append(remedy)
+    for concession in concessions:
+        by_site[concession.site].append(concession)
     kept, dropped = [], []
     for choice in choices:
-        if any(remedy.kind == "drop" for remedy in by_site[choice.site]):
+        if any(concession.kind == "drop" for concession in by_site[choice.site]):
             dropped.append(choice)
             continue
-        for remedy in by_site[choice.site]:
-            choice = _after(choice, remedy)
+        for concession in by_site[choice.site]:
+            choice = _after(choice, concession)
         kept.append(choice)
     return Selection(kept, dropped)
 
 
-def rank_remedies(
+def rank_concessions(
     choices: Sequence[Choice], shares: Mapping[Op, float], floor: float
-) -> list[Remedy]:
+) -> list[Concession]:
     """Only as many as keep the int8 share at `floor`. `shares` has each layer's part of it."""
 
     def share_of(choice: Choice) -> float:
@@ -72,39 +72,39 @@ def rank_remedies(
     # A pair before an add or a head costs no share, but it is not free to lose either.
     typical = statistics.median([share for c in choices if (share := share_of(c))] or [1.0])
 
-    def offers(choice: Choice) -> Iterator[tuple[Remedy, float]]:
-        """Each remedy with its price."""
+    def offers(choice: Choice) -> Iterator[tuple[Concession, float]]:
+        """Each concession with its price."""
         site, share = choice.site, share_of(choice) or typical
-        yield Remedy("drop", site, total_harm(choice)), share * (1 - choice.overhead)
+        yield Concession("drop", site, total_harm(choice)), share * (1 - choice.overhead)
         for op, output in choice.outputs.items():
             price = _OUTPUT_WORTH * (shares[op] or typical)
-            yield Remedy("unpair", site, output.harm or 0.0, op), price
+            yield Concession("unpair", site, output.harm or 0.0, op), price
         if choice.rotated:
             gain = (choice.harm or 0.0) - (choice.rotated.harm or 0.0)
-            yield Remedy("rotate", site, gain), share * choice.rotated.overhead
+            yield Concession("rotate", site, gain), share * choice.rotated.overhead
 
     current = {choice.site: choice for choice in choices}
     waiting = {choice.site: list(offers(choice)) for choice in choices}
     int8, work = sum(map(share_of, choices)), 1.0
     ranked = []
     while offered := [offer for each in waiting.values() for offer in each]:
-        remedy, price = max(offered, key=lambda offer: offer[0].gain / offer[1])
-        site, before = remedy.site, current[remedy.site]
-        after, share = _after(before, remedy), share_of(before)
-        lost = share if remedy.kind == "drop" else 0.0
+        concession, price = max(offered, key=lambda offer: offer[0].gain / offer[1])
+        site, before = concession.site, current[concession.site]
+        after, share = _after(before, concession), share_of(before)
+        lost = share if concession.kind == "drop" else 0.0
         added = share * (after.overhead - before.overhead) - lost * before.overhead
         if (lost or added) and (int8 - lost) / (work + added) < floor - 1e-9:
-            waiting[site].remove((remedy, price))
+            waiting[site].remove((concession, price))
             continue
-        ranked.append(remedy)
+        ranked.append(concession)
         int8, work = int8 - lost, work + added
         current[site] = after
-        waiting[site] = [] if remedy.kind == "drop" else list(offers(after))
+        waiting[site] = [] if concession.kind == "drop" else list(offers(after))
     return ranked
 
 
-def _after(choice: Choice, remedy: Remedy) -> Choice:
-    if remedy.kind == "rotate" and choice.rotated:
+def _after(choice: Choice, concession: Concession) -> Choice:
+    if concession.kind == "rotate" and choice.rotated:
         return replace(choice.rotated, outputs=choice.outputs)
-    outputs = {op: output for op, output in choice.outputs.items() if op is not remedy.layer}
+    outputs = {op: output for op, output in choice.outputs.items() if op is not concession.layer}
     return replace(choice, outputs=outputs)
