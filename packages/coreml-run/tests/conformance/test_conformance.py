@@ -23,6 +23,7 @@ def test_a_seeded_sample_passes(tmp_path):
     summary = run(tmp_path, "--sample", SAMPLE)
     assert summary.problems() == []
     assert summary.pending == 0
+    assert not any("test_efficient_type_inference" in result.case for result in summary.results)
     assert summary.counts().keys() == {"fp16", "fp32", "mixed"}
     # The sample favours small tests, which hold all the known failures, so its rate is no measure.
     assert summary.unproven_ops() == []

@@ -101,9 +101,10 @@ class Worker:
             outcome, precision = _outcome(report, trace), _precision(item)
             if precision == "fp32" and trace.uses_half:
                 precision = "mixed"
-                if outcome == "failed" and self._rerun(item, Trace(trace.wrong_op, True)) is None:
+                lenient = Trace(trace.wrong_op, allow_half=True)
+                if outcome == "failed" and self._rerun(item, lenient) is None:
                     outcome = "close"
-            error = call.excinfo and call.excinfo.value
+            error = call.excinfo.value if call.excinfo else None
             detail = f"{type(error).__name__}: {error}" if report.failed else str(error or "")
             result = Result(
                 item.nodeid,
@@ -164,11 +165,18 @@ def _precision(item: pytest.Item) -> str:
     return str(getattr(_parameters(item).get("backend"), "precision", "fp32"))
 
 
+def _is_timed(item: pytest.Item) -> bool:
+    """Whether a case reads the clock, and so fails on a busy machine."""
+    return isinstance(item, pytest.Function) and "time" in item.function.__code__.co_names
+
+
 def _sample(items: list[pytest.Item], count: int, seed: int) -> list[pytest.Item]:
     """`count` cases of each test at each precision, so that rare ops are not drowned out."""
     groups = defaultdict(list)
     for item in items:
-        groups[f"{item.nodeid.partition('[')[0]} {_precision(item)}"].append(item)
+        if not _is_timed(item):
+            test = item.nodeid.partition("[")[0]
+            groups[f"{test} {_precision(item)}"].append(item)
     chosen = []
     for name, group in groups.items():
         random.Random(f"{seed} {name}").shuffle(group)

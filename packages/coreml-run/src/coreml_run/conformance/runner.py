@@ -56,17 +56,21 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _suite() -> Path:
     for name in "pytest", "scipy", "coremltools":
-        if (spec := importlib.util.find_spec(name)) is None or spec.origin is None:
+        if importlib.util.find_spec(name) is None:
             raise WorkerError(f"the op tests need {name}: pip install {name}")
-    return Path(str(spec and spec.origin)).parent / "converters" / "mil" / "mil" / "ops" / "tests"
+    coremltools = importlib.util.find_spec("coremltools")
+    assert coremltools is not None and coremltools.origin is not None
+    return Path(coremltools.origin).parent / "converters" / "mil" / "mil" / "ops" / "tests"
 
 
 def run(options: argparse.Namespace) -> Summary:
     """Run the selected cases that have no result yet."""
     suite = _suite()
     settings = [f"--seed={options.seed}", f"--device={options.device}"]
-    settings += ["--all-opsets"] if options.all_opsets else []
-    settings += [f"--wrong-op={options.wrong_op}"] if options.wrong_op else []
+    if options.all_opsets:
+        settings.append("--all-opsets")
+    if options.wrong_op:
+        settings.append(f"--wrong-op={options.wrong_op}")
     journal = Journal(options.results.resolve())
     journal.begin(" ".join(settings), keep=options.failed)
     if options.failed:
@@ -74,8 +78,10 @@ def run(options: argparse.Namespace) -> Summary:
 
     command = [sys.executable, *_PYTEST, f"--rootdir={suite}", "-c", os.devnull, *settings]
     command += [f"--journal={journal.folder}", f"--workers={options.workers}"]
-    command += [f"--sample={options.sample}"] if options.sample else []
-    command += [f"--stop-at={time.time() + options.seconds}"] if options.seconds else []
+    if options.sample:
+        command.append(f"--sample={options.sample}")
+    if options.seconds:
+        command.append(f"--stop-at={time.time() + options.seconds}")
     command += ["-k", options.keyword, *(str(suite / name) for name in options.tests or ["."])]
     _run_workers(command, options.workers)
 

@@ -51,7 +51,9 @@ class Summary:
             problems.append("no case compared a prediction")
         if self.wrong_op and not problems:
             problems.append(f"no selected case noticed that {self.wrong_op} was wrong")
-        return problems + self._shortfalls() if self.whole else problems
+        if self.whole:
+            problems += self._shortfalls()
+        return problems
 
     def unproven_ops(self) -> list[str]:
         from coreml_run.engine.ops import OPS
