@@ -12,7 +12,6 @@ import transformers
 from harness import ENCODER, LM, Bench, Result, best_times, main, measure
 
 from coreml_run import Model, Session, cosine, import_coremltools, run_row, token_layout
-from coreml_run.mlpackage.saving import save_model
 
 SAMPLES = 4
 
@@ -57,7 +56,7 @@ def converted(bench: Bench, name: str, module: Wrapped, inputs: torch.Tensor) ->
     if not path.exists():
         ct = import_coremltools(torch_frontend=True)
         program = torch.export.export(module.eval(), (inputs[:1],)).run_decompositions({})
-        save_model(ct.convert(program, minimum_deployment_target=ct.target.iOS17), path)
+        ct.convert(program, minimum_deployment_target=ct.target.iOS17).save(str(path))
     model = Model(path)
     cosines = []
     for sample in inputs.split(1):

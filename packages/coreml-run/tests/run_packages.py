@@ -3,10 +3,10 @@
 import json
 
 import numpy as np
+from run_saving import save_program
 
 from coreml_run import Package, import_coremltools, open_package
 from coreml_run.cli import main
-from coreml_run.mlpackage.saving import save_model, save_program
 
 ct = import_coremltools(torch_frontend=True)
 
@@ -44,9 +44,8 @@ def build(path, body, *specs, inputs=None, metadata=None):
 def convert(path, body, *specs, **options):
     """Save `body` through Apple's converter, which adds image and classifier handling."""
     program = mb.program(input_specs=list(specs), opset_version=IOS18)(body)
-    save_model(
-        ct.convert(program, minimum_deployment_target=IOS18, skip_model_load=True, **options), path
-    )
+    model = ct.convert(program, minimum_deployment_target=IOS18, skip_model_load=True, **options)
+    model.save(str(path))
     return open_package(path)
 
 

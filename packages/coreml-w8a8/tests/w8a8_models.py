@@ -3,11 +3,11 @@
 import json
 
 import numpy as np
+from run_saving import save_program
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from coreml_run import Model, import_coremltools, open_package
-from coreml_run.mlpackage.saving import save_model, save_program
 
 ct = import_coremltools()
 from coremltools.converters.mil import Builder as mb  # noqa: E402
@@ -199,7 +199,7 @@ def image_classifier(path, target=ct.target.iOS17):
         skip_model_load=True,
     )
     model.author = "A test"
-    save_model(model, path)
+    model.save(str(path))
     return path
 
 

@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from coreml_run.commands.prediction import predict as predict
     from coreml_run.commands.total import CheckpointComparison as CheckpointComparison
     from coreml_run.commands.total import compare_with_checkpoint as compare_with_checkpoint
-    from coreml_run.engine.backends import Runner as Runner
     from coreml_run.engine.backends import check_backend as check_backend
     from coreml_run.engine.backends import load as load
     from coreml_run.engine.features import check_inputs as check_inputs
     from coreml_run.engine.model import Model as Model
+    from coreml_run.engine.runner import Runner as Runner
     from coreml_run.engine.state import State as State
     from coreml_run.engine.tensors import Precision as Precision
     from coreml_run.errors import PackageError as PackageError

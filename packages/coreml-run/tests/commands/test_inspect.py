@@ -8,7 +8,6 @@ from run_packages import build, ct, dense, edited, half, language_model, mb, ope
 
 from coreml_run import inspect_package, int8_share, multiply_adds
 from coreml_run.analysis.hazards import RULES
-from coreml_run.mlpackage.saving import save_model
 
 SCALE = np.float16(0.1)
 
@@ -66,7 +65,7 @@ def test_bytes_of_weights_that_apple_compressed(
     tools = ct.optimize.coreml
     settings = tools.OptimizationConfig(getattr(tools, config)(**options))
     model = getattr(tools, compress)(ct.models.MLModel(str(path), skip_model_load=True), settings)
-    save_model(model, tmp_path / "small.mlpackage")
+    model.save(str(tmp_path / "small.mlpackage"))
     assert inspect_package(tmp_path / "small.mlpackage").weight_bytes == {label: size, "fp16": 128}
 
 

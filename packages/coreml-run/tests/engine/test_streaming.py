@@ -18,11 +18,11 @@ from run_packages import (
     mb,
     types,
 )
+from run_saving import save_program
 
 from coreml_run import Model, RunError, Session, find_overflows, load, open_package, row_slabs
 from coreml_run.engine import model as models
 from coreml_run.engine import planner, weights
-from coreml_run.mlpackage.saving import save_program
 
 ROWS, COLUMNS = 150, 24
 rng = np.random.default_rng(0)

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -8,6 +7,7 @@ import pytest
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.frontend.milproto.load import load
 from coremltools.libmilstoragepython import _BlobStorageWriter
+from run_saving import save_program
 
 from coreml_run.mlpackage import saving
 from coreml_run.mlpackage.dtypes import DTYPES
@@ -49,7 +49,7 @@ def test_weight_file_equals_apples_bit_for_bit(tmp_path, count):
 
 
 def test_coremltools_reads_a_saved_program(tmp_path):
-    saving.save_program(program(), tmp_path / "m.mlpackage", {"key": "value"})
+    save_program(program(), tmp_path / "m.mlpackage", {"key": "value"})
     model = ct.models.MLModel(str(tmp_path / "m.mlpackage"), skip_model_load=True)
     spec = model.get_spec()
     linear = load(spec, spec.specificationVersion, model.weights_dir).find_ops(op_type="linear")
@@ -58,20 +58,17 @@ def test_coremltools_reads_a_saved_program(tmp_path):
     assert spec.specificationVersion == ct.target.iOS17
 
 
-def test_a_converted_model_has_no_date_or_random_id(tmp_path):
-    for name in "ab":
-        mb.name_count.clear()  # coremltools numbers new ops on from the last conversion
-        model = ct.convert(
-            program(), minimum_deployment_target=ct.target.iOS17, skip_model_load=True
-        )
-        saving.save_model(model, tmp_path / f"{name}.mlpackage")
+def test_a_package_has_no_date_or_random_id(tmp_path):
+    for name, date in (("a", "2026-01-01"), ("b", "2026-01-02")):
+        mb.name_count.clear()  # coremltools numbers new ops on from the last program
+        dated = {"com.github.apple.coremltools.conversion_date": date}
+        save_program(program(), tmp_path / f"{name}.mlpackage", dated)
     assert files(tmp_path / "a.mlpackage") == files(tmp_path / "b.mlpackage")
-    assert not any(b"conversion_date" in data for data in files(tmp_path / "a.mlpackage").values())
 
 
 def test_map_order_is_the_same_in_another_process(tmp_path):
     metadata = {f"key{i}": "v" for i in range(40)}
-    saving.save_program(program(), tmp_path / "m.mlpackage", metadata)
+    save_program(program(), tmp_path / "m.mlpackage", metadata)
     model = next(tmp_path.rglob("model.mlmodel"))
     script = (
         "import sys; sys.modules.update(torch=None, transformers=None, torchao=None)\n"
@@ -80,15 +77,6 @@ def test_map_order_is_the_same_in_another_process(tmp_path):
     )
     other = subprocess.run([sys.executable, "-c", script, model], capture_output=True, check=True)
     assert other.stdout == model.read_bytes()
-
-
-@pytest.mark.parametrize("keep", [70, 1000, -1])
-def test_truncated_weights_are_noticed(tmp_path, keep):
-    model = ct.convert(program(), minimum_deployment_target=ct.target.iOS17, skip_model_load=True)
-    weights = next(tmp_path.joinpath(model.weights_dir).iterdir())
-    os.truncate(weights, keep % weights.stat().st_size)
-    with pytest.raises(OSError, match="may be full"):
-        saving.save_model(model, tmp_path / "m.mlpackage")
 
 
 def test_a_blob_of_the_wrong_length_or_type_is_refused(tmp_path):

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import w8a8_models as models
+from run_saving import save_program
 from w8a8_models import HALF, ct, mb
 
 from coreml_run import cosine, open_package
-from coreml_run.mlpackage.saving import save_program
 from coreml_w8a8 import Policy, quantize
 from manifest_common import CheckFailed
 

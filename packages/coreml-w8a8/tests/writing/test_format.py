@@ -6,10 +6,10 @@ import sys
 import numpy as np
 import pytest
 import w8a8_models as models
+from run_saving import save_program
 from w8a8_models import HALF, ct, mb, ops_of, quantized_edges
 
 from coreml_run import Model, cosine, load, open_package, run_row
-from coreml_run.mlpackage.saving import save_program
 from coreml_w8a8 import Policy, preview, quantize
 
 WEIGHTS_ONLY = Policy(recipe="weights-only")

@@ -23,7 +23,7 @@ ZIP_KIND = "bundle-zip"
 
 def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[str, Any]:
     signature = plan.signature
-    return {
+    metadata: dict[str, Any] = {
         "runtime": runtime,
         "model_id": model_id,
         "bundle_name": name,
@@ -45,8 +45,10 @@ def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[
         "bos_token_id": plan.special.bos,
         "eos_token_ids": list(plan.special.eos),
         "pad_token_id": plan.special.pad,
-        **({"generation": plan.settings} if plan.settings else {}),
     }
+    if plan.settings:
+        metadata["generation"] = plan.settings
+    return metadata
 
 
 def package_metadata(plan: Plan, model_id: str) -> dict[str, str]:
@@ -73,7 +75,7 @@ def write_packages(plan: Plan, folder: Path, name: str, model_id: str) -> None:
         meta = anemll.named(plan.program.meta, name)
         (folder / META).write_bytes(anemll.meta_text(meta).encode())
         del shared[keys.INTERFACE]  # which no part has by itself
-        roles = ["embeddings", *["layers"] * meta.num_chunks, "head"]
+        roles = ["embeddings"] + ["layers"] * meta.num_chunks + ["head"]
         stems, described = meta.stems, [shared | {keys.PART: role} for role in roles]
     for file, stem, values in zip(files, stems, described, strict=True):
         file.spec.description.metadata.userDefined.update(values)

@@ -219,11 +219,16 @@ def chat_class(metadata: Mapping[str, Any], tokenizer: ModelTokenizer) -> str:
     switch = metadata["rope_switch_length"]
     running = not all(name.endswith("Cache") for name in metadata["state_names"])
     marker = template.closing if template and tokenizer.end_of_turn is None else ""
+    restarts = []
+    if switch:
+        restarts.append(_LONG_ROPE)
+    if running:
+        restarts.append(_RUNNING_STATES)
     blocks = {
         **_INTERFACES[metadata["interface"]],
         **(_TEMPLATED if template else _RAW),
         "closing": _CLOSING if marker else "",
-        "restart": "\n".join([_LONG_ROPE] * bool(switch) + [_RUNNING_STATES] * running),
+        "restart": "\n".join(restarts),
         "pick": "\n".join(_pick(settings)),
     }
     code = _CHAT

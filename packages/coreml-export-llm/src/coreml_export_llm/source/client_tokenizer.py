@@ -40,12 +40,13 @@ def client_files(tokenizer: ModelTokenizer, stop_tokens: Sequence[int]) -> dict[
     settings["model_input_names"] = ["input_ids", "attention_mask"]
     own_eos = settings.get("eos_token")
     if stops:
-        config["eos_token_id"] = stops if stops[1:] else stops[0]
+        config["eos_token_id"] = stops if len(stops) > 1 else stops[0]
         settings["eos_token"] = tokenizer.backend.id_to_token(stops[0]) or own_eos
     texts = {}
     if template := load_template(tokenizer):
-        # The line break after a tag is not printed.
-        text = _AS_PARTS * template.needs_parts + template.source
+        text = template.source
+        if template.needs_parts:
+            text = _AS_PARTS + text  # the line break after a tag is not printed
         if settings.get("eos_token") != own_eos and "eos_token" in text:
             own_token = json.dumps(own_eos or "", ensure_ascii=False)
             text = f"{{% set eos_token = {own_token} %}}\n{text}"

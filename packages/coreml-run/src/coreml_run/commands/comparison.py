@@ -14,9 +14,10 @@ from ckpt_run.measuring.grading import Grader, Vectors, grader_for
 from ckpt_run.measuring.labelled_rows import from_texts, has_texts
 from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
 from coreml_run.analysis.tracing import Divergence, Overflow, OverflowLog, first_divergence
-from coreml_run.engine.backends import Runner, check_backend, load
+from coreml_run.engine.backends import check_backend, load
 from coreml_run.engine.model import Model
-from coreml_run.engine.relay import Relay
+from coreml_run.engine.runner import Runner
+from coreml_run.engine.split_model import SplitModel
 from coreml_run.feeding.outputs import DECODE_STEPS, row_vector
 from coreml_run.feeding.samples import DataLike, Sample, Samples, as_samples
 from coreml_run.feeding.session import run_calls
@@ -158,7 +159,7 @@ class _Side:
         self.package, self.function = model.package, model.function
         self.layout = token_layout(self.package, self.function.name) if tokens else None
         self.log = OverflowLog()
-        if isinstance(model, Relay):
+        if isinstance(model, SplitModel):
             model.audit = self.log.audit
 
     def make_state(self) -> Any:

@@ -22,7 +22,8 @@ from ckpt_run.records.options import ReadOptions
 from ckpt_run.sources.resolving import OpenSource
 from ckpt_run.sources.texts import read_texts
 from ckpt_run.tokenizer.chat import load_template
-from coreml_run.engine.backends import Runner, check_backend, load
+from coreml_run.engine.backends import check_backend, load
+from coreml_run.engine.runner import Runner
 from coreml_run.errors import RunError
 from coreml_run.feeding.samples import DataLike, Samples, as_samples, read_samples
 from coreml_run.feeding.session import run_calls

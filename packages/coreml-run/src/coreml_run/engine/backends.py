@@ -7,15 +7,16 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from coreml_run.engine.features import check_inputs
-from coreml_run.engine.relay import Relay
+from coreml_run.engine.runner import Runner
+from coreml_run.engine.split_model import SplitModel
 from coreml_run.errors import PackageError, RunError
 from coreml_run.mlpackage.apple import import_coremltools
-from coreml_run.mlpackage.graph import Array, Feature, Function
+from coreml_run.mlpackage.graph import Array, Feature
 from coreml_run.mlpackage.package import Package, PackageLike, SplitPackage, open_package
 from coreml_run.mlpackage.positions import for_every_token
 from manifest_common.errors import InputError, UsageError
@@ -32,16 +33,6 @@ COMPUTE_UNITS = {
     "cpu-and-gpu": "CPU_AND_GPU",
     "cpu-and-ne": "CPU_AND_NE",
 }
-
-
-class Runner(Protocol):
-    """What both backends offer."""
-
-    package: Package
-    function: Function
-
-    def make_state(self) -> Any: ...
-    def predict(self, data: Mapping[str, Any], state: Any = None) -> dict[str, Any]: ...
 
 
 def check_backend(backend: str, device: str = "cpu", compute_units: str = "auto") -> None:
@@ -83,13 +74,13 @@ def load(
         if not isinstance(package, SplitPackage):
             return AppleModel(package, function, compute_units)
         units = "cpu-and-ne" if compute_units == "auto" else compute_units  # as its clients load it
-        return Relay(package, partial(AppleModel, compute_units=units))
+        return SplitModel(package, partial(AppleModel, compute_units=units))
     from coreml_run.engine.model import Model
     from coreml_run.engine.planner import Pool
 
     if isinstance(package, SplitPackage):
         pool = Pool([part.function() for part in package.parts])
-        return Relay(
+        return SplitModel(
             package, partial(Model, device=device, precision=precision, stream=stream, pool=pool)
         )
     package = for_every_token(package) if every_token else package

@@ -43,14 +43,16 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BoundBlock:
+    """A block's ops, or those behind some of its values, ready to run."""
+
     steps: list[Step]
     constants: Values
     """Constants that are looked up by name: outputs, and those that nested blocks capture."""
 
 
 def execute(
-    plan: Plan,
+    plan: BoundBlock,
     values: Values,
     observe: Observer | None = None,
     watch: Collection[str] | None = None,

@@ -81,7 +81,9 @@ def _pixels(feature: Feature, image: Any) -> Array:
     pixels = np.atleast_3d(np.asarray(image, np.float32)).transpose(2, 0, 1)
     if feature.color == "GRAYSCALE_FLOAT16":
         pixels = pixels.astype(np.float16)
-    return (pixels[::-1] if feature.color == "BGR" else pixels)[None]
+    if feature.color == "BGR":
+        pixels = pixels[::-1]
+    return pixels[None]
 
 
 def present_output(feature: Feature, value: Any) -> Any:

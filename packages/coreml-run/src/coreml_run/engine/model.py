@@ -12,7 +12,7 @@ from torch import Tensor
 from ckpt_run.running.devices import require_device
 from coreml_run.engine import schedule
 from coreml_run.engine.binding import check_supported
-from coreml_run.engine.executor import Auditor, Observer, Plan, Values, execute
+from coreml_run.engine.executor import Auditor, BoundBlock, Observer, Values, execute
 from coreml_run.engine.features import check_inputs, present_output
 from coreml_run.engine.planner import Planner, Pool
 from coreml_run.engine.state import Buffer, State
@@ -61,9 +61,9 @@ class Model:
             self.function, block, self.device, precision, stream, pool, self.package.name
         )
         self.streams = bool(self._planner.streamed)
-        self._heads: dict[str, tuple[str, Plan, Plan] | None] = {}
+        self._heads: dict[str, tuple[str, BoundBlock, BoundBlock] | None] = {}
         self._shapes_unchecked = True
-        self._plans: dict[tuple[frozenset[str] | None, frozenset[str]], Plan] = {}
+        self._plans: dict[tuple[frozenset[str] | None, frozenset[str]], BoundBlock] = {}
 
     def make_state(self) -> State:
         """A fresh state, all zeros."""
@@ -148,11 +148,8 @@ class Model:
             values: Values = self._inputs(data, None, None) | self._buffers(state)
             execute(body, values, self._check_shape if self._shapes_unchecked else None)
             self._shapes_unchecked = False
-            if (
-                not isinstance(hidden := values[name], Tensor)
-                or hidden.dim() < 3
-                or not len(hidden)
-            ):
+            hidden = values[name]
+            if not isinstance(hidden, Tensor) or hidden.dim() < 3 or len(hidden) == 0:
                 raise RunError(
                     f"{self.package.name} gives {name!r} in another shape than it declares"
                 )
@@ -164,13 +161,18 @@ class Model:
                 execute(head, values)
             return to_array(values[output])
 
-        width = math.prod(n or 1 for n in self.function.types[output].shape[-1:])
-        return map(slab, hidden.tensor_split(math.ceil(len(hidden) * width / _SLAB_VALUES) or 1))
+        shape = self.function.types[output].shape
+        width = (shape[-1] or 1) if shape else 1
+        slabs = max(math.ceil(len(hidden) * width / _SLAB_VALUES), 1)
+        return map(slab, hidden.tensor_split(slabs))
 
-    def _split(self, output: str) -> tuple[str, Plan, Plan] | None:
+    def _split(self, output: str) -> tuple[str, BoundBlock, BoundBlock] | None:
         """The head's input, the plan up to it, and the plan from there on."""
         head = schedule.head_ops(self.function, output, self._planner.constants)
-        if not head or len(self.function.types[name := str(head[0].input("x"))].shape) < 3:
+        if not head:
+            return None
+        name = str(head[0].input("x"))
+        if len(self.function.types[name].shape) < 3:
             return None
         body = schedule.needed_ops(self.function.block, [name], all_writes=True)
         return name, self._planner.plan([name], ops=body), self._planner.plan([output], ops=head)
@@ -214,15 +216,16 @@ class Model:
             values[name] = tensor
         return values
 
-    def _plan(self, outputs: Collection[str] | None, watched: frozenset[str]) -> Plan:
+    def _plan(self, outputs: Collection[str] | None, watched: frozenset[str]) -> BoundBlock:
         wanted = frozenset(outputs) if outputs else None
-        if unknown := sorted((watched | (wanted or frozenset())) - self._names):
+        if unknown := sorted(watched.union(outputs or ()) - self._names):
             raise InputError(f"{self.package.name} has no value named {unknown[0]!r}")
-        key = (wanted, frozenset(name for name in watched if name in self._planner.constants))
+        exposed = frozenset(name for name in watched if name in self._planner.constants)
+        key = wanted, exposed
         if key not in self._plans:
             if len(self._plans) == _MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
-            self._plans[key] = self._planner.plan(*key)
+            self._plans[key] = self._planner.plan(wanted, exposed)
         return self._plans[key]
 
     def _buffers(self, state: State | None) -> dict[str, Buffer]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from coreml_run.engine import schedule
 from coreml_run.engine.binding import Passing, argument, python_name, signature
-from coreml_run.engine.executor import Plan, Step, Values, execute
+from coreml_run.engine.executor import BoundBlock, Step, Values, execute
 from coreml_run.engine.opdef import Context, OpDef
 from coreml_run.engine.ops import OPS
 from coreml_run.engine.tensors import Precision, conformer, from_array
@@ -42,6 +42,7 @@ _BUILT_IN = {
 # In elements. A smaller constant is always kept.
 _LARGE = 2**18
 _SHARED = 2**12  # a smaller one is not looked for in a pool
+_DECODED_BYTES = 4  # of an element, in float32
 RESIDENT_BYTES = 768 * 2**20
 """The most that decoded weights may take in a model that is allowed to stream."""
 
@@ -67,11 +68,10 @@ class Pool:
     """For functions that run together: the size of all their matrices, and those now decoded."""
 
     def __init__(self, functions: Iterable[Function]) -> None:
-        self.size = sum(
-            f.type_of(binding).size
-            for f in functions
-            for binding in _large_constants(f.block, f)[1]
-        )
+        self.size = 0
+        for function in functions:
+            _, dense = _large_constants(function.block, function)
+            self.size += sum(function.type_of(binding).size for binding in dense)
         self.decoded: dict[Hashable, Any] = {}
 
 
@@ -102,10 +102,10 @@ class Planner:
     def _too_large(self) -> set[Binding]:
         large, dense = _large_constants(self._block, self._function)
         if self._pool:
-            return large - dense if 4 * self._pool.size <= RESIDENT_BYTES else large
+            return large - dense if _DECODED_BYTES * self._pool.size <= RESIDENT_BYTES else large
         # Looking up a few rows costs little, so tables are the first to stay in the file.
         for kept in (large, dense):
-            if 4 * sum(map(self._size, kept)) <= RESIDENT_BYTES:
+            if _DECODED_BYTES * sum(map(self._size, kept)) <= RESIDENT_BYTES:
                 return large - kept
         return large
 
@@ -121,7 +121,7 @@ class Planner:
         outputs: Collection[str] | None = None,
         exposed: Collection[str] = (),
         ops: Sequence[Op] | None = None,
-    ) -> Plan:
+    ) -> BoundBlock:
         """The steps for the whole block, or for some values. `exposed` constants become steps.
 
         `ops` stands in for the ops behind the outputs.
@@ -144,7 +144,7 @@ class Planner:
             step.overwrites = updates.get(op)
             steps.append(step)
         captured = [name for op in ops for block in op.blocks for name in block.captures()]
-        return Plan(steps, {n: self.constant(n) for n in (*keep, *captured) if n in fixed})
+        return BoundBlock(steps, {n: self.constant(n) for n in (*keep, *captured) if n in fixed})
 
     def constant(self, name: str) -> Any:
         """A constant's value, decompressed on first use and then kept, unless it is streamed."""
@@ -194,7 +194,7 @@ class Planner:
                 step = Step(op, row, [(name, None)])
             else:
                 step = self._bind(op, self.constants, self._evaluate)
-            execute(Plan([step], {}), values)
+            execute(BoundBlock([step], {}), values)
         return values[name]
 
     def _literal(self, constant: Constant) -> Any:
@@ -260,7 +260,8 @@ class Planner:
     ) -> None:
         sliced, function = STREAMING.get(step.op.type, (None, None))
         if function and parameter == sliced and (weight := self._weight(late[0])):
-            step.row, step.fixed[parameter] = replace(step.row, function=function), weight
+            step.row = replace(step.row, function=function)
+            step.fixed[parameter] = weight
             return
 
         def decode(values: Values) -> Any:

@@ -73,7 +73,10 @@ def head_ops(function: Function, output: str, constants: Collection[str]) -> lis
             pending += op.inputs[data]
         else:
             return []
-    if len(inputs) != 1 or not isinstance(name := inputs.pop(), str) or name in constants:
+    if len(inputs) != 1:
+        return []
+    (shared,) = inputs
+    if not isinstance(shared, str) or shared in constants:
         return []
     return [op for op in function.block.ops if op in head]
 
@@ -138,5 +141,6 @@ def in_place_updates(ops: Sequence[Op]) -> dict[Op, str]:
             and contents.get(target) in overwritten.get(op, ())
             and op.reads().count(target) == 1
         ):
-            updates[op] = contents[op.outputs[0].name] = contents[target]
+            updates[op] = contents[target]
+            contents[op.outputs[0].name] = contents[target]
     return updates

@@ -109,7 +109,7 @@ class WeightReader:
             if name not in varying
         }
         parts: dict[str, Weight] = {}
-        count = math.prod(n or 0 for n in declared.shape[:1])
+        count = (declared.shape[0] or 0) if declared.shape else 1
 
         def decode(start: int, out: Tensor) -> None:
             assert data is not None
@@ -168,7 +168,7 @@ def _keep_freed_memory() -> None:
 def _spread(part: Weight, rows: int, start: int, stop: int) -> Tensor:
     """Each row's own scale or palette, where a group of rows may share one."""
     group = rows // len(part)
-    values = part.rows(start // group, -(-stop // group))
+    values = part.rows(start // group, math.ceil(stop / group))
     if group == 1:
         return values
     return values[torch.arange(start, stop, device=part.device) // group - start // group]
@@ -235,7 +235,8 @@ def _gather(
     if axis % len(x.shape) or batch_dims or not indices.numel():
         return OPS["gather"].function(ctx, x.rows(0, len(x)), indices, axis, batch_dims)  # type: ignore[no-any-return]
     wanted, places = checked_indices(ctx, indices, len(x)).unique(return_inverse=True)
-    runs = wanted.tensor_split((wanted.diff() > 1).nonzero().flatten().cpu() + 1)
+    after_gaps = (wanted.diff() > 1).nonzero().flatten().cpu() + 1
+    runs = wanted.tensor_split(after_gaps)  # of consecutive rows, each read at once
     return torch.cat([x.rows(int(run[0]), int(run[-1]) + 1) for run in runs])[places]
 
 

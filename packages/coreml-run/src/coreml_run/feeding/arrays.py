@@ -45,7 +45,7 @@ def read_arrays(path: Path, default_name: str) -> dict[str, Array]:
             for entry in archive.infolist():
                 if entry.filename.endswith(".npy") and not entry.filename.startswith("__MACOSX"):
                     with archive.open(entry) as member:
-                        name = entry.filename[:-4]
+                        name = entry.filename.removesuffix(".npy")
                         arrays[name] = _mapped(member, entry.file_size, names=name == "label")
     except _DAMAGE as error:
         raise InputError(f"cannot read {path} as NumPy arrays: {error}") from error
@@ -67,9 +67,12 @@ def holds(path: Path, *names: str) -> bool:
 
 def _mapped(file: IO[bytes], size: int, names: bool = False) -> Array:
     """One array, unpacked to a temporary file so that memory does not grow with it."""
-    old = npy.read_magic(file) == (1, 0)
-    shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    if dtype.kind not in "biuf" + "U" * names:
+    if npy.read_magic(file) == (1, 0):
+        shape, fortran, dtype = npy.read_array_header_1_0(file)
+    else:
+        shape, fortran, dtype = npy.read_array_header_2_0(file)
+    kinds = "biufU" if names else "biuf"
+    if dtype.kind not in kinds:
         raise ValueError(f"it holds {dtype} values, and only plain numbers are read")
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes != size - file.tell():

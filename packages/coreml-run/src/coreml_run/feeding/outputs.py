@@ -10,7 +10,8 @@ import numpy as np
 
 from ckpt_run.measuring.fidelity import Candidate
 from ckpt_run.metrics import as_logits
-from coreml_run.engine.backends import Runner, load
+from coreml_run.engine.backends import load
+from coreml_run.engine.runner import Runner
 from coreml_run.feeding.session import row_slabs, run_calls
 from coreml_run.feeding.tokens import TokenLayout, token_layout
 from coreml_run.mlpackage import metadata

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from coreml_run.engine.backends import Runner
+from coreml_run.engine.runner import Runner
 from coreml_run.feeding.tokens import Call, RowLike, TokenLayout, token_layout
 from coreml_run.mlpackage.graph import Array
 from manifest_common.errors import InputError

@@ -116,9 +116,9 @@ class TokenLayout:
             )
         real = np.arange(length) < len(ids)
         rows: dict[str, Any] = {
-            "ids": [*ids, *[self.pad_id] * (length - len(ids))],
+            "ids": _padded(ids, length, self.pad_id),
             "attention": real,
-            "types": [*(types or ()), *[0] * (length - len(types or ()))],
+            "types": _padded(types or (), length, 0),
             "positions": np.arange(start, start + length),
         }
         inputs: dict[str, Array] = {}
@@ -162,6 +162,10 @@ class TokenLayout:
         return min(fitting, key=lambda shape: shape[::-1])
 
 
+def _padded(values: Sequence[int], length: int, filler: int) -> list[int]:
+    return list(values) + [filler] * (length - len(values))
+
+
 def takes_tokens(package: PackageLike, function: str | None = None) -> bool:
     """Whether token rows can supply every input that the function requires."""
     inputs = open_package(package).function(function).inputs.values()
@@ -189,33 +193,43 @@ def token_layout(package: PackageLike, function: str | None = None) -> TokenLayo
 
     context = query = features["ids"].largest(-1) or _UNBOUNDED
     if graph.states and (mask := features.get("causal") or features.get("attention")):
-        context = (mask.largest(-1) or _UNBOUNDED) - (interface == "swift-transformers")
+        context = mask.largest(-1) or _UNBOUNDED
+        if interface == "swift-transformers":
+            context -= 1  # its mask is one wider than the tokens
     context = min(context, _number(package, metadata.CONTEXT) or context)
     if min(context, query) < 1:
         raise PackageError(f"{package.name} declares input shapes that hold no tokens")
     if (side := package.metadata.get(metadata.TRUNCATION_SIDE) or "right") not in ("left", "right"):
         raise PackageError(f"{package.name} declares the unknown truncation side {side!r}")
-    bundled_pad = package.bundle and package.bundle.metadata.get("pad_token_id")
-    pad = _number(package, metadata.PAD_ID) or bundled_pad
     vocab_size = _number(package, metadata.VOCAB_SIZE) or table_rows
-    # Padding is masked, so any id does in place of one that the table lacks, such as -1.
-    usable = isinstance(pad, int) and 0 <= pad < min(vocab_size or _UNBOUNDED, _UNBOUNDED)
     return TokenLayout(
         interface,
         context,
         max_query=min(query, context, _number(package, metadata.MAX_QUERY) or query),
-        pad_id=int(pad or 0) if usable else 0,
+        pad_id=_pad_id(package, vocab_size),
         vocab_size=vocab_size,
         fingerprint=package.metadata.get(metadata.TOKENIZER) or None,
         output=output,
         truncation_side=side,
         frames=_read_frames(package),
-        pooled_outputs=frozenset(
-            name for name in arrays if query > 1 and graph.types[name].shape[-2:-1] in ((), (1,))
-        ),
+        pooled_outputs=frozenset(n for n in arrays if query > 1 and _has_one_row(graph, n)),
         features=features,
         scalar_outputs=frozenset(n for n in arrays if _follows_tokens(graph, features["ids"], n)),
     )
+
+
+def _pad_id(package: Package, vocab_size: int | None) -> int:
+    """Padding is masked, so any id does in place of one that the table lacks, such as -1."""
+    pad = _number(package, metadata.PAD_ID)
+    if not pad and package.bundle:
+        pad = package.bundle.metadata.get("pad_token_id")
+    limit = min(vocab_size or _UNBOUNDED, _UNBOUNDED)
+    return int(pad) if isinstance(pad, int) and 0 <= pad < limit else 0
+
+
+def _has_one_row(graph: Function, output: str) -> bool:
+    shape = graph.types[output].shape
+    return len(shape) < 2 or shape[-2] == 1
 
 
 def _infer_interface(

@@ -65,7 +65,7 @@ def decode(data: NDArray[np.uint8], dtype: str, count: int) -> NDArray[Any]:
 
 def _spread_triples(data: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     """Three bytes hold 8 fields of 3 bits, or 4 of 6. Halves move apart until each has a byte."""
-    count, lanes = -(-len(data) // 3), 24 // bits
+    count, lanes = (len(data) + 2) // 3, 24 // bits
     padded = np.zeros(3 * count + 8, np.uint8)
     padded[: len(data)] = data
     words = np.ndarray(count, f"<u{lanes}", padded, strides=3) & 0xFFFFFF

@@ -87,7 +87,8 @@ def parse_constant(value: Any, weights: WeightFiles) -> Constant:
     @contextmanager
     def mapped(start: int, stop: int) -> Iterator[Array]:
         skipped = start % 8  # eight elements of any type fill whole bytes
-        part = data[(start - skipped) * bits // 8 : -(-stop * bits // 8)]
+        first_byte, end_byte = (start - skipped) * bits // 8, (stop * bits + 7) // 8
+        part = data[first_byte:end_byte]
         yield decode(part, dtype, stop - start + skipped)[skipped:]
         weights.release(blob[0], part)
 

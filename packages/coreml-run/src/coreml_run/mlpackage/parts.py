@@ -37,7 +37,8 @@ class Meta:
         """The names of the embeddings, each chunk and the head, without a suffix."""
 
         def stem(part: str, bits: int | None) -> str:
-            return f"{self.model_prefix}_{part}{f'_lut{bits}' if bits else ''}"
+            palette = f"_lut{bits}" if bits else ""
+            return f"{self.model_prefix}_{part}{palette}"
 
         layers, count = stem("FFN_PF", self.lut_ffn), self.num_chunks
         chunks = [f"{layers}_chunk_{n:02}of{count:02}" for n in range(1, count + 1)]

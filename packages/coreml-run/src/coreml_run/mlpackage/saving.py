@@ -8,7 +8,6 @@ itself. It does not import torch.
 from __future__ import annotations
 
 import json
-import shutil
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,10 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckpt_run.format.packing import pack
-from coreml_run.errors import PackageError
-from coreml_run.mlpackage.blobs import HEADER, RECORD, SENTINEL, VERSION, WeightFiles
+from coreml_run.mlpackage.blobs import HEADER, RECORD, SENTINEL, VERSION
 from coreml_run.mlpackage.dtypes import DTYPES
-from coreml_run.mlpackage.parsing import parse_constant
 from manifest_common.terminal import console
 
 WEIGHT_REFERENCE = "@model_path/weights/weight.bin"
@@ -65,7 +62,8 @@ class WeightFile:
         """Plan ``count`` elements that ``chunks()`` will yield in order; return their offset."""
         if dtype not in DTYPES or DTYPES[dtype].code is None:
             raise ValueError(f"a weight file cannot hold {dtype}")
-        blob = _Blob(self.size + -self.size % _ALIGNMENT, dtype, count, chunks)
+        padding = -self.size % _ALIGNMENT
+        blob = _Blob(self.size + padding, dtype, count, chunks)
         self._blobs.append(blob)
         self.size = blob.offset + RECORD.size + blob.nbytes
         return blob.offset
@@ -78,7 +76,8 @@ class WeightFile:
                 start = blob.offset + RECORD.size
                 code = DTYPES[blob.dtype].code
                 file.write(bytes(blob.offset - file.tell()))
-                file.write(RECORD.pack(SENTINEL, code, blob.nbytes, start, -blob.bits % 8))
+                spare_bits = 8 * blob.nbytes - blob.bits
+                file.write(RECORD.pack(SENTINEL, code, blob.nbytes, start, spare_bits))
                 for piece in _encode(blob):
                     file.write(piece.data)
 
@@ -167,33 +166,11 @@ def _stamp(spec: Any) -> None:
     info.immediateValue.dictionary.values.add(key=key, value=value)
 
 
-def save_program(program: Any, path: Path, metadata: Mapping[str, str] | None = None) -> None:
-    """Save a pymil program (see ``program_to_spec``) with ``metadata`` as its user metadata."""
-    weights = WeightFile()
-    spec = program_to_spec(program, weights)
-    spec.description.metadata.userDefined.update(metadata or {})
-    save_spec(spec, path, weights)
-
-
-def save_model(model: Any, path: Path) -> None:
-    """Save a coremltools ``MLModel``, in place of its own ``save``."""
-    save_spec(model.get_spec(), path, Path(model.weights_dir) if model.weights_dir else None)
-
-
-def save_spec(spec: Any, path: Path, weights: WeightFile | Path | None) -> None:
-    """Create the package ``path`` from a Model message and a planned file or a weights folder.
-
-    Raises ``OSError`` if a blob that the model refers to is missing or cut short.
-    """
+def save_spec(spec: Any, path: Path, weights: WeightFile) -> None:
+    """Create the package ``path`` from a Model message and its planned weights."""
     data = path / "Data" / _AUTHOR
-    folder = data / "weights"
-    folder.mkdir(parents=True)
-    if isinstance(weights, WeightFile):
-        weights.write(folder / "weight.bin")
-    elif weights is not None:
-        for file in sorted(weights.iterdir()):
-            shutil.copyfile(file, folder / file.name)
-    _check_blobs(spec, folder)
+    (data / "weights").mkdir(parents=True)
+    weights.write(data / "weights" / "weight.bin")
     (data / "model.mlmodel").write_bytes(serialize(spec))
     (path / "Manifest.json").write_bytes(package_manifest())
 
@@ -228,24 +205,3 @@ def package_manifest() -> bytes:
         "rootModelIdentifier": ids["model.mlmodel"],
     }
     return (json.dumps(manifest, indent=4, sort_keys=True) + "\n").encode()
-
-
-def _blob_values(block: Any) -> Iterator[Any]:
-    for op in block.operations:
-        values = list(op.attributes.values())
-        if op.type.startswith("constexpr_"):
-            values += [b.value for argument in op.inputs.values() for b in argument.arguments]
-        yield from (value for value in values if value.HasField("blobFileValue"))
-        for nested in op.blocks:
-            yield from _blob_values(nested)
-
-
-def _check_blobs(spec: Any, folder: Path) -> None:
-    weights = WeightFiles(folder)
-    try:
-        for function in spec.mlProgram.functions.values():
-            for block in function.block_specializations.values():
-                for value in _blob_values(block):
-                    parse_constant(value, weights)
-    except PackageError as error:
-        raise OSError(f"the disk or the temporary folder may be full: {error}") from error

@@ -72,7 +72,8 @@ def write_card(
 
     facts = [f"- Base model: {_named(base, models[-1] if models else None)}"]
     facts += [f"- Adapter, merged: {_named(_hub_id(item), item)}" for item in adapters]
-    facts += [cut] if cut else []
+    if cut:
+        facts.append(cut)
     facts += [f"- Licence: {_licence_line(cards, files)}", _size_line(folder)]
     if not card.get("license"):
         console.note(f"The source's card names no licence, so the bundle's {README} says unknown.")
@@ -136,8 +137,10 @@ def _ancestors(inputs: Sequence[Input]) -> Iterator[Input]:
 
 
 def _hub_id(item: Input) -> str | None:
-    cached = _IN_HUB_CACHE.search(item.path.as_posix()) if item.path else None
-    return item.hub_id or (cached and "/".join(filter(None, cached.groups())))
+    if item.hub_id or item.path is None:
+        return item.hub_id
+    cached = _IN_HUB_CACHE.search(item.path.as_posix())
+    return "/".join(filter(None, cached.groups())) if cached else None
 
 
 def _card(item: Input) -> _Card:
@@ -183,8 +186,9 @@ def _files_sentence(files: Sequence[str]) -> str:
 
 def _named(hub_id: str | None, item: Input | None) -> str:
     if hub_id:
-        commit = item and item.hub_id and item.revision
-        at = f", at commit {escape(commit[:12])}" if commit else ""
+        at = ""
+        if item and item.hub_id and item.revision:
+            at = f", at commit {escape(item.revision[:12])}"
         return f"[{escape(hub_id)}](https://huggingface.co/{hub_id}){at}"
     return f"{escape(item.path.name)}, a local model" if item and item.path else "unknown"
 

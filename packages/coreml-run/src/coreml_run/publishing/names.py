@@ -8,9 +8,12 @@ from manifest_common.manifest import Input
 def model_id(model: Input) -> str:
     """The Hub id that the lineage began with, or else that first folder's name."""
     origin = model.origin()
-    if origin.hub_id or (path := origin.path or model.path) is None:
-        return origin.hub_id or "model"
-    return (path.parent if path.suffix == ".safetensors" else path).name
+    if origin.hub_id:
+        return origin.hub_id
+    path = origin.path or model.path
+    if path is None:
+        return "model"
+    return path.parent.name if path.suffix == ".safetensors" else path.name
 
 
 def bundle_name(model_id: str) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ckpt_run.metrics import cosine
-from coreml_run.engine.backends import Runner
+from coreml_run.engine.runner import Runner
 from coreml_run.errors import PackageError, RunError
 from coreml_run.feeding.outputs import row_vector
 from coreml_run.feeding.session import run_calls

@@ -36,12 +36,7 @@ def describe(plan: EncoderPlan, config: Any, tokenizer: ModelTokenizer | None) -
         # Padding is masked, so any id does in place of none.
         "pad_token_id": pad if type(pad) is int and pad >= 0 else 0,
         "truncation_side": tokenizer.truncation_side if tokenizer else "right",
-        "special_tokens": tokenizer
-        and {
-            "single": tokenizer.single.specials,
-            "pair": tokenizer.pair.specials,
-            "types": tokenizer.pair.text_types,
-        },
+        "special_tokens": _special_tokens(tokenizer) if tokenizer else None,
         "lower_case": plan.text.lower_case,
         "prompt": plan.text.prompt,
         "prompts": plan.prompts,
@@ -89,6 +84,14 @@ def package_metadata(
         "co.huggingface.exporters.name": hub_id,
     }
     return {name: str(value) for name, value in entries.items() if value is not None}
+
+
+def _special_tokens(tokenizer: ModelTokenizer) -> dict[str, Any]:
+    return {
+        "single": tokenizer.single.specials,
+        "pair": tokenizer.pair.specials,
+        "types": tokenizer.pair.text_types,
+    }
 
 
 def _labels(config: Any) -> list[str]:

@@ -171,7 +171,9 @@ def usage(metadata: Mapping[str, Any], tokenizer: ModelTokenizer) -> str:
 def _facts(metadata: Mapping[str, Any]) -> list[str]:
     def listed(names: list[str]) -> str:
         shown = ", ".join(escape(name[:60]) for name in names[:_LISTED])
-        return shown + f", and {len(names) - _LISTED:,} more" * (len(names) > _LISTED)
+        if len(names) > _LISTED:
+            shown += f", and {len(names) - _LISTED:,} more"
+        return shown
 
     def coded(key: str) -> str:
         return ", ".join(f"`{name}`" for name in metadata[key])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from coreml_run.engine.features import check_inputs
+from coreml_run.engine.runner import Runner
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Array
 from coreml_run.mlpackage.package import Package, SplitPackage
@@ -16,21 +18,20 @@ from coreml_run.mlpackage.parts import HIDDEN, IDS, INFER, MASK, OUTPUT, POSITIO
 from manifest_common.errors import InputError
 
 if TYPE_CHECKING:
-    from coreml_run.engine.backends import Runner
     from coreml_run.engine.executor import Auditor
 
 _SLAB_VALUES = 2**23
 
 
 @dataclass
-class RelayState:
+class SplitState:
     """The chunks' one state, and the tokens in it: a prefill starts at a multiple of the batch."""
 
     cache: Any
     ids: list[int] = field(default_factory=list)
 
 
-class Relay:
+class SplitModel:
     """A call's tokens go through `prefill` in padded batches, then its last one through `infer`.
 
     A call may start at any position that the state has reached. On the PyTorch backend, `audit`
@@ -51,8 +52,8 @@ class Relay:
         # Another converter's last chunk may leave the final norm out of its prefill.
         self._prefill_scores = all(metadata.PART in part.metadata for part in package.parts)
 
-    def make_state(self) -> RelayState:
-        return RelayState(self._chunks[PREFILL][0].make_state())
+    def make_state(self) -> SplitState:
+        return SplitState(self._chunks[PREFILL][0].make_state())
 
     def predict(self, data: Mapping[str, Any], state: Any = None) -> dict[str, Any]:
         slabs = self.predict_slabs(data, state, "logits", slice(None))
@@ -62,7 +63,7 @@ class Relay:
         self, data: Mapping[str, Any], state: Any, output: str, positions: slice
     ) -> Iterator[Array]:
         """The layers run at once, and the head for each slab of positions that is asked for."""
-        if not isinstance(state, RelayState):
+        if not isinstance(state, SplitState):
             raise InputError(f"{self.package.name} is stateful: pass state=model.make_state()")
         arrays = check_inputs(self.function, data)
         ids, places = (arrays[name][0].astype(int).tolist() for name in (IDS, POSITIONS))
@@ -78,10 +79,12 @@ class Relay:
         else:
             rows = [self._infer(state, position) for position in range(start, stop)]
         hidden = np.concatenate(rows)[positions]
-        count = -(-len(hidden) * self._width // _SLAB_VALUES)
-        return map(self._logits, np.array_split(hidden, count) if count else ())
+        if len(hidden) == 0:
+            return iter(())
+        slabs = math.ceil(len(hidden) * self._width / _SLAB_VALUES)
+        return map(self._logits, np.array_split(hidden, slabs))
 
-    def _prefill(self, state: RelayState, start: int) -> Array:
+    def _prefill(self, state: SplitState, start: int) -> Array:
         size = self._meta.batch_size
         batches = []
         for first in range(start - start % size, len(state.ids), size):
@@ -90,10 +93,10 @@ class Relay:
             batches.append(self._layers(PREFILL, padded, first, state)[: len(ids)])
         return np.concatenate(batches)[start % size :]
 
-    def _infer(self, state: RelayState, position: int) -> Array:
+    def _infer(self, state: SplitState, position: int) -> Array:
         return self._layers(INFER, [state.ids[position]], position, state)
 
-    def _layers(self, function: str, ids: list[int], start: int, state: RelayState) -> Array:
+    def _layers(self, function: str, ids: list[int], start: int, state: SplitState) -> Array:
         positions = np.arange(start, start + len(ids), dtype=np.int32)
         future = np.arange(self._meta.context_length) > positions[:, None]
         mask = np.where(future, -np.inf, 0).astype(np.float16)[None, None]
