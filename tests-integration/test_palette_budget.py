@@ -14,7 +14,7 @@ import coreml_run
 import torchao_ckpt
 from coreml_export_llm import ExportOptions, export
 from coreml_export_llm.commands import exporting
-from coreml_export_llm.network.decoder import Scales
+from coreml_export_llm.network.rescaling import Scales
 from manifest_common import open_checkpoint
 from manifest_common.model.headers import encode_header
 from torchao_ckpt.selection.recipe import Recipe

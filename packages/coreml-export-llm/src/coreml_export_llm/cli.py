@@ -205,7 +205,7 @@ def export(
         compute_units=compute_units,
     )
     if dry_run:
-        from coreml_export_llm.program.export_plan import estimate
+        from coreml_export_llm.commands.estimating import estimate
 
         if calib is not None:
             raise UsageError("--calib has no effect with --dry-run")

@@ -62,7 +62,7 @@ def test_the_check_catches_a_cache_that_adds_to_stale_rows(llama, tmp_path, monk
 
 def test_the_check_catches_a_broken_rule_and_a_large_product(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_PRODUCT", 1.0)
-    monkeypatch.setattr(engine_graph.EngineGraph, "_silu", lambda g, _, x: g._plain("silu", x=x))
+    monkeypatch.setattr(engine_graph.EngineGraph, "silu", lambda g, x: g._plain("silu", x=x))
     with pytest.raises(CheckFailed, match=r"rule_violations.*product_peak"):
         export(llama, tmp_path / "out", ExportOptions("anemll", 64, verify_tokens=16))
 

@@ -59,8 +59,8 @@ def test_a_naive_float16_rms_norm_is_caught(run, llama, tmp_path, monkeypatch):
     def naive(g, x, gamma, epsilon):
         if type(g).__name__ != "MilGraph":
             return safe(g, x, gamma, epsilon)
-        mean = g.reduce_mean(x=g.mul(x=x, y=x), axes=[-1], keep_dims=True)
-        return g.mul(x=g.mul(x=x, y=g.rsqrt(x=mean, epsilon=epsilon)), y=gamma)
+        mean = g.op("reduce_mean", x=g.mul(x=x, y=x), axes=[-1], keep_dims=True)
+        return g.mul(x=g.mul(x=x, y=g.op("rsqrt", x=mean, epsilon=epsilon)), y=gamma)
 
     monkeypatch.setattr(Graph, "rms_norm", naive)
     assert "kl" in failed_checks(

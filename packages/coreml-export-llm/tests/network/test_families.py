@@ -9,7 +9,9 @@ import transformers
 
 import coreml_run
 from coreml_export_llm.network.decoder import decode, logits
-from coreml_export_llm.network.measuring import NumpyGraph, unscaled
+from coreml_export_llm.network.measuring import NumpyGraph
+from coreml_export_llm.network.modules import Decoder
+from coreml_export_llm.network.rescaling import Room, unscaled
 from coreml_export_llm.network.sequence import Packed, Sequence
 from coreml_export_llm.source.architecture import read_architecture
 from coreml_export_llm.source.tensors import Tensors
@@ -49,8 +51,8 @@ def test_measuring_follows_the_same_arithmetic(family):
     model, folder = family
     checkpoint = open_checkpoint(folder)
     arch = read_architecture(checkpoint.config)
-    g, ids = NumpyGraph(arch, Tensors(checkpoint, arch)), models.tokens(70)
-    got = logits(g, decode(g, Sequence(g, np.array([ids]), len(ids)), unscaled(arch)))
+    net, ids = Decoder(NumpyGraph(), arch, Tensors(checkpoint, arch)), models.tokens(70)
+    got = logits(net, decode(net, Sequence(net, np.array([ids]), len(ids)), unscaled(arch)))
     np.testing.assert_allclose(got[0], models.expected(model, ids), atol=2e-3, rtol=1e-3)
 
 
@@ -233,7 +235,7 @@ def test_a_residual_past_float16_is_rescaled(name, tmp_path, monkeypatch):
     folder, ids = models.save(model, tmp_path / "m"), models.tokens(48)
     assert_close(model, ids, calls.stateful(calls.exported(folder, tmp_path / "a"), ids, SIZES))
 
-    monkeypatch.setattr("coreml_export_llm.network.measuring._TRIGGER", np.inf)
+    monkeypatch.setattr("coreml_export_llm.network.rescaling.ROOM", Room(np.inf, np.inf))
     assert not np.isfinite(calls.stateful(calls.exported(folder, tmp_path / "b"), ids, [48])).all()
 
 
@@ -242,8 +244,11 @@ def test_texts_that_are_measured_together_do_not_meet(name, tmp_path):
     model = models.make_model(name)
     checkpoint = open_checkpoint(models.save(model, tmp_path / "m"))
     arch = read_architecture(checkpoint.require_config())
-    g, texts = NumpyGraph(arch, Tensors(checkpoint, arch)), [models.tokens(9), models.tokens(12, 1)]
-    (found,) = logits(g, decode(g, Packed(g, texts), unscaled(arch)))
+    net, texts = (
+        Decoder(NumpyGraph(), arch, Tensors(checkpoint, arch)),
+        [models.tokens(9), models.tokens(12, 1)],
+    )
+    (found,) = logits(net, decode(net, Packed(net, texts), unscaled(arch)))
     assert_close(model, texts[0], found[:9])
     assert_close(model, texts[1], found[9:])
 

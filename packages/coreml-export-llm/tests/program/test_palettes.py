@@ -11,7 +11,9 @@ from export_palettes import palettized
 import coreml_run
 from coreml_export_llm import ExportOptions, export
 from coreml_export_llm.network.decoder import decode, logits
-from coreml_export_llm.network.measuring import NumpyGraph, unscaled
+from coreml_export_llm.network.measuring import NumpyGraph
+from coreml_export_llm.network.modules import Decoder
+from coreml_export_llm.network.rescaling import unscaled
 from coreml_export_llm.network.sequence import Sequence
 from coreml_export_llm.source.architecture import read_architecture
 from coreml_export_llm.source.tensors import Tensors
@@ -35,8 +37,8 @@ def test_every_family_matches_transformers(number, family, tmp_path):
 
     checkpoint = open_checkpoint(folder)
     arch = read_architecture(checkpoint.config)
-    g = NumpyGraph(arch, Tensors(checkpoint, arch))
-    measured = logits(g, decode(g, Sequence(g, np.array([ids]), len(ids)), unscaled(arch)))
+    net = Decoder(NumpyGraph(), arch, Tensors(checkpoint, arch))
+    measured = logits(net, decode(net, Sequence(net, np.array([ids]), len(ids)), unscaled(arch)))
     np.testing.assert_allclose(measured[0], models.expected(model, ids), atol=2e-3, rtol=1e-3)
 
 

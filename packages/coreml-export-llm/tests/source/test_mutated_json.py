@@ -61,6 +61,9 @@ def scratch(llama, llama_bundle, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mutated")
     shutil.copytree(llama, folder / "model", ignore=shutil.ignore_patterns(decoding.FILE))
     shutil.copytree(llama_bundle, folder / "bundle")
+    # Unchanged they work, or every refusal below would prove nothing.
+    assert estimate(folder / "model", ExportOptions(context=8)).package_bytes > 0
+    assert "".join(generate(folder / "bundle", "Hi", Sampling(3), chat=False))
     return folder
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from w8a8_encoders import checkpoint, edit, edit_tensors, sentence_transformer
 from w8a8_models import write_rows
 
+from coreml_export_llm.network.graph import Graph
 from coreml_run import Model, open_package, run_row
 from coreml_w8a8 import convert, quantize
 from manifest_common import CheckFailed, ToolError
@@ -89,7 +90,7 @@ def test_the_check_catches_a_package_that_ignores_its_mask(
     checkpoint(tmp_path / "model", task="classify", id2label=labels)
     limit = {"max_kl": 1e-4} if check == "kl" else {}
     convert(tmp_path / "model", out, **limit)
-    monkeypatch.setattr("coreml_w8a8.encoders.tokens._MASKED", np.float16(0))
+    monkeypatch.setattr("coreml_w8a8.encoders.tokens._MASKED", 0.0)
     with pytest.raises(CheckFailed, match=check):
         convert(tmp_path / "model", out, **limit, force=True)
 
@@ -251,13 +252,15 @@ def test_tensors_under_other_names_are_refused(tmp_path, out, change, words):
 def test_a_shift_of_all_logits_fails_where_no_softmax_follows(
     tmp_path, out, monkeypatch, problem, check
 ):
-    from coreml_w8a8.encoders import layers
-
     checkpoint(tmp_path / "model", task="classify", problem_type=problem)
     convert(tmp_path / "model", out)
     assert open_package(out).metadata["corefit.problem_type"] == problem
-    half = layers.half
-    monkeypatch.setattr(layers, "half", lambda t, name: half(t + (name == "classifier_bias"), name))
+    product = Graph.product
+
+    def shifted(g, x, weight, name, bias):
+        return product(g, x, weight, name, bias + 1 if name == "classifier" else bias)
+
+    monkeypatch.setattr(Graph, "product", shifted)
     with pytest.raises(CheckFailed, match=f"failed: {check}"):
         convert(tmp_path / "model", out, force=True)
 
@@ -276,8 +279,9 @@ def test_unknown_pooling_is_refused(tmp_path, out):
         convert(tmp_path / "model", out)
 
 
-def test_a_missing_extra_is_named(command, out, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
+@pytest.mark.parametrize("module", ["transformers", "coreml_export_llm"])
+def test_a_missing_extra_is_named(command, out, monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, None)
     assert command("convert", "model", "-o", out).refused("[convert]")
 
 

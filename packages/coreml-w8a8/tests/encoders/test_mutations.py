@@ -3,7 +3,6 @@
 import json
 import shutil
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 from w8a8_encoders import checkpoint, edit, sentence_transformer
 
 from coreml_w8a8 import convert
-from manifest_common import ToolError
+from manifest_common import CheckFailed, ToolError
 
 ABSENT = object()
 NUMBERS = [None, True, False, 0, 1, -1, 3, 10**4, 10**30, 0.5, -1.0, 1e30, float("nan")]
@@ -62,10 +61,15 @@ def convert_mutated(root, file, key, value):
             del part[key]
         Path(scratch, file).write_text(json.dumps(content))
         out = Path(scratch, "out.mlpackage")
-        with suppress(ToolError):
-            assert convert(folder, out).checks[0].passed
-            return
-        assert not out.exists()
+        try:
+            manifest = convert(folder, out)
+        except CheckFailed:
+            raise  # the package is wrong, which is no refusal
+        except ToolError:
+            assert not out.exists()
+            return "refused"
+        assert manifest.checks and out.exists()
+        return "converted"
 
 
 @pytest.fixture(scope="module")
@@ -77,3 +81,12 @@ def root(tmp_path_factory):
 @given(st.data(), st.sampled_from(VALUES))
 def test_a_mutated_config_is_converted_or_refused(root, data, value):
     convert_mutated(root, *data.draw(st.sampled_from(list(places(root)))), value)
+
+
+def test_the_three_outcomes_are_told_apart(root, monkeypatch):
+    config = Path("bert/config.json")
+    assert convert_mutated(root, config, "chunk_size_feed_forward", 0) == "converted"
+    assert convert_mutated(root, config, "hidden_act", "x") == "refused"
+    monkeypatch.setattr("coreml_w8a8.encoders.tokens._MASKED", 0.0)
+    with pytest.raises(CheckFailed):
+        convert_mutated(root, Path("mpnet/config.json"), "chunk_size_feed_forward", 0)

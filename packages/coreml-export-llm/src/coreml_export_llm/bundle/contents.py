@@ -9,7 +9,8 @@ from typing import Any
 
 from ckpt_run.model.bundles import TOKENIZER_DIR
 from coreml_export_llm.bundle import anemll
-from coreml_export_llm.program.export_plan import Plan
+from coreml_export_llm.program.assembly import Program
+from coreml_export_llm.program.export_plan import ExportPlan
 from coreml_export_llm.program.interfaces import OUTPUT
 from coreml_run.mlpackage import metadata as keys
 from coreml_run.mlpackage.layout import read_bundle
@@ -21,7 +22,7 @@ KIND = "bundle"
 ZIP_KIND = "bundle-zip"
 
 
-def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[str, Any]:
+def bundle_metadata(plan: ExportPlan, name: str, model_id: str, runtime: str) -> dict[str, Any]:
     signature = plan.signature
     metadata: dict[str, Any] = {
         "runtime": runtime,
@@ -30,7 +31,7 @@ def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[
         "architecture": plan.arch.model_type,
         "interface": signature.interface,
         "weights": plan.policy.weights,
-        "minimum_os": f"iOS{plan.program.opset}",
+        "minimum_os": f"iOS{plan.opset}",
         "requires_compiled_model": True,
         "sequence_length": signature.context,
         "max_query_length": signature.max_query,
@@ -41,7 +42,7 @@ def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[
         "logits": signature.logits,
         "logits_width": plan.arch.vocab,
         "vocab_size": plan.tokenizer.vocab_size,
-        "tokenizer_dir": "." if plan.program.meta else TOKENIZER_DIR,
+        "tokenizer_dir": "." if plan.is_split else TOKENIZER_DIR,
         "bos_token_id": plan.special.bos,
         "eos_token_ids": list(plan.special.eos),
         "pad_token_id": plan.special.pad,
@@ -51,7 +52,7 @@ def bundle_metadata(plan: Plan, name: str, model_id: str, runtime: str) -> dict[
     return metadata
 
 
-def package_metadata(plan: Plan, model_id: str) -> dict[str, str]:
+def package_metadata(plan: ExportPlan, model_id: str) -> dict[str, str]:
     """What a package says about itself once it is taken out of its bundle."""
     values = {
         "co.huggingface.exporters.name": model_id,  # where swift-transformers finds the tokenizer
@@ -67,12 +68,14 @@ def package_metadata(plan: Plan, model_id: str) -> dict[str, str]:
     return {key: str(value) for key, value in values.items() if value is not None}
 
 
-def write_packages(plan: Plan, folder: Path, name: str, model_id: str) -> None:
+def write_packages(
+    plan: ExportPlan, program: Program, folder: Path, name: str, model_id: str
+) -> None:
     """The one package, or the parts and ``meta.yaml``."""
-    files, shared = plan.program.files, package_metadata(plan, model_id)
+    files, shared = program.files, package_metadata(plan, model_id)
     stems, described = [name], [shared]
-    if plan.program.meta:
-        meta = anemll.named(plan.program.meta, name)
+    if program.meta:
+        meta = anemll.named(program.meta, name)
         (folder / META).write_bytes(anemll.meta_text(meta).encode())
         del shared[keys.INTERFACE]  # which no part has by itself
         roles = ["embeddings"] + ["layers"] * meta.num_chunks + ["head"]

@@ -14,7 +14,7 @@ from ckpt_run.measuring.fidelity import Stream, compare_outputs
 from ckpt_run.measuring.reference import Reference
 from ckpt_run.measuring.total import Total
 from ckpt_run.metrics import Array, LogitMetrics
-from coreml_export_llm.program.export_plan import Plan
+from coreml_export_llm.program.export_plan import ExportPlan
 from coreml_export_llm.program.interfaces import OUTPUT
 from coreml_export_llm.source.samples import spread
 from coreml_run.mlpackage import limits
@@ -31,7 +31,7 @@ _SECOND_PROMPT = 70  # into a second batch, which is mostly padding
 
 def verify_package(
     model: Any,
-    plan: Plan,
+    plan: ExportPlan,
     rows: list[Row],
     reference: Reference,
     total: Total,
@@ -107,7 +107,7 @@ class _OwnCheck:
     """
 
     def __init__(
-        self, model: Any, plan: Plan, rows: Mapping[int, Row], theirs: Stream | None
+        self, model: Any, plan: ExportPlan, rows: Mapping[int, Row], theirs: Stream | None
     ) -> None:
         self._model, self._plan, self._theirs = model, plan, theirs
         self._switch = plan.arch.rope_switch(plan.signature.context)

@@ -1,4 +1,4 @@
-"""Export: plan, measure, write, check, publish."""
+"""Export: list the tensors, measure, round, build, save, check, publish."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from ckpt_run.measuring.total import Total
 from ckpt_run.running.quiet import quiet_libraries
 from coreml_export_llm.bundle import compiling, contents
 from coreml_export_llm.bundle.usage import usage
-from coreml_export_llm.network.measuring import WIDE_SCORES, choose_scales, measure_peaks, unscaled
+from coreml_export_llm.network.measuring import measure_peaks
+from coreml_export_llm.network.rescaling import WIDE_SCORES, Scales, choose_scales, unscaled
 from coreml_export_llm.options import ExportOptions
+from coreml_export_llm.program.assembly import Program
+from coreml_export_llm.program.building import build_program
 from coreml_export_llm.program.calibrating import calibrate, needs_to_calibrate, to_calibrate
 from coreml_export_llm.program.compression import weight_error
 from coreml_export_llm.program.export_plan import (
-    Plan,
+    ExportPlan,
     make_plan,
     read_model,
     require_usable,
@@ -83,21 +86,22 @@ def export(
             )
             archive = stack.enter_context(claim)
         plan = make_plan(source, options)
-        plan.require_within(options.byte_limit)
-        compiled = options.compile and compiling.can_compile(plan.program.opset)
-        spooled = calibration is not None and bool(to_calibrate(plan.program.conversions))
+        _refuse_if_too_large(plan, options.byte_limit)
+        compiled = options.compile and compiling.can_compile(plan.opset)
+        spooled = calibration is not None and bool(to_calibrate(plan))
         if calibration is not None:
             calibration.require_model(plan.arch.vocab, plan.tokenizer.fingerprint)
         check_rows = _rows_to_check(plan, options, evaluation)
-        needs = plan.needs(options, [row.input_ids for row in check_rows], evaluation)
+        needs = plan.needs(
+            plan.least_bytes, options, [row.input_ids for row in check_rows], evaluation
+        )
         if calibration is not None and spooled:
             needs = needs.then(needs_to_calibrate(plan, calibration))
         needs.require(out.path, "pass --no-verify, or use shorter rows")
 
         describing = in_background(plan.checkpoint.describe)
         reference = _reference(plan) if check_rows else None
-        plan, activations = _rescale(plan, given)
-        plan.require_within(options.byte_limit)  # rescaling adds ops
+        scales, activations = _measure(plan, given)
         described = describing.result()
         total = reference and Total(
             described,
@@ -111,12 +115,13 @@ def export(
         model_id = options.model_id or names.model_id(described)
         name = options.name or names.bundle_name(model_id)
         with tempfile.NamedTemporaryFile(dir=out.staging) as spool:
-            if calibration is not None and spooled:
-                calibrate(plan, calibration, spool)
-            metadata = _write(plan, out.staging, name, model_id, options.runtime)
+            calibrated = calibrate(plan, calibration, spool) if calibration and spooled else {}
+            program = build_program(plan, scales, calibrated)
+            plan.require_within(program, options.byte_limit)
+            metadata = _write(plan, program, out.staging, name, model_id, options.runtime)
         results = {
             "total": Total.unmeasured(_UNCHECKED),
-            **_results(plan),
+            **_results(plan, program),
             "activations": activations,
         }
         checks: list[Check] = []
@@ -141,7 +146,7 @@ def export(
         settled = replace(
             options,
             context=plan.signature.context,
-            chunks=plan.signature.chunks,
+            chunks=program.chunks,
             weights=plan.policy.weights,
             embedding_weights=plan.policy.format(plan.tensors.table).kind,
             name=name,
@@ -187,7 +192,13 @@ def export(
     return manifest
 
 
-def _rows_to_check(plan: Plan, options: ExportOptions, data: Rows | None) -> list[Row]:
+def _refuse_if_too_large(plan: ExportPlan, limit: int | None) -> None:
+    """Before the slow work, if the matrices alone pass the limit. It names the whole size."""
+    if limit is not None and plan.least_bytes > limit:
+        plan.require_within(build_program(plan, unscaled(plan.arch), {}), limit)
+
+
+def _rows_to_check(plan: ExportPlan, options: ExportOptions, data: Rows | None) -> list[Row]:
     if not options.verify:
         return []
     rows = plan.rows_to_check(options.verify_tokens, data)
@@ -200,20 +211,18 @@ def _rows_to_check(plan: Plan, options: ExportOptions, data: Rows | None) -> lis
     return [Row(ids, [1] * len(ids)) for ids in rows]
 
 
-def _reference(plan: Plan) -> Reference:
+def _reference(plan: ExportPlan) -> Reference:
     with quiet_libraries():
         from ckpt_run.measuring.reference import Reference
 
     return Reference(plan.checkpoint, task="causal")
 
 
-def _rescale(plan: Plan, given: list[Rows]) -> tuple[Plan, dict[str, Any]]:
+def _measure(plan: ExportPlan, given: list[Rows]) -> tuple[list[Scales], dict[str, Any]]:
     arch = plan.arch
     rows = samples.probe_rows(plan.tokenizer.backend, arch.vocab, plan.signature.context, given)
     peaks = measure_peaks(arch, plan.tensors, rows, plan.signature.context)
-    scales = choose_scales(arch, peaks, engine=plan.signature.interface == "anemll")
-    if scales != unscaled(arch):
-        plan = plan.rescaled(scales)
+    scales = choose_scales(arch, peaks, engine=plan.is_split)
     wide = [branch // 2 for branch, scale in enumerate(scales) if scale.wide_scores]
     if wide:
         console.note(f"Attention scores take float32, for their size, in layers {wide}.")
@@ -222,12 +231,12 @@ def _rescale(plan: Plan, given: list[Rows]) -> tuple[Plan, dict[str, Any]]:
         largest = max((v for (_, site), v in peaks.items() if site in sites), default=0)
         return float(f"{largest:.3g}")  # further digits depend on how threads split the sums
 
-    if plan.program.meta and peak("scores") > WIDE_SCORES:
+    if plan.is_split and peak("scores") > WIDE_SCORES:
         console.note(
             f"Attention scores reach {peak('scores'):g}, where float16 is coarse, and the Neural "
             "Engine has no float32; the check shows what that costs."
         )
-    return plan, {
+    return scales, {
         "peak": peak("inner", "stream"),
         "residual_scale": scales[-1].stream,
         "score_peak": peak("scores"),
@@ -235,23 +244,24 @@ def _rescale(plan: Plan, given: list[Rows]) -> tuple[Plan, dict[str, Any]]:
     }
 
 
-def _write(plan: Plan, folder: Path, name: str, model_id: str, runtime: str) -> dict[str, Any]:
+def _write(
+    plan: ExportPlan, program: Program, folder: Path, name: str, model_id: str, runtime: str
+) -> dict[str, Any]:
     plan.tokenizer.source.refuse_pickles()
-    contents.write_packages(plan, folder, name, model_id)
-    if rounded := plan.program.count(lambda conversion: conversion.rounded_scales):
+    contents.write_packages(plan, program, folder, name, model_id)
+    if rounded := program.count(lambda conversion: conversion.rounded_scales):
         console.note(f"The scales of {rounded} matrices do not fit float16, and are rounded to it.")
     metadata = contents.bundle_metadata(plan, name, model_id, runtime)
     write_bundle(folder, metadata, plan.side_files)
     return metadata
 
 
-def _results(plan: Plan) -> dict[str, Any]:
-    program = plan.program
+def _results(plan: ExportPlan, program: Program) -> dict[str, Any]:
     return {
         "architecture": plan.arch.model_type,
         "parameters": plan.parameters,
-        "minimum_os": f"iOS{plan.program.opset}",
-        "package_bytes": plan.program.size,
+        "minimum_os": f"iOS{plan.opset}",
+        "package_bytes": program.size,
         "state_bytes": plan.signature.state_bytes(*plan.signature.states),
         "matrices": plan.matrix_formats,
         "weight_error": weight_error(program.conversions),

@@ -1,1 +1,1 @@
-"""The decoder, written once against a graph that either builds MIL or measures in numpy."""
+"""Networks are written once, against a graph that either builds MIL or measures in numpy."""

@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from coreml_export_llm.network.graph import Graph, Value
+from coreml_export_llm.network.modules import Decoder
+from coreml_export_llm.network.ops import Value
 from coreml_export_llm.network.sequence import HIDDEN, Sequence
 from coreml_export_llm.source.architecture import Attention
 from coreml_run.mlpackage.parts import MASK, POSITIONS, START
@@ -23,9 +24,9 @@ class Batched(Sequence):
 
     stateful = True
 
-    def __init__(self, g: Graph, inputs: Mapping[str, Value], context: int) -> None:
-        super().__init__(g, None, context)
-        self._inputs = inputs
+    def __init__(self, net: Decoder, inputs: Mapping[str, Value], context: int) -> None:
+        super().__init__(net, None, context)
+        g, self._inputs = net.g, inputs
         self._cache = g.read_state(input=inputs[STATE])  # once: see `Cached`
         self._end = g.add(x=inputs[START], y=self.positions.shape[0])
 

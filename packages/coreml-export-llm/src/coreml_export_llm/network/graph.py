@@ -1,8 +1,10 @@
-"""What the decoder is written against: MIL ops by name, and the layers that hold weights."""
+"""What a decoder or an encoder is written against: the ops, and the layers that are made of them.
+
+Nothing here knows a model. A subclass decides how a weight is stored, and how values are laid out.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,30 +13,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpt_run.format.palette_values import hadamard
 from coreml_export_llm.network import palettes
-from coreml_export_llm.source.architecture import ACTIVATIONS, Architecture
-from coreml_export_llm.source.tensors import Matrix, Palette, Tensors
-
-Value = Any  # a MIL variable, or a numpy array when measuring
+from coreml_export_llm.network.ops import Ops, Value
+from coreml_export_llm.source.architecture import ACTIVATIONS
+from coreml_export_llm.source.tensors import Palette
 
 _SMALLEST_FP16 = 2.0**-24
 
 
-class Graph(ABC):
-    """``graph.add(x=a, y=b)`` applies the MIL op ``add``, and so on for every op."""
-
-    def __init__(self, arch: Architecture, tensors: Tensors) -> None:
-        self.arch = arch
-        self.tensors = tensors
+class Graph(Ops):
+    def __init__(self) -> None:
         self.prefix = ""
         self.branch = 0  # each layer has two: its mixer, then its MLP with what follows it
 
-    @abstractmethod
-    def op(self, kind: str, /, name: str | None = None, **inputs: Any) -> Value:
-        """Apply one op. An input may be a value, a constant, a ``Matrix`` or a ``Tier``."""
-
-    @abstractmethod
     def watch(self, site: str, value: Value) -> None:
         """Mark a value of the current branch whose size decides how it is held."""
 
@@ -42,8 +33,9 @@ class Graph(ABC):
         """Whether a palette weight stays one. If not, it is a matrix like any other."""
         return True
 
-    def __getattr__(self, kind: str) -> Callable[..., Value]:
-        return partial(self.op, kind)
+    def constant(self, values: NDArray[Any], name: str) -> Value:
+        """A constant with a name of its own, which several ops may read."""
+        return values
 
     @contextmanager
     def within(self, prefix: str) -> Iterator[None]:
@@ -52,44 +44,29 @@ class Graph(ABC):
         yield
         self.prefix = ""
 
-    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
-        return self.tensors.array(self.prefix + name, shape)
-
-    def project(
-        self, x: Value, module: str, width: int, bias: float = 0.0, site: str = "unscaled"
-    ) -> Value:
-        """A linear layer. ``bias`` multiplies the stored bias; 0 means that there is none."""
-        weight: Matrix = self.tensors.matrix(
-            self.prefix + module, (width, x.shape[-1]), self.arch.family.transposed
-        )
-        offset = self.vector(f"{module}.bias", width) * np.float32(bias) if bias else None
-        x = self.product(x, weight, module, offset)
-        self.watch(site, x)
-        return x
-
-    def product(self, x: Value, weight: Matrix, name: str, bias: Value = None) -> Value:
+    def product(self, x: Value, weight: Value, name: str, bias: Value | None = None) -> Value:
+        """A linear layer, whatever the format of its weight [out, in]."""
         if isinstance(weight, Palette) and self.keeps(weight):
             x = palettes.product(self, x, weight, name)
             return x if bias is None else self.add(x=x, y=bias)
         return self.linear(name=name, x=x, weight=weight, bias=bias)
 
-    def lookup(self, table: Matrix, ids: Value) -> Value:
+    def lookup(self, table: Value, ids: Value, name: str | None = None) -> Value:
         if isinstance(table, Palette) and self.keeps(table):
             return palettes.lookup(self, table, ids)
-        return self.gather(x=table, indices=ids, axis=0)
+        return self.gather(name=name, x=table, indices=ids, axis=0)
 
-    def rotated(self, x: Value, size: int) -> Value:
-        """Each run of ``size`` values times Hadamard's matrix, which is symmetric."""
-        if size == 1:
-            return x
-        runs = self.reshape(x=x, shape=[1, -1, size])
-        # Left out, each flag would be a constant of its own in every layer.
-        runs = self.matmul(x=runs, y=hadamard(size), transpose_x=False, transpose_y=False)
-        return self.reshape(x=runs, shape=[1, -1, x.shape[-1]])
-
-    def activate(self, x: Value) -> Value:
-        kind, parameters = ACTIVATIONS[self.arch.activation]
-        return self.op(kind, x=x, **parameters)
+    def activate(self, x: Value, activation: str) -> Value:
+        """``activation`` is a name in a config."""
+        functions: dict[str, Callable[[Value], Value]] = {
+            "gelu": partial(self.gelu, mode="EXACT"),
+            "gelu_tanh": partial(self.gelu, mode="TANH_APPROXIMATION"),
+            "relu": self.relu,
+            "sigmoid": self.sigmoid,
+            "silu": self.silu,
+            "tanh": self.tanh,
+        }
+        return functions[ACTIVATIONS[activation]](x)
 
     def scaled(self, x: Value, factor: float) -> Value:
         return x if abs(factor - 1) < 1e-9 else self.mul(x=x, y=float(factor))
@@ -98,16 +75,11 @@ class Graph(ABC):
         """``cap * tanh(x)``, for an ``x`` that was already divided by the cap."""
         return self.mul(x=self.tanh(x=x), y=cap)
 
-    def norm(self, x: Value, module: str, held: float = 1.0, gain: float = 1.0) -> Value:
-        """The family's norm, times ``gain``, of a value that is held at ``held`` times its size."""
-        family, width = self.arch.family, x.shape[-1]
-        gamma = (self.vector(f"{module}.weight", width) + family.norm_offset) * gain
-        epsilon = self.arch.epsilon * held**2
-        if not family.layer_norm:
-            return self.rms_norm(x, gamma, epsilon)
-        beta = self.vector(f"{module}.bias", width) * gain
-        epsilon = max(epsilon, _SMALLEST_FP16)
-        return self.layer_norm(x=x, axes=[-1], gamma=gamma, beta=beta, epsilon=epsilon)
+    def norm(
+        self, x: Value, gamma: Value, beta: Value | None, epsilon: float, name: str | None = None
+    ) -> Value:
+        """LayerNorm over the last axis, with an epsilon that float16 does not round to zero."""
+        return self.layer_norm(x, [-1], gamma, beta, max(epsilon, _SMALLEST_FP16), name)
 
     def rms_norm(self, x: Value, gamma: NDArray[Any], epsilon: float) -> Value:
         """``[x, -x]`` has mean zero, so its LayerNorm is the RMSNorm of ``x``.
@@ -115,22 +87,32 @@ class Graph(ABC):
         The direct form squares ``x`` in float16, which overflows from 256 up.
         """
         both = self.concat(values=(x, self.mul(x=x, y=-1.0)), axis=-1)
-        normed = self.layer_norm(
-            x=both, axes=[-1], gamma=np.tile(gamma, 2), epsilon=max(epsilon, _SMALLEST_FP16)
-        )
+        normed = self.norm(both, np.tile(gamma, 2), None, epsilon)
         return self.cut(normed, -1, 0, x.shape[-1])
+
+    def rope(self, x: Value, cos: Value, sin: Value, interleaved: bool = False) -> Value:
+        """Heads [1, H, Q, D], turned by rows of ``Rope.tables``, which may be narrower than D."""
+        width, rest = cos.shape[-1], None
+        if width < x.shape[-1]:
+            x, rest = self.split(x=x, split_sizes=[width, x.shape[-1] - width], axis=-1)
+        if interleaved:
+            # Queries and keys change order alike, so their products stay as they are.
+            first, second = (self.cut(x, -1, start, None, step=2) for start in (0, 1))
+            x = self.concat(values=(first, second), axis=-1)
+        else:
+            first, second = self.split(x=x, split_sizes=[width // 2] * 2, axis=-1)
+        swapped = self.concat(values=(second, first), axis=-1)  # the sign is in the table
+        x = self.add(x=self.mul(x=x, y=cos), y=self.mul(x=swapped, y=sin))
+        return x if rest is None else self.concat(values=(x, rest), axis=-1)
 
     def cut(self, x: Value, axis: int, start: int, stop: int | None, step: int = 1) -> Value:
         """``x[start:stop:step]`` along one axis."""
-        others = [i != axis % len(x.shape) for i in range(len(x.shape))]
-        stride = {"stride": [1 if other else step for other in others]} if step > 1 else {}
-        return self.slice_by_index(
-            x=x,
-            begin=[0 if other else start for other in others],
-            end=[0 if other else stop or 0 for other in others],
-            end_mask=[other or stop is None for other in others],
-            **stride,
-        )
+        rank = len(x.shape)
+        begin, end, to_the_end, stride = [0] * rank, [0] * rank, [True] * rank, [1] * rank
+        begin[axis], stride[axis] = start, step
+        if stop is not None:
+            end[axis], to_the_end[axis] = stop, False
+        return self.slice_by_index(x, begin, end, to_the_end, stride if step > 1 else None)
 
     def heads(self, x: Value, count: int) -> Value:
         """[1, Q, count * D] to [1, count, Q, D]."""

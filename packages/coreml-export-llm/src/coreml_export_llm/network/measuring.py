@@ -13,33 +13,26 @@ from typing import Any
 
 import numpy as np
 
-from coreml_export_llm.network.decoder import Scales, decode
-from coreml_export_llm.network.graph import Graph, Value
+from coreml_export_llm.network.decoder import decode, logits
+from coreml_export_llm.network.graph import Graph
+from coreml_export_llm.network.modules import Decoder
+from coreml_export_llm.network.ops import Value
+from coreml_export_llm.network.rescaling import Peaks, unscaled
 from coreml_export_llm.network.sequence import Packed
 from coreml_export_llm.source.architecture import Architecture
-from coreml_export_llm.source.tensors import FP16_MAX, Matrix, Tensors, Tier
+from coreml_export_llm.source.tensors import ModuleWeight, Tensors, Tier
 from manifest_common import ToolError
 
-# Other text will peak higher than the text measured, so a value is rescaled once it comes within
-# a factor of two of float16's limit, and then to a quarter of it.
-_TRIGGER = 2.0**15
-_TARGET = 2.0**14
-# The Neural Engine's products are reported to stop at half of float16's range.
-_ENGINE_LIMIT = FP16_MAX / 2
-_ENGINE_PEAK = 2.0**13
-WIDE_SCORES = 128.0  # float16 steps by 1/8 from here, which moves an attention weight by 13%
 _PASS_TOKENS = 512  # enough to outweigh reading the weights, and attention stays small
 
-Peaks = Mapping[tuple[int, str], float]
 
-
-def _linear(x: Value, weight: Matrix | Tier, bias: Value = None) -> Value:
+def _linear(x: Value, weight: ModuleWeight | Tier, bias: Value = None) -> Value:
     y = np.concatenate([weight.floats(rows) @ x[0].T for rows in weight.spans()]).T[None]
     return y if bias is None else y + bias
 
 
 def _gather(x: Value, indices: Value, axis: int) -> Value:
-    if not isinstance(x, Matrix | Tier):
+    if not isinstance(x, ModuleWeight | Tier):
         found = x.take(indices, axis)
         return found.astype(np.float32) if found.dtype.kind == "f" else found
     return np.concatenate([x.floats(slice(row, row + 1)) for row in indices[0]])[None]
@@ -124,12 +117,12 @@ _OPS: Mapping[str, Callable[..., Value]] = {
 
 
 class NumpyGraph(Graph):
-    def __init__(self, arch: Architecture, tensors: Tensors) -> None:
-        super().__init__(arch, tensors)
+    def __init__(self) -> None:
+        super().__init__()
         self.peaks: dict[tuple[int, str], float] = defaultdict(float)
 
     def op(self, kind: str, /, name: str | None = None, **inputs: Any) -> Value:
-        return _OPS[kind](**inputs)
+        return _OPS[kind](**{key: value for key, value in inputs.items() if value is not None})
 
     def watch(self, site: str, value: Value) -> None:
         peak = float(np.abs(value).max())
@@ -138,18 +131,37 @@ class NumpyGraph(Graph):
         self.peaks[self.branch, site] = max(self.peaks[self.branch, site], peak)
 
 
-def unscaled(arch: Architecture) -> list[Scales]:
-    return [Scales()] * (2 * len(arch.layers))
+class _ShapeGraph(NumpyGraph):
+    """Gives zeros in place of what a matrix would, so that none is read."""
+
+    def watch(self, site: str, value: Value) -> None:
+        """These values mean nothing."""
+
+    def product(self, x: Value, weight: Value, name: str, bias: Value | None = None) -> Value:
+        return np.zeros((*x.shape[:-1], weight.shape[0]), np.float32)
+
+    def lookup(self, table: Value, ids: Value, name: str | None = None) -> Value:
+        return np.zeros((*ids.shape, table.shape[1]), np.float32)
+
+
+def list_weights(arch: Architecture, tensors: Tensors) -> list[ModuleWeight]:
+    """Every matrix that the model applies. Refuses a missing, misshapen or unused tensor."""
+    net = Decoder(_ShapeGraph(), arch, tensors)
+    with np.errstate(all="ignore"):
+        logits(net, decode(net, Packed(net, [[0]]), unscaled(arch)))
+    tensors.require_all_used()
+    return list(tensors.matrices.values())
 
 
 def measure_peaks(
     arch: Architecture, tensors: Tensors, rows: Iterable[list[int]], context: int
 ) -> Peaks:
     """The largest magnitude at each watched site, over every token: a rare one may peak alone."""
-    g = NumpyGraph(arch, tensors)
+    g = NumpyGraph()
+    net = Decoder(g, arch, tensors)
     with np.errstate(all="ignore"):  # `watch` reports what matters, with its layer
         for texts in _passes(rows, min(context, _PASS_TOKENS)):
-            decode(g, Packed(g, texts), unscaled(arch))
+            decode(net, Packed(net, texts), unscaled(arch))
     return g.peaks
 
 
@@ -164,33 +176,3 @@ def _passes(rows: Iterable[list[int]], longest: int) -> Iterator[list[list[int]]
                 pieces = []
             pieces.append(piece)
     yield pieces
-
-
-def choose_scales(arch: Architecture, peaks: Peaks, engine: bool = False) -> list[Scales]:
-    """Powers of two change only the exponent, and every norm undoes them, so this is exact.
-
-    For the Neural Engine (``engine``) values are held lower, and nothing takes float32.
-    """
-    trigger, target = (_ENGINE_PEAK, _ENGINE_PEAK) if engine else (_TRIGGER, _TARGET)
-
-    def fit(peak: float, scale: float) -> float:
-        return scale if peak * scale <= trigger else 2.0 ** -math.ceil(math.log2(peak / target))
-
-    scales, stream = [], 1.0
-    for branch in range(2 * len(arch.layers)):
-        if (peak := peaks.get((branch, "unscaled"), 0)) > FP16_MAX:
-            raise ToolError(
-                f"layer {branch // 2} computes {peak:.3g} where no norm follows to undo a "
-                "rescaling, and float16 ends at 65,504, so this model cannot be exported"
-            )
-        peak = max(peak, peaks.get((branch, "scores"), 0))
-        if engine and peak > _ENGINE_LIMIT:
-            raise ToolError(
-                f"layer {branch // 2} computes {peak:.3g} where it cannot be rescaled, and the "
-                f"Neural Engine's products are reported to end at {_ENGINE_LIMIT:,.0f}; "
-                "use --interface stateful"
-            )
-        stream = fit(peaks[branch, "stream"], stream)
-        wide = not engine and peaks.get((branch, "scores"), 0) > WIDE_SCORES
-        scales.append(Scales(fit(peaks[branch, "inner"], 1.0), stream, wide))
-    return scales

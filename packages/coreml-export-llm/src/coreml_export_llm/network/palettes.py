@@ -6,32 +6,30 @@ that `constexpr_blockwise_shift_scale` scales.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from coreml_export_llm.network.ops import Ops, Value
 from coreml_export_llm.source.tensors import Palette
 
-if TYPE_CHECKING:
-    from coreml_export_llm.network.graph import Graph, Value
 
-
-def transformed(g: Graph, x: Value, weight: Palette) -> Value:
+def transformed(g: Ops, x: Value, weight: Palette) -> Value:
     """A product's input, in the coordinates of the weight's tiers."""
     if weight.layout.transform == "mixing":
         return g.matmul(x=x, y=weight.transform, transpose_y=True)
     return g.rotated(g.mul(x=x, y=weight.transform), weight.layout.rotation)
 
 
-def product(g: Graph, x: Value, weight: Palette, name: str) -> Value:
+def product(g: Ops, x: Value, weight: Palette, name: str) -> Value:
     """[1, Q, in] to [1, Q, out]."""
     x, parts = transformed(g, x, weight), []
     for tier in weight.tiers:
         y = g.linear(name=f"{name}{tier.suffix}", x=x, weight=tier)
-        parts.append(y if (scale := tier.scale_after) is None else g.mul(x=y, y=scale))
+        if (scale := tier.scale_after) is not None:
+            y = g.mul(x=y, y=scale)
+        parts.append(y)
     y = g.concat(values=tuple(parts), axis=-1) if len(parts) > 1 else parts[0]
     return g.gather(x=y, indices=weight.order, axis=-1) if weight.layout.ordered else y
 
 
-def lookup(g: Graph, table: Palette, ids: Value) -> Value:
+def lookup(g: Ops, table: Palette, ids: Value) -> Value:
     """[1, Q] to [1, Q, width]. Each tier gives its nearest row, and the right tier's is kept."""
     if table.layout.ordered:
         ids = g.gather(x=table.order, indices=ids, axis=0)

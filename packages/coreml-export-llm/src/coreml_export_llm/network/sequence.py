@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coreml_export_llm.network.graph import Graph, Value
+from coreml_export_llm.network.modules import Decoder
+from coreml_export_llm.network.ops import Value
 from coreml_export_llm.source.architecture import Attention
 from coreml_export_llm.source.rope import Rope
 from coreml_run.mlpackage.metadata import LAST_POSITION
@@ -22,12 +24,12 @@ class Sequence:
     """``context`` real tokens and no memory. The interfaces override what differs for them."""
 
     stateful = False
-    fused_attention = False  # one op, in place of two products and a softmax
 
-    def __init__(self, g: Graph, ids: Value, context: int) -> None:
-        self.g, self.ids, self.context = g, ids, context
+    def __init__(self, net: Decoder, ids: Value, context: int) -> None:
+        self.g, self.ids, self.context = net.g, ids, context
+        self._bidirectional = net.arch.bidirectional
         self.chunk = min(DELTA_CHUNK, context)
-        self.chunk_count = 1 if self.stateful else -(-context // self.chunk)
+        self.chunk_count = 1 if self.stateful else math.ceil(context / self.chunk)
         self._made: dict[Hashable, Any] = {}
 
     def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
@@ -53,14 +55,15 @@ class Sequence:
         long = g.cast(x=g.greater(x=self.length, y=rope.switch), dtype="int32")
         return g.add(x=self.positions, y=g.mul(x=long, y=self.context))
 
-    def rotation(self, rope: Rope) -> tuple[Value, ...]:
+    def rotation(self, rope: Rope) -> tuple[Value, Value]:
         """cos and signed sin at each position, [Q, width]."""
 
         def look_up() -> list[Value]:
             rows = self.table_rows(rope)
             return [self.g.gather(x=t, indices=rows, axis=0) for t in rope.tables(self.context)]
 
-        return tuple(self._once(rope, look_up))
+        cos, sin = self._once(rope, look_up)
+        return cos, sin
 
     def query_gains(self, rope: Rope) -> Value | None:
         """What multiplies the query at each position, [Q, 1]."""
@@ -77,7 +80,7 @@ class Sequence:
             return causal
 
         def narrow() -> Value:
-            far = g.abs(x=self._distance) if g.arch.bidirectional else self._distance
+            far = g.abs(x=self._distance) if self._bidirectional else self._distance
             near = g.less(x=far, y=window)
             return g.minimum(x=causal, y=self._additive(near))
 
@@ -97,7 +100,7 @@ class Sequence:
 
     def _in_order(self) -> Value:
         """bool [1, 1, Q, S]: the keys that each query may see, padding and windows aside."""
-        ahead = self.context if self.g.arch.bidirectional else 0
+        ahead = self.context if self._bidirectional else 0
         return self.g.greater_equal(x=self._distance, y=-ahead)
 
     def _additive(self, visible: Value) -> Value:
@@ -106,6 +109,9 @@ class Sequence:
 
     def without_padding(self, x: Value) -> Value:
         return x
+
+    def watch_scores(self, scores: Value) -> None:
+        self.g.watch("scores", scores)
 
     def write(self, layer: Attention, keys: Value, values: Value) -> tuple[Value, Value]:
         """Append a layer's keys and values; return all so far."""
@@ -159,9 +165,11 @@ class Packed(Sequence):
     Attention keeps them apart. A running state goes on, as through one longer text.
     """
 
-    def __init__(self, g: Graph, texts: list[list[int]]) -> None:
+    def __init__(self, net: Decoder, texts: list[list[int]]) -> None:
         self._lengths = [len(text) for text in texts]
-        super().__init__(g, np.concatenate(texts)[None], sum(self._lengths))
+        numbers = np.repeat(np.arange(len(texts)), self._lengths)
+        self._same_text = numbers[:, None] == numbers
+        super().__init__(net, np.concatenate(texts)[None], sum(self._lengths))
 
     @cached_property
     def positions(self) -> Value:
@@ -172,21 +180,24 @@ class Packed(Sequence):
         return np.array([max(self._lengths)], np.int32)
 
     def _in_order(self) -> Value:
-        text = np.repeat(np.arange(len(self._lengths)), self._lengths)
-        return super()._in_order() & (text[:, None] == text)
+        return super()._in_order() & self._same_text
+
+    def watch_scores(self, scores: Value) -> None:
+        super().watch_scores(scores * self._same_text)
 
 
 class Padded(Sequence):
     """A fixed length, with padding on either side."""
 
-    def __init__(self, g: Graph, inputs: Mapping[str, Value], context: int) -> None:
+    def __init__(self, net: Decoder, inputs: Mapping[str, Value], context: int) -> None:
+        g = net.g
         self._real = inputs["attention_mask"]  # int32 [1, N]
         # Padding takes the id of a real token. A pad token's embedding is often all zeros, and its
         # norm is 0 / 0 on a device that reads the subnormal epsilon as zero.
         ids = g.mul(x=inputs["input_ids"], y=self._real)
         real_id = g.reduce_max(x=ids, axes=[1], keep_dims=True)
         filling = g.mul(x=g.sub(x=1, y=self._real), y=real_id)
-        super().__init__(g, g.add(x=ids, y=filling), context)
+        super().__init__(net, g.add(x=ids, y=filling), context)
 
     @cached_property
     def positions(self) -> Value:
@@ -220,9 +231,9 @@ class Cached(Sequence):
     stateful = True
     _extra_columns = 0
 
-    def __init__(self, g: Graph, inputs: Mapping[str, Value], context: int) -> None:
-        super().__init__(g, inputs["inputIds"], context)
-        self._inputs = inputs
+    def __init__(self, net: Decoder, inputs: Mapping[str, Value], context: int) -> None:
+        super().__init__(net, inputs["inputIds"], context)
+        g, self._inputs = net.g, inputs
         self._count = g.cut(g.shape(x=self.ids), 0, 1, 2)
         width = g.cut(g.shape(x=inputs["causalMask"]), 0, 3, 4)
         self.length = g.sub(x=width, y=self._extra_columns) if self._extra_columns else width

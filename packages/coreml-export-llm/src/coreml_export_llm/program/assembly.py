@@ -1,4 +1,4 @@
-"""Build the decoder as an ML Program.
+"""Assemble what a network does on a graph as an ML Program.
 
 No graph pass runs: the graph is written in its final form, and ``remove_redundant_ops`` is known
 to break stateful models.
@@ -10,20 +10,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import coreml_run
-from coreml_export_llm.network.decoder import Scales, decode, logits
-from coreml_export_llm.network.graph import Value
-from coreml_export_llm.network.sequence import Cached
-from coreml_export_llm.program.compression import Conversion, Policy
-from coreml_export_llm.program.interfaces import OUTPUT, Choice, Inputs, Range, Signature
-from coreml_export_llm.source.architecture import Architecture
-from coreml_export_llm.source.tensors import Tensors
+from coreml_export_llm.network.ops import Value
+from coreml_export_llm.program.compression import FLOAT16, Calibrated, Conversion, Policy
+from coreml_export_llm.program.interfaces import Choice, Inputs, Range
 from coreml_run.mlpackage.parts import Meta
 from coreml_run.mlpackage.saving import WeightFile, program_to_spec
+
+if TYPE_CHECKING:
+    from coreml_export_llm.program.mil_graph import MilGraph
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,15 @@ class Program:
     """One package, or the parts that ``meta`` lists."""
 
     files: list[File]
-    opset: int
     meta: Meta | None = None
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def chunks(self) -> int | None:
+        return self.meta.num_chunks if self.meta else None
 
     @property
     def conversions(self) -> list[Conversion]:
@@ -60,45 +63,47 @@ class Program:
         return len({conversion.matrix for conversion in self.conversions if test(conversion)})
 
 
-def build_package(
-    arch: Architecture,
-    tensors: Tensors,
-    signature: Signature,
-    policy: Policy,
-    scales: list[Scales],
-) -> Program:
-    coreml_run.import_coremltools()
-    from coremltools.converters.mil import mil
+# Given a function's inputs and states, its outputs, all by name.
+Body = Callable[[Mapping[str, Value]], Mapping[str, Value]]
 
+
+def new_graph(
+    opset: int,
+    policy: Policy = FLOAT16,
+    calibrated: Calibrated | None = None,
+    *,
+    engine: bool = False,
+    scope: str = "",
+) -> MilGraph:
+    """A graph for one file. With ``engine``, it has the Neural Engine's layout."""
+    coreml_run.import_coremltools()  # quietly, before the modules that import it plainly
+    from coreml_export_llm.program.engine_graph import EngineGraph
     from coreml_export_llm.program.mil_graph import MilGraph
 
-    kinds = {policy.weights, *(policy.format(m).kind for m in tensors.tables)}
-    opset = 18 if signature.states or kinds & {"int4", "palette"} else 17
-    g = MilGraph(arch, tensors, policy, opset)
+    kind = EngineGraph if engine else MilGraph
+    return kind(opset, policy, calibrated or {}, scope)
 
-    def body(inputs: Mapping[str, Value]) -> dict[str, Value]:
-        sequence = signature.sequence(g, inputs, signature.context)
-        sequence.fused_attention = signature.fused_attention
-        x = decode(g, sequence, scales)
-        if isinstance(sequence, Cached) and signature.logits == "last":
-            x = sequence.last(x)
-        return {OUTPUT: logits(g, x)}
+
+def build_file(
+    g: MilGraph,
+    functions: Mapping[str, Inputs],
+    body: Body,
+    states: Mapping[str, tuple[int, ...]] | None = None,
+) -> File:
+    """Run ``body`` on ``g`` once for each function. The first is the default one."""
+    from coremltools.converters.mil import mil
 
     program = mil.Program()
-    add_function(program, "main", signature.inputs, signature.states, opset, body)
-    spec = program_to_spec(program, g.weights, g.placed)
-    return Program([File(spec, g.weights, g.conversions)], opset)
+    for name, inputs in functions.items():
+        program.add_function(name, _function(g, inputs, states or {}, body))
+    program.default_function_name = next(iter(functions))
+    program.export_as_multifunction = len(functions) > 1
+    return File(program_to_spec(program, g.weights, g.placed), g.weights, g.conversions)
 
 
-def add_function(
-    program: Any,
-    name: str,
-    inputs: Inputs,
-    states: Mapping[str, tuple[int, ...]],
-    opset: int,
-    body: Callable[[Mapping[str, Value]], Mapping[str, Value]],
-) -> None:
-    """``body`` is given the inputs and states, and returns the outputs, all by name."""
+def _function(
+    g: MilGraph, inputs: Inputs, states: Mapping[str, tuple[int, ...]], body: Body
+) -> Any:
     ct = coreml_run.import_coremltools()
     from coremltools.converters.mil import mil
 
@@ -109,25 +114,29 @@ def add_function(
     }
     for state, shape in states.items():
         placeholders[state] = mil.Builder.state_tensor_placeholder(shape, mil.types.fp16)
-    target = getattr(ct.target, f"iOS{opset}")
+    target = getattr(ct.target, f"iOS{g.opset}")
     with _own_numbering(mil.Builder), mil.Function(placeholders, target) as function:
-        outputs = body(function.inputs)
-        for output, value in outputs.items():
-            value.set_name(output)
+        g.begin_function()
+        outputs = {name: g.rows(value) for name, value in body(function.inputs).items()}
+        for name, value in outputs.items():
+            value.set_name(name)
         function.set_outputs(list(outputs.values()))
     function.set_input_types(declared)
-    program.add_function(name, function)
+    return function
 
 
 def _declare(ct: Any, inputs: Inputs) -> tuple[Any, ...]:
-    sizes = (size for _, shape in inputs.values() for size in shape)
-    ranges = {size: None for size in sizes if isinstance(size, Range)}
-    flexible = {size: ct.RangeDim(size.low, size.high, default=size.low) for size in ranges}
+    """Equal ranges, and equal choices, are one object, so that MIL knows their sizes for equal."""
 
+    @cache
+    def flexible(size: Range) -> Any:
+        return ct.RangeDim(size.low, size.high, default=size.low)
+
+    @cache
     def declared(shape: tuple[int | Range | Choice, ...]) -> Any:
         if isinstance(last := shape[-1], Choice):
             return ct.EnumeratedShapes([(*shape[:-1], size) for size in last.sizes])
-        return [flexible[size] if isinstance(size, Range) else size for size in shape]
+        return [flexible(size) if isinstance(size, Range) else size for size in shape]
 
     return tuple(
         ct.TensorType(name=name, shape=declared(shape), dtype=np.dtype(dtype).type)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import coreml_run
 from coreml_export_llm.network.decoder import decode
-from coreml_export_llm.network.graph import Value
-from coreml_export_llm.network.measuring import choose_scales, measure_peaks
+from coreml_export_llm.network.measuring import measure_peaks
+from coreml_export_llm.network.modules import Decoder
+from coreml_export_llm.network.ops import Value
+from coreml_export_llm.network.rescaling import choose_scales
 from coreml_export_llm.network.sequence import Padded
-from coreml_export_llm.program.compression import Policy
+from coreml_export_llm.program.assembly import new_graph
 from coreml_export_llm.source.architecture import Architecture, read_architecture
 from coreml_export_llm.source.tensors import Tensors
 from manifest_common import Checkpoint, ToolError
+
+if TYPE_CHECKING:
+    from coreml_export_llm.program.mil_graph import MilGraph
 
 
 class DecoderBody:
@@ -21,15 +25,18 @@ class DecoderBody:
 
     Activations are measured on ``probe_rows``, token ids without padding, and rescaled where
     float16 could not hold them. Matrices are read only when the package is written: pass
-    ``weights`` and ``placed`` to ``program_to_spec``, and ``weights`` to ``save_spec``.
+    ``weights`` and ``placed`` to ``program_to_spec``, and ``weights`` to ``save_spec``. A program
+    that is itself built on a ``graph`` passes that.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, probe_rows: Iterable[list[int]], length: int
+        self,
+        checkpoint: Checkpoint,
+        probe_rows: Iterable[list[int]],
+        length: int,
+        *,
+        graph: MilGraph | None = None,
     ) -> None:
-        coreml_run.import_coremltools()
-        from coreml_export_llm.program.mil_graph import MilGraph
-
         arch = _read(checkpoint.require_config())
         if length > arch.max_positions:
             raise ToolError(
@@ -41,10 +48,11 @@ class DecoderBody:
         tensors = Tensors(checkpoint, arch)
         self._scales = choose_scales(arch, measure_peaks(arch, tensors, rows, length))
         tensors.require_all_used(head=False)
-        self._graph = MilGraph(arch, tensors, Policy("fp16", "fp16", None, None), 17, "decoder.")
+        graph = graph or new_graph(17, scope="decoder.")
+        self._net = Decoder(graph, arch, tensors)
         self._length = length
         self.width = arch.hidden
-        self.weights, self.placed = self._graph.weights, self._graph.placed
+        self.weights, self.placed = graph.weights, graph.placed
 
     @staticmethod
     def check(config: Mapping[str, Any]) -> None:
@@ -57,7 +65,7 @@ class DecoderBody:
         S may be symbolic. Padding may be on either side, and its outputs mean nothing.
         """
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
-        return decode(self._graph, Padded(self._graph, inputs, self._length), self._scales)
+        return decode(self._net, Padded(self._net, inputs, self._length), self._scales)
 
 
 def _read(config: Mapping[str, Any]) -> Architecture:

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpt_run.weights import Floats
-from ckpt_run.weights import Matrix as StoredMatrix
+from ckpt_run.weights import Floats, Matrix
 from coreml_export_llm.options import DEFAULT_GROUP_SIZE, ExportOptions, Weights
-from coreml_export_llm.source.tensors import Matrix, Tensors, spans_within
+from coreml_export_llm.source.tensors import ModuleWeight, Palette, Tensors, spans_within
 from manifest_common import ToolError, UsageError
 
 # These make one value per head, which decides what the delta rule forgets, and weigh nothing.
@@ -22,6 +21,9 @@ _GATES = ("in_proj_a", "in_proj_b")
 _CARRIED: tuple[Weights, ...] = ("palette", "int4", "int8")
 _SMALLEST_SCALE = 2.0**-24
 _ERROR_STRIDE = 16  # the rounding error is taken on one row in this many
+
+# By module, the int4 that stands in for plain rounding.
+Calibrated = Mapping[str, Matrix]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,18 @@ class Format:
     kind: Weights
     group: int
     exact: bool = False
+
+    def least_bytes(self, matrix: ModuleWeight) -> int:
+        """What a package spends on the matrix, without a palette's tables or int8's zeros."""
+        if self.kind == "palette" and isinstance(matrix, Palette):
+            return sum(math.prod(tier.shape) * tier.bits // 8 for tier in matrix.tiers)
+        count = math.prod(matrix.shape)
+        if self.kind == "fp16":
+            return 2 * count
+        groups = count // self.group
+        if self.kind == "int8":
+            return count + 2 * groups
+        return count // 2 + 2 * groups + groups // 2
 
 
 @dataclass(frozen=True)
@@ -61,7 +75,7 @@ class Policy:
         asked = None if options.weights == "palette" else options.weights
         return cls(weights, asked, options.embedding_weights, options.group_size)
 
-    def _wanted(self, matrix: Matrix, own: Weights) -> Weights:
+    def _wanted(self, matrix: ModuleWeight, own: Weights) -> Weights:
         if matrix.is_table:
             if self.asked_tables:
                 return own if self.asked_tables == "palette" else self.asked_tables
@@ -71,7 +85,7 @@ class Policy:
             return "fp16"
         return self.asked or own
 
-    def format(self, matrix: Matrix) -> Format:
+    def format(self, matrix: ModuleWeight) -> Format:
         own = _own_format(matrix)
         kind = self._wanted(matrix, own)
         if kind == own != "fp16" and (kind != "int4" or self.group_size in (None, matrix.group)):
@@ -81,7 +95,7 @@ class Policy:
             return Format("int4", group)
         return Format("fp16" if kind == "fp16" else "int8", matrix.shape[1])
 
-    def require_group_fits(self, formats: Mapping[Matrix, Format]) -> None:
+    def require_group_fits(self, formats: Mapping[ModuleWeight, Format]) -> None:
         """A package that is mostly int8 must not be labelled int4, nor a table asked to be so."""
         wanted = [m for m in formats if self._wanted(m, _own_format(m)) == "int4"]
         missed = sum(math.prod(m.shape) for m in wanted if formats[m].kind != "int4")
@@ -95,7 +109,7 @@ class Policy:
                 f"--group-size values that do: {', '.join(map(str, sizes)) or 'none'}"
             )
 
-    def notices(self, formats: Mapping[Matrix, Format]) -> Iterator[str]:
+    def notices(self, formats: Mapping[ModuleWeight, Format]) -> Iterator[str]:
         """Each way in which the package's weights are not what the caller may expect."""
         changed = Counter(
             (m.stored, f.kind) for m, f in formats.items() if m.stored != "float" and not f.exact
@@ -115,25 +129,34 @@ class Policy:
             yield "The embedding table is rounded to int8; --embedding-weights fp16 keeps it."
 
 
-def _own_format(matrix: Matrix) -> Weights:
+FLOAT16 = Policy("fp16", "fp16", None, None)
+
+
+def _own_format(matrix: ModuleWeight) -> Weights:
     return next((kind for kind in _CARRIED if kind == matrix.stored), "fp16")
 
 
 class Conversion:
     """A matrix, or some ``rows``, on the way to a weight file. ``data`` must be read first."""
 
-    def __init__(self, matrix: Matrix, target: Format, rows: range | None = None) -> None:
+    def __init__(
+        self,
+        matrix: ModuleWeight,
+        target: Format,
+        rows: range | None = None,
+        calibrated: Matrix | None = None,
+    ) -> None:
         self.matrix, self.target = matrix, target
         self._rows = rows or range(matrix.shape[0])
-        self.calibrated: StoredMatrix | None = None  # int4 that stands in for plain rounding
+        self.calibrated = calibrated
         self.rounded_scales = False
         self.squared_error = self.squared_size = 0.0
         self._scales: list[NDArray[Any]] = []
         self._zeros: list[NDArray[Any]] = []
-        stored_zeros = matrix.zeros() if target.exact and target.kind == "int8" else None
-        self.has_zeros = target.kind == "int4" or bool(
-            stored_zeros is not None and stored_zeros.any()
-        )
+        self.has_zeros = target.kind == "int4"
+        if target.kind == "int8" and target.exact:
+            zeros = matrix.zeros()
+            self.has_zeros = zeros is not None and bool(zeros.any())
 
     def data(self) -> Iterator[NDArray[Any]]:
         matrix, target = self.matrix, self.target

@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 
 from ckpt_run.format.palette_values import hadamard
-from ckpt_run.format.palettes import INT8_BITS
-from coreml_export_llm.network.graph import Value
+from coreml_export_llm.network.ops import Value
 from coreml_export_llm.program.mil_graph import MilGraph
-from coreml_export_llm.source.tensors import Kernel, Matrix, Palette, Tier
-from coreml_run.mlpackage.limits import MAX_WIDTH, PALETTE_GROUP, SMALLEST_NORMAL
+from coreml_export_llm.source.tensors import Kernel
+from coreml_run.mlpackage.limits import MAX_WIDTH, SMALLEST_NORMAL
 from manifest_common import ToolError
 
 _ELEMENTWISE = frozenset({"add", "gelu", "mul", "relu", "sigmoid", "tanh"})
 _NORM_PEAK = 64.0
-_REMAKE = "torchao-ckpt quantize MODEL --type palette --target neural-engine --bits 6"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +38,6 @@ class EngineGraph(MilGraph):
         self._turned: dict[Value, Value] = {}
 
     def op(self, kind: str, /, name: str | None = None, **inputs: Any) -> Value:
-        if kind in ("layer_norm", "linear", "matmul", "silu"):
-            return getattr(self, f"_{kind}")(name, **inputs)
         if kind in _ELEMENTWISE and isinstance(x := inputs["x"], _Channels):
             y = inputs.get("y")
             if isinstance(y, np.ndarray) and y.ndim == 1:
@@ -57,7 +53,6 @@ class EngineGraph(MilGraph):
         return super().op(kind, name, **{key: self.rows(value) for key, value in inputs.items()})
 
     def rows(self, x: Value) -> Value:
-        """A value in the layout that the network sees."""
         if isinstance(x, tuple):
             return tuple(map(self.rows, x))
         if not isinstance(x, _Channels):
@@ -75,31 +70,16 @@ class EngineGraph(MilGraph):
         held: _Channels = self._turned[x]
         return held
 
-    def _weight(self, weight: Matrix | Tier | Kernel) -> Value:
-        whole = weight.weight if isinstance(weight, Kernel) else weight
-        matrix = whole.owner if isinstance(whole, Tier) else whole
-        target = self._policy.format(matrix)
-        if target.kind == "int4" or (target.kind == "int8" and target.group != matrix.shape[1]):
-            problem = f"{target.kind} in groups is a format for the GPU"
-        elif isinstance(whole, Tier) and not _fits(whole.owner):
-            problem = "its palettes were made for the GPU"
-        else:
-            return super()._weight(weight)
-        raise ToolError(
-            f"--interface anemll cannot hold {matrix.name}: {problem}; start from the float model, "
-            f"with --weights int8 or with `{_REMAKE}`"
-        )
-
-    def product(self, x: Value, weight: Matrix, name: str, bias: Value = None) -> Value:
+    def product(self, x: Value, weight: Value, name: str, bias: Value | None = None) -> Value:
         return super().product(self._channels(x), weight, name, bias)
 
-    def _linear(
-        self, name: str | None, x: Value, weight: Matrix | Tier | Kernel, bias: Value = None
+    def linear(
+        self, x: Value, weight: Value, bias: Value | None = None, name: str | None = None
     ) -> Value:
         kernel = weight if isinstance(weight, Kernel) else Kernel(weight, 0, weight.shape[0])
         if (width := kernel.stop - kernel.start) > MAX_WIDTH:
             raise ToolError(
-                f"{self.prefix}{name} of this {self.arch.family.title} has {width:,} outputs, and "
+                f"{self.prefix}{name} has {width:,} outputs, and "
                 f"the Neural Engine is reported to take {MAX_WIDTH:,}; use another --interface"
             )
         return _Channels(self._conv(self._channels(x).var, kernel, name, bias))
@@ -120,40 +100,47 @@ class EngineGraph(MilGraph):
         return _Channels(self.reshape(x=runs, shape=[1, width, 1, -1]))
 
     def repeat_heads(self, x: Value, times: int) -> Value:
-        """Keys and values are not copied: `_matmul` stacks the queries that share them."""
+        """Keys and values are not copied: `matmul` stacks the queries that share them."""
         return x
 
-    def _matmul(self, name: str | None, x: Value, y: Value, transpose_y: bool = False) -> Value:
+    def matmul(
+        self, x: Value, y: Value, transpose_x: bool | None = None, transpose_y: bool | None = None
+    ) -> Value:
         if isinstance(y, np.ndarray):
             weight = (y if transpose_y else y.T)[:, :, None, None]
-            return _Channels(self._conv(self._channels(x).var, weight, name))
+            return _Channels(self._conv(self._channels(x).var, weight))
         (_, heads, count, width), shared = x.shape, y.shape[1]
         if heads != shared:
             x = self.reshape(x=x, shape=[1, shared, -1, width])
-        x = self._plain("matmul", name, x=x, y=y, transpose_x=False, transpose_y=transpose_y)
+        x = self._plain(
+            "matmul", x=x, y=y, transpose_x=bool(transpose_x), transpose_y=bool(transpose_y)
+        )
         return x if heads == shared else self.reshape(x=x, shape=[1, heads, count, -1])
 
-    def _silu(self, name: str | None, x: Value) -> Value:
+    def silu(self, x: Value) -> Value:
         half = self.mul(x=x, y=0.5)
-        return self.mul(name=name, x=half, y=self.add(x=self.tanh(x=half), y=1.0))
+        return self.mul(x=half, y=self.add(x=self.tanh(x=half), y=1.0))
 
-    def _layer_norm(self, name: str | None, x: Value, epsilon: float, **inputs: Any) -> Value:
+    def layer_norm(
+        self,
+        x: Value,
+        axes: list[int],
+        gamma: Value,
+        beta: Value | None,
+        epsilon: float,
+        name: str | None = None,
+    ) -> Value:
         """A subnormal epsilon may be read as zero, so a row is scaled up, and its epsilon with it.
 
         A row that would pass `_NORM_PEAK` is scaled to that. Beside it, no epsilon counts.
         """
-        if epsilon >= SMALLEST_NORMAL:
-            return self._plain("layer_norm", name, x=x, epsilon=epsilon, **inputs)
-        # RMSNorm's rows hold each value with both signs.
-        sizes = self.abs(x=x) if "beta" in inputs else x
-        peak = self.reduce_max(x=sizes, axes=[-1], keep_dims=True)
-        least = _NORM_PEAK * math.sqrt(epsilon / SMALLEST_NORMAL)
-        x = self.mul(x=x, y=self.real_div(x=_NORM_PEAK, y=self.maximum(x=peak, y=least)))
-        return self._plain("layer_norm", name, x=x, epsilon=SMALLEST_NORMAL, **inputs)
-
-
-def _fits(weight: Palette) -> bool:
-    layout = weight.layout
-    palettes = {(tier.bits, tier.group) for tier in layout.tiers if tier.bits != INT8_BITS}
-    usable = {(4, PALETTE_GROUP), (6, PALETTE_GROUP)}
-    return palettes <= usable and not layout.ordered and not (palettes and layout.row_scales)
+        if epsilon < SMALLEST_NORMAL:
+            # RMSNorm's rows hold each value with both signs.
+            sizes = x if beta is None else self.abs(x=x)
+            peak = self.reduce_max(x=sizes, axes=[-1], keep_dims=True)
+            least = _NORM_PEAK * math.sqrt(epsilon / SMALLEST_NORMAL)
+            x = self.mul(x=x, y=self.real_div(x=_NORM_PEAK, y=self.maximum(x=peak, y=least)))
+            epsilon = SMALLEST_NORMAL
+        return self._plain(
+            "layer_norm", name, x=x, epsilon=epsilon, axes=axes, gamma=gamma, beta=beta
+        )

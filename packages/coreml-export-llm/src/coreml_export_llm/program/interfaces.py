@@ -47,7 +47,7 @@ class Signature:
     states: Mapping[str, tuple[int, ...]]  # all float16
     sequence: type[Cached] | type[Padded] | type[Batched]
     logits: Logits = "all"
-    chunks: int | None = None  # for anemll, if their number is settled
+    chunks: int | None = None  # for anemll, if their number was asked for
     fused_attention: bool = False
 
     def state_bytes(self, *names: str) -> int:

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import types
+from numpy.typing import NDArray
 
 from ckpt_run.format.palettes import INT8_BITS
-from coreml_export_llm.network.graph import Graph, Value
-from coreml_export_llm.program.compression import Conversion, Policy
-from coreml_export_llm.source.architecture import Architecture
+from coreml_export_llm.network.graph import Graph
+from coreml_export_llm.network.ops import Value
+from coreml_export_llm.program.compression import Calibrated, Conversion, Policy
 from coreml_export_llm.source.tensors import (
     FP16_MAX,
     Kernel,
-    Matrix,
+    ModuleWeight,
     Palette,
-    Tensors,
     Tier,
     spans_within,
 )
@@ -43,14 +43,13 @@ class MilGraph(Graph):
     ``scope`` starts the names of ops outside the layers, to keep them apart from a caller's own.
     """
 
-    def __init__(
-        self, arch: Architecture, tensors: Tensors, policy: Policy, opset: int, scope: str = ""
-    ) -> None:
-        super().__init__(arch, tensors)
+    def __init__(self, opset: int, policy: Policy, calibrated: Calibrated, scope: str) -> None:
+        super().__init__()
+        self.opset = opset
         self.weights = WeightFile()
         self.placed: dict[str, int] = {}
         self._conversions: dict[str, Conversion] = {}
-        self._policy, self._opset, self._scope = policy, opset, scope
+        self._policy, self._calibrated, self._scope = policy, calibrated, scope
         self._shared: dict[Hashable, Value] = {}
         self._counts: Counter[str] = Counter()
 
@@ -62,8 +61,12 @@ class MilGraph(Graph):
         """A further function has its own constants. Those of weights name the same blobs."""
         self._shared.clear()
 
-    def watch(self, site: str, value: Value) -> None:
-        """Nothing is computed here, so there is nothing to measure."""
+    def rows(self, x: Value) -> Value:
+        """A value in the layout that the network sees, as a function's output must be."""
+        return x
+
+    def constant(self, values: NDArray[Any], name: str) -> Value:
+        return self._bind(values, self._name(name, numbered=False), private=True)
 
     def keeps(self, weight: Palette) -> bool:
         return self._policy.format(weight).kind == "palette"
@@ -90,42 +93,34 @@ class MilGraph(Graph):
         if isinstance(value, tuple):
             return [self._bind(item, f"{name}_{i}", private) for i, item in enumerate(value)]
         key: Hashable = value
-        if not isinstance(value, Matrix | Tier | Kernel | str):
+        if not isinstance(value, ModuleWeight | Tier | Kernel | str):
             value = self._narrow(np.asarray(value), name)
             key = name if private else (value.dtype.char, value.shape, value.tobytes())
         if key not in self._shared:
-            stored = isinstance(value, Matrix | Tier | Kernel)
+            stored = isinstance(value, ModuleWeight | Tier | Kernel)
             self._shared[key] = self._weight(value) if stored else mb.const(val=value, name=name)
         return self._shared[key]
 
     @staticmethod
     def _narrow(array: Any, name: str) -> Any:
         if array.dtype.kind == "f":
-            if not np.abs(array).max() <= FP16_MAX:
+            if not (array.min() >= -FP16_MAX and array.max() <= FP16_MAX):
                 raise ToolError(f"the constant {name} does not fit float16")
             array = array.astype(np.float16)
         elif array.dtype.kind == "i":
             array = array.astype(np.int32)
         return array if array.ndim else array[()]
 
-    def _stem(self, matrix: Matrix) -> str:
-        return matrix.name.removeprefix(self.tensors.prefix).replace(".", "_") + "_weight"
-
-    def _weight(self, weight: Matrix | Tier | Kernel) -> Value:
-        whole = weight.weight if isinstance(weight, Kernel) else weight
-        rows = (
-            range(weight.start, weight.stop)
-            if isinstance(weight, Kernel)
-            else range(whole.shape[0])
-        )
-        name = (
-            self._stem(whole.owner) + whole.suffix if isinstance(whole, Tier) else self._stem(whole)
-        )
-        name += f"_from{rows.start}" if rows.start else ""
-        ones = (1, 1) if isinstance(weight, Kernel) else ()
-        if isinstance(whole, Tier):
-            return self._tier(name, whole, rows, ones)
-        return self._matrix(name, whole, rows, ones)
+    def _weight(self, weight: ModuleWeight | Tier | Kernel) -> Value:
+        ones: tuple[int, ...] = ()
+        if isinstance(weight, Kernel):
+            rows, ones, weight = range(weight.start, weight.stop), (1, 1), weight.weight
+        else:
+            rows = range(weight.shape[0])
+        start = f"_from{rows.start}" if rows.start else ""
+        if isinstance(weight, Tier):
+            return self._tier(weight.owner.stem + weight.suffix + start, weight, rows, ones)
+        return self._matrix(weight.stem + start, weight, rows, ones)
 
     def _tier(self, name: str, tier: Tier, rows: range, ones: tuple[int, ...]) -> Value:
         owner = tier.owner
@@ -152,14 +147,15 @@ class MilGraph(Graph):
         lut = stored("palette", tier.group, 2**tier.bits, 1)
         return mb.constexpr_lut_to_dense(indices=data, lut=lut, name=name)
 
-    def _matrix(self, name: str, matrix: Matrix, rows: range, ones: tuple[int, ...]) -> Value:
+    def _matrix(self, name: str, matrix: ModuleWeight, rows: range, ones: tuple[int, ...]) -> Value:
         target = self._policy.format(matrix)
-        source = self._conversions.setdefault(name, Conversion(matrix, target, rows))
+        conversion = Conversion(matrix, target, rows, self._calibrated.get(matrix.name))
+        source = self._conversions.setdefault(name, conversion)
         shape = (len(rows), matrix.shape[1], *ones)
         if target.kind == "fp16":
             return self._deferred(name, "fp16", shape, source.data)
         dtype = "int8" if target.kind == "int8" else "uint4"
-        blockwise = self._opset >= 18  # the op that coremltools itself picks for each target
+        blockwise = self.opset >= 18  # the op that coremltools itself picks for each target
         groups = (len(rows), shape[1] // target.group, *ones) if blockwise else (len(rows),)
         data = self._deferred(f"{name}_data", dtype, shape, source.data)
         scale = self._deferred(f"{name}_scale", "fp16", groups, source.scales)

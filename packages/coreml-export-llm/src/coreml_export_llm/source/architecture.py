@@ -29,14 +29,17 @@ from manifest_common import ToolError
 
 MAX_HEAD_DIM = 4096
 
-# transformers' name of an activation: the MIL op and its parameters.
-ACTIVATIONS: Mapping[str, tuple[str, Mapping[str, str]]] = {
-    "silu": ("silu", {}),
-    "swish": ("silu", {}),
-    "relu": ("relu", {}),
-    "gelu": ("gelu", {"mode": "EXACT"}),
-    "gelu_new": ("gelu", {"mode": "TANH_APPROXIMATION"}),
-    "gelu_pytorch_tanh": ("gelu", {"mode": "TANH_APPROXIMATION"}),
+# transformers' name of an activation: the function that it stands for.
+ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "sigmoid": "sigmoid",
+    "silu": "silu",
+    "swish": "silu",
+    "tanh": "tanh",
 }
 _LM_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 

@@ -42,7 +42,9 @@ class Rope:
 
     def tables(self, context: int) -> tuple[Floats, Floats]:
         """cos and signed sin, [context, width]; the long set's rows follow if it can be reached."""
-        sets = [self.frequencies] + [self.long_frequencies] * self.switches_within(context)
+        sets = [self.frequencies]
+        if self.switches_within(context):
+            sets.append(self.long_frequencies)
         angles = np.concatenate([np.outer(np.arange(context), f) for f in sets])
         cos, sin = self.gain * np.cos(angles), self.gain * np.sin(angles)
         return np.hstack([cos, cos]), np.hstack([-sin, sin])

@@ -39,10 +39,16 @@ _UNNEEDED = re.compile(
 
 
 @dataclass(frozen=True)
-class Matrix(weights.Matrix):
+class ModuleWeight(weights.Matrix):
     """A module's weight, whose values are refused if a package could not hold them."""
 
     is_table: bool = False  # an embedding table or the head
+    root: str = ""  # the text model's prefix
+
+    @property
+    def stem(self) -> str:
+        """What the names of its constants start with."""
+        return self.name.removeprefix(self.root).replace(".", "_") + "_weight"
 
     def floats(self, rows: slice) -> Floats:
         return _within_float16(super().floats(rows), f"{self.name}.weight")
@@ -55,7 +61,7 @@ class Matrix(weights.Matrix):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Palette(Matrix):
+class Palette(ModuleWeight):
     """A weight in tiers of rows. ``floats`` gives its values with every factor applied."""
 
     values: PaletteValues = field(compare=False)
@@ -133,20 +139,20 @@ class Tier:
 class Kernel:
     """Rows of a weight, as that of a 1x1 convolution: [rows, width, 1, 1]."""
 
-    weight: Matrix | Tier
+    weight: ModuleWeight | Tier
     start: int
     stop: int
 
 
-def spans_within(weight: Matrix | Tier, rows: range) -> Iterator[slice]:
+def spans_within(weight: ModuleWeight | Tier, rows: range) -> Iterator[slice]:
     for span in weight.spans():
         if (start := max(span.start, rows.start)) < (stop := min(span.stop, rows.stop)):
             yield slice(start, stop)
 
 
-def _quantized(checkpoint: Checkpoint, weight: QuantizedWeight) -> Matrix:
+def _quantized(checkpoint: Checkpoint, weight: QuantizedWeight) -> ModuleWeight:
     if weight.palette is None:
-        return Matrix.of(checkpoint, weight)
+        return ModuleWeight.of(checkpoint, weight)
     values, data = weights.palette_values(checkpoint, weight), weight.parts["qdata"]
     names = tuple(weight.parts.values())
     return Palette(
@@ -166,9 +172,9 @@ class Tensors:
             w.name.removesuffix(".weight"): _quantized(checkpoint, w) for w in quantized
         }
         self._arch, self._source = arch, checkpoint.source.name
-        self.matrices: dict[str, Matrix] = {}
+        self.matrices: dict[str, ModuleWeight] = {}
         self.arrays: dict[str, TensorInfo] = {}
-        self._copies: list[Matrix] = []
+        self._copies: list[ModuleWeight] = []
         names = arch.family.names
         marks = (names.table, names.final_norm)
         prefix = next((p for mark in marks for p in _PREFIXES if self._has(p + mark)), None)
@@ -187,14 +193,14 @@ class Tensors:
         return f"{module}.weight" in self._stored or module in self._quantized
 
     @cached_property
-    def table(self) -> Matrix:
+    def table(self) -> ModuleWeight:
         module = self.prefix + self._arch.family.names.table
         # A tied table may be stored under either of its names.
         names = (module, *_HEADS) if self._arch.tied else ()
         return self._table(next(filter(self._has, names), module))
 
     @cached_property
-    def head(self) -> Matrix:
+    def head(self) -> ModuleWeight:
         """The table itself when tied, so that it is stored, and quantized, once."""
         module = next(filter(self._has, _HEADS), None)
         if self._arch.tied and module in (None, self.table.name):
@@ -207,28 +213,28 @@ class Tensors:
         return head
 
     @cached_property
-    def per_layer_table(self) -> Matrix:
+    def per_layer_table(self) -> ModuleWeight:
         arch = self._arch
         shape = arch.per_layer_vocab, len(arch.layers) * arch.per_layer_width
         return self._table(self.prefix + _PER_LAYER_TABLE, shape)
 
     @property
-    def tables(self) -> list[Matrix]:
+    def tables(self) -> list[ModuleWeight]:
         more = [self.per_layer_table] if self._arch.per_layer_width else []
         return [self.table, self.head, *more]
 
-    def _table(self, module: str, shape: tuple[int, int] | None = None) -> Matrix:
+    def _table(self, module: str, shape: tuple[int, int] | None = None) -> ModuleWeight:
         shape = shape or (self._arch.vocab, self._arch.hidden)
         found = self._matrix(module, shape, transposed=False)
         self.matrices[module] = replace(found, is_table=True)
         return self.matrices[module]
 
-    def matrix(self, module: str, shape: tuple[int, int], transposed: bool) -> Matrix:
+    def matrix(self, module: str, shape: tuple[int, int], transposed: bool) -> ModuleWeight:
         module = self.prefix + module
         self.matrices[module] = self._matrix(module, shape, transposed)
         return self.matrices[module]
 
-    def _matrix(self, module: str, shape: tuple[int, int], transposed: bool) -> Matrix:
+    def _matrix(self, module: str, shape: tuple[int, int], transposed: bool) -> ModuleWeight:
         if found := self._quantized.get(module):
             if isinstance(found, Palette) and found.layout.transposed != transposed:
                 raise ToolError(
@@ -236,9 +242,9 @@ class Tensors:
                     f"{self._arch.family.title}; quantize the model again"
                 )
             _require_shape(found.name, found.shape, shape)
-            return replace(found, name=module)
+            return replace(found, name=module, root=self.prefix)
         info = self._floats(f"{module}.weight", shape[::-1] if transposed else shape)
-        return Matrix(module, shape, info, transposed=transposed)
+        return ModuleWeight(module, shape, info, transposed=transposed, root=self.prefix)
 
     def array(self, name: str, shape: tuple[int, ...]) -> Floats:
         info = self.arrays[self.prefix + name] = self._floats(self.prefix + name, shape)
@@ -293,7 +299,7 @@ def _within_float16(values: Floats, name: str) -> Floats:
     return values
 
 
-def _same(a: Matrix, b: Matrix) -> bool:
+def _same(a: ModuleWeight, b: ModuleWeight) -> bool:
     if a.stored == b.stored == "float" and a.data.dtype == b.data.dtype:
         return all(np.array_equal(read_raw(a.data, s), read_raw(b.data, s)) for s in a.spans())
     return all(np.array_equal(a.floats(s), b.floats(s)) for s in a.spans())

@@ -63,7 +63,9 @@ def convert(
     if not verify:
         flags = {"--data": data, "--max-kl": max_kl, "--min-cosine": min_cosine}
         refuse_idle(flags | total_flags(limits), "--no-verify")
-    require_extra("coreml-w8a8", "convert", "convert", "transformers", "safetensors")
+    require_extra(
+        "coreml-w8a8", "convert", "convert", "transformers", "safetensors", "coreml_export_llm"
+    )
     rows = None if data is None else read_rows(data, "evaluation")
     calibration = None if calib is None else read_rows(calib)
     given = [each for each in (calibration, rows) if each is not None]
@@ -79,13 +81,10 @@ def convert(
         ("bundle", is_bundle_folder) if bundled else ("mlpackage", is_package_folder)
     )
     with Output(output, kind, force=force, inputs=protected, folder=replaceable) as out:
-        from coreml_run import import_coremltools
-        from coreml_run.mlpackage.saving import save_spec
-
-        import_coremltools()
         from ckpt_run.measuring.reference import Reference
         from ckpt_run.measuring.total import Total
         from coreml_run import package_outputs
+        from coreml_run.mlpackage.saving import save_spec
         from coreml_w8a8.bundle.contents import write_bundle
         from coreml_w8a8.commands.checking import check_conversion
         from coreml_w8a8.encoders.probe_rows import probe_rows, rows_to_measure
@@ -110,14 +109,14 @@ def convert(
         package = out.staging / f"{bundle_name(name)}.mlpackage" if bundled else out.staging
         probes = probe_rows(tokenizer, plan, config.vocab_size, config.pad_token_id)
         measured = rows_to_measure(plan, probes, given)
-        spec, weights = build_program(plan, reference.streamed, measured)
+        file = build_program(plan, reference.streamed, measured)
         if plan.task == "embed":
-            width = spec.description.output[0].type.multiArrayType.shape[-1]
+            width = file.spec.description.output[0].type.multiArrayType.shape[-1]
             about |= description.describe_embedding(plan, width)
         metadata = description.package_metadata(about, fingerprint, described.origin().hub_id)
-        spec.description.metadata.userDefined.update(metadata)
-        save_spec(spec, package, weights)
-        del spec, weights
+        file.spec.description.metadata.userDefined.update(metadata)
+        save_spec(file.spec, package, file.weights)
+        del file
 
         results = _results(plan, about) | {"total": Total.unmeasured("--no-verify was given")}
         checks: list[Check] = []

@@ -1,1 +1,1 @@
-"""Hugging Face encoders as float16 ML Programs: families, the program, rows to check on."""
+"""Hugging Face encoders as float16 ML Programs, written against coreml-export-llm's graph."""

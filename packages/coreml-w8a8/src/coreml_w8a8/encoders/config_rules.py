@@ -12,7 +12,8 @@ from typing import Any
 
 from ckpt_run.model import facts
 from ckpt_run.model.facts import Config
-from coreml_w8a8.encoders.families import ACTIVATIONS, Family
+from coreml_export_llm.source.architecture import ACTIVATIONS
+from coreml_w8a8.encoders.families import Family
 from manifest_common import ToolError
 
 _OFF: tuple[Any, ...] = (None, False, 0, {}, [])

@@ -17,10 +17,8 @@ from ckpt_run.model.text_settings import (
     read_text_settings,
 )
 from coreml_run.mlpackage.metadata import ANSWER_OUTPUTS
-from coreml_w8a8.encoders.config_rules import require_supported
 from coreml_w8a8.encoders.families import DECODERS, FAMILIES, Family
 from manifest_common import Checkpoint, ToolError, UsageError
-from manifest_common.errors import require_extra
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
 
@@ -54,16 +52,21 @@ class EncoderPlan:
 
     @property
     def input_names(self) -> tuple[str, ...]:
-        return ("input_ids", "attention_mask", "token_type_ids")[: 3 if self.token_types > 1 else 2]
+        names = ("input_ids", "attention_mask")
+        return (*names, "token_type_ids") if self.token_types > 1 else names
 
     @property
     def output_names(self) -> tuple[str, ...]:
         return {"embed": ("embedding",), "answer": ANSWER_OUTPUTS}.get(self.task, ("logits",))
 
     @property
-    def minimum_os(self) -> str:
+    def opset(self) -> int:
         """Before iOS 18, only one of a model's inputs may have enumerated shapes."""
-        return "iOS18" if self.lengths[1:] else "iOS17"
+        return 18 if len(self.lengths) > 1 else 17
+
+    @property
+    def minimum_os(self) -> str:
+        return f"iOS{self.opset}"
 
 
 def parse_lengths(given: int | str | Sequence[int] | None) -> tuple[int, ...]:
@@ -83,6 +86,8 @@ def parse_lengths(given: int | str | Sequence[int] | None) -> tuple[int, ...]:
 
 def plan_encoder(source: ModelSource, asked: Task | None, lengths: tuple[int, ...]) -> EncoderPlan:
     """Weights are fetched only once the config files are found fit."""
+    from coreml_w8a8.encoders.config_rules import require_supported  # needs the `convert` extra
+
     if asked is not None and asked not in get_args(Task):
         raise UsageError(f"--task must be one of {', '.join(get_args(Task))}")
     config = source.require_config()
@@ -129,7 +134,6 @@ def _require_embedder(
             "modules.json with its pooling. Save it with sentence-transformers, or export a "
             "causal LM with coreml-export-llm"
         )
-    require_extra("coreml-w8a8", "convert", f"converting {source.name}", "coreml_export_llm")
     from coreml_export_llm import DecoderBody
 
     DecoderBody.check(config)

@@ -150,16 +150,3 @@ FAMILIES = {
 
 # Embedders whose network is a language model's. coreml-export-llm writes those.
 DECODERS = ("gemma3_text", "qwen3")
-
-# The name in a config -> the MIL op and its arguments.
-ACTIVATIONS: dict[str, tuple[str, dict[str, str]]] = {
-    "gelu": ("gelu", {"mode": "EXACT"}),
-    "gelu_new": ("gelu", {"mode": "TANH_APPROXIMATION"}),
-    "gelu_fast": ("gelu", {"mode": "TANH_APPROXIMATION"}),
-    "gelu_pytorch_tanh": ("gelu", {"mode": "TANH_APPROXIMATION"}),
-    "relu": ("relu", {}),
-    "silu": ("silu", {}),
-    "swish": ("silu", {}),
-    "sigmoid": ("sigmoid", {}),
-    "tanh": ("tanh", {}),
-}

@@ -5,7 +5,6 @@ A norm gives the same result for a scaled input, so this changes nothing else.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -16,11 +15,11 @@ import torch
 
 from ckpt_run.running.batches import group_rows, model_inputs
 from ckpt_run.running.loading import StreamedModel
+from coreml_export_llm.network.rescaling import ENGINE_ROOM
 from coreml_w8a8.encoders.families import Family
 from manifest_common import Row
 from manifest_common.terminal import console
 
-_PEAK = 2.0**13  # An eighth of float16's range: other texts, and padding, peak higher.
 _LEAST = 2.0**-14
 
 
@@ -46,7 +45,5 @@ def measure_scales(
                 hooks.enter_context(hook)
         for group in console.track(group_rows(rows), "Measuring activations"):
             streamed.body(**model_inputs(rows, group, streamed.model))
-    return {
-        layer: max(2.0 ** -math.ceil(math.log2(max(peak / _PEAK, 1))), _LEAST)
-        for layer, peak in peaks.items()
-    }
+    # The wider margin, since padding is not measured and W8A8 is for the Neural Engine.
+    return {layer: max(ENGINE_ROOM.fit(peak), _LEAST) for layer, peak in peaks.items()}

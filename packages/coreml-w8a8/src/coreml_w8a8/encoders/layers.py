@@ -1,4 +1,4 @@
-"""The ops that hold weights.
+"""torch's modules, applied on a graph.
 
 Ops carry the names of the modules they come from, so `quantize --skip` and the report speak in
 names that the user knows.
@@ -10,14 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from coremltools.converters.mil import Builder as mb
+from numpy.typing import NDArray
 
-from coreml_w8a8.encoders.families import ACTIVATIONS
-from manifest_common import ToolError
-
-Var = Any  # A MIL variable; coremltools ships no types.
-
-_SMALLEST_FLOAT16 = 2.0**-24
+from coreml_export_llm.network.graph import Graph
+from coreml_export_llm.network.ops import Value
 
 
 class Affine(NamedTuple):
@@ -28,40 +24,28 @@ class Affine(NamedTuple):
     eps: float = 1e-5
 
 
-def half(tensor: torch.Tensor, name: str) -> Var:
-    values = tensor.detach().to(torch.float16)
-    if not values.isfinite().all():
-        raise ToolError(f"tensor {name} holds values that float16 cannot represent")
-    return mb.const(val=values.contiguous().numpy(), name=name)
+def floats(tensor: torch.Tensor) -> NDArray[np.float32]:
+    return tensor.detach().float().numpy()
 
 
-def scaled(x: Var, factor: float) -> Var:
-    return x if factor == 1 else mb.mul(x=x, y=np.float16(factor))
+def matrix(g: Graph, weight: torch.Tensor, name: str) -> Value:
+    """The weight of every product and lookup comes from here, so this decides its format."""
+    return g.constant(floats(weight), f"{name}_weight")
 
 
-def linear(x: Var, module: Any, name: str, held: float = 1, weight: Var = None) -> Var:
+def linear(
+    g: Graph, x: Value, module: Any, name: str, held: float = 1, weight: Value | None = None
+) -> Value:
     """`x` and the result are `held` times their true size. `weight` is the module's, if made."""
     bias = torch.zeros(len(module.weight)) if module.bias is None else module.bias * held
-    weight = half(module.weight, f"{name}_weight") if weight is None else weight
-    return mb.linear(x=x, weight=weight, bias=half(bias, f"{name}_bias"), name=name)
+    if weight is None:
+        weight = matrix(g, module.weight, name)
+    return g.product(x, weight, name, floats(bias))
 
 
-def activate(x: Var, activation: str | None) -> Var:
-    if activation is None:
-        return x
-    op, arguments = ACTIVATIONS[activation]
-    return getattr(mb, op)(x=x, name=f"{x.name}_{op}", **arguments)
-
-
-def norm(x: Var, module: Any, name: str, held: float = 1) -> Var:
+def norm(g: Graph, x: Value, module: Any, name: str, held: float = 1) -> Value:
     """`x` is `held` times its true size, and the result is not."""
     if isinstance(module, torch.nn.Identity):
-        return scaled(x, 1 / held)
-    return mb.layer_norm(
-        x=x,
-        axes=[-1],
-        gamma=half(module.weight, f"{name}_weight"),
-        beta=None if module.bias is None else half(module.bias, f"{name}_bias"),
-        epsilon=np.float16(max(module.eps * held**2, _SMALLEST_FLOAT16)),
-        name=name,
-    )
+        return g.scaled(x, 1 / held)
+    beta = None if module.bias is None else floats(module.bias)
+    return g.norm(x, floats(module.weight), beta, module.eps * held**2, name)

@@ -3,44 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
-import numpy as np
-from coremltools.converters.mil import Builder as mb
-
 from ckpt_run.running.loading import StreamedModel
+from coreml_export_llm.network.graph import Graph
+from coreml_export_llm.network.ops import Value
 from coreml_w8a8.encoders.attention import Attention
 from coreml_w8a8.encoders.families import Family
 from coreml_w8a8.encoders.headroom import measure_scales
-from coreml_w8a8.encoders.layers import Affine, Var, activate, half, linear, norm, scaled
+from coreml_w8a8.encoders.layers import Affine, floats, linear, matrix, norm
 from coreml_w8a8.encoders.tokens import Tokens
 from manifest_common import Row
 
+# A branch, from its input, its layer and the scale at which its output is held.
+_Inner = Callable[[Value, Any, float], Value]
+
 
 class Transformer:
-    def __init__(self, family: Family, streamed: StreamedModel, tokens: Tokens) -> None:
-        self.family, self.streamed, self.tokens = family, streamed, tokens
+    def __init__(self, g: Graph, family: Family, streamed: StreamedModel, tokens: Tokens) -> None:
+        self.g, self.family, self.streamed, self.tokens = g, family, streamed, tokens
         self.base, self.config = streamed.body, streamed.model.config
-        self.attend = Attention(family, self.base, tokens)
+        self.attend = Attention(g, family, self.base, tokens)
         self.held = 1.0  # the residual stream is this many times its true size
-        self._matrices: dict[tuple[Any, str], Var] = {}
+        self._matrices: dict[tuple[Any, str], Value] = {}
 
-    def hidden_states(self, probes: Sequence[Row]) -> Var:
+    def hidden_states(self, probes: Sequence[Row]) -> Value:
         """[1, S, hidden]. `probes` show how large the values get."""
-        family, layers = self.family, list(self._layers())
+        g, family, layers = self.g, self.family, list(self._layers())
         scales = measure_scales(self.streamed, family, [layer for _, layer in layers], probes)
         x = embedded = self._embed()
         conv = getattr(self.base.encoder, "conv", None) if family.relative else None
         for index, (block, layer) in enumerate(layers):
             self.streamed.load(block)
-            name, held = f"layer_{index}", scales[layer]
-            x = self._branch(x, layer, name, held, "attention", self._attention)
-            x = self._branch(x, layer, name, held, "mlp", self._mlp)
+            with g.within(f"layer_{index}."):
+                held = scales[layer]
+                attention_norm = layer.get_submodule(family.attention_norm)
+                mlp_norm = layer.get_submodule(family.mlp_norm)
+                x = self._branch(x, self._attention, layer, held, attention_norm, "attention_norm")
+                x = self._branch(x, self._mlp, layer, held, mlp_norm, "mlp_norm")
             if conv and index == 0:
                 x = self._convolve(embedded, x, conv)
         if family.final_norm:
-            x = norm(x, self.base.get_submodule(family.final_norm), "final_norm", self.held)
+            x = norm(g, x, self.base.get_submodule(family.final_norm), "final_norm", self.held)
         return x
 
     def _layers(self) -> Iterator[tuple[str, Any]]:
@@ -54,68 +58,69 @@ class Transformer:
             path, group = blocks[int(index / (depth / len(blocks)))]
             yield from ((path, layer) for layer in group.albert_layers)
 
-    def _embed(self) -> Var:
-        family, tokens, tables = self.family, self.tokens, self.base.embeddings
+    def _embed(self) -> Value:
+        g, family, tokens, tables = self.g, self.family, self.tokens, self.base.embeddings
 
-        def look_up(module: Any, name: str, indices: Var, rows: int | None = None) -> Var:
-            table = half(self.streamed.read(module.weight)[:rows], f"{name}_weight")
-            return mb.gather(x=table, indices=indices, axis=0, name=name)
+        def look_up(module: Any, name: str, indices: Value, rows: int | None = None) -> Value:
+            table = matrix(g, self.streamed.read(module.weight)[:rows], name)
+            return g.lookup(table, indices, name)
 
         x = look_up(self.base.get_submodule(family.words), "word_embeddings", tokens.ids)
         types = getattr(tables, "token_type_embeddings", None)
         if "token_type_ids" in tokens.inputs:
             type_ids = tokens.inputs["token_type_ids"]
-            x = mb.add(x=x, y=look_up(types, "token_type_embeddings", type_ids))
+            x = g.add(x=x, y=look_up(types, "token_type_embeddings", type_ids))
         elif types is not None:
-            x = mb.add(x=x, y=half(types.weight[0], "token_type"))
+            x = g.add(x=x, y=g.constant(floats(types.weight[0]), "token_type"))
         learned = getattr(tables, "position_embeddings", None)
         if family.positions == "after-padding":
             # Counted on the mask, not on the pad id, so that any id may fill the padding.
-            count = mb.mul(x=mb.cumsum(x=tokens.real, axis=1), y=tokens.real)
-            indices = mb.add(x=count, y=np.int32(tables.padding_idx))
+            count = g.mul(x=g.cumsum(x=tokens.real, axis=1), y=tokens.real)
+            indices = g.add(x=count, y=tables.padding_idx)
             rows = tokens.longest + tables.padding_idx + 1
-            x = mb.add(x=x, y=look_up(learned, "position_embeddings", indices, rows))
+            x = g.add(x=x, y=look_up(learned, "position_embeddings", indices, rows))
         elif learned is not None:
-            x = mb.add(x=x, y=tokens.by_position(learned.weight, "positions"))
+            x = g.add(x=x, y=tokens.by_position(floats(learned.weight), "positions"))
         if early := getattr(tables, "embed_proj", None):  # DeBERTa widens before the norm
-            x = linear(x, early, "embeddings_widening")
-        x = norm(x, self.base.get_submodule(family.embeddings_norm), "embeddings_norm")
+            x = linear(g, x, early, "embeddings_widening")
+        x = norm(g, x, self.base.get_submodule(family.embeddings_norm), "embeddings_norm")
         if widening := dict(self.base.named_modules()).get(family.widening):
-            x = linear(x, widening, "embeddings_widening")
+            x = linear(g, x, widening, "embeddings_widening")
         return x
 
     def _branch(
-        self, x: Var, layer: Any, name: str, held: float, kind: str, inner: Callable[..., Var]
-    ) -> Var:
+        self, x: Value, inner: _Inner, layer: Any, held: float, own_norm: Any, name: str
+    ) -> Value:
         """Add the attention or the MLP to the stream, with its norm before or after."""
-        own_norm = layer.get_submodule(getattr(self.family, f"{kind}_norm"))
-        normed = partial(norm, module=own_norm, name=f"{name}_{kind}_norm")
-        y = inner(normed(x, held=self.held) if self.family.final_norm else x, layer, name, held)
-        (y,) = self._project(
-            y, layer, [getattr(self.family, f"{kind}_out")], name, [f"{kind}_out"], held
-        )
-        x = mb.add(x=scaled(x, held / self.held), y=y)
+        g = self.g
         if not self.family.final_norm:
-            return normed(x, held=held)
+            y = inner(x, layer, held)
+            return norm(g, g.add(x=g.scaled(x, held), y=y), own_norm, name, held)
+        y = inner(norm(g, x, own_norm, name, self.held), layer, held)
+        x = g.add(x=g.scaled(x, held / self.held), y=y)
         self.held = held
         return x
 
-    def _attention(self, x: Var, layer: Any, name: str, held: float) -> Var:
-        query, key, value = self._project(
-            x, layer, self.family.qkv, name, ["query", "key", "value"]
-        )
-        return scaled(self.attend(query, key, value, layer, name), held)
+    def _attention(self, x: Value, layer: Any, held: float) -> Value:
+        query, key, value = self._project(x, layer, self.family.qkv, ["query", "key", "value"])
+        y = self.g.scaled(self.attend(query, key, value, layer), held)
+        return self._project(y, layer, [self.family.attention_out], ["attention_out"], held)[0]
 
-    def _mlp(self, x: Var, layer: Any, name: str, held: float) -> Var:
-        roles = ["mlp_gate", "mlp_in"] if self.family.gated else ["mlp_in"]
-        first, *second = self._project(x, layer, self.family.mlp_in, name, roles)
-        y = activate(first, getattr(self.config, self.family.activation_field))
-        # Scaled before the product, which is the first value that can overflow.
-        return mb.mul(x=y, y=scaled(second[0], held)) if second else scaled(y, held)
+    def _mlp(self, x: Value, layer: Any, held: float) -> Value:
+        g, family = self.g, self.family
+        activation = getattr(self.config, family.activation_field)
+        if family.gated:
+            gate, up = self._project(x, layer, family.mlp_in, ["mlp_gate", "mlp_in"])
+            # Scaled before the product, which is the first value that can overflow.
+            y = g.mul(x=g.activate(gate, activation), y=g.scaled(up, held))
+        else:
+            (y,) = self._project(x, layer, family.mlp_in, ["mlp_in"])
+            y = g.scaled(g.activate(y, activation), held)
+        return self._project(y, layer, [family.mlp_out], ["mlp_out"], held)[0]
 
     def _project(
-        self, x: Var, layer: Any, paths: Sequence[str], name: str, roles: list[str], held: float = 1
-    ) -> list[Var]:
+        self, x: Value, layer: Any, paths: Sequence[str], roles: list[str], held: float = 1
+    ) -> list[Value]:
         """One linear op for each role, from as many modules or from one that holds them all."""
         modules = [layer.get_submodule(path) for path in paths]
         if len(modules) < len(roles):
@@ -126,21 +131,22 @@ class Transformer:
         for role, module in zip(roles, modules, strict=True):
             # A repeated layer shares its matrices. `quantize` corrects each use's own bias.
             if (layer, role) not in self._matrices:
-                self._matrices[layer, role] = half(module.weight, f"{name}_{role}_weight")
-            results.append(linear(x, module, f"{name}_{role}", held, self._matrices[layer, role]))
+                self._matrices[layer, role] = matrix(self.g, module.weight, role)
+            results.append(linear(self.g, x, module, role, held, self._matrices[layer, role]))
         return results
 
-    def _convolve(self, embedded: Var, x: Var, module: Any) -> Var:
+    def _convolve(self, embedded: Value, x: Value, module: Any) -> Value:
         """DeBERTa-v2 adds a convolution of the embeddings to its first layer's output."""
+        g = self.g
         # Padding becomes zeros, as past the end of a text.
-        y = mb.mul(x=embedded, y=mb.expand_dims(x=self.tokens.mask, axes=[2]))
-        y = mb.conv(
-            x=mb.transpose(x=y, perm=[0, 2, 1]),
-            weight=half(module.conv.weight, "conv_weight"),
-            bias=half(module.conv.bias, "conv_bias"),
+        y = g.mul(x=embedded, y=g.expand_dims(x=self.tokens.mask, axes=[2]))
+        y = g.conv(
+            x=g.transpose(x=y, perm=[0, 2, 1]),
+            weight=floats(module.conv.weight),
+            bias=floats(module.conv.bias),
             pad_type="same",
             groups=module.conv.groups,
             name="conv",
         )
-        y = mb.transpose(x=activate(y, module.conv_act), perm=[0, 2, 1])
-        return norm(mb.add(x=x, y=y), module.LayerNorm, "conv_norm")
+        y = g.transpose(x=g.activate(y, module.conv_act), perm=[0, 2, 1])
+        return norm(g, g.add(x=x, y=y), module.LayerNorm, "conv_norm")

@@ -10,8 +10,10 @@ import math
 
 import numpy as np
 
-from coreml_export_llm.network.graph import Graph, Value
+from coreml_export_llm.network.graph import Graph
 from coreml_export_llm.network.mixers.convolution import convolve
+from coreml_export_llm.network.modules import Decoder
+from coreml_export_llm.network.ops import Value
 from coreml_export_llm.network.sequence import Sequence
 from coreml_export_llm.source.architecture import Delta
 from coreml_export_llm.source.tensors import FP16_MAX
@@ -22,30 +24,31 @@ _LOG_DECAY_FLOOR = -30.0  # already forgets everything, and keeps a chunk's sum 
 _SOFTPLUS_KNEE = 10.0  # exp() overflows float16 at 11.1; above the knee softplus(x) is x
 
 
-def gated_delta(g: Graph, sequence: Sequence, layer: Delta, x: Value) -> Value:
+def gated_delta(net: Decoder, sequence: Sequence, layer: Delta, x: Value) -> Value:
     """[1, Q, hidden] to [1, Q, value heads * Dv]."""
+    g = net.g
     heads, width = layer.value_heads, layer.value_heads * layer.value_dim
     x = sequence.without_padding(x)
-    mixed = g.project(x, "linear_attn.in_proj_qkv", layer.channels)
-    mixed = g.activate(convolve(g, sequence, layer, mixed, "linear_attn.conv1d"))
+    mixed = net.project(x, "linear_attn.in_proj_qkv", layer.channels)
+    mixed = net.activate(convolve(net, sequence, layer, mixed, "linear_attn.conv1d"))
     key_width = layer.key_heads * layer.key_dim
     q, k, v = g.split(x=mixed, split_sizes=[key_width, key_width, width], axis=-1)
     # The query keeps length sqrt(Dk) in place of 1 / sqrt(Dk), or outputs would be subnormal.
     q = _with_length(g, g.heads(q, layer.key_heads), math.sqrt(layer.key_dim))
     k = _with_length(g, g.heads(k, layer.key_heads), 1.0)
     q, k = (g.repeat_heads(part, heads // layer.key_heads) for part in (q, k))
-    beta = g.heads(g.sigmoid(x=g.project(x, "linear_attn.in_proj_b", heads)), heads)
-    log_decay = g.heads(_log_decay(g, x, heads), heads)  # [1, H, Q, 1]
+    beta = g.heads(g.sigmoid(x=net.project(x, "linear_attn.in_proj_b", heads)), heads)
+    log_decay = g.heads(_log_decay(net, x, heads), heads)  # [1, H, Q, 1]
 
     chunks = (sequence.to_chunks(part) for part in (q, k, g.heads(v, heads), beta, log_decay))
     shape = (1, heads, layer.key_dim, layer.value_dim)
     out, state = _scan(g, sequence, sequence.recall("recurrentState", layer.slot, shape), *chunks)
     sequence.keep("recurrentState", layer.slot, state)
 
-    gamma = g.vector("linear_attn.norm.weight", layer.value_dim)
-    epsilon = max(g.arch.epsilon * layer.key_dim**2, SMALLEST_NORMAL)
+    gamma = net.vector("linear_attn.norm.weight", layer.value_dim)
+    epsilon = max(net.arch.epsilon * layer.key_dim**2, SMALLEST_NORMAL)
     out = g.rms_norm(sequence.from_chunks(out), gamma, epsilon)
-    gate = g.silu(x=g.project(x, "linear_attn.in_proj_z", width))
+    gate = g.silu(x=net.project(x, "linear_attn.in_proj_z", width))
     return g.mul(x=g.merge_heads(out, width), y=gate)
 
 
@@ -58,11 +61,12 @@ def _with_length(g: Graph, x: Value, length: float) -> Value:
     return g.rms_norm(lifted, gamma, _L2_EPSILON * gain**2 / width)
 
 
-def _log_decay(g: Graph, x: Value, heads: int) -> Value:
-    step = g.project(x, "linear_attn.in_proj_a", heads)
-    step = g.add(x=step, y=g.vector("linear_attn.dt_bias", heads))
+def _log_decay(net: Decoder, x: Value, heads: int) -> Value:
+    g = net.g
+    step = net.project(x, "linear_attn.in_proj_a", heads)
+    step = g.add(x=step, y=net.vector("linear_attn.dt_bias", heads))
     step = g.maximum(x=g.softplus(x=g.minimum(x=step, y=_SOFTPLUS_KNEE)), y=step)
-    rate = -np.exp(g.vector("linear_attn.A_log", heads))
+    rate = -np.exp(net.vector("linear_attn.A_log", heads))
     return g.maximum(x=g.mul(x=step, y=rate), y=_LOG_DECAY_FLOOR)
 
 
@@ -91,9 +95,8 @@ def _scan(g: Graph, sequence: Sequence, state: Value, *parts: Value) -> tuple[Va
     count = sequence.chunk_count
     pieces = [g.split(x=t, split_sizes=[1] * count, axis=0) if count > 1 else [t] for t in terms]
     outputs = []
-    for index, (values, keys, queries, scores, writers, kept) in enumerate(
-        zip(*pieces, strict=True)
-    ):
+    for index in range(count):
+        values, keys, queries, scores, writers, kept = (piece[index] for piece in pieces)
         change = g.sub(x=values, y=g.matmul(x=keys, y=state))
         outputs.append(g.add(x=g.matmul(x=queries, y=state), y=g.matmul(x=scores, y=change)))
         if sequence.stateful or index + 1 < count:

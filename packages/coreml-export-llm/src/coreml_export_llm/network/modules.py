@@ -1,0 +1,47 @@
+"""A decoder's modules, read from its checkpoint by name and applied on a graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coreml_export_llm.network.graph import Graph
+from coreml_export_llm.network.ops import Value
+from coreml_export_llm.source.architecture import Architecture
+from coreml_export_llm.source.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Decoder:
+    g: Graph
+    arch: Architecture
+    tensors: Tensors
+    fused_attention: bool = False  # one op, in place of two products and a softmax
+
+    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+        return self.tensors.array(self.g.prefix + name, shape)
+
+    def project(
+        self, x: Value, module: str, width: int, bias: float = 0.0, site: str = "unscaled"
+    ) -> Value:
+        """A linear layer. ``bias`` multiplies the stored bias; 0 means that there is none."""
+        shape = width, x.shape[-1]
+        weight = self.tensors.matrix(self.g.prefix + module, shape, self.arch.family.transposed)
+        offset = self.vector(f"{module}.bias", width) * np.float32(bias) if bias else None
+        x = self.g.product(x, weight, module, offset)
+        self.g.watch(site, x)
+        return x
+
+    def activate(self, x: Value) -> Value:
+        return self.g.activate(x, self.arch.activation)
+
+    def norm(self, x: Value, module: str, held: float = 1.0, gain: float = 1.0) -> Value:
+        """The family's norm, times ``gain``, of a value that is held at ``held`` times its size."""
+        family, width = self.arch.family, x.shape[-1]
+        gamma = (self.vector(f"{module}.weight", width) + family.norm_offset) * gain
+        epsilon = self.arch.epsilon * held**2
+        if not family.layer_norm:
+            return self.g.rms_norm(x, gamma, epsilon)
+        return self.g.norm(x, gamma, self.vector(f"{module}.bias", width) * gain, epsilon)
