@@ -16,7 +16,7 @@ from PIL import Image
 from w8a8_models import HALF, ct, mb
 
 from coreml_run import Model, open_package
-from coreml_run.mlpackage.saving import save_spec
+from coreml_run.mlpackage.saving import WeightFile, save_spec
 from coreml_w8a8 import Policy, cli, quantize
 from manifest_common import Output, read_manifest, verify
 
@@ -224,7 +224,7 @@ def test_a_quantized_source_is_refused(command, encoder, rows, out, tmp_path):
 def test_a_neural_network_is_refused(command, rows, tmp_path, out):
     spec = ct.proto.Model_pb2.Model(specificationVersion=4)
     spec.neuralNetwork.layers.add(name="layer")
-    save_spec(spec, tmp_path / "old.mlpackage", None)
+    save_spec(spec, tmp_path / "old.mlpackage", WeightFile())
     (tmp_path / "old.mlmodel").write_bytes(spec.SerializeToString())
     for name in ("old.mlpackage", "old.mlmodel"):
         assert command("quantize", tmp_path / name, "--calib", rows, "-o", out).refused(
