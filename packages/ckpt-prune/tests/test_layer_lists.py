@@ -1,8 +1,10 @@
 """Layer lists and counts as people type them: read right, or refused as bad usage."""
 
+import re
 from contextlib import suppress
+from fractions import Fraction
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ckpt_prune.cuts.selection import parse_count
@@ -28,8 +30,12 @@ def test_ranges_may_overlap_and_come_in_any_order(ranges):
 
 @seeded
 @given(st.text("0123456789-,._ kMB\n٣²\u212a", max_size=14))
+@example("1.5 k")
+@example("1,000")
 def test_any_text_is_read_or_refused(text):
     with suppress(UsageError):
         assert all(0 <= layer < MAX_LAYERS for layer in parse_layers(text))
     with suppress(UsageError):
-        assert parse_count(text) >= 0
+        count = parse_count(text)
+        number = re.sub(r"[,_\s]", "", text).lower()
+        assert count == Fraction(number.replace("k", "e3").replace("m", "e6").replace("b", "e9"))

@@ -4,11 +4,11 @@ import copy
 import io
 import json
 import os
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from common_samples import entry, safetensors_bytes
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ckpt_run.model import facts
@@ -55,6 +55,16 @@ def mutated(draw, valid):
     return document
 
 
+@contextmanager
+def refusable(is_damaged):
+    """A parser that refused everything would otherwise pass."""
+    try:
+        yield
+    except ToolError:
+        if not is_damaged:
+            raise
+
+
 HEADER = {"__metadata__": {"k": "v"}, "a": entry(0, 8, "F16", [2, 2]), "b": entry(8, 12)}
 TEXT = {"model_type": "roberta", "num_hidden_layers": 2, "vocab_size": 9, "pad_token_id": 1}
 CONFIG = {"architectures": ["A"], "text_config": TEXT | {"max_position_embeddings": 514}} | TEXT
@@ -75,9 +85,10 @@ ROW = {"input_ids": [3, 4], "attention_mask": [1, 0], "token_type_ids": [0, 1]}
 
 @seeded
 @given(mutated(HEADER))
+@example(HEADER)
 def test_headers(header):
     data = safetensors_bytes(header, bytes(12))
-    with suppress(ToolError):
+    with refusable(header is not HEADER):
         end = 8 + header_length(data[:64], len(data), Path("x"))
         tensors = parse_header(data[8:end], len(data), Path("x")).tensors.values()
         assert sum(tensor.nbytes for tensor in tensors) == 12
@@ -86,23 +97,26 @@ def test_headers(header):
 
 @seeded
 @given(mutated(CONFIG))
+@example(CONFIG)
 def test_configs(config):
-    with suppress(ToolError):
+    with refusable(config is not CONFIG):
         check_config(config, "config.json")
         if config.keys() & {"model_type", "architectures"}:
             assert 0 <= (facts.depth(config) or 0) <= 1024
             assert (facts.vocabulary(config) or 0) <= 2**24
             assert all(isinstance(name, str) for name in config.get("architectures") or ())
-        assert isinstance(facts.positions(config), int | None)
+        assert (facts.positions(config) or 0) <= 2**25
 
 
 @seeded
 @given(mutated(MANIFEST))
+@example(MANIFEST)
 def test_manifests(data):
     base = Path("/some/folder")
     try:
         manifest = Manifest.from_json(data, base, "m")
     except ToolError:
+        assert data is not MANIFEST
         return
     written = json.loads(json.dumps(manifest.to_json(base), allow_nan=False))
     assert Manifest.from_json(written, base, "m").to_json(base) == written
@@ -113,11 +127,13 @@ def test_manifests(data):
 
 @seeded
 @given(mutated(ROW), st.binary(max_size=3), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+@example(ROW, b"", "utf-8")
 def test_rows(record, tail, encoding):
     data = f"{json.dumps(ROW)}\n{json.dumps(record)}\n".encode(encoding) + tail
     try:
         rows = Rows(io.BytesIO(data), "rows", Input("rows"))
     except ToolError:
+        assert record is not ROW
         return
     assert rows[1].input_ids == record["input_ids"] and rows[0] == Row(**ROW)
     for row in rows:

@@ -45,12 +45,15 @@ def folder(tmp_path_factory):
 )
 @example("homemade", {"attn_layer_period": 10**12}, CUTS[1])
 @example("homemade", {"attention_types": [[["local"], 10**12]]}, CUTS[1])
+@example("llama", {}, CUTS[0])
+@example("llama", {}, CUTS[1])
 def test_valid_cut_or_refusal(folder, tmp_path_factory, family, changes, cut):
     (folder / "config.json").write_text(json.dumps(LLAMA | {"model_type": family} | changes))
     try:
         measure(folder)
         planned = plan(folder, cut)
     except ToolError:
+        assert changes, "a sound config was refused"
         return
     shapes = {tensor.name: tensor.shape for shard in planned.shards.values() for tensor in shard}
     written = write_checkpoint(tmp_path_factory.mktemp("cut"), planned.config, shapes, hollow=True)

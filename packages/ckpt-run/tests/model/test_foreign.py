@@ -95,6 +95,14 @@ def test_a_wrappers_prefix(tmp_path, key, prefix):
     assert list(open_model(save(tmp_path, {key: (2, 2)}, config={})).tensors) == [key]
 
 
+def test_a_name_that_is_usual_in_one_family_is_a_wrappers_in_another(tmp_path):
+    bert = {"model_type": "bert", "architectures": ["BertForMaskedLM"]}
+    table = "bert.embeddings.word_embeddings.weight"
+    assert list(open_model(save(tmp_path, {table: (2, 2)}, bert)).tensors) == [table]
+    with pytest.raises(ToolError, match=r"the prefix model\.,"):
+        open_model(save(tmp_path, {f"model.{table}": (2, 2)}, bert))
+
+
 @pytest.mark.parametrize(
     "tensors",
     [{"layers.0.conv.conv.weight": (8, 3, 1)}, {"layers.0.mlp.switch_mlp.up_proj.weight": (2, 2)}],

@@ -47,7 +47,7 @@ def _table(result: Verification) -> str:
     steps = [
         (
             "  " * step.depth + step.role,
-            step.status + ", read as edited" * step.edited,
+            f"{step.status}, read as edited" if step.edited else step.status,
             step.tool,
             short(step.name),
         )

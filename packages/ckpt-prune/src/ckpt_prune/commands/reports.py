@@ -91,10 +91,9 @@ def cut_summary(results: Mapping[str, Any]) -> dict[str, object]:
         last = ("top1", "top-1") if "kl" in fidelity else ("cosine", "cosine")
         for name, label in (("perplexity", "perplexity"), ("kl", "KL"), last):
             if name in fidelity:
-                others = {
-                    "unpruned": fidelity.get(f"reference_{name}"),
-                    "unrepaired": scoring["unrepaired"][name] * (scoring["repair"] == "kept"),
-                }
+                others = {"unpruned": fidelity.get(f"reference_{name}")}
+                if scoring["repair"] == "kept":
+                    others["unrepaired"] = scoring["unrepaired"][name]
                 notes = ", ".join(f"{k} {format_value(v)}" for k, v in others.items() if v)
                 summary[f"held-out {label}"] = format_value(fidelity[name]) + (
                     f" ({notes})" if notes else ""

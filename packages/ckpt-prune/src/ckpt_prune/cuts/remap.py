@@ -39,8 +39,10 @@ class _Cut:
         """Find a period and offset that mark the same layers under their new numbers."""
         marked = [old % period == offset for old in self.keep]
         for size in (period, *range(1, len(self.keep) + 2)):
-            others = range(min(size, len(self.keep) + 1))
-            phases = [size - 1 if offset else 0] if same_phase else [offset, *others]
+            if same_phase:  # the first layer of each repeat stays the first, and the last the last
+                phases = [size - 1 if offset else 0]
+            else:
+                phases = [offset, *range(min(size, len(self.keep) + 1))]
             for phase in phases:
                 if phase < size and all((i % size == phase) == m for i, m in enumerate(marked)):
                     return size, phase

@@ -109,10 +109,9 @@ def _deepest_fitting_prefix(anatomy: Anatomy, selection: Selection, keep_vision:
     if len(depths) == 1 and (refusal := _refusal(anatomy, [anatomy.depth - 1], keep_vision)):
         raise refusal
     low, high = selection.min_params or 0, selection.max_params or 0
-    nearest = [n for n in depths if sizes[n] < low][-1:] + [n for n in depths if sizes[n] > high][
-        :1
-    ]
-    listing = ", ".join(f"--layers {n} has {sizes[n]:,}" for n in nearest)
+    smaller = [n for n in depths if sizes[n] < low]
+    larger = [n for n in depths if sizes[n] > high]
+    listing = ", ".join(f"--layers {n} has {sizes[n]:,}" for n in smaller[-1:] + larger[:1])
     raise ToolError(f"no depth has {low:,} to {high:,} parameters; the nearest: {listing}")
 
 

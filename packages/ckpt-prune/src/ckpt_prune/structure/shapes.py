@@ -75,7 +75,8 @@ def layer_problems(anatomy: Anatomy) -> Iterator[str]:
         if linear != (anatomy.types[index] == LINEAR):
             yield f"layer_types calls layer {index} {anatomy.types[index]}, unlike its tensors"
         if experts != _has_experts(config, index):
-            yield f"layer {index} has {'' if experts else 'no '}experts, against the config"
+            found = "experts" if experts else "no experts"
+            yield f"layer {index} has {found}, against the config"
         if config.get("per_layer_config"):
             continue
         for name, shape in tensors.items():

@@ -23,8 +23,9 @@ def open_adapter(spec: StrPath, revision: str | None = None) -> Adapter:
     source = replace(given, file=None)
     name = source.name
     # mlx-lm keeps earlier steps beside the last, as 0000100_adapters.safetensors.
-    is_step = given.file and given.file.name.endswith(mlx_format.WEIGHTS)
-    mlx_weights = given.file.name if given.file and is_step else mlx_format.WEIGHTS
+    mlx_weights = mlx_format.WEIGHTS
+    if given.file and given.file.name.endswith(mlx_weights):
+        mlx_weights = given.file.name
     # A trainer may save again while the base loads.
     as_read = Unchanged(source.fetch([SETTINGS, peft_format.WEIGHTS, mlx_weights]))
     if (stated := source.read_json(SETTINGS)) is None:

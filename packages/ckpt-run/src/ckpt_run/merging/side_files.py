@@ -78,7 +78,8 @@ def add_stop_tokens(adapter: Adapter, folder: Path) -> None:
     merged = ModelSource(folder)
     config = merged.read_json(CONFIG) or {}
     if (generation := merged.read_json(_GENERATION)) is None:
-        fields = {**facts.text_config(config), **{k: v for k, v in config.items() if v is not None}}
+        fields = dict(facts.text_config(config))
+        fields |= {key: value for key, value in config.items() if value is not None}
         generation = {k: fields.get(k) for k in ("bos_token_id", "eos_token_id", "pad_token_id")}
     stops = _ids(generation.get("eos_token_id"))
     try:

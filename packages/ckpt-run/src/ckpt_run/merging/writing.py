@@ -70,7 +70,8 @@ def write_weights(
     for spec in console.track(specs, "Merging"):
         tensor = tensors[spec.name]
         is_new = tensor.changes or tensor.stored != base.tensors.get(tensor.stored.name)
-        changed += is_new
+        if is_new:
+            changed += 1
         for piece in tensor.pieces():
             if is_new and not piece.isfinite().all():
                 raise ToolError(f"{spec.name} is not finite after the merge; did training diverge?")

@@ -25,7 +25,13 @@ WRAPPER = re.compile(
     r"|^(?:module|base_model\.model|pretrained_model)\."
     r"|(?:(?<=model\.)|(?<=\d\.))module\.(?!\d)"
 )
-_AROUND_MODEL = re.compile(r"(.+\.)model\.embed_tokens\.weight")
+# A token table's name -> the modules that transformers has above it, besides the family's name.
+_ABOVE_TABLE = {
+    "embed_tokens.weight": ("model", "language_model", "decoder", "encoder", "transformer"),
+    "embeddings.word_embeddings.weight": ("bert", "roberta", "deberta", "transformer"),
+    "wte.weight": ("transformer",),
+    "embed_in.weight": (),
+}
 _MLX_MODULES = re.compile(r"\.(switch_mlp|switch_glu|embed_q|unembed_out)\.")
 _MLX_RENAMED = ("gpt2", "gpt_neox")
 
@@ -116,15 +122,26 @@ def _wrapper_prefix(names: Collection[str], config: facts.Config) -> str | None:
     for name in names:
         if found := WRAPPER.search(name):
             return found[0]
-    # A whole language model may be an attribute of a training module, under any name.
-    named = (config.get("architectures") or [""])[0].lower()
-    family = config["model_type"].removesuffix("_text").replace("_", "")
-    if named.replace("_", "") != f"{family}forcausallm":
+    return _training_module(names, config)
+
+
+def _training_module(names: Collection[str], config: facts.Config) -> str | None:
+    """A whole model may have been saved as an attribute of another module, under any name."""
+    family = _letters(config["model_type"].removesuffix("_text"))
+    named = _letters((config.get("architectures") or [""])[0])
+    if not named.startswith(family) or "auto_map" in config or not facts.class_defaults(config):
+        return None  # a class of the user's own
+    outermost = {name.partition(".")[0] for name in names}
+    if len(outermost) > 1 or _letters(outer := outermost.pop()) == family:
         return None
-    for found in filter(None, map(_AROUND_MODEL.fullmatch, names)):
-        if found[1] != "model." and not found[1].endswith("language_model."):
-            return found[1]
+    for table, usual in _ABOVE_TABLE.items():
+        if outer not in usual and any(name.endswith(f".{table}") for name in names):
+            return f"{outer}."
     return None
+
+
+def _letters(name: str) -> str:
+    return re.sub("[-_]", "", name).lower()
 
 
 def _mlx_tensor(tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -> str | None:

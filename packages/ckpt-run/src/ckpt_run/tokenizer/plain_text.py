@@ -35,7 +35,9 @@ def plain_text_settings(tokenizer: ModelTokenizer) -> TextSettings:
 
     prompts = dict.fromkeys(("", *read_prompts(source).values()))
     for prompt, text, task in product(prompts, _TEXTS, _TASKS):
-        chat = [message("system", prompt)] * bool(prompt) + [message("user", text)]
+        chat = [message("user", text)]
+        if prompt:
+            chat.insert(0, message("system", prompt))
         variables = {"messages": chat, "add_generation_prompt": False, **task}
         shown = sandbox.render(template.source, tokenizer.named_tokens | variables)
         if tokenizer.encode(shown) != tokenizer.backend.encode(prompt + text).ids:

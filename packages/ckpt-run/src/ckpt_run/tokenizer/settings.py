@@ -202,7 +202,8 @@ def apply_rules(backend: Tokenizer, source: ModelSource, config: Config, family:
 def set_lowercase(backend: Tokenizer, wanted: bool) -> None:
     if wanted != _has(backend.normalizer, normalizers.Lowercase):
         others = _without(backend.normalizer, normalizers.Lowercase)
-        backend.normalizer = normalizers.Sequence([normalizers.Lowercase()] * wanted + others)
+        first = [normalizers.Lowercase()] if wanted else []
+        backend.normalizer = normalizers.Sequence([*first, *others])
 
 
 def adds_prefix_space(backend: Tokenizer) -> bool:
@@ -223,7 +224,8 @@ def set_prefix_space(backend: Tokenizer, wanted: bool) -> None:
             step.prepend_scheme = "always" if wanted else "never"
     if wanted != adds_prefix_space(backend):  # Llama's older files do it in the normalizer
         others = _without(backend.normalizer, normalizers.Prepend)
-        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * wanted + others)
+        first = [normalizers.Prepend("▁")] if wanted else []
+        backend.normalizer = normalizers.Sequence([*first, *others])
 
 
 def _steps(stage: Any) -> Iterator[Any]:

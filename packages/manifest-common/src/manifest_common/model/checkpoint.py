@@ -53,7 +53,8 @@ class Checkpoint:
 
     def names(self) -> list[str]:
         """Its files, relative to its folder."""
-        return [*self.headers, *self.source.side_files(), *([self.index] if self.index else [])]
+        index = [self.index] if self.index else []
+        return [*self.headers, *self.source.side_files(), *index]
 
     def require_config(self) -> dict[str, Any]:
         if self.config is None:

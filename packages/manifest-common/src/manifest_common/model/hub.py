@@ -56,7 +56,11 @@ def file_names(hub_id: str, commit: str | None) -> list[str] | None:
 
 
 def fetch_header(hub_id: str, commit: str | None, name: str, path: Path) -> Header:
-    """The header of the file `name`, which a download would put at `path`, by range requests."""
+    """The header of the file `name`, which a download would put at `path`, by range requests.
+
+    The Hub client's own parser gives neither the tensors' places nor the file's size, never asks
+    again, and would hold a whole file in memory if a server ignored the range.
+    """
     start, size = _fetch(hub_id, commit, name, 0, FIRST_REQUEST_BYTES)
     end = 8 + header_length(start[:64], size, path)
     if end > len(start):
