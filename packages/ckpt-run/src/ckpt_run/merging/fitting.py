@@ -51,7 +51,7 @@ def fit(adapter: Adapter, base: Checkpoint) -> Fit:
             tensors[key] = Merged(info)
     if new_class and not tensors:
         _require_new_layers(adapter, skeleton, stored.keys(), base.source.name)
-    merged = _parameters(adapter, skeleton, stored, base)
+    merged = _parameters(adapter, skeleton, stored, base.source.name)
     groups = {tuple(names) for names in skeleton.ties.values() if names[0] in merged}
     untied = not all(are_equal(merged[g[0]], merged[name]) for g in groups for name in g[1:])
     if untied:
@@ -126,11 +126,11 @@ def _spellings(skeleton: Skeleton, key: str) -> list[str]:
     return [key, f"{body}.{re.sub(_TEXT_MODEL, '', key)}"]
 
 
-def _is_idle(skeleton: Skeleton, base: Checkpoint, key: str) -> bool:
-    """Whether a name is that of a tensor which the model is known to do without, as peft does."""
+def _is_idle(skeleton: Skeleton, key: str) -> bool:
+    """Whether a name is that of a tensor which the class does without, so peft skips it too."""
     if skeleton.rearranges(key) or _find(skeleton, key):
         return False
-    return any(name in base.tensors or skeleton.ignores(name) for name in _spellings(skeleton, key))
+    return any(map(skeleton.ignores, _spellings(skeleton, key)))
 
 
 def _is_idle_pooler(skeleton: Skeleton, name: str) -> bool:
@@ -157,10 +157,10 @@ def _require_new_layers(
 
 
 def _parameters(
-    adapter: Adapter, skeleton: Skeleton, stored: Mapping[str, TensorInfo], checkpoint: Checkpoint
+    adapter: Adapter, skeleton: Skeleton, stored: Mapping[str, TensorInfo], base: str
 ) -> dict[str, Merged]:
     """Every parameter that the base or the adapter has a value for, under each of its names."""
-    base, tensors = checkpoint.source.name, adapter.tensors
+    tensors = adapter.tensors
 
     def find(key: str) -> str:
         if (name := _find(skeleton, key)) is None:
@@ -171,7 +171,7 @@ def _parameters(
         return skeleton.ties.get(name, [name])
 
     def by_parameter(saved: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
-        return {find(k): info for k, info in saved.items() if not _is_idle(skeleton, checkpoint, k)}
+        return {find(k): info for k, info in saved.items() if not _is_idle(skeleton, k)}
 
     values: dict[str, TensorInfo] = {}
     for found in (stored, by_parameter(tensors.whole)):
@@ -193,7 +193,7 @@ def _parameters(
                 merged[other] = replace(change, stored=merged[other].stored)
 
     for module, parts in tensors.parts.items():
-        if _is_idle(skeleton, checkpoint, f"{module}.weight"):
+        if _is_idle(skeleton, f"{module}.weight"):
             continue
         if not _find(skeleton, f"{module}.weight") and _is_untrained(parts):
             continue  # of a part that the base lacks, such as a vision tower
