@@ -105,7 +105,7 @@ def _similarity(labels: Labels) -> Grader:
 
     def cosines(vectors: Array) -> Array:
         found = np.array([cosine(a, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)])
-        return found if np.isfinite(vectors.sum(1)).all() else found * math.nan
+        return found if np.isfinite(vectors.sum(1)).all() else np.full_like(found, math.nan)
 
     return Grader(lambda a, b: rank_correlation(scores, cosines(a), cosines(b)), apart=True)
 

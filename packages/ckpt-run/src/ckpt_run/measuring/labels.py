@@ -173,8 +173,9 @@ def _alike(given: str, names: list[str]) -> set[int]:
     wanted, own = letters(given), list(map(letters, names))
     if wanted and wanted in own:
         return {at for at, name in enumerate(own) if name == wanted}
-    pairs = (sorted((wanted, name), key=len) for name in own)
-    near = {
-        at for at, (short, long) in enumerate(pairs) if len(short) > 2 and long.startswith(short)
-    }
+    near = set()
+    for at, name in enumerate(own):
+        short, long = sorted((wanted, name), key=len)
+        if len(short) > 2 and long.startswith(short):
+            near.add(at)
     return near if len(near) == 1 else set()

@@ -47,7 +47,8 @@ def drop_checks(metric: TaskMetric | None, max_drop: float | None) -> tuple[Chec
 def share_right(name: str, reference: Array, candidate: Array) -> TaskMetric:
     """From whether each model got each row right."""
     sides = np.array([reference, candidate], np.float64)
-    each, count = np.array([*sides, sides[0] - sides[1]]), len(reference)
+    each = np.array([*sides, sides[0] - sides[1]])  # the reference, the candidate and the drop
+    count = len(reference)
     errors = each.std(1, ddof=1) / math.sqrt(count) if count > 1 else np.full(3, math.nan)
     return TaskMetric(name, count, *each.mean(1).tolist(), *errors.tolist())
 
@@ -66,8 +67,10 @@ def nearest_others(vectors: Array) -> Array:
             similar[np.isnan(similar)] = -np.inf
             if other == start:
                 np.fill_diagonal(similar, -np.inf)
-            closer = (highest := similar.max(1)) > best
-            best[closer], found[closer] = highest[closer], other + similar.argmax(1)[closer]
+            highest = similar.max(1)
+            closer = highest > best
+            best[closer] = highest[closer]
+            found[closer] = other + similar.argmax(1)[closer]
     return nearest
 
 

@@ -79,8 +79,12 @@ def has_content(message: Message) -> bool:
 
 def joined(chat: Chat, joint: str) -> str:
     """The chat as plain text, with `joint` before each answer."""
-    gaps = (joint if message["role"] == "assistant" else "\n\n" for message in chat.messages[1:])
-    return "".join(gap + text_of(m) for gap, m in zip(("", *gaps), chat.messages, strict=False))
+    parts: list[str] = []
+    for message in chat.messages:
+        if parts:
+            parts.append(joint if message["role"] == "assistant" else "\n\n")
+        parts.append(text_of(message))
+    return "".join(parts)
 
 
 def add_text(chat: Chat, role: str, text: str) -> None:
@@ -89,13 +93,16 @@ def add_text(chat: Chat, role: str, text: str) -> None:
     turns = messages if role == "user" else messages[-1:]
     if found := next((message for message in turns if message["role"] == role), None):
         _append(found, text)
+    elif role == "user":
+        has_system = bool(messages) and messages[0]["role"] == "system"
+        messages.insert(1 if has_system else 0, {"role": role, "content": text})
     else:
-        at = sum(m["role"] == "system" for m in messages[:1]) if role == "user" else len(messages)
-        messages.insert(at, {"role": role, "content": text})
+        messages.append({"role": role, "content": text})
 
 
 def _append(message: Message, text: str) -> None:
-    content, more = message["content"], "\n\n" * bool(text_of(message)) + text
+    content = message["content"]
+    more = f"\n\n{text}" if text_of(message) else text
     message["content"] = content + (more if isinstance(content, str) else [_text_part(more)])
 
 
@@ -234,7 +241,9 @@ def _lift_parts(message: Message, number: int) -> list[Message]:
 
 def _listed(value: Any) -> list[Any]:
     value = from_cell(value)
-    return list(value) if isinstance(value, list | tuple) else [value] if value else []
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value] if value else []
 
 
 def _function(entry: Any, what: str) -> dict[str, Any]:

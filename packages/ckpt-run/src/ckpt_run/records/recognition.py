@@ -226,8 +226,11 @@ class Parser:
             text = _cell_text(row[name])
             if text not in cells.values():
                 cells[name] = text
-        names = [name for name in (cells if layout.kind == "pair" else row) if cells.get(name)]
-        names.sort(key=lambda name: layout.kind != "pair" and name not in layouts.ASKS)
+        if layout.kind == "pair":
+            names = [name for name in cells if cells[name]]
+        else:  # in the row's order, with a question first
+            names = [name for name in row if cells.get(name)]
+            names.sort(key=lambda name: name not in layouts.ASKS)
         above = [cells[name] for name in names if name in layouts.HEADINGS]
         bodies = [cells[name] for name in names if name not in layouts.HEADINGS]
         first = bodies.pop(0) if len(bodies) > 1 else ""

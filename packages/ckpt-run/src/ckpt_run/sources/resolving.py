@@ -95,10 +95,10 @@ def open_source(data: StrPath | Iterable[Any], options: ReadOptions) -> OpenSour
             split or options.split,
             bool(options.label_column),
         )
-        own = {"config": config, "split": split}
-        hub.applied = {
-            key for key, value in own.items() if value in (None, "", getattr(options, key))
-        }
+        if not config or config == options.config:
+            hub.applied.add("config")
+        if not split or split == options.split:
+            hub.applied.add("split")
         return hub
     could_be_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", spec) and not _format_of(path)
     hint = f"; for the Hub data set of that name, write hf:{spec}" if could_be_hub else ""
@@ -168,10 +168,12 @@ class _Pipe(OpenSource, io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        data, self._first = self._first + self._stream.read(len(buffer) - len(self._first)), b""
+        data = self._first + self._stream.read(len(buffer) - len(self._first))
+        self._first = b""
         self._hash.update(data)
         self._position += len(data)
-        self._complete, buffer[: len(data)] = not data, data
+        self._complete = not data
+        buffer[: len(data)] = data
         return len(data)
 
     def parts(self) -> Iterator[Part]:

@@ -53,7 +53,8 @@ def read_table(
     if header is None:
         return
     names, start, width = [name.strip() for name in header.names], header.line, len(header.names)
-    if is_data := _is_data(header, f"{file.name} line {header.line}", known):
+    is_data = _is_data(header, f"{file.name} line {header.line}", known)
+    if is_data:
         names, start = [str(number + 1) for number in range(width)], 1
     for name, count in Counter(map(fold, names)).items():
         if count > 1 and name in known:
@@ -103,7 +104,8 @@ def _is_data(header: _Header, where: str, known: Collection[str]) -> bool:
         like_below |= name in column or (numbers and is_number)
         unlike_below |= numbers and not is_number
         if prose and fold(name) not in known and not is_column_name(name):
-            wordy |= count_words(name) >= min(3, *(max(count_words(cell), 2) for cell in column))
+            shortest = min(map(count_words, column))
+            wordy |= count_words(name) >= (2 if shortest <= 2 else 3)
     named = header.recognised or any(map(is_column_name, names))
     sure = header.recognised or any(is_column_name(name) and " " not in name for name in names)
     if like_below and not unlike_below and (wordy or not sure):
@@ -119,11 +121,11 @@ def _is_data(header: _Header, where: str, known: Collection[str]) -> bool:
 
 def _distinct(names: list[str]) -> list[str]:
     """A column with no name, or with another's, goes by its number."""
-    folded = [fold(name) for name in names]
-    return [
-        name if name and fold(name) not in folded[:at] else f"{name} {at + 1}".strip()
-        for at, name in enumerate(names)
-    ]
+    keys, seen = [], set()
+    for number, name in enumerate(names, 1):
+        keys.append(name if name and fold(name) not in seen else f"{name} {number}".strip())
+        seen.add(fold(name))
+    return keys
 
 
 def _joins_rows(cells: Sequence[str], header: _Header) -> bool:

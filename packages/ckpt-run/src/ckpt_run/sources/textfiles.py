@@ -39,7 +39,8 @@ class TextFile:
     """A text stream whose first lines can be looked at before it is read."""
 
     def __init__(self, stream: io.BufferedReader, name: str, encoding: str | None) -> None:
-        self.name, self._stored, stream = name, stream, _decompressed(stream)
+        self.name, self._stored = name, stream
+        stream = _decompressed(stream)
         self._compressed = stream is not self._stored
         for magic, what in _NOT_TEXT.items():
             if stream.peek().startswith(magic):

@@ -226,7 +226,8 @@ def _samples_for_each(
         )
     length = min(layout.context for layout in layouts)
     if same:
-        return [from_texts(data.rows, text_encoder(packages[0]), length, grader.apart)] * 2, True
+        shared = from_texts(data.rows, text_encoder(packages[0]), length, grader.apart)
+        return (shared, shared), True
     return [from_texts(data.rows, text_encoder(p), length, grader.apart) for p in packages], False
 
 
