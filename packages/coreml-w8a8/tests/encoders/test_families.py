@@ -151,6 +151,14 @@ def test_values_past_float16_are_held_at_a_smaller_scale(tmp_path, out, family, 
     np.testing.assert_allclose(run_row(Model(out), IDS), expected, atol=0.02)
 
 
+def test_a_value_that_cannot_be_rescaled_is_refused(tmp_path, out):
+    model = checkpoint(folder := tmp_path / "model")
+    model.encoder.layer[1].intermediate.dense.weight.data *= 50000
+    model.save_pretrained(folder)
+    with pytest.raises(ToolError, match=r"intermediate\.dense computes .* 65,504"):
+        convert(folder, out, verify=False)
+
+
 @pytest.mark.parametrize(("family", "flag"), [("qwen3", "data"), ("nomic_bert", "calib")])
 def test_one_token_of_the_users_rows_sets_the_room(tmp_path, out, family, flag):
     model = checkpoint(folder := tmp_path / "model", family, vocab_size=5000)

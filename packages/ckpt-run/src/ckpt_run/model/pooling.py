@@ -183,7 +183,8 @@ def _chain(source: ModelSource, entries: list[dict[str, Any]], pools: bool) -> l
         for name in (entry["type"] for entry in entries)
     ]
     later = [kind for kind in _MODULES if kind != "Pooling"]
-    if kinds[:2] != ["Transformer", "Pooling"][: 1 + pools] or not set(kinds[2:]) <= set(later):
+    start = ["Transformer", "Pooling"] if pools else ["Transformer"]
+    if kinds[:2] != start or not set(kinds[2:]) <= set(later):
         chain = f"Transformer, Pooling and then any of {', '.join(later)}"
         raise ToolError(
             f"{source.name}: {MODULES} chains {', '.join(kinds):.200}; "
@@ -231,7 +232,8 @@ def _checked_width(source: ModelSource, pooling: Pooling) -> int:
         if module.weights is None:
             continue
         found = {name: t.shape for name, t in read_header(module.weights).tensors.items()}
-        config, (rows, columns, *_) = module.config, (*found.get("linear.weight", ()), 1, 1)
+        config, shape = module.config, found.get("linear.weight", ())
+        rows, columns = shape if len(shape) == 2 else (1, 1)
         width = width or config.get("dimension", columns)
         wanted: dict[str, tuple[int, ...]] = {"norm.weight": (width,), "norm.bias": (width,)}
         if module.kind == "Dense":

@@ -115,11 +115,10 @@ def _saved_length(source: ModelSource) -> int | None:
     if bundled := _of_bundle(source):
         return bundled.max_length
     file, config = transformer_config(source)
-    arguments = [
-        given for key in _TOKENIZER_ARGUMENTS if isinstance(given := config.get(key), dict)
-    ]
-    for key, part in (*(("model_max_length", a) for a in arguments), ("max_seq_length", config)):
-        if (length := part.get(key)) is not None:
+    places = [(config.get(name), "model_max_length") for name in _TOKENIZER_ARGUMENTS]
+    places.append((config, "max_seq_length"))
+    for part, key in places:
+        if isinstance(part, dict) and (length := part.get(key)) is not None:
             if type(length) is not int or length < 2:
                 refuse_setting(source, file, key, length)
             if length < _NO_LIMIT:

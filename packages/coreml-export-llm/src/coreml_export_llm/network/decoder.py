@@ -37,7 +37,7 @@ class _Stream:
         net, g = self.net, self.g
         inner, held = self.inner, self.scales[g.branch].stream
         g.watch("inner", x)
-        x = net.project(x, module, net.arch.hidden, bias * inner, site="inner")
+        x = net.project(x, module, net.arch.hidden, bias, inner, site="inner")
         gain = held * net.arch.residual_scale
         x = net.norm(x, post_norm, inner, gain) if post_norm else g.scaled(x, gain / inner)
         g.watch("stream", x)
@@ -68,8 +68,7 @@ def run_layers(
     per_layer: Value | None = None,
 ) -> Value:
     """The stream [1, Q, hidden] through some layers, and after the last one the final norm."""
-    g = net.g
-    arch, names = net.arch, net.arch.family.names
+    g, arch, names = net.g, net.arch, net.arch.family.names
     if names.positions and layers.start == 0:
         table = net.vector(f"{names.positions}.weight", arch.max_positions, arch.hidden)
         learned = g.gather(x=table[: sequence.context], indices=sequence.positions, axis=0)
@@ -97,8 +96,7 @@ def run_layers(
 
 def _mix(net: Decoder, sequence: Sequence, stream: _Stream, layer: Layer) -> None:
     """Add the branch that reads other tokens."""
-    g = net.g
-    names = net.arch.family.names
+    g, names = net.g, net.arch.family.names
     x = stream.normed(names.mixer_norm)
     if isinstance(layer, Attention):
         x = attend(net, sequence, layer, x, stream.scales[g.branch].wide_scores)
@@ -136,8 +134,7 @@ def _per_layer_inputs(net: Decoder, sequence: Sequence, rows: Value) -> Value:
 
 
 def _add_own_input(net: Decoder, stream: _Stream, per_layer: Value, index: int) -> None:
-    g = net.g
-    width = net.arch.per_layer_width
+    g, width = net.g, net.arch.per_layer_width
     gate = g.scaled(net.project(stream.value, "per_layer_input_gate", width), 1 / stream.held)
     own = g.scaled(g.cut(per_layer, -1, index * width, (index + 1) * width), stream.inner)
     x = g.mul(x=net.activate(gate), y=own)

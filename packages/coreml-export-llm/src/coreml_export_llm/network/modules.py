@@ -24,12 +24,18 @@ class Decoder:
         return self.tensors.array(self.g.prefix + name, shape)
 
     def project(
-        self, x: Value, module: str, width: int, bias: float = 0.0, site: str = "unscaled"
+        self,
+        x: Value,
+        module: str,
+        width: int,
+        bias: bool = False,
+        held: float = 1.0,
+        site: str = "unscaled",
     ) -> Value:
-        """A linear layer. ``bias`` multiplies the stored bias; 0 means that there is none."""
+        """A linear layer. ``x`` and the result are held at ``held`` times their size."""
         shape = width, x.shape[-1]
         weight = self.tensors.matrix(self.g.prefix + module, shape, self.arch.family.transposed)
-        offset = self.vector(f"{module}.bias", width) * np.float32(bias) if bias else None
+        offset = self.vector(f"{module}.bias", width) * np.float32(held) if bias else None
         x = self.g.product(x, weight, module, offset)
         self.g.watch(site, x)
         return x

@@ -267,7 +267,7 @@ class Cached(Sequence):
 
     def _write(self, state: str, value: Value, begin: Value, end: Value) -> None:
         g, current = self.g, self._current(state)
-        first = [axis == 0 for axis in range(len(current.shape))]
+        first = [True] + [False] * (len(current.shape) - 1)
         updated = g.slice_update(x=current, update=value, begin=begin, end=end, squeeze_mask=first)
         self._made[state] = g.coreml_update_state(state=self._inputs[state], value=updated)
 

@@ -88,7 +88,8 @@ class Policy:
     def format(self, matrix: ModuleWeight) -> Format:
         own = _own_format(matrix)
         kind = self._wanted(matrix, own)
-        if kind == own != "fp16" and (kind != "int4" or self.group_size in (None, matrix.group)):
+        regrouped = kind == "int4" and self.group_size not in (None, matrix.group)
+        if kind == own and own != "fp16" and not regrouped:
             return Format(kind, matrix.group, exact=True)
         group = self.group_size or DEFAULT_GROUP_SIZE
         if kind == "int4" and matrix.shape[1] % group == 0:
@@ -166,11 +167,8 @@ class Conversion:
                 continue
             values: NDArray[Any]
             if target.exact:
-                values, stored, zeros = (
-                    matrix.integers(rows),
-                    matrix.scales(rows),
-                    matrix.zeros(rows),
-                )
+                values, zeros = matrix.integers(rows), matrix.zeros(rows)
+                stored = matrix.scales(rows)
                 scales = stored.astype(np.float16)
                 self.rounded_scales |= not np.array_equal(scales, stored)
             else:

@@ -120,8 +120,7 @@ def _for_anemll(arch: Architecture, options: ExportOptions, context: int) -> Sig
             f"--interface anemll needs a --context that is a multiple of {_BATCH}, up to "
             f"{MAX_WIDTH}, such as {min(max(whole, _BATCH), MAX_WIDTH)}"
         )
-    width = arch.head_dim + -arch.head_dim % _STATE_ALIGNMENT
-    states = {STATE: (2 * arch.cache_rows, arch.kv_heads, whole, width)}
+    states = {STATE: _aligned((2 * arch.cache_rows, arch.kv_heads, whole, arch.head_dim))}
     inputs = parts.chunk_inputs(_BATCH, arch.hidden, whole)
     return Signature("anemll", whole, _BATCH, inputs, states, Batched, chunks=options.chunks)
 
@@ -135,4 +134,9 @@ def _states(arch: Architecture, context: int) -> dict[str, tuple[int, ...]]:
     if arch.delta_layers:
         count, layer = len(arch.delta_layers), arch.delta_layers[0]
         shapes["recurrentState"] = (count, 1, layer.value_heads, layer.key_dim, layer.value_dim)
-    return {name: (*s[:-1], s[-1] + -s[-1] % _STATE_ALIGNMENT) for name, s in shapes.items()}
+    return {name: _aligned(shape) for name, shape in shapes.items()}
+
+
+def _aligned(shape: tuple[int, ...]) -> tuple[int, ...]:
+    *outer, width = shape
+    return *outer, math.ceil(width / _STATE_ALIGNMENT) * _STATE_ALIGNMENT

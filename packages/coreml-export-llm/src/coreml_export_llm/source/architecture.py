@@ -252,13 +252,13 @@ def _layers(family: Family, fields: Fields) -> tuple[Layer, ...]:
         raise ToolError("max_window_layers must be a whole number")
     kinds = fields.get("layer_types") or [family.layer_type(fields, i) for i in range(depth)]
     overrides = _overrides(fields, depth)
-    sharing = fields.get("num_kv_shared_layers") and count(fields, "num_kv_shared_layers")
+    sharing = count(fields, "num_kv_shared_layers") if fields.get("num_kv_shared_layers") else 0
     layers: list[Layer] = []
     latest: dict[str, Attention] = {}
     for index, kind in enumerate(kinds):
         layer = _layer(family, {**fields, **overrides.get(index, {})}, index, kind)
         layer = replace(layer, slot=sum(type(earlier) is type(layer) for earlier in layers))
-        if isinstance(layer, Attention) and index >= depth - (sharing or 0):
+        if isinstance(layer, Attention) and index >= depth - sharing:
             if kind not in latest or latest[kind].cache_shape != layer.cache_shape:
                 raise ToolError(
                     f"num_kv_shared_layers = {sharing} leaves layer {index} no earlier {kind} "
@@ -282,8 +282,8 @@ def _overrides(fields: Fields, depth: int) -> dict[int, Fields]:
     ):
         raise ToolError(f"per_layer_config must give an object for layer numbers under {depth}")
     for own in given.values():
-        for name in sorted(own.keys() - {"head_dim", "num_key_value_heads"}):
-            raise ToolError(f"{name} in per_layer_config is not supported")
+        if others := sorted(own.keys() - {"head_dim", "num_key_value_heads"}):
+            raise ToolError(f"{others[0]} in per_layer_config is not supported")
     return {int(key): own for key, own in given.items()}
 
 

@@ -156,11 +156,10 @@ def read_rope(family: Family, fields: Fields, layer_type: str, head_dim: int) ->
         raise ToolError(f"partial_rotary_factor = {share} is not supported for {family.title}")
     p["max_position_embeddings"] = fields["max_position_embeddings"]
     # As in transformers, the top-level field wins unless each layer type has its own parameters.
-    p["original_max_position_embeddings"] = (
-        ("rope_local_base_freq" not in fields and fields["original_max_position_embeddings"])
-        or p.get("original_max_position_embeddings")
-        or fields["max_position_embeddings"]
-    )
+    original = p.get("original_max_position_embeddings")
+    if "rope_local_base_freq" not in fields:
+        original = fields["original_max_position_embeddings"] or original
+    p["original_max_position_embeddings"] = original or fields["max_position_embeddings"]
     try:
         width = int(head_dim * share)
         if width % 2 or not 0 < width <= head_dim:

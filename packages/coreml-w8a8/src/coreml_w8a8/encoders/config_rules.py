@@ -63,7 +63,7 @@ _NOMIC_NAMES = {
 
 def require_supported(name: str, config: Config, family: Family, longest: int) -> None:
     """`longest` is the most tokens that the package will take."""
-    for field in _unsupported(config, family, longest):
+    if field := next(_unsupported(config, family, longest), None):
         raise ToolError(f"{name}: {field}={config.get(field)!r:.60} is not supported")
     if config["model_type"] != "nomic_bert":
         return
@@ -91,7 +91,7 @@ def _unsupported(config: Config, family: Family, longest: int) -> Iterator[str]:
         type(pad) is not int or not 0 <= pad < (facts.vocabulary(config) or math.inf)
     ):
         yield "pad_token_id"
-    least = min(family.token_types or 0, 1)
+    least = 1 if family.token_types else 0  # DeBERTa may have none
     if family.token_types is not None and (type(types) is not int or types < least):
         yield "type_vocab_size"
     if family.positions == "rotary":

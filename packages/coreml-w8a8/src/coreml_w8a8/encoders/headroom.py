@@ -16,8 +16,9 @@ import torch
 from ckpt_run.running.batches import group_rows, model_inputs
 from ckpt_run.running.loading import StreamedModel
 from coreml_export_llm.network.rescaling import ENGINE_ROOM
+from coreml_export_llm.source.tensors import FP16_MAX
 from coreml_w8a8.encoders.families import Family
-from manifest_common import Row
+from manifest_common import Row, ToolError
 from manifest_common.terminal import console
 
 _LEAST = 2.0**-14
@@ -38,10 +39,20 @@ def measure_scales(
         for value in (*inputs[:1], result):
             peaks[layer] = max(peaks[layer], float(value.abs().nan_to_num(0, 0).max()))
 
+    def require_fits(path: str, _: object, __: object, output: torch.Tensor) -> None:
+        if (peak := float(output.abs().max())) > FP16_MAX:
+            raise ToolError(
+                f"{path} computes {peak:.3g} where no norm follows to undo a rescaling, and "
+                "float16 ends at 65,504, so this model cannot be converted"
+            )
+
     with ExitStack() as hooks:
         for layer in set(layers):
             for path in ("", family.attention_out, family.mlp_out):
                 hook = layer.get_submodule(path).register_forward_hook(partial(note, layer))
+                hooks.enter_context(hook)
+            for path in (*family.qkv, *family.mlp_in):
+                hook = layer.get_submodule(path).register_forward_hook(partial(require_fits, path))
                 hooks.enter_context(hook)
         for group in console.track(group_rows(rows), "Measuring activations"):
             streamed.body(**model_inputs(rows, group, streamed.model))
