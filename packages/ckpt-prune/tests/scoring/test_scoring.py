@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+import weakref
+from types import SimpleNamespace
 
 import prune_models as models
 import pytest
@@ -12,6 +14,7 @@ from prune_files import config_of, contents, edit_config, run
 from ckpt_prune import Selection, measure, plan, prune, score
 from ckpt_prune.scoring import repair
 from ckpt_run.running.devices import works
+from ckpt_run.running.spool import Spool
 from manifest_common import ToolError
 
 
@@ -312,3 +315,24 @@ def test_accelerator_agrees_with_the_cpu(llama, device, tmp_path):
     manifest = prune(folder, tmp_path / "out", Selection(drop=2), calib=calib, device=device)
     expected = reference_figures(model, models.load(tmp_path / "out"), rows[5::6])
     assert manifest.results["fidelity"] == pytest.approx(expected, rel=1e-2)
+
+
+def test_the_stated_temporary_space_is_enough_and_is_checked_first(llama, tmp_path, monkeypatch):
+    _, folder, _, calib = llama
+    held, peaks, append = weakref.WeakKeyDictionary(), [], Spool.append
+
+    def counted(spool, tensor):
+        held[spool] = held.get(spool, 0) + tensor.nbytes
+        peaks.append(sum(held.values()))
+        return append(spool, tensor)
+
+    monkeypatch.setattr(Spool, "append", counted)
+    needs = plan(folder, Selection(drop=2), calib=calib).needs
+    assert 0 < max(peaks) <= needs.temporary_bytes
+
+    peaks.clear()
+    free = needs.temporary_bytes - 1
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
+    with pytest.raises(ToolError, match=r"needed.*TMPDIR"):
+        prune(folder, tmp_path / "out", Selection(drop=2), calib=calib)
+    assert not peaks

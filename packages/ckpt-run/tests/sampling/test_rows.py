@@ -1,6 +1,7 @@
 """`ckpt-run sample`, and its cache on disk against transformers' own."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -68,3 +69,13 @@ def test_a_file_and_a_pipe_get_the_same_seeded_rows(tmp_path, capsys):
 def test_an_encoder_writes_nothing(tmp_path):
     with pytest.raises(ToolError, match="calib-data build"):
         sample_rows(open_checkpoint(save_tokenizer(save_tiny(tmp_path, "bert"))))
+
+
+def test_a_cache_that_will_not_fit_is_refused_where_it_would_go(tmp_path, monkeypatch):
+    folder = save_tokenizer(save_tiny(tmp_path / "model"))
+    cache = 2 * 8 * 40 * 2 * 32 * 4  # layers, rows, tokens, keys and values of 32 float32
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=cache - 1))
+    with pytest.raises(ToolError, match=r"temporary folder .* 160\.0 KiB needed"):
+        sample_rows(open_checkpoint(folder), 8, 40)
+    with pytest.raises(ToolError, match=r"rows\.jsonl: the disk is too full"):
+        sample(folder, tmp_path / "rows.jsonl", samples=8, seq_len=40)

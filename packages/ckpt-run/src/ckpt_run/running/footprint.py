@@ -88,8 +88,10 @@ class Footprint:
         """What a `StreamedModel` holds. While a block is read, it is there as stored too."""
         room = RESIDENT_BYTES if keep else 0
         blocks = sum(self._blocks) if sum(self._blocks) <= room else self.largest_block
-        tables = sum(size for size in self._tables if size <= room // 4)
-        return blocks + self.largest_block // 2 + tables + self._outside
+        return blocks + self.largest_block // 2 + self._beside_blocks(room)
+
+    def _beside_blocks(self, room: int) -> int:
+        return self._outside + sum(size for size in self._tables if size <= room // 4)
 
     def loaded(self, keep: bool) -> int:
         """Those weights, the libraries and the tokenizer."""
@@ -99,7 +101,8 @@ class Footprint:
         """The activations inside a block, going forwards."""
         tokens = min(rows.tokens, max(BATCH_TOKENS, rows.longest))
         scores = (1 + 3 * self._score_heads) * rows.longest
-        return FLOAT * tokens * (4 * self._widest + 12 * self.hidden + scores)
+        chunks = self.running_state // 16  # a running state is worked out in chunks of tokens
+        return tokens * (FLOAT * (4 * self._widest + 12 * self.hidden + scores) + chunks)
 
     def recorded(self, rows: RowSizes) -> int:
         """Batches with what a model hands its layers: masks, rotary tables and shared keys."""
@@ -111,7 +114,8 @@ class Footprint:
     def comparing(self, data: RowSizes) -> Needs:
         """Measuring one such model against another, on `data` and the built-in text."""
         rows = data + RowSizes(BATCH_TOKENS, _BUILT_IN_LENGTH)
-        both = self.loaded(keep=True) + self.weights(keep=True)
+        # One model's blocks are freed before the other's are read.
+        both = self.loaded(keep=True) + self._beside_blocks(RESIDENT_BYTES)
         memory = both + self.one_batch(rows) + self.compared_logits
         return Needs(0, compared_states_bytes(self.hidden, data.tokens), memory)
 

@@ -23,7 +23,8 @@ def sampling_needs(model: Footprint, count: int, length: int, device: object) ->
     rows = min(count, _ROWS_AT_ONCE)
     one_layer = rows * length * model.cached_token
     logits = 3 * FLOAT * rows * model.vocabulary
-    running_states = (model.depth + 4) * rows * model.running_state
+    # Each layer has one, and the first step's work takes as much as ten.
+    running_states = (model.depth + 10) * rows * model.running_state
     # Attention copies a layer's keys and values, once for each head that reads them.
     attending = 2 * one_layer + 2 * model.states(rows * length)
     memory = model.loaded(keep=True) + logits + running_states + attending
