@@ -40,7 +40,7 @@ PIPELINES = {
 def run_in(folder, script):
     with contextlib.chdir(folder):
         for line in script.strip().splitlines():
-            tool, *words = shlex.split(line)
+            tool, *words = shlex.split(line.replace("$SOURCE", "notes.txt"))
             main = importlib.import_module(f"{tool.replace('-', '_')}.cli").main
             assert main(words) == 0, line
         return Path(words[-1]).absolute()
@@ -69,3 +69,39 @@ def test_the_commands_of_a_card_make_the_same_bundle(name, tmp_path, monkeypatch
     assert f"({size:,} bytes)" in card.text and f"- Weights: {weights}" in card.text
     assert card.data.license == "apache-2.0" and (bundle / "USE_POLICY.md").read_text() == "policy"
     assert tmp_path.name not in card.content
+
+
+PRIVATE = ("layoffs", "4711", "@acme.example", "customer", "secret-rows", "someone")
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "coreml-export-llm export tiny --context 32 --data secret-rows.jsonl --zip -o last",
+        """
+        ckpt-prune prune tiny --drop 1 --calib secret-rows.jsonl --max-total-kl none -o a
+        coreml-export-llm export a --interface logits --context 32 --no-verify -o b
+        coreml-w8a8 quantize b --recipe weights-only --data secret-rows.jsonl {lifted} -o last
+        """.format(lifted="--max-kl 9 --max-total-kl none"),
+    ],
+    ids=["export", "chain"],
+)
+def test_nothing_of_the_data_is_published(steps, tmp_path):
+    models.save(models.make_model(num_hidden_layers=3), tmp_path / "tiny")
+    (tmp_path / "someone").mkdir()
+    cells = "".join(f"Is desk {n} listed?,customer{n % 3}@acme.example\n" for n in range(12))
+    (tmp_path / "someone/layoffs.csv").write_text("text,customer\n" + cells)
+    build = "calib-data build someone/layoffs.csv --tokenizer tiny --stratify customer --seq-len 24"
+    run_in(tmp_path, f"{build} --template '/no_think 4711: {{text}}' --seed 3 -o secret-rows.jsonl")
+    bundle = run_in(tmp_path, steps)
+
+    published = [*tmp_path.glob("last*.manifest.json"), *bundle.rglob("*")]
+    text = b"".join(path.read_bytes() for path in published if path.is_file())
+    assert [word for word in PRIVATE if word.encode() in text] == []
+    assert (
+        'calib-data build "$SOURCE" --tokenizer tiny --stratify "$STRATIFY" --template "$TEMPLATE" '
+        "--seq-len 24 --seed 3 -o rows.jsonl"
+    ) in (bundle / "README.md").read_text()
+    rows = next(item for _, item in verify(bundle).manifest.lineage() if item.role == "evaluation")
+    assert rows.sha256 == verify(tmp_path / "secret-rows.jsonl").manifest.output.sha256
+    assert (rows.manifest.results["seed"], rows.manifest.results["rows"]) == (3, 12)

@@ -7,8 +7,8 @@ from fractions import Fraction
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from ckpt_prune.cuts.selection import parse_count
 from ckpt_prune.layer_lists import MAX_LAYERS, format_layers, parse_layers
+from ckpt_prune.options import parse_count
 from manifest_common import UsageError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)

@@ -2,12 +2,15 @@
 
 import math
 import os
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Literal, cast, get_args
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, Literal, cast
 
-from ckpt_run.records.options import Format, ReadOptions, TextUnit
+from ckpt_run.asking.common import OUTPUT, Force, Revision
+from ckpt_run.asking.flags import Flag, Request
+from ckpt_run.records.options import ReadOptions, unescape
 from manifest_common import UsageError
+from manifest_common.disk.files import StrPath
 
 BosPolicy = Literal["row", "document", "none"]
 Order = Literal["read", "ascending", "descending", "shuffled"]
@@ -47,48 +50,82 @@ def as_sources(data: Data) -> list[Source]:
     return [item if isinstance(item, Source) else Source(item) for item in named]
 
 
+def _parse_samples(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text.lower()
+
+
+def _parse_weights(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise UsageError("--weights takes one number for each source, as in 3,1") from None
+
+
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(ReadOptions):
     """The flags of `calib-data build`, under the same names."""
 
-    format: Format | None = None
-    encoding: str | None = None
-    text_unit: TextUnit = "line"
-    config: str | None = None
-    split: str = "train"
-    max_records: int | None = None
-    skip_invalid: bool = False
-
-    text_column: Sequence[str] = ()
-    ignore_column: Sequence[str] = ()
-    label_column: str | None = None
-    template: str | None = None
-    as_chat: bool = False
-    chat_template: str | os.PathLike[str] | None = None
-    clean: bool = False
-
-    samples: int | Literal["all"] | None = None
-    exact: bool = False
-    seed: int = 0
-    stratify: Sequence[str] = ()
-    keep_duplicates: bool = False
-    exclude: Sequence[str | os.PathLike[str]] = ()
-    holdout: int = 0
-    min_length: int = 1
-
-    seq_len: int | None = None
-    pack: bool = False
-    separator: str | None = None
-    bos: BosPolicy = "row"
-    keep_tail: bool = False
-    pad: bool = False
-    padding_side: Side | None = None
-    order: Order = "read"
+    samples: Annotated[
+        int | Literal["all"] | None,
+        Flag(
+            f"Rows to write. Default: up to {DEFAULT_SAMPLES}, sampled; all with --label-column.",
+            "N|all",
+            parse=_parse_samples,
+            public=True,
+        ),
+    ] = None
+    seq_len: Annotated[
+        int | None,
+        Flag("Longest row. Default: the model's max_seq_length, or up to 512.", "N", least=1),
+    ] = None
+    seed: Annotated[int, Flag("Seed of the sample.", "N", least=0)] = 0
+    exact: Annotated[bool, Flag("Fail, not warn, when there are too few rows.")] = False
+    min_length: Annotated[
+        int, Flag("Drop records with fewer tokens, special ones aside.", "N", least=1)
+    ] = 1
+    keep_duplicates: Annotated[
+        bool, Flag("Keep repeated records, and those with the same tokens.")
+    ] = False
+    exclude: Annotated[
+        Sequence[StrPath], Flag("Keep this file's text out. Repeatable.", "FILE", role="excluded")
+    ] = ()
+    holdout: Annotated[int, Flag("Rows of a disjoint set, for --holdout-output.", "N", least=0)] = 0
+    separator: Annotated[
+        str | None,
+        Flag(
+            r"With --pack: put after each record, such as '\n'. Default: nothing.",
+            "TEXT|eos",
+            parse=unescape,
+        ),
+    ] = None
+    bos: Annotated[BosPolicy, Flag("What the tokenizer's special tokens wrap when packing.")] = (
+        "row"
+    )
+    keep_tail: Annotated[bool, Flag("Keep the last, shorter packed row.")] = False
+    pad: Annotated[bool, Flag("Pad every row to --seq-len.")] = False
+    padding_side: Annotated[
+        Side | None, Flag("For --pad or an .npz. Default: the tokenizer's.")
+    ] = None
+    order: Annotated[
+        Order, Flag("Order of the records; ascending and descending go by length.")
+    ] = "read"
+    chat_template: Annotated[
+        StrPath | None,
+        Flag("A Jinja file to use in place of the model's.", "FILE", role="chat-template"),
+    ] = None
+    max_records: Annotated[
+        int | None, Flag("Read only the first N of each source.", "N", least=1)
+    ] = None
+    skip_invalid: Annotated[bool, Flag("Count bad rows and go on.")] = False
 
     def __post_init__(self) -> None:
-        reading = self.reading  # checks its share of the options
-        for name in ("text_column", "ignore_column", "stratify"):
-            object.__setattr__(self, name, getattr(reading, name))
+        super().__post_init__()
+        if self.samples not in (None, "all") and not (
+            isinstance(self.samples, int) and self.samples >= 1
+        ):
+            raise UsageError(
+                f"--samples must be a whole number of at least 1, or `all`, not {self.samples!r}"
+            )
         if isinstance(self.exclude, str | os.PathLike):
             object.__setattr__(self, "exclude", (self.exclude,))
         if self.label_column is not None:
@@ -97,38 +134,7 @@ class Options:
                 object.__setattr__(self, "samples", "all")
             if not self.holdout:
                 object.__setattr__(self, "keep_duplicates", True)
-        self._check_values()
         self._check_combinations()
-
-    def _check_values(self) -> None:
-        least = {
-            "samples": 1,
-            "seq_len": 1,
-            "max_records": 1,
-            "min_length": 1,
-            "holdout": 0,
-            "seed": 0,
-        }
-        for name, limit in least.items():
-            value = getattr(self, name)
-            unset = value is None and name in ("samples", "seq_len", "max_records")
-            if unset or (name, value) == ("samples", "all"):
-                continue
-            if not isinstance(value, int) or value < limit:
-                raise UsageError(
-                    f"{_flag(name)} must be a whole number from {limit}, not {value!r}"
-                )
-        choices = {
-            "bos": BosPolicy,
-            "order": Order,
-            "padding_side": Side,
-        }
-        for name, kind in choices.items():
-            value = getattr(self, name)
-            if value is not None and value not in get_args(kind):
-                raise UsageError(
-                    f"{_flag(name)} is one of {', '.join(get_args(kind))}, not {value!r}"
-                )
 
     def _check_combinations(self) -> None:
         everything = self.samples == "all" and not self.holdout
@@ -155,20 +161,6 @@ class Options:
             if conflict:
                 raise UsageError(message)
 
-    def require_applied(self, applied: Collection[str]) -> None:
-        """Refuse an option that none of the data, now read, had a use for."""
-        self.reading.require_applied(applied)
-        if self.chat_template is not None and "chat_template" not in applied:
-            raise UsageError(
-                "--chat-template does nothing here: it is for chats, and --as-chat makes one of "
-                "plain text"
-            )
-
-    @property
-    def reading(self) -> ReadOptions:
-        shared = {f.name for f in fields(ReadOptions)} & {f.name for f in fields(self)}
-        return ReadOptions(**{name: getattr(self, name) for name in shared})
-
     @property
     def wanted_rows(self) -> int | None:
         """None stands for all of them."""
@@ -184,5 +176,58 @@ class Options:
         return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+@dataclass(frozen=True)
+class Build(Request):
+    command = ("calib-data", "build")
+
+    sources: Annotated[
+        Sequence[Source | str],
+        Flag(
+            "Files, folders, - or hf:NAME[@REV][:CONFIG[:SPLIT]].",
+            "SOURCE...",
+            argument=True,
+            role="source",
+        ),
+    ]
+    tokenizer: Annotated[
+        StrPath,
+        Flag(
+            "Hub id, model folder, bundle, or - for the previous step's output. "
+            "No weights are fetched.",
+            "MODEL",
+            role="tokenizer",
+            pinned_by="--revision",
+        ),
+    ]
+    output: Annotated[
+        StrPath | None,
+        Flag(
+            "A .jsonl, .npz or .txt file. Default: rows on stdout.", "FILE", OUTPUT, stand_in="rows"
+        ),
+    ]
+    options: Options
+    weights: Annotated[
+        Sequence[float] | None,
+        Flag("Each source's share. Default: by size.", "W,...", parse=_parse_weights, public=True),
+    ] = None
+    holdout_output: Annotated[
+        StrPath | None, Flag("Where the evaluation set goes.", "FILE", stand_in="held-out")
+    ] = None
+    revision: Revision = None
+    force: Force = False
+
+    def weighted_sources(self) -> list[Source]:
+        sources = [item if isinstance(item, Source) else Source(item) for item in self.sources]
+        if self.weights is None:
+            return sources
+        if len(self.weights) != len(sources):
+            raise UsageError(
+                f"--weights takes one number for each source ({len(sources)} here), as in 3,1"
+            )
+        weighted = [
+            replace(source, weight=weight)
+            for source, weight in zip(sources, self.weights, strict=True)
+        ]
+        if len(weighted) == 1:
+            raise UsageError("--weights needs two sources or more")
+        return weighted

@@ -142,7 +142,7 @@ def test_stats_names_a_malformed_manifest(run, summary):
         ("notes.txt -o c.csv", 2, "must end in .jsonl"),
         ("- --exclude -", 2, "only one input"),
         ("notes.txt --samples 0", 2, "--samples must be"),
-        ("notes.txt --samples many", 2, "--samples takes"),
+        ("notes.txt --samples many", 2, "--samples must be"),
         ("notes.txt --weights 1,2", 2, "one number for each source"),
         ("notes.txt --weights nan", 2, "positive"),
         ("notes.txt --holdout 1", 2, "go together"),

@@ -15,6 +15,6 @@ if TYPE_CHECKING:
     from ckpt_prune.commands.validation import validate as validate
     from ckpt_prune.commands.vocab_cut import vocab as vocab
     from ckpt_prune.cuts.cut_plan import Plan as Plan
-    from ckpt_prune.cuts.selection import Selection as Selection
+    from ckpt_prune.options import Selection as Selection
 
 __all__, __getattr__ = lazy_exports(__name__)

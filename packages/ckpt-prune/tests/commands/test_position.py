@@ -19,7 +19,7 @@ from prune_files import (
 )
 
 from ckpt_prune.copying import passes
-from ckpt_prune.cuts.selection import parse_count
+from ckpt_prune.options import parse_count
 from manifest_common import open_checkpoint, verify
 
 

@@ -16,8 +16,7 @@ from ckpt_run import compare_checkpoints
 from ckpt_run.limits import TotalLimits
 from ckpt_run.measuring import cache, lineage
 from ckpt_run.measuring.reference import Reference
-from ckpt_run.measuring.texts import built_in_rows
-from ckpt_run.measuring.total import Total
+from ckpt_run.measuring.texts import built_in_rows, given_rows
 from manifest_common import CheckFailed, ToolError, UsageError, open_checkpoint, read_rows
 
 INT4 = torchao_ckpt.Recipe("int4-weight-only", group_size=32)
@@ -97,7 +96,7 @@ def test_a_bad_total_is_rejected_and_names_the_step_that_lost_most(chain):
     assert (chain / "int4.rejected").is_dir() and not (chain / "int4").exists()
     with pytest.raises(CheckFailed) as failure:
         quantize("original", max_total_kl=1e-6)
-    assert failure.value.manifest.results["total"]["lost_most"] == "torchao-ckpt"
+    assert failure.value.manifest.results["total"]["lost_most"] == "torchao-ckpt quantize"
 
 
 def test_the_default_limits():
@@ -195,7 +194,8 @@ def test_a_model_that_overflows_the_type_that_it_is_saved_in_fails(chain):
 
 def test_a_package_in_the_originals_folder_does_not_hide_it(chain):
     (chain / "original/model.mlpackage").mkdir()
-    assert Total(open_checkpoint("cut").describe(), TotalLimits()).skipped is None
+    original = lineage.open_original(open_checkpoint("cut").describe(), None)
+    assert original.source.folder.name == "original"
 
 
 def test_an_earlier_kl_is_not_set_against_a_cosine(chain):
@@ -207,7 +207,7 @@ def test_an_earlier_kl_is_not_set_against_a_cosine(chain):
 
 
 def test_long_rows_are_cut_for_an_encoder_with_no_tokenizer(tmp_path):
-    source = open_checkpoint(save_tiny(tmp_path / "m", "bert")).describe()
+    original = Reference(open_checkpoint(save_tiny(tmp_path / "m", "bert")))
     data = read_rows(write_rows(tmp_path / "rows.jsonl", token_ids(2, 12)))
-    rows = Total(source, TotalLimits(), data=data, length=8).kinds["data"]
+    rows = given_rows(data, original, None, 8)
     assert [row.input_ids for row in rows] == token_ids(2, 12)[:, [*range(7), -1]].tolist()

@@ -99,7 +99,7 @@ def listed(index, content, **flags):
         (generic, {}, {"added_tokens.json": {"<x>": 259, "Tide": 258}}),
         (generic, {"pad_token": "<x>", "bos_token": "Tide"}, {}),
         (generic, {"additional_special_tokens": ["<x>", "Tide"]}, {}),
-        (generic, {"extra_special_tokens": {"image_token": "<x>"}, "tool_token": "Tide"}, {}),
+        (generic, {"extra_special_tokens": {"image_token": "Tide"}, "tool_token": "<x>"}, {}),
         (generic, {}, {"special_tokens_map.json": {"additional_special_tokens": ["<x>"]}}),
         (generic, {"pad_token": "Tide"}, {"special_tokens_map.json": {"pad_token": "<x>"}}),
     ],

@@ -1,4 +1,3 @@
-import shlex
 import shutil
 import subprocess
 from itertools import pairwise
@@ -10,9 +9,10 @@ from huggingface_hub import ModelCard
 
 from ckpt_run.model.bundles import is_licence
 from ckpt_run.model.shards import copy_files
-from coreml_run.publishing.card import Step, renew_card, write_card
+from ckpt_run.step import Draft
+from coreml_run.publishing.card import renew_card, write_card
 from coreml_run.publishing.commands import commands
-from manifest_common import Check, Output, open_checkpoint
+from manifest_common import Output, open_checkpoint
 from manifest_common.artifacts.inputs import describe
 from manifest_common.manifest import Input
 from manifest_common.model.layout import is_checkpoint_folder
@@ -30,14 +30,14 @@ def model(folder, front=None, files=()):
     return folder
 
 
-def step(tool, output, options, results=None, **sources):
+def step(tool, output, command, results=None, **sources):
     opened = {role: open_checkpoint(path) for role, path in sources.items()}
     with Output(output, "checkpoint", folder=is_checkpoint_folder) as out:
         source = next(iter(opened.values())).source
         copy_files(source, source.side_files(), out.staging)
         write_weights(out.staging / "model.safetensors", output.name)
         inputs = [checkpoint.describe(role) for role, checkpoint in opened.items()]
-        out.publish(tool, inputs=inputs, options=options, results=results or {})
+        out.publish(tool, inputs=inputs, command=command, results=results or {})
     return output
 
 
@@ -45,7 +45,8 @@ def card(source, inputs=None, results=None, **given):
     folder, opened = source.with_name("b"), open_checkpoint(source)
     (folder / "m.mlpackage").mkdir(parents=True)
     (folder / "m.mlpackage/weight.bin").write_bytes(bytes(2048))
-    made = Step(EXPORT, inputs or [opened.describe()], {"interface": "logits"}, results or {})
+    command = [EXPORT, "export", 0, "--interface", "logits", "-o", "bundle"]
+    made = Draft(inputs or [opened.describe()], command, results or {})
     given = {"title": "m", "pipeline": "text-generation", "usage": "## Use\n\nCall it.", **given}
     write_card(folder, made, source=opened.source, **given)
     return ModelCard.load(folder / "README.md")
@@ -54,7 +55,8 @@ def card(source, inputs=None, results=None, **given):
 def test_the_licence_outlives_the_original_and_no_folder_is_named(tmp_path):
     legal = ("LICENSE.txt", "Notice", "USE_POLICY.md")
     original = model(tmp_path / "llama", "license: llama3.2\nlanguage: [en, no, English]", legal)
-    cut = step("ckpt-prune", tmp_path / "cut", {"layers": 4, "repair": False}, model=original)
+    command = ["ckpt-prune", "prune", 0, "--layers", "4", "--no-repair", "-o", "pruned"]
+    cut = step("ckpt-prune", tmp_path / "cut", command, model=original)
     shutil.rmtree(original)
     made = card(cut, results={"total": {"skipped": f"{original} is gone"}}, model_id="org/llama")
     assert made.data.to_dict() == {
@@ -79,8 +81,7 @@ def test_a_cut_vocabulary_is_stated_and_claims_no_language(tmp_path, sizes):
     source = model(tmp_path / "m", "license: mit\nlanguage: [en, zh]")
     for before, after in pairwise(sizes):
         results = {"tokens_before": before, "tokens_after": after}
-        options = {"max_tokens": after}
-        source = step("ckpt-prune", tmp_path / f"cut{after}", options, results, model=source)
+        source = step("ckpt-prune", tmp_path / f"cut{after}", (), results, model=source)
     made, is_cut = card(source), sizes[-1] < sizes[0]
     assert made.data.language == (None if is_cut else ["en", "zh"])
     assert ("- Vocabulary: cut from 9,000 to 1,200 tokens" in made.text) == is_cut
@@ -88,22 +89,32 @@ def test_a_cut_vocabulary_is_stated_and_claims_no_language(tmp_path, sizes):
 
 
 def test_rows_from_a_bundles_tokenizer_name_that_bundle(tmp_path):
-    half = step("coreml-w8a8", tmp_path / "half", {}, model=model(tmp_path / "m"))
+    convert = ["coreml-w8a8", "convert", 0, "-o", "encoder"]
+    half = step("coreml-w8a8", tmp_path / "half", convert, model=model(tmp_path / "m"))
     with Output(tmp_path / "calib.jsonl", "calibration-rows") as out:
         out.staging.write_text("{}")
-        out.publish("calib-data", inputs=[Input("tokenizer", half / "tokenizer")], options={})
+        build = ["calib-data", "build", "--tokenizer", 0, "-o", "rows.jsonl"]
+        out.publish("calib-data", inputs=[Input("tokenizer", half / "tokenizer")], command=build)
     inputs = [describe("model", half), describe("calibration", tmp_path / "calib.jsonl")]
-    assert commands(Step("coreml-w8a8", inputs, {"recipe": "smooth"}, {})) == [
+    assert commands(Draft(inputs, ["coreml-w8a8", "quantize", 0, "--calib", 1], {})) == [
         "coreml-w8a8 convert m -o encoder",
         "calib-data build --tokenizer encoder -o rows.jsonl",
-        "coreml-w8a8 quantize encoder --calib rows.jsonl -o w8a8",
+        "coreml-w8a8 quantize encoder --calib rows.jsonl",
     ]
+
+
+def test_a_step_that_recorded_no_command_is_named_in_a_comment(tmp_path):
+    cut = step("ckpt-prune", tmp_path / "cut", (), model=model(tmp_path / "m"))
+    comment, line = commands(Draft([describe("model", cut)], [EXPORT, "export", 0], {}))
+    assert comment.startswith("# cut was made by ckpt-prune 0.") and line == f"{EXPORT} export cut"
 
 
 def test_a_merge_names_its_base_and_both_licences(tmp_path):
     base = model(tmp_path / f"models--org--base/snapshots/{'a' * 40}", "license: mit")
     adapter = model(tmp_path / "tuned", "license: cc-by-nc-4.0")
-    made = card(step("ckpt-run", tmp_path / "m", {}, base=base, adapter=adapter))
+    made = card(
+        step("ckpt-run", tmp_path / "m", ["ckpt-run", "merge", 1], base=base, adapter=adapter)
+    )
     assert (made.data.base_model, made.data.base_model_relation) == ("org/base", "finetune")
     assert made.data.license == ["mit", "cc-by-nc-4.0"] and "ckpt-run merge tuned" in made.text
 
@@ -151,30 +162,21 @@ def test_a_later_step_renews_the_figures_and_keeps_the_owners_words(tmp_path):
     readme = tmp_path / "b/README.md"
     readme.write_text(readme.read_text() + "\n## Mine\n\n```sh\nls\n```\n")
     (tmp_path / "b/m.mlpackage/weight.bin").write_bytes(bytes(1024))
-    options, total = {"recipe": "minmax", "max_kl": 0.02}, {"total": {"kl": 0.25}}
-    renew_card(
-        readme.parent, Step("coreml-w8a8", [describe("model", readme.parent)], options, total)
-    )
+    command = ["coreml-w8a8", "quantize", 0, "--recipe", "minmax", "-o", "w8a8"]
+    total = {"total": {"kl": 0.25}}
+    renew_card(readme.parent, Draft([describe("model", readme.parent)], command, total))
     made = ModelCard.load(readme)
     assert made.data.license == "mit" and "1,024 bytes" in made.text and "KL 0.25" in made.text
     assert made.text.endswith(
-        "coreml-w8a8 quantize b --recipe minmax --max-total-kl none -o w8a8\n```\n"
-        "\n## Mine\n\n```sh\nls\n```\n"
+        "coreml-w8a8 quantize b --recipe minmax -o w8a8\n```\n\n## Mine\n\n```sh\nls\n```\n"
     )
 
 
-def test_flags_come_from_options_roles_and_checks():
-    inputs = [
-        Input("model", None, "org/m", "abc"),
-        Input("calibration", Path("/home/me/a b.jsonl")),
-    ]
-    options = {"type": "palette", "exclude": ("*.0.*", "x"), "device": "cuda", "seed": 0}
-    checks = [Check.at_most("bytes", 1, 85_000_000), Check.at_most("total_kl", 0.1, 0.5)]
-    (line,) = commands(Step("torchao-ckpt", inputs, options, {"total": {"kl": 0.1}}, checks))
-    assert shlex.split(line) == [
-        *("torchao-ckpt", "quantize", "org/m", "--calib", "a b.jsonl", "--revision", "abc"),
-        *("--type", "palette", "--exclude", "*.0.*", "--exclude", "x"),
-        *("--max-bytes", "85000000", "-o", "quantized"),
+def test_data_files_and_private_values_are_variables():
+    inputs = [Input("source", Path("/home/me/a.csv")), Input("source", sha256="ab")]
+    command = ["calib-data", "build", 0, 1, "--text-column", None, "--seed", "$(x)"]
+    assert commands(Draft(inputs, command, {})) == [
+        """calib-data build "$SOURCE" "$SOURCE_2" --text-column "$TEXT_COLUMN" --seed '$(x)'"""
     ]
 
 

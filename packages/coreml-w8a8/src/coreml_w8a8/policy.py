@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Literal
 
+from ckpt_run.asking.flags import Flag, Flags
 from manifest_common import UsageError
+from manifest_common.disk.sizes import parse_size
 
 if TYPE_CHECKING:
     from coreml_run.mlpackage.graph import Op
@@ -22,48 +24,73 @@ DEFAULT_MAX_KL = 0.02
 DEFAULT_MIN_COSINE = 0.997
 
 
+MaxKl = Annotated[
+    float | None,
+    Flag(
+        "Limit on the mean KL of logits. Default: 0.02; 0.001 in convert.",
+        "X",
+        least=0,
+    ),
+]
+MinCosine = Annotated[
+    float | None,
+    Flag(
+        "Limit on the mean cosine of other outputs, and of single scores. "
+        "Default: 0.997; 0.9995 in convert.",
+        "X",
+        least=-1,
+        most=1,
+    ),
+]
+
+
 @dataclass(frozen=True)
-class Policy:
+class Policy(Flags):
     """How to quantize, and what the result must meet. Each field is the flag of that name."""
 
-    recipe: Recipe = "smooth"
-    activations: Activations = "uint8"
-    embeddings: Embeddings = "auto"
-    skip: tuple[str, ...] = ()
-    metric: Metric = "auto"
-    max_kl: float | None = None
-    min_cosine: float | None = None
-    min_int8_share: float = 0.5
-    max_bytes: int | None = None
-    seed: int = 0
-    output_pairs: Use = "auto"
-    rotation: Use = "auto"
+    recipe: Annotated[
+        Recipe,
+        Flag(
+            "smooth searches each layer; minmax and coremltools are baselines; "
+            "weights-only needs no data."
+        ),
+    ] = "smooth"
+    activations: Annotated[Activations, Flag("Asymmetric uint8, or symmetric int8.")] = "uint8"
+    embeddings: Annotated[
+        Embeddings, Flag("One uint8 grid per table, one int8 grid per row, or by measured error.")
+    ] = "auto"
+    skip: Annotated[
+        Sequence[str],
+        Flag(
+            "Leave matching ops in float16: a shell pattern over an op's whole name or type, "
+            "such as '*down_proj'. Repeatable.",
+            "PATTERN",
+            public=True,
+        ),
+    ] = ()
+    metric: Annotated[
+        Metric, Flag("How outputs are compared. auto: KL for logits, cosine for others.")
+    ] = "auto"
+    max_kl: MaxKl = None
+    min_cosine: MinCosine = None
+    min_int8_share: Annotated[
+        float, Flag("Fraction of multiply-adds that must stay int8.", "X", least=0, most=1)
+    ] = 0.5
+    max_bytes: Annotated[
+        int | None, Flag("Budget for the whole output, such as 25MiB.", "SIZE", parse=parse_size)
+    ] = None
+    seed: Annotated[int, Flag("Picks the held-out, probe and trial samples.", "N", least=0)] = 0
+    output_pairs: Annotated[
+        Use, Flag("auto also quantizes layers' outputs, as far as the limit allows.")
+    ] = "auto"
+    rotation: Annotated[
+        Use, Flag("auto rotates a spiky input in float16 so that it can stay 8-bit.")
+    ] = "auto"
 
     def __post_init__(self) -> None:
-        choices = {
-            "recipe": Recipe,
-            "activations": Activations,
-            "embeddings": Embeddings,
-            "metric": Metric,
-            "output_pairs": Use,
-            "rotation": Use,
-        }
-        for field, kind in choices.items():
-            if getattr(self, field) not in get_args(kind):
-                flag = field.replace("_", "-")
-                raise UsageError(f"--{flag} must be one of {', '.join(get_args(kind))}")
+        super().__post_init__()
         if isinstance(self.skip, str):
             raise UsageError("skip takes a sequence of patterns, not one string")
-        if not 0 <= self.kl_limit < math.inf:
-            raise UsageError(f"--max-kl must be 0 or more, not {self.max_kl}")
-        if not -1 <= self.cosine_limit <= 1:
-            raise UsageError(f"--min-cosine must be between -1 and 1, not {self.min_cosine}")
-        if not 0 <= self.min_int8_share <= 1:
-            raise UsageError(
-                f"--min-int8-share is a fraction between 0 and 1, not {self.min_int8_share}"
-            )
-        if self.seed < 0:
-            raise UsageError(f"--seed must be 0 or more, not {self.seed}")
 
     @property
     def kl_limit(self) -> float:

@@ -34,7 +34,8 @@ def test_the_manifest_says_what_was_done(command, encoder, tmp_path, out):
     assert run.err == ""
     model, calibration = manifest["inputs"]
     assert (model["role"], len(model["sha256"])) == ("model", 64)
-    assert calibration["manifest"]["results"]["strata"] == {"a": 20}
+    assert "path" not in calibration and calibration["manifest"]["options"] == {"seed": 7}
+    assert calibration["manifest"]["results"] == {}
     assert manifest["options"]["recipe"] == "smooth"
     assert (results["calibration"]["samples"], results["evaluation"]["samples"]) == (16, 4)
     assert (results["size"]["bytes"], results["size"]["max_bytes"]) == (
@@ -100,7 +101,10 @@ def test_a_bundle_comes_out_as_a_truthful_bundle(command, bundle, rows, tmp_path
         "tiny",
     )
     card = (out / "README.md").read_text()
-    assert "# tiny\n\n**Total loss:** unknown: its manifest says why\n" in card
+    assert (
+        "# tiny\n\n**Total loss:** unknown: bundle has no manifest that names its original\n"
+        in card
+    )
     assert "- Weights: int8, with uint8 activations\n- Context: 32\n" in card
     assert card.startswith("---\nlicense: unknown\n") and "coreml-w8a8 quantize" in card
     assert open_package(out).metadata["corefit.weights"] == "int8"
@@ -247,7 +251,7 @@ def test_the_source_is_never_replaced(command, encoder, bundle, rows, tmp_path):
     [
         ((), "--calib"),
         (("--calib", "ROWS", "--skip", "qeury"), "matches no op"),
-        (("--calib", "ROWS", "--min-int8-share", "90"), "fraction"),
+        (("--calib", "ROWS", "--min-int8-share", "90"), "from 0 to 1"),
         (("--calib", "ROWS", "--max-kl", "0.01"), "applies to no output"),
         (("--calib", "ROWS", "--max-kl", "nan"), "--max-kl"),
         (("--calib", "ROWS", "--eval", "ROWS", "--no-verify"), "--no-verify"),
@@ -335,7 +339,9 @@ def test_the_report_is_one_page_in_which_names_stay_text(tmp_path, out, recipe, 
     page = Page(tmp_path / "report.html")
     assert not [tag for tag, attrs in page.tags if tag == "script" or {"src", "href"} & set(attrs)]
     assert sum(attrs.get("class") == "plot" for _, attrs in page.tags) == charts
-    assert f"{manifest.results['fidelity']['cosine']:.5f}" in page.text and "<b>.npz" in page.text
+    assert (
+        f"{manifest.results['fidelity']['cosine']:.5f}" in page.text and "<b>.npz" not in page.text
+    )
     assert (name in page.text) == bool(charts)
 
 

@@ -16,6 +16,7 @@ SCHEMA = 1
 SUFFIX = ".manifest.json"
 
 T = TypeVar("T")
+Word = str | int | None  # of a command: text, the index of an input, or a private value
 
 _FIGURES = dict.fromkeys(("kl", "top1", "cosine", "stderr", "tokens"), float)
 # The results that a tool other than their writer reads.
@@ -101,6 +102,7 @@ class Manifest:
     libraries: Mapping[str, str] = field(default_factory=dict)
     results: Mapping[str, Any] = field(default_factory=dict)
     checks: tuple[Check, ...] = ()
+    command: tuple[Word, ...] = ()
 
     def as_input(self, role: str = "model") -> Input:
         """The artifact as the input of something made from it at once, such as its zip."""
@@ -138,6 +140,7 @@ class Manifest:
             "kind": self.kind,
             "output": given(vars(self.output) | {"path": location(self.output.path)}),
             "inputs": [entry(item) for item in self.inputs],
+            "command": list(self.command),
             "options": plain(self.options),
             "libraries": dict(self.libraries),
             "results": _move_original(plain(self.results), lambda p: location(Path(p))),
@@ -197,6 +200,9 @@ class Manifest:
         results = get(data, "results", dict, {})
         if fault := wrong_type(results, _RESULT_TYPES):
             raise ToolError(f"{name} is not a manifest: `results.{fault[0]}` must be {fault[1]}")
+        inputs, command = get(data, "inputs", list, []), get(data, "command", list, [])
+        if not all(isinstance(word, str | None) or word in range(len(inputs)) for word in command):
+            raise malformed("command")
         return cls(
             Tool(get(tool, "name", str), get(tool, "version", str)),
             get(data, "kind", str),
@@ -206,7 +212,7 @@ class Manifest:
                 get(output, "sha256", str),
                 text(output, "weights_sha256"),
             ),
-            tuple(entry(item) for item in get(data, "inputs", list, [])),
+            tuple(entry(item) for item in inputs),
             get(data, "options", dict, {}),
             get(data, "libraries", dict, {}),
             _move_original(results, lambda path: str(location(path))),
@@ -219,6 +225,7 @@ class Manifest:
                 )
                 for c in get(data, "checks", list, [])
             ),
+            tuple(command),
         )
 
 

@@ -67,7 +67,7 @@ def conversations(data: Data, batch_size: int = 1, **options: Any) -> Iterator[l
     asked = Options(**options)
     settings = dataclasses.replace(asked, as_chat=True)
     given, tally = as_sources(data), Tally(settings.skip_invalid)
-    sources = [open_source(source.data, settings.reading) for source in given]
+    sources = [open_source(source.data, settings) for source in given]
     any_id, wanted = 2**31, settings.wanted_rows
     exclusions = Exclusions(settings, can_chat=True, vocab_size=any_id)
     screen = ChatScreen(exclusions, tally)
@@ -98,8 +98,8 @@ class Job:
         given = as_sources(data)
         inputs.one_stdin(model, *(source.data for source in given), *options.exclude)
         self.options, self._tally = options, Tally(options.skip_invalid)
-        self._weights = _weights(given, options)
-        self.sources = [open_source(source.data, options.reading) for source in given]
+        self.weights = _weights(given, options)
+        self.sources = [open_source(source.data, options) for source in given]
         self.tokenizer = ModelTokenizer(tokenizer_source(locate_model(model, revision)))
         self._text_settings = plain_text_settings(self.tokenizer)
         if self._text_settings.lower_case:
@@ -138,7 +138,7 @@ class Job:
         per_row = self._packer.capacity if self._packer else 1
         wanted = options.wanted_rows
         demand = None if wanted is None else (wanted + options.holdout) * per_row
-        sampler = Sampler(options, self._weights, screen, tally, demand)
+        sampler = Sampler(options, self.weights, screen, tally, demand)
         entries = read_entries(
             self.sources,
             options,
@@ -222,11 +222,11 @@ class Job:
             _require_rows(len(held.rows), options.holdout, "--holdout", options, tally, taken)
         if tail := main.lost.get("tail"):
             tally.note(f"the last {counted(tail, 'token')} fill no row; --keep-tail keeps them")
-        if self._weights:
+        if self.weights:
             shares = _by_source(main, self._packer is not None)
             total, step = shares.total(), self._packer.capacity if self._packer else 1
-            for index, weight in enumerate(self._weights):
-                if shares[index] + step < total * weight / sum(self._weights):
+            for index, weight in enumerate(self.weights):
+                if shares[index] + step < total * weight / sum(self.weights):
                     tally.warn(
                         f"{self.sources[index].name} has too little data for its weight, "
                         f"and makes up {shares[index] / total:.0%} of the set"
@@ -264,7 +264,7 @@ class Job:
             "sources": [
                 {
                     "name": source.name,
-                    "weight": self._weights[index] if self._weights else None,
+                    "weight": self.weights[index] if self.weights else None,
                     "read": tally.read[index],
                     "chosen": records[index],
                     "tokens": tokens[index],

@@ -2,12 +2,14 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from calib_data.commands.preparing import Job
-from calib_data.options import Data, Options
+from calib_data.options import Build, Data, Options, as_sources
 from calib_data.rows import writers
 from calib_data.rows.calibration_set import CalibrationSet
+from ckpt_run.asking.recording import recorded_command
 from manifest_common import Manifest, Output, UsageError
 from manifest_common.artifacts.rows import KIND
 from manifest_common.disk.files import StrPath
@@ -26,23 +28,24 @@ def build(
     **options: Any,
 ) -> Manifest:
     """Write a calibration set to a `.jsonl`, `.npz` or `.txt` file. See `prepare` for the rest."""
-    _, manifest = run_build(
-        data, tokenizer, revision, Options(**options), output, holdout_output, force
+    asked = Build(
+        as_sources(data),
+        tokenizer,
+        output,
+        Options(**options),
+        holdout_output=holdout_output,
+        revision=revision,
+        force=force,
     )
+    _, manifest = run_build(asked)
     assert manifest is not None
     return manifest
 
 
-def run_build(
-    data: Data,
-    tokenizer: StrPath,
-    revision: str | None,
-    options: Options,
-    output: StrPath | None,
-    holdout_output: StrPath | None,
-    force: bool,
-) -> tuple[CalibrationSet, Manifest | None]:
-    """Write the files that are named. Without `output`, the caller streams the rows."""
+def run_build(asked: Build) -> tuple[CalibrationSet, Manifest | None]:
+    """Write the files that are named. Without an output, the caller streams the rows."""
+    options, force = asked.options, asked.force
+    output, holdout_output = asked.output, asked.holdout_output
     if bool(options.holdout) != (holdout_output is not None):
         raise UsageError("--holdout N and --holdout-output FILE go together")
     paths = {"holdout": holdout_output, "calibration": output}
@@ -60,7 +63,7 @@ def run_build(
     if options.padding_side and not options.pad and writers.write_npz not in kinds:
         raise UsageError("--padding-side needs --pad, or an .npz output")
 
-    job = Job(data, tokenizer, revision, options)
+    job = Job(asked.weighted_sources(), asked.tokenizer, asked.revision, options)
     model = job.tokenizer.source
     protected = [
         *(source.path for source in job.sources),
@@ -80,10 +83,12 @@ def run_build(
             with out.staging.open("wb") as file:
                 writer_of[part](sets[part], file)
         described = job.describe_inputs() if outputs else []
+        command = recorded_command(replace(asked, weights=job.weights), described)
         manifests = {
             part: out.publish(
                 "calib-data",
                 inputs=described,
+                command=command,
                 options=options.for_manifest(),
                 libraries=job.libraries,
                 results={"part": part, **_results(sets[part], writer_of[part])},

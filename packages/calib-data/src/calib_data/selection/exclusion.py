@@ -72,7 +72,7 @@ class Exclusions:
         return self._read(spec, plain, can_chat=True)
 
     def _read(self, spec: StrPath, options: Options, can_chat: bool) -> Input:
-        source, tally = open_source(spec, options.reading), Tally(options.skip_invalid)
+        source, tally = open_source(spec, options), Tally(options.skip_invalid)
         for entry in read_entries(
             [source], options, tally, can_chat=can_chat, vocab_size=self._vocab_size
         ):

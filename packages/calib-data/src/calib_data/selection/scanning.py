@@ -69,7 +69,7 @@ def read_entries(
         for part in source.parts():
             parser, rows = recognition.parser_for(
                 itertools.islice(part.rows, left),
-                options.reading,
+                options,
                 can_chat=can_chat,
                 vocab_size=vocab_size,
             )

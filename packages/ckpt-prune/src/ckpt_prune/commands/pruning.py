@@ -1,33 +1,37 @@
 """`prune`: decide, write, validate, measure, publish."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, Unpack
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from ckpt_prune.commands.options import Flags, Options
 from ckpt_prune.commands.validation import find_problems, validate
 from ckpt_prune.copying.passes import Reader
 from ckpt_prune.copying.writer import write_checkpoint
 from ckpt_prune.cuts.candidates import Drop
 from ckpt_prune.cuts.cut_plan import Plan, make_plan, require_prunable
-from ckpt_prune.cuts.selection import Search, Selection, select
-from ckpt_prune.scoring.calibration import Split, own_rows, require_author, split, usable_rows
+from ckpt_prune.cuts.selection import Search, select
+from ckpt_prune.options import Prune, Selection
+from ckpt_prune.scoring.calibration import (
+    Split,
+    judged_task,
+    own_rows,
+    require_author,
+    split,
+    usable_rows,
+)
 from ckpt_prune.structure.anatomy import Anatomy
+from ckpt_run.asking.flags import takes
 from ckpt_run.model.opening import open_headers
 from ckpt_run.resources import Needs
-from manifest_common.artifacts.inputs import one_stdin
-from manifest_common.artifacts.output import Output
+from ckpt_run.step import Step
 from manifest_common.artifacts.rows import Rows, read_rows
-from manifest_common.disk.background import in_background
 from manifest_common.disk.files import StrPath
-from manifest_common.errors import ToolError
-from manifest_common.manifest import Check, Input, Manifest
+from manifest_common.errors import ToolError, UsageError
+from manifest_common.manifest import Check, Manifest
 from manifest_common.model.checkpoint import Checkpoint, open_checkpoint
-from manifest_common.model.layout import is_checkpoint_folder
 from manifest_common.terminal import console
 
 if TYPE_CHECKING:
     from ckpt_prune.scoring.search import Outcome
-    from ckpt_run.measuring.total import Total
 
 
 _LESS_MEMORY = "use shorter rows or --no-repair, or cut by position"
@@ -47,7 +51,7 @@ class _Job:
     rows: Rows | None
     split: Split | None
     data: Rows | None
-    asked: Options
+    asked: Prune
 
     def with_rows(self) -> "_Job":
         """With the model's own rows, if it needs some and was given none. This is slow."""
@@ -76,19 +80,6 @@ class _Job:
         )
         return make_plan(self.anatomy, found.dropped, asked.keep_vision, asked.shard_bytes), found
 
-    def total(self, source: Input, checkpoint: Checkpoint) -> "Total":
-        from ckpt_run.measuring.total import Total
-
-        return Total(
-            source,
-            self.asked.limits,
-            data=self.data,
-            calibration=[self.rows] if self.rows else [],
-            checkpoint=checkpoint,
-            device=self.asked.device,
-            extra=("ckpt-prune", "score"),
-        )
-
 
 def open_prunable(model: StrPath, revision: str | None) -> Anatomy:
     """Open a checkpoint by its headers, refusing one that is unsupported or already broken."""
@@ -99,9 +90,9 @@ def open_prunable(model: StrPath, revision: str | None) -> Anatomy:
     return anatomy
 
 
-def plan(model: StrPath, selection: Selection, **flags: Unpack[Flags]) -> Plan:
-    """Return what `prune` would write. The model is run only if scores must choose the layers."""
-    job = _prepare(model, Options(selection, **flags))
+def plan(model: StrPath, selection: Selection, **flags: Any) -> Plan:
+    """What `prune` would write, given its keywords. The model is run only if scores must choose."""
+    job = _prepare(Prune(model, None, selection, **flags))
     chosen, needs = job.draft, job.needs()
     if isinstance(job.wanted, Search):
         needs.require(None, _LESS_MEMORY)
@@ -109,79 +100,82 @@ def plan(model: StrPath, selection: Selection, **flags: Unpack[Flags]) -> Plan:
     return replace(chosen, needs=needs)
 
 
-def prune(
-    model: StrPath,
-    output: StrPath,
-    selection: Selection,
-    *,
-    force: bool = False,
-    **flags: Unpack[Flags],
-) -> Manifest:
+@takes(Prune)
+def prune(asked: Prune) -> Manifest:
     """Write `model` with fewer layers to the folder `output`, and return its manifest."""
-    job = _prepare(model, asked := Options(selection, **flags))
-    checkpoint = job.anatomy.checkpoint
-    inputs = [*checkpoint.files, *(rows.path for rows in (job.rows, job.data) if rows)]
-    with Output(
-        output, "checkpoint", force=force, inputs=inputs, folder=is_checkpoint_folder
-    ) as out:
-        job.needs().require(out.path, _LESS_MEMORY)
-        if checkpoint.source.hub_id:
-            checkpoint = open_checkpoint(checkpoint.source)
+    job, selection = _prepare(asked), asked.selection
+    with Step(asked, job.anatomy.checkpoint, calibration=[job.rows], data=job.data) as step:
+        job.needs().require(step.path, _LESS_MEMORY)
+        checkpoint = step.read_checkpoint()
         job = job.with_rows()
-        reader = Reader(checkpoint)
-        described = in_background(checkpoint.describe)
-        total = job.total(described.result(), checkpoint) if asked.measures_total else None
+        if job.rows and asked.calib is None:
+            step.calibration.append(job.rows)
+            step.other_inputs.append(job.rows.source)
+        if asked.measures_total:
+            step.expect_total(asked.device)
         chosen, outcome = job.decide()
         replaced = outcome.replaced if outcome else {}
-        digests = write_checkpoint(chosen, reader, out.staging, replaced)
+        digests = write_checkpoint(chosen, Reader(checkpoint), step.staging, replaced)
 
         report = validate(
-            out.staging, min_params=selection.min_params, max_params=selection.max_params
+            step.staging, min_params=selection.min_params, max_params=selection.max_params
         )
         for problem in report.problems:
             console.warn(problem)
-        checks = [Check.at_most("validation_problems", len(report.problems), 0), *report.checks]
-        options = {k: v for k, v in asdict(selection).items() if v is not None}
-        options |= {"keep_vision": asked.keep_vision, "max_shard_size": asked.shard_bytes}
-        if selection.drop_layers is not None:
-            options["drop_layers"] = chosen.dropped
-        results: dict[str, Any] = chosen.to_json() | {"quality_measured": outcome is not None}
+        step.checks += [Check.at_most("validation_problems", len(report.problems), 0)]
+        step.checks += report.checks
+        step.results |= chosen.to_json() | {"quality_measured": outcome is not None}
         if outcome and job.split:
-            written = out.staging if asked.verify and not report.problems else None
-            results |= _measured(outcome, job.split, checkpoint, written, asked.device)
-            options |= {
-                name: getattr(asked, name) for name in ("repair", "verify", "device", "dtype")
-            }
+            written = step.staging if asked.verify and not report.problems else None
+            step.results |= _measured(outcome, job.split, checkpoint, written, asked.device)
+            step.libraries |= {"torch", "transformers"}
             if asked.max_kl is not None:
-                checks.append(Check.at_most("kl", results["fidelity"]["kl"], asked.max_kl))
-        if total and not report.problems:
-            results["total"], more = total.measure(open_checkpoint(out.staging), "ckpt-prune")
-            checks += more
-        elif outcome and not asked.verify:
-            results["total"] = {"skipped": "--no-verify was given"}
-        source, measured = described.result(), total is not None and not total.skipped
-        checkpoint.require_unchanged()
-        manifest = out.publish(
-            "ckpt-prune",
-            inputs=[source, *(rows.source for rows in (job.rows, job.data) if rows)],
-            options=options,
-            libraries=["torch", "transformers"] if outcome or measured else [],
-            results=results,
-            checks=checks,
-            digests=digests,
-        )
-    _advise(chosen, outcome, measured)
+                step.checks.append(
+                    Check.at_most("kl", step.results["fidelity"]["kl"], asked.max_kl)
+                )
+        if not asked.verify:
+            step.results["total"] = {"skipped": "--no-verify was given"}
+        elif not report.problems:
+            step.measure_total(open_checkpoint(step.staging))
+        manifest = step.finish(_settings(asked, chosen), digests)
+    _advise(chosen, outcome, step.total is not None)
     return manifest
 
 
-def _prepare(model: StrPath, asked: Options) -> _Job:
+def _settings(asked: Prune, chosen: Plan) -> dict[str, Any]:
+    options = {name: value for name, value in vars(asked.selection).items() if value is not None}
+    options |= {"keep_vision": asked.keep_vision, "max_shard_size": asked.shard_bytes}
+    if "drop_layers" in options:
+        options["drop_layers"] = chosen.dropped
+    if asked.has_rows:
+        options |= {name: getattr(asked, name) for name in ("repair", "verify", "device", "dtype")}
+    return options
+
+
+def _require_applicable(asked: Prune, anatomy: Anatomy) -> None:
+    name = anatomy.checkpoint.source.name
+    if asked.max_kl is not None and not _gives_kl(anatomy):
+        raise UsageError(
+            f"--max-kl is for models that predict a token or a class, and {name} does not"
+        )
+    if asked.keep_vision and not anatomy.is_multimodal:
+        raise UsageError(f"--keep-vision is for multimodal models, and {name} is not one")
+
+
+def _gives_kl(anatomy: Anatomy) -> bool:
+    from ckpt_run.measuring.fidelity import gives_scores  # a cut by position imports no numpy
+
+    task = judged_task(anatomy)
+    return task != "hidden" and not gives_scores(anatomy.config, task)
+
+
+def _prepare(asked: Prune) -> _Job:
     calib, keep_vision = asked.calib, asked.keep_vision
-    one_stdin(model, calib, asked.data)
     data = None if asked.data is None else read_rows(asked.data, "evaluation")
     rows = None if calib is None else read_rows(calib)
-    anatomy = open_prunable(model, asked.revision)
+    anatomy = open_prunable(asked.model, asked.revision)
     anatomy.checkpoint.source.refuse_pickles()
-    asked.require_apply(anatomy)
+    _require_applicable(asked, anatomy)
     if rows is None and asked.has_rows:
         require_author(anatomy, "--drop")
     wanted = select(anatomy, asked.selection, asked.has_rows, keep_vision)

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckpt_prune.cuts.selection import require_ordered
 from ckpt_prune.layer_lists import format_layers
+from ckpt_prune.options import require_ordered
 from ckpt_prune.structure import config_fields as fields
 from ckpt_prune.structure import quantized, shapes
 from ckpt_prune.structure.anatomy import Anatomy, Part

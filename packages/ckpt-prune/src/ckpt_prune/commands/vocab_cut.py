@@ -1,7 +1,6 @@
 """`vocab`: keep the tokens that the user's text needs."""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,111 +8,73 @@ from typing import Any
 from ckpt_prune.copying.passes import Reader
 from ckpt_prune.cuts.cut_plan import Copy
 from ckpt_prune.layer_lists import runs
+from ckpt_prune.options import Vocab
 from ckpt_prune.vocabulary.checking import check_tokenizer, spell_held_out
 from ckpt_prune.vocabulary.vocab_plan import VocabPlan, plan_vocabulary
+from ckpt_run.asking.flags import takes
 from ckpt_run.format.shard_writer import write_in_order
-from ckpt_run.limits import Limit, TotalLimits
 from ckpt_run.measuring import held_out
 from ckpt_run.measuring.lineage import open_original
-from ckpt_run.measuring.total import Total
 from ckpt_run.measuring.vocabulary import cut_step, find_cut
 from ckpt_run.model.opening import open_headers
-from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE, copy_files
+from ckpt_run.model.shards import copy_files
 from ckpt_run.resources import Needs
+from ckpt_run.step import Step
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Checkpoint, open_checkpoint
-from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.output import Output
 from manifest_common.artifacts.rows import read_rows
-from manifest_common.disk.background import in_background
-from manifest_common.disk.files import StrPath, write_json
+from manifest_common.disk.files import write_json
 from manifest_common.disk.hashing import Digest
 from manifest_common.disk.sizes import parse_size
-from manifest_common.errors import ToolError, UsageError
+from manifest_common.errors import ToolError
 from manifest_common.manifest import Input, Manifest
-from manifest_common.model.layout import is_checkpoint_folder
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
 
 
-def vocab(
-    model: StrPath,
-    output: StrPath,
-    keep: StrPath | Sequence[StrPath],
-    *,
-    max_tokens: int | None = None,
-    max_shard_size: int | str = DEFAULT_MAX_SHARD_SIZE,
-    max_total_kl: Limit = None,
-    min_total_cosine: Limit = None,
-    revision: str | None = None,
-    device: str = "cpu",
-    force: bool = False,
-) -> Manifest:
+@takes(Vocab)
+def vocab(asked: Vocab) -> Manifest:
     """Write `model` with only the tokens that the rows in `keep` need, and return its manifest.
 
     It runs the model, for the total, only if it is given a limit.
     """
-    specs = [keep] if isinstance(keep, str | os.PathLike) else list(keep)
-    limits = TotalLimits.parse(max_total_kl, min_total_cosine)
-    shard_bytes, measures = parse_size(str(max_shard_size)), limits.named
-    if not specs:
-        raise UsageError("give the rows whose tokens should stay with --keep")
-    if max_tokens is not None and max_tokens < 1:
-        raise UsageError(f"--max-tokens must be at least 1, not {max_tokens}")
-    if device != "cpu" and not measures:
-        raise UsageError("--device needs a limit on the total: otherwise no model is run")
-    one_stdin(model, *specs)
-    files = [read_rows(spec) for spec in specs]
-    headers = open_headers(model, revision)
+    max_tokens, shard_bytes = asked.max_tokens, parse_size(str(asked.max_shard_size))
+    files = [read_rows(spec) for spec in asked.kept_rows]
+    headers = open_headers(asked.model, asked.revision)
     inputs = [*headers.files, *(rows.path for rows in files)]
     with (
-        Output(
-            output, "checkpoint", force=force, inputs=inputs, folder=is_checkpoint_folder
-        ) as out,
-        _held_out_file(out.path, force, inputs) as beside,
+        Step(asked, headers, reads=inputs) as step,
+        _held_out_file(step.path, asked.force, inputs) as beside,
     ):
+        step.other_inputs += [rows.source for rows in files]
         plan = plan_vocabulary(headers, files, max_tokens, shard_bytes)
-        Needs(sum(tensor.nbytes for tensor in plan.tensors)).require(out.path)
-        checkpoint = open_checkpoint(headers.source) if headers.source.hub_id else headers
-        described = in_background(checkpoint.describe)
-        digests = _write(plan, Reader(checkpoint), out.staging)
+        Needs(sum(tensor.nbytes for tensor in plan.tensors)).require(step.path)
+        checkpoint = step.read_checkpoint()
+        digests = _write(plan, Reader(checkpoint), step.staging)
 
-        written, source = ModelTokenizer(ModelSource(out.staging)), described.result()
-        checks = check_tokenizer(plan, written, files)
+        written, source = ModelTokenizer(ModelSource(step.staging)), step.source
+        step.checks += check_tokenizer(plan, written, files)
         theirs, ours = plan.survey.held_out, list(spell_held_out(plan, written))
         respelled = (held_out.spelled(row, written.backend) for row in ours)
         pairs = zip(_as_original(plan, source), respelled, strict=True)
         file = held_out.write_pairs(beside.staging, pairs)
-        results = _results(plan, checkpoint, written)
-        results[held_out.KEY] = {
+        step.results |= _results(plan, checkpoint, written)
+        step.results[held_out.KEY] = {
             "sha256": file.sha256,
             "rows": len(ours),
             "tokens_before": sum(len(row.input_ids) for row in theirs),
             "tokens_after": sum(len(row.input_ids) for row in ours),
         }
-        libraries = ["tokenizers"]
-        if measures and all(check.passed for check in checks):
-            cut = find_cut(open_original(source, checkpoint), Input("model", out.staging), file)
-            extra = ("ckpt-prune", "score")
-            total = Total(
-                source, limits, checkpoint=checkpoint, device=device, extra=extra, cut=cut
-            )
-            results["total"], more = total.measure(open_checkpoint(out.staging), "ckpt-prune vocab")
-            checks += more
-            libraries += ["torch", "transformers"]
-        checkpoint.require_unchanged()
-        manifest = out.publish(
-            "ckpt-prune",
-            inputs=[source, *(rows.source for rows in files)],
-            options={"max_tokens": max_tokens, "max_shard_size": shard_bytes},
-            libraries=libraries,
-            results=results,
-            checks=checks,
-            digests=digests,
-        )
+        step.libraries.add("tokenizers")
+        if asked.limits.named and step.passed:
+            cut = find_cut(open_original(source, checkpoint), Input("model", step.staging), file)
+            step.expect_total(asked.device, cut=cut)
+            step.measure_total(open_checkpoint(step.staging))
+        manifest = step.finish({"max_tokens": max_tokens, "max_shard_size": shard_bytes}, digests)
         beside.commit()
     _advise(plan, max_tokens)
-    if not measures:
+    if not asked.limits.named:
         console.note("no model was run; `ckpt-run compare`, or the next step, measures the total")
     return manifest
 

@@ -1,59 +1,15 @@
 """From what the user asked for to the layers that go, or to the cuts that a search may try."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 
 from ckpt_prune.cuts.candidates import Allowed, Drop, spans
 from ckpt_prune.cuts.cut_plan import cut_text_config
 from ckpt_prune.cuts.remap import UnsupportedCutError
+from ckpt_prune.options import Selection
 from ckpt_prune.structure.anatomy import Anatomy
 from ckpt_prune.structure.schedules import block_ends
-from manifest_common.errors import ToolError, UsageError
-
-_COUNT = re.compile(r"([0-9]{1,3}(?:,[0-9]{3})+|[0-9][0-9_]{0,20}(?:\.[0-9]+)?)\s*([kmbt]?)", re.I)
-
-
-def parse_count(text: str) -> int:
-    """Read a number of parameters: `350M`, `1.5B`, `350,000,000`."""
-    if match := _COUNT.fullmatch(text.strip()):
-        number = Decimal(re.sub("[,_]", "", match[1]))
-        count = number * 1000 ** ["", "k", "m", "b", "t"].index(match[2].lower())
-        if count == int(count):
-            return int(count)
-    raise UsageError(f"{text!r} is not a number of parameters; write it like 350M or 1.5B")
-
-
-def require_ordered(min_params: int | None, max_params: int | None) -> None:
-    if min_params is not None and max_params is not None and min_params > max_params:
-        raise UsageError(f"--min-params {min_params:,} is above --max-params {max_params:,}")
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Which layers to cut. Give one field, or `max_params` with an optional `min_params`."""
-
-    layers: int | None = None
-    drop_layers: Sequence[int] | None = None
-    drop: int | None = None
-    min_params: int | None = None
-    max_params: int | None = None
-
-    def __post_init__(self) -> None:
-        budget = self.max_params if self.min_params is None else self.min_params
-        if sum(way is not None for way in (self.layers, self.drop_layers, self.drop, budget)) != 1:
-            raise UsageError("give exactly one of --layers, --drop-layers, --drop and --max-params")
-        if budget is not None and self.max_params is None:
-            raise UsageError("--min-params needs --max-params; alone it would keep every layer")
-        require_ordered(self.min_params, self.max_params)
-        for flag, count in (("--layers", self.layers), ("--drop", self.drop)):
-            if count is not None and count < 1:
-                raise UsageError(f"{flag} must be at least 1")
-
-    def fits(self, parameters: int) -> bool:
-        below = self.max_params is None or parameters <= self.max_params
-        return below and parameters >= (self.min_params or 0)
+from manifest_common.errors import ToolError
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from ckpt_prune.scoring.opening import loaded_task
 from ckpt_prune.structure.anatomy import Anatomy
+from ckpt_run.options import SAMPLES
 from ckpt_run.resources import Needs
 from ckpt_run.running.footprint import Footprint, RowSizes
 from ckpt_run.running.skeleton import Skeleton
 from ckpt_run.running.states import WAVE_TOKENS
 from ckpt_run.sampling.decoding import sampling_needs
-from ckpt_run.sampling.rows import SAMPLES, row_length
+from ckpt_run.sampling.rows import row_length
 from manifest_common import Row
 
 # A repair and its judge keep the hidden states of up to so many depths at once.

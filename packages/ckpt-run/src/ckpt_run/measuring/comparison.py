@@ -11,7 +11,7 @@ from ckpt_run.measuring.grading import Grader, Vectors, grader_for
 from ckpt_run.measuring.heads import head_from_config
 from ckpt_run.measuring.labelled_rows import from_texts, own_rows
 from ckpt_run.measuring.task_metrics import TaskMetric
-from ckpt_run.measuring.texts import built_in_rows, only_reported, rows_after_cut
+from ckpt_run.measuring.texts import only_reported, standing_rows
 from ckpt_run.measuring.vocabulary import VocabularyCut, cut_between
 from ckpt_run.metrics import Array
 from ckpt_run.model import facts
@@ -19,7 +19,7 @@ from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.model.opening import open_model
 from ckpt_run.model.pooling import Pooling, read_pooling
 from ckpt_run.model.text_settings import default_length
-from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.texts import TextEncoder
 from manifest_common import Checkpoint, Row, ToolError, read_rows
 from manifest_common.artifacts.inputs import one_stdin
@@ -148,17 +148,8 @@ def _measure(
             return replace(on(own), task_metric=_grade_apart(theirs, ours, cut, rows, grader))
         a, b = (Vectors(side.outputs(own)).array() for side in (theirs, ours))
         return replace(_figures(theirs, ours, cut, own, [a], [b]), task_metric=grader.grade(a, b))
-    reference = theirs.checkpoint
-    if cut:
-        found = rows_after_cut(reference, cut, theirs.task == "causal", None, lenient=True)
-        return worst_of({kind: on(some) for kind, some in found.items()}, only_reported(found))
-    try:
-        kinds = built_in_rows(reference, theirs.task == "causal", None)
-    except NoTokenizer:
-        raise ToolError(
-            f"{reference.source.name} has no tokenizer; give rows with --data"
-        ) from None
-    return worst_of({kind: on(some) for kind, some in kinds.items()})
+    kinds = standing_rows(theirs, cut, None, lenient=True)
+    return worst_of({kind: on(some) for kind, some in kinds.items()}, only_reported(kinds))
 
 
 def _figures(

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_run.format.records import quantized_weights
+from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.model.recorded import is_as_recorded
-from manifest_common import Checkpoint, ToolError, open_checkpoint, read_rows
+from ckpt_run.tokenizer.loading import ModelTokenizer
+from manifest_common import Checkpoint, ToolError, open_checkpoint, read_manifest, read_rows
 from manifest_common.artifacts.rows import OWN_ROWS, Rows
 from manifest_common.manifest import Input
 
@@ -32,6 +34,22 @@ def open_original(source: Input, opened: Checkpoint | None) -> Checkpoint:
     if quantized_weights(original):
         raise ToolError(f"{name} is quantized, and has no manifest that names its original")
     return original
+
+
+def location(original: Input) -> dict[str, Any]:
+    """A total's `against`."""
+    if original.hub_id:
+        return {"hub_id": original.hub_id, "revision": original.revision, "sha256": original.sha256}
+    return {"path": original.path, "sha256": original.sha256}
+
+
+def require_same_tokens(original: Checkpoint, source: Checkpoint) -> None:
+    """An edited tokenizer may add tokens, but the ids of the original's must mean the same."""
+    found = {tokenizer_fingerprint(side.source.folder) for side in (original, source)}
+    if original is not source and len(found - {None}) > 1:
+        theirs, ours = (ModelTokenizer(c.source).backend.get_vocab() for c in (original, source))
+        if any(ours.get(token, index) != index for token, index in theirs.items()):
+            raise ToolError(f"{source.source.name} numbers its tokens otherwise than the original")
 
 
 def _is_core_ml(path: Path) -> bool:
@@ -71,11 +89,23 @@ def _ancestry(items: Iterable[Input]) -> Iterator[Input]:
         yield from _ancestry(item.manifest.inputs if item.manifest else ())
 
 
+def _earlier_calibration(source: Input) -> list[Input]:
+    """A package's manifest names no rows, but those of the checkpoints before it do."""
+    items = list(_ancestry([source]))
+    for item in tuple(items):
+        if item is not source and item.path and item.manifest:
+            with suppress(ToolError, OSError):
+                if (made := read_manifest(item.path)).output == item.manifest.output:
+                    items += made.inputs
+    found = {(item.sha256, item.path): item for item in items if item.role == "calibration"}
+    return list(found.values())
+
+
 def resembles_calibration(data: Rows, source: Input, own: Iterable[Rows | Input]) -> bool:
     """Whether rows calibrated a step, were drawn from a file that did, or repeat such rows."""
     own = list(own)
     used = [item.source if isinstance(item, Rows) else item for item in own]
-    earlier = [item for item in _ancestry([source]) if item.role == "calibration"]
+    earlier = _earlier_calibration(source)
 
     made = data.source.manifest
     roles = {item.role for item in _ancestry([source, *used])}

@@ -1,22 +1,75 @@
-"""The text that judges a model when the user gives none, as rows of each kind."""
+"""The rows that judge a model, by their kind of text."""
+
+from __future__ import annotations
 
 import tomllib
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from itertools import chain, zip_longest
+from typing import TYPE_CHECKING
 
 from ckpt_run.measuring.vocabulary import VocabularyCut
 from ckpt_run.model import facts
 from ckpt_run.tokenizer.chat import RejectedChat, load_template
-from ckpt_run.tokenizer.loading import ModelTokenizer
+from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer, row_cutter
 from manifest_common import Checkpoint, Row, ToolError
+from manifest_common.artifacts.rows import Rows
 from manifest_common.terminal import console
+
+if TYPE_CHECKING:
+    from ckpt_run.measuring.reference import Reference
+
+Kinds = dict[str, Sequence[Row]]
 
 HELD_OUT = "held-out"
 LEAST_TOKENS = 2048
 _LEAST_OF_A_KIND = 768
 # Rows of one length run as one batch. An encoder gives one figure for a row, so it gets more rows.
 _TEXT_LENGTH, _CHAT_LENGTH, _ENCODER_LENGTH = 128, 160, 64
+
+
+def standing_rows(
+    original: Reference,
+    cut: VocabularyCut | None,
+    length: int | None,
+    *,
+    optional: bool = False,
+    lenient: bool = False,
+) -> Kinds:
+    """What judges where the user's rows do not. `length` is the most tokens that the model takes.
+
+    If a cut's held-out rows are gone, `optional` gives nothing, and `lenient` the built-in text.
+    """
+    checkpoint, causal = original.checkpoint, original.task == "causal"
+    if cut:
+        try:
+            return _rows_after_cut(checkpoint, cut, causal, length, lenient)
+        except ToolError:
+            if not optional:
+                raise
+            return {}
+    try:
+        return dict(built_in_rows(checkpoint, causal, length))
+    except NoTokenizer:
+        raise ToolError(
+            f"{checkpoint.source.name} has no tokenizer for the built-in text; "
+            "give rows with --data, unlike any that calibrated the model"
+        ) from None
+
+
+def given_rows(
+    rows: Rows, original: Reference, cut: VocabularyCut | None, length: int | None
+) -> Sequence[Row]:
+    """Both sides get the same tokens: as many of each row as both take."""
+    if cut:
+        return cut.rows(rows, length)
+    config = original.checkpoint.require_config()
+    rows.require_model(facts.vocabulary(config))
+    limit = min(filter(None, (length, facts.positions(config))), default=None)
+    if limit is None or all(sum(row.attention_mask) <= limit for row in rows):
+        return rows
+    shorten = row_cutter(original.checkpoint.source, original.task == "causal")
+    return [shorten(row, limit) for row in rows]
 
 
 def built_in_rows(checkpoint: Checkpoint, causal: bool, length: int | None) -> dict[str, list[Row]]:
@@ -37,11 +90,11 @@ def built_in_rows(checkpoint: Checkpoint, causal: bool, length: int | None) -> d
     return {kind: [Row(ids, [1] * len(ids)) for ids in rows] for kind, rows in kinds.items()}
 
 
-def rows_after_cut(
+def _rows_after_cut(
     original: Checkpoint, cut: VocabularyCut, causal: bool, length: int | None, lenient: bool
-) -> dict[str, Sequence[Row]]:
+) -> Kinds:
     """The cut's held-out rows and the built-in text. If `lenient`, the first may be missing."""
-    kinds: dict[str, Sequence[Row]] = {}
+    kinds: Kinds = {}
     try:
         kinds[HELD_OUT] = cut.held_out(length)
     except ToolError as error:
@@ -58,7 +111,9 @@ def rows_after_cut(
 def only_reported(kinds: Iterable[str]) -> list[str]:
     """A vocabulary that was cut for one kind of text is not judged on the built-in kinds."""
     kinds = list(kinds)
-    return [kind for kind in kinds if kind not in (HELD_OUT, "data")] * (HELD_OUT in kinds)
+    if HELD_OUT not in kinds:
+        return []
+    return [kind for kind in kinds if kind not in (HELD_OUT, "data")]
 
 
 def _windows(

@@ -4,8 +4,9 @@ import codecs
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, ClassVar, Literal
 
+from ckpt_run.asking.flags import Flag, Flags
 from manifest_common import UsageError
 
 Format = Literal["text", "json", "csv", "tsv", "parquet", "arrow", "npz"]
@@ -20,33 +21,63 @@ _NEEDS = {
     "text_column": "rows with columns, and --format csv reads a text file as a table",
     "template": "rows with columns, and a line of a text file is {text}",
     "as_chat": "text, not token ids",
+    "chat_template": "chats, and --as-chat makes one of plain text",
     "clean": "text, not token ids",
 }
 
 
+def unescape(text: str) -> str:
+    """Shells make a real line break hard to type."""
+    escapes = {"n": "\n", "t": "\t", "\\": "\\"}
+    return re.sub(r"\\([nt\\])", lambda match: escapes[match[1]], text)
+
+
+TextColumn = Annotated[
+    str | Sequence[str],
+    Flag("The column or key that holds the text, or two for pairs.", "COL[,COL]", parse=str),
+]
+IgnoreColumn = Annotated[
+    str | Sequence[str], Flag("Columns that are no part of the text.", "COL,...", parse=str)
+]
+Template = Annotated[
+    str | None, Flag("Make text from columns: '{a} {b[0].c}'.", "TEXT", parse=unescape)
+]
+Encoding = Annotated[
+    str | None, Flag("For files that are not Unicode, such as cp1252.", "NAME", public=True)
+]
+
+
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions:
-    """Named as the flags of `calib-data build` are, since messages name them."""
+class ReadOptions(Flags):
+    """The flags of `calib-data build` that reading depends on."""
 
-    format: Format | None = None
-    encoding: str | None = None
-    text_unit: TextUnit = "line"
-    config: str | None = None
-    split: str = "train"
-    pack: bool = False
+    every_record: ClassVar[bool] = False  # each is answered in its place, so a blank line counts
+    tool: ClassVar[str] = "calib-data"  # whose `datasets` extra to ask for
 
-    text_column: Sequence[str] = ()
-    ignore_column: Sequence[str] = ()
-    label_column: str | None = None
-    stratify: Sequence[str] = ()
-    template: str | None = None
-    as_chat: bool = False
-    clean: bool = False
-
-    every_record: bool = False
-    """Each record is to be answered in its place, so a blank line among texts is one too."""
-    tool: str = "calib-data"
-    """Whose `datasets` extra to ask for."""
+    text_column: TextColumn = ()
+    ignore_column: IgnoreColumn = ()
+    label_column: Annotated[
+        str | None,
+        Flag(
+            "Carry this column's class or score, and the text, for the accuracy that "
+            "coreml-run compare reports. Repeated records stay, except under --holdout.",
+            "COL",
+        ),
+    ] = None
+    stratify: Annotated[
+        str | Sequence[str], Flag("Keep these columns' proportions.", "COL,...", parse=str)
+    ] = ()
+    template: Template = None
+    as_chat: Annotated[bool, Flag("Wrap plain text as a user turn.")] = False
+    clean: Annotated[bool, Flag("Trim text, compose accents, replace no-break spaces.")] = False
+    format: Annotated[
+        Format | None, Flag("How to read the sources. Default: by ending and content.")
+    ] = None
+    encoding: Encoding = None
+    text_unit: Annotated[TextUnit, Flag("What one record is in a text file.")] = "line"
+    config: Annotated[str | None, Flag("Config of a Hub data set.", "NAME")] = None
+    split: Annotated[str, Flag("Split of a Hub or save_to_disk data set.", "NAME")] = "train"
+    pack: Annotated[bool, Flag("Join and split records into rows of exactly --seq-len.")] = False
 
     def __post_init__(self) -> None:
         # A lone string is a Sequence too, and would be taken letter by letter.
@@ -54,12 +85,7 @@ class ReadOptions:
             value = getattr(self, name)
             names = value.split(",") if isinstance(value, str) else value
             object.__setattr__(self, name, tuple(n.strip() for n in names if n.strip()))
-        for flag, value, choices in (
-            ("--format", self.format, get_args(Format)),
-            ("--text-unit", self.text_unit, get_args(TextUnit)),
-        ):
-            if value is not None and value not in choices:
-                raise UsageError(f"{flag} is one of {', '.join(choices)}, not {value!r}")
+        super().__post_init__()
         if self.encoding is not None:
             try:
                 "".encode(codecs.lookup(self.encoding).name)
@@ -83,14 +109,8 @@ class ReadOptions:
     def require_applied(self, applied: Collection[str]) -> None:
         """Refuse an option that none of the data, now read, had a use for."""
         for name, need in _NEEDS.items():
-            if getattr(self, name) != getattr(ReadOptions, name) and name not in applied:
-                raise UsageError(f"--{name.replace('_', '-')} does nothing here: it is for {need}")
+            if name not in applied:
+                self.refuse(name, because=f"does nothing here: it is for {need}")
         for column in self.ignore_column:
             if f"ignore_column {column.casefold()}" not in applied:
                 raise UsageError(f"--ignore-column: no source has a column {column!r}")
-
-
-def unescape(text: str | None) -> str | None:
-    """Shells make a real line break hard to type."""
-    escapes = {"n": "\n", "t": "\t", "\\": "\\"}
-    return text and re.sub(r"\\([nt\\])", lambda match: escapes[match[1]], text)

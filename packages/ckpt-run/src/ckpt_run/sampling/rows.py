@@ -6,17 +6,17 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from ckpt_run.asking.flags import takes
+from ckpt_run.asking.recording import recorded_command
 from ckpt_run.model import facts
 from ckpt_run.model.opening import open_model
+from ckpt_run.options import MAX_SAMPLES, MAX_SEQ_LEN, SAMPLES, SEQ_LEN, Sample
 from ckpt_run.resources import Needs
 from manifest_common import Checkpoint, Manifest, Output, UsageError
 from manifest_common.artifacts.rows import KIND, OWN_ROWS, Rows
-from manifest_common.disk.files import StrPath
 from manifest_common.errors import require_extra
 from manifest_common.manifest import Input
 
-SAMPLES, SEQ_LEN = 72, 160
-MAX_SAMPLES, MAX_SEQ_LEN = 4096, 4096
 _TOKEN_BYTES = 12  # an id and its mask, as text
 
 
@@ -75,29 +75,23 @@ def sample_rows(
     return Rows(io.BytesIO(data), "the model's own rows", source)
 
 
-def sample(
-    model: StrPath,
-    output: StrPath,
-    *,
-    samples: int = SAMPLES,
-    seq_len: int | None = None,
-    seed: int = 0,
-    device: str = "cpu",
-    revision: str | None = None,
-    force: bool = False,
-) -> Manifest:
+@takes(Sample)
+def sample(asked: Sample) -> Manifest:
     """Write such rows to a file, with a manifest."""
-    checkpoint = open_model(model, revision)
-    length = row_length(checkpoint, samples, seq_len, seed)
-    with Output(output, KIND, force=force, inputs=checkpoint.files) as out:
+    samples, seed, device = asked.samples, asked.seed, asked.device
+    checkpoint = open_model(asked.model, asked.revision)
+    length = row_length(checkpoint, samples, asked.seq_len, seed)
+    with Output(asked.output or "", KIND, force=asked.force, inputs=checkpoint.files) as out:
         with out.staging.open("w", encoding="ascii") as file:
             file.writelines(sampled_lines(checkpoint, samples, length, seed, device, out.path))
         from ckpt_run.tokenizer.loading import ModelTokenizer
 
         tokenizer = ModelTokenizer(checkpoint.source).summary()
+        inputs = [checkpoint.describe("author")]
         return out.publish(
             "ckpt-run",
-            inputs=[checkpoint.describe("author")],
+            inputs=inputs,
+            command=recorded_command(asked, inputs),
             options={"samples": samples, "seq_len": length, "seed": seed, "device": device},
             libraries=["torch", "transformers"],
             results={"rows": samples, "tokens": samples * length, "tokenizer": tokenizer},

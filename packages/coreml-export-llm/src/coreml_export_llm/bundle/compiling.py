@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import coreml_run
+from ckpt_run.withholding import publishable
 from coreml_export_llm.bundle.contents import KIND, ZIP_KIND, write_zip, zip_path
 from manifest_common import Manifest, Output, ToolError, UsageError
 from manifest_common.artifacts.inputs import describe, resolve_path
@@ -75,7 +76,7 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
             f"compiling this bundle needs a Mac with macOS {opset - _IOS_AHEAD_OF_MACOS} or later"
         )
     folder = found.path.resolve()
-    before = describe("model", folder)
+    before = publishable(describe("model", folder), folder.parent)
     earlier = before.manifest
     if earlier and not all(check.passed for check in earlier.checks):
         raise ToolError(f"{folder} failed its checks; export it again, with a higher limit")
@@ -99,6 +100,7 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
         manifest = out.publish(
             TOOL,
             inputs=own.inputs if own else [before],
+            command=own.command if own else (),
             options=own.options if own else {},
             results=results,
             checks=earlier.checks if earlier else (),

@@ -12,8 +12,8 @@ import numpy as np
 import coreml_run
 from ckpt_run.measuring.fidelity import Stream, compare_outputs
 from ckpt_run.measuring.reference import Reference
-from ckpt_run.measuring.total import Total
 from ckpt_run.metrics import Array, LogitMetrics
+from ckpt_run.step import Step
 from coreml_export_llm.program.export_plan import ExportPlan
 from coreml_export_llm.program.interfaces import OUTPUT
 from coreml_export_llm.source.samples import spread
@@ -30,23 +30,16 @@ _SECOND_PROMPT = 70  # into a second batch, which is mostly padding
 
 
 def verify_package(
-    model: Any,
-    plan: ExportPlan,
-    rows: list[Row],
-    reference: Reference,
-    total: Total,
-    max_kl: float,
-    step: str,
-) -> tuple[dict[str, Any], list[Check]]:
-    """The results and checks of a loaded package: on ``rows`` against its source, and the total."""
+    step: Step, model: Any, plan: ExportPlan, rows: list[Row], reference: Reference, max_kl: float
+) -> None:
+    """Check a loaded package on ``rows`` against its source, and measure the total."""
     products = _ProductPeak()
     if plan.signature.interface == "anemll":
         model.audit = products.audit
-    data, known = total.kinds.get("data", ()), {}
+    total, known = step.total, {}
+    data = total.kinds.get("data", ()) if total else ()
     places = spread(len(data), len(rows))
-    if not total.skipped and [data[place].unpadded().input_ids for place in places] == [
-        row.input_ids for row in rows
-    ]:
+    if total and [data[at].unpadded().input_ids for at in places] == [r.input_ids for r in rows]:
         # The total runs these very rows, so the package's own check looks on.
         theirs = None if total.reference is reference else Stream(reference.outputs(rows))
         own = _OwnCheck(model, plan, dict(zip(places, rows, strict=True)), theirs)
@@ -61,8 +54,7 @@ def verify_package(
         for name, phase in fidelity["phases"].items()
     ]
     del own  # and with it the last slab of logits
-    measured, more = total.measure(coreml_run.package_outputs(model), step, fidelity["kl"], known)
-    results = {"total": measured, "fidelity": fidelity}
+    step.results["fidelity"] = fidelity
     if plan.signature.interface == "anemll":
         broken = coreml_run.inspect_package(model.package, target="neural-engine").violations or ()
         checks.append(Check.at_most("rule_violations", len(broken), 0))
@@ -74,7 +66,8 @@ def verify_package(
                 f"{products.op} reaches {peak:g}. If it is a layer's output projection, --calib "
                 "with such text rescales it."
             )
-    return results, checks + more
+    step.checks += checks
+    step.measure_total(coreml_run.package_outputs(model), fidelity["kl"], known)
 
 
 class _ProductPeak:

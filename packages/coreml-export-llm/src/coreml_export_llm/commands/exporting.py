@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import coreml_run
-from ckpt_run.limits import TotalLimits
-from ckpt_run.measuring.total import Total
+from ckpt_run.asking.flags import takes
 from ckpt_run.running.quiet import quiet_libraries
+from ckpt_run.step import Step
 from coreml_export_llm.bundle import compiling, contents
 from coreml_export_llm.bundle.usage import usage
 from coreml_export_llm.network.measuring import measure_peaks
 from coreml_export_llm.network.rescaling import WIDE_SCORES, Scales, choose_scales, unscaled
-from coreml_export_llm.options import ExportOptions
+from coreml_export_llm.options import Export, ExportOptions
 from coreml_export_llm.program.assembly import Program
 from coreml_export_llm.program.building import build_program
 from coreml_export_llm.program.calibrating import calibrate, needs_to_calibrate, to_calibrate
@@ -32,12 +32,9 @@ from coreml_export_llm.source import samples
 from coreml_run.mlpackage.layout import is_bundle_folder
 from coreml_run.publishing import names
 from coreml_run.publishing.bundles import write_bundle
-from coreml_run.publishing.card import Step, write_card
-from manifest_common import Check, Manifest, Output, Row, UsageError, read_rows
-from manifest_common.artifacts.inputs import one_stdin
+from coreml_run.publishing.card import write_card
+from manifest_common import Check, Manifest, Row, UsageError, read_rows
 from manifest_common.artifacts.rows import Rows
-from manifest_common.disk.background import in_background
-from manifest_common.disk.files import StrPath
 from manifest_common.disk.hashing import folder_bytes
 from manifest_common.model.source import locate_model
 from manifest_common.terminal import console
@@ -48,148 +45,117 @@ if TYPE_CHECKING:
 _UNCHECKED = "exported with --no-verify; `coreml-run compare MODEL BUNDLE` measures it"
 
 
-def export(
-    model: StrPath,
-    output: StrPath,
-    options: ExportOptions | None = None,
-    *,
-    revision: str | None = None,
-    data: StrPath | None = None,
-    calib: StrPath | None = None,
-    force: bool = False,
-) -> Manifest:
+@takes(Export)
+def export(asked: Export) -> Manifest:
     """Write ``model`` as a Core ML bundle in the folder ``output``, and check it.
 
     ``data`` holds rows to check on, and ``calib`` rows to calibrate int4 on. Activations are
     measured on both. Raises ``CheckFailed`` if the package is too far from its source or from the
     original model, and ``ToolError`` for bad input.
     """
-    options = options or ExportOptions()
-    one_stdin(model, data, calib)
-    require_usable(options, data)
-    if Path(output).suffix in (".zip", ".mlpackage", ".mlmodelc"):
-        raise UsageError(f"-o names the bundle's folder; drop the {Path(output).suffix}")
-    source = locate_model(model, revision)
+    options, output = asked.options, Path(asked.destination)
+    require_usable(options, asked.data)
+    if output.suffix in (".zip", ".mlpackage", ".mlmodelc"):
+        raise UsageError(f"-o names the bundle's folder; drop the {output.suffix}")
+    source = locate_model(asked.model, asked.revision)
     read_model(source, options)
-    evaluation = None if data is None else read_rows(data, "evaluation")
-    calibration = None if calib is None else read_rows(calib)
-    given = [rows for rows in (calibration, evaluation) if rows is not None]
-    protected = [source.file, source.folder / "config.json", *(rows.path for rows in given)]
+    data = None if asked.data is None else read_rows(asked.data, "evaluation")
+    calib = None if asked.calib is None else read_rows(asked.calib)
+    step = Step(
+        asked, source, calibration=[calib], data=data, kind=contents.KIND, folder=is_bundle_folder
+    )
     with ExitStack() as stack:
-        out = stack.enter_context(
-            Output(output, contents.KIND, force=force, inputs=protected, folder=is_bundle_folder)
-        )
+        stack.enter_context(step)
         archive = None
         if options.zip:
-            claim = Output(
-                contents.zip_path(out.path), contents.ZIP_KIND, force=force, inputs=protected
+            archive = stack.enter_context(
+                step.companion(contents.zip_path(step.path), contents.ZIP_KIND)
             )
-            archive = stack.enter_context(claim)
         plan = make_plan(source, options)
-        _refuse_if_too_large(plan, options.byte_limit)
-        compiled = options.compile and compiling.can_compile(plan.opset)
-        spooled = calibration is not None and bool(to_calibrate(plan))
-        if calibration is not None:
-            calibration.require_model(plan.arch.vocab, plan.tokenizer.fingerprint)
-        check_rows = _rows_to_check(plan, options, evaluation)
-        needs = plan.needs(
-            plan.least_bytes, options, [row.input_ids for row in check_rows], evaluation
-        )
-        if calibration is not None and spooled:
-            needs = needs.then(needs_to_calibrate(plan, calibration))
-        needs.require(out.path, "pass --no-verify, or use shorter rows")
-
-        describing = in_background(plan.checkpoint.describe)
-        reference = _reference(plan) if check_rows else None
-        scales, activations = _measure(plan, given)
-        described = describing.result()
-        total = reference and Total(
-            described,
-            TotalLimits.parse(options.max_total_kl),
-            data=evaluation,
-            calibration=[] if calibration is None else [calibration],
-            reference=reference,
-            task="causal",
-            length=plan.signature.context,
-        )
-        model_id = options.model_id or names.model_id(described)
-        name = options.name or names.bundle_name(model_id)
-        with tempfile.NamedTemporaryFile(dir=out.staging) as spool:
-            calibrated = calibrate(plan, calibration, spool) if calibration and spooled else {}
-            program = build_program(plan, scales, calibrated)
-            plan.require_within(program, options.byte_limit)
-            metadata = _write(plan, program, out.staging, name, model_id, options.runtime)
-        results = {
-            "total": Total.unmeasured(_UNCHECKED),
-            **_results(plan, program),
-            "activations": activations,
-        }
-        checks: list[Check] = []
-        max_kl = plan.default_max_kl if options.max_kl is None else options.max_kl
-        if reference and total:
-            from coreml_export_llm.checking.verification import verify_package
-
-            loaded = coreml_run.load(
-                out.staging,
-                backend=options.backend,
-                compute_units=options.compute_units,
-                stream=True,
-                every_token=True,
-            )
-            measured, checks = verify_package(
-                loaded, plan, check_rows, reference, total, max_kl, compiling.TOOL
-            )
-            results |= measured
-        elif error := results["weight_error"]:
-            console.note(f"Rounding moved weights by {error:.2%}; --no-verify left KL unmeasured.")
-        plan.checkpoint.require_unchanged()
-        settled = replace(
-            options,
-            context=plan.signature.context,
-            chunks=program.chunks,
-            weights=plan.policy.weights,
-            embedding_weights=plan.policy.format(plan.tensors.table).kind,
-            name=name,
-            model_id=model_id,
-            max_kl=max_kl if check_rows else None,
-        )
-        results["defaulted"] = [k for k, v in vars(settled).items() if v != getattr(options, k)]
-        inputs = [described, *(rows.source for rows in given)]
-        write_card(
-            out.staging,
-            Step(compiling.TOOL, inputs, vars(settled), results, checks),
-            source=source,
-            title=name,
-            pipeline="text-generation",
-            usage=usage(metadata, plan.tokenizer),
-            model_id=options.model_id,
-        )
+        settled = _build(step, plan, options, calib)
         if options.byte_limit is not None:
-            checks.append(Check.at_most("bytes", folder_bytes(out.staging), options.byte_limit))
-        passed = all(check.passed for check in checks)
-        results["compiled"] = compiled and passed
-        if results["compiled"]:
-            compiling.compile_packages(out.staging)
-        if archive and passed:
-            contents.write_zip(out.staging, archive.staging)
-        manifest = out.publish(
-            compiling.TOOL,
-            inputs=inputs,
-            options=vars(settled),
-            libraries=[
-                "coremltools",
-                "numpy",
-                *(["torch", "transformers"] if check_rows or spooled else []),
-            ],
-            results=results,
-            checks=checks,
-        )
+            size = folder_bytes(step.staging)
+            step.checks.append(Check.at_most("bytes", size, options.byte_limit))
+        compiles = options.compile and compiling.can_compile(plan.opset)
+        step.results["compiled"] = compiles and step.passed
+        if step.results["compiled"]:
+            compiling.compile_packages(step.staging)
+        if archive and step.passed:
+            contents.write_zip(step.staging, archive.staging)
+        manifest = step.finish(vars(settled))
         if archive:
             compiling.publish_zip(archive, manifest)
-    if options.compile and not compiled:
-        where = Path(output) if not str(output).startswith("-") else out.path
+    if options.compile and not compiles:
+        where = step.path if str(output).startswith("-") else output
         console.note(f"To finish, on a Mac: {compiling.TOOL} compile {shlex.quote(str(where))}")
     return manifest
+
+
+def _build(
+    step: Step, plan: ExportPlan, options: ExportOptions, calib: Rows | None
+) -> ExportOptions:
+    """Fill the staging folder, and check it. Returns the options with their defaults settled."""
+    _refuse_if_too_large(plan, options.byte_limit)
+    if calib:
+        calib.require_model(plan.arch.vocab, plan.tokenizer.fingerprint)
+    rounded_on = calib if to_calibrate(plan) else None
+    check_rows = _rows_to_check(plan, options, step.data)
+    needs = plan.needs(plan.least_bytes, options, [row.input_ids for row in check_rows], step.data)
+    if rounded_on:
+        needs = needs.then(needs_to_calibrate(plan, rounded_on))
+    needs.require(step.path, "pass --no-verify, or use shorter rows")
+
+    step.read_checkpoint(plan.checkpoint)
+    reference = _reference(plan) if check_rows else None
+    scales, activations = _measure(plan, [rows for rows in (calib, step.data) if rows])
+    if reference:
+        step.expect_total(task="causal", length=plan.signature.context, reference=reference)
+    model_id = options.model_id or names.model_id(step.source)
+    name = options.name or names.bundle_name(model_id)
+    with tempfile.NamedTemporaryFile(dir=step.staging) as spool:
+        calibrated = calibrate(plan, rounded_on, spool) if rounded_on else {}
+        program = build_program(plan, scales, calibrated)
+        plan.require_within(program, options.byte_limit)
+        metadata = _write(plan, program, step.staging, name, model_id, options.runtime)
+    step.results |= {"total": {"skipped": _UNCHECKED}, **_results(plan, program)}
+    step.results["activations"] = activations
+    step.libraries |= {"coremltools", "numpy"}
+    if reference or rounded_on:
+        step.libraries |= {"torch", "transformers"}
+
+    max_kl = plan.default_max_kl if options.max_kl is None else options.max_kl
+    if reference:
+        from coreml_export_llm.checking.verification import verify_package
+
+        loaded = coreml_run.load(
+            step.staging,
+            backend=options.backend,
+            compute_units=options.compute_units,
+            stream=True,
+            every_token=True,
+        )
+        verify_package(step, loaded, plan, check_rows, reference, max_kl)
+    elif error := step.results["weight_error"]:
+        console.note(f"Rounding moved weights by {error:.2%}; --no-verify left KL unmeasured.")
+    write_card(
+        step.staging,
+        step.draft(),
+        source=plan.checkpoint.source,
+        title=name,
+        pipeline="text-generation",
+        usage=usage(metadata, plan.tokenizer),
+        model_id=options.model_id,
+    )
+    return replace(
+        options,
+        context=plan.signature.context,
+        chunks=program.chunks,
+        weights=plan.policy.weights,
+        embedding_weights=plan.policy.format(plan.tensors.table).kind,
+        name=name,
+        model_id=model_id,
+        max_kl=max_kl if reference else None,
+    )
 
 
 def _refuse_if_too_large(plan: ExportPlan, limit: int | None) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import coreml_run
+from ckpt_run.asking.common import Backend, ComputeUnits
 from ckpt_run.model.bundles import METADATA
 from ckpt_run.tokenizer.chat import load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
@@ -18,8 +19,6 @@ from coreml_export_llm.commands.stepping import Stepper, read_settings, shared_l
 from coreml_export_llm.options import (
     DEFAULT_CHAT_TOKENS,
     DEFAULT_NEW_TOKENS,
-    Backend,
-    ComputeUnits,
     Sampling,
 )
 from manifest_common import ToolError, UsageError

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpt_run.asking.flags import takes
 from ckpt_run.measuring.differences import OutputDifference
 from ckpt_run.measuring.fidelity import limit_checks
 from ckpt_run.measuring.grading import Grader, Vectors, grader_for
@@ -19,11 +20,12 @@ from coreml_run.engine.model import Model
 from coreml_run.engine.runner import Runner
 from coreml_run.engine.split_model import SplitModel
 from coreml_run.feeding.outputs import DECODE_STEPS, row_vector
-from coreml_run.feeding.samples import DataLike, Sample, Samples, as_samples
+from coreml_run.feeding.samples import Sample, Samples, as_samples
 from coreml_run.feeding.session import run_calls
 from coreml_run.feeding.tokenizing import text_encoder
 from coreml_run.feeding.tokens import Call, token_layout
-from coreml_run.mlpackage.package import Package, PackageLike, open_package
+from coreml_run.mlpackage.package import Package, open_package
+from coreml_run.options import Compare
 from coreml_run.tasks.heads import read_head, scoring_of
 from manifest_common.artifacts.rows import Row
 from manifest_common.errors import InputError, UsageError
@@ -57,48 +59,36 @@ class Comparison:
         return all(check.passed for check in self.checks)
 
 
-def compare(
-    reference: PackageLike,
-    candidate: PackageLike | None = None,
-    *,
-    data: DataLike | Samples,
-    function: str | None = None,
-    backend: str = "torch",
-    device: str = "cpu",
-    compute_units: str = "auto",
-    samples: int | None = None,
-    resize: str = "crop",
-    tolerance: float | None = None,
-    max_kl: float | None = None,
-    min_cosine: float | None = None,
-    max_error: float | None = None,
-    max_drop: float | None = None,
-) -> Comparison:
+@takes(Compare)
+def compare(asked: Compare) -> Comparison:
     """Measure a candidate against a reference, and find the op where they part ways.
 
     Given one package, the torch backend compares float32 with the declared types, and the
     coreml backend compares the PyTorch simulation with Apple's runtime.
     Labelled rows give a task metric too, which may fall by `max_drop` points.
     """
-    check_backend(backend, device, compute_units)
-    if tolerance is not None and backend != "torch":
-        raise UsageError("--tolerance is for the op-by-op trace, which needs the torch backend")
-    if (tolerance is not None and not tolerance >= 0) or (samples is not None and samples < 1):
-        raise UsageError("--tolerance cannot be negative, and --samples must be at least 1")
-    first = open_package(reference)
-    second = first if candidate is None else open_package(candidate)
-    data = as_samples(data, first, function, resize)
+    backend, function, tolerance = asked.backend, asked.function, asked.tolerance
+    check_backend(backend, asked.device, asked.compute_units)
+    if backend != "torch":
+        asked.refuse(
+            "tolerance", because="is for the op-by-op trace, which needs the torch backend"
+        )
+    if asked.data is None:
+        raise UsageError("give --data, or a checkpoint and then a package: compare MODEL PKG")
+    first = open_package(asked.reference)
+    second = first if asked.candidate is None else open_package(asked.candidate)
+    data = as_samples(asked.data, first, function, asked.resize)
     pairs = _paired_outputs(first, second, function)
-    count = min(len(data), samples or len(data))
+    count = min(len(data), asked.samples or len(data))
     packages = first, second
     heads = [read_head(p, function) for p in packages] if data.rows and data.rows.labelled else []
-    grader = grader_for(data.rows, count, heads, max_drop)
+    grader = grader_for(data.rows, count, heads, asked.max_drop)
     given, same_ids = _samples_for_each(data, packages, function, grader)
     runs = 2 if grader and grader.apart else 1
 
-    options: dict[str, Any] = {"backend": backend, "device": device, "compute_units": compute_units}
-    options |= {"stream": True, "every_token": True}
-    if candidate is not None:
+    options: dict[str, Any] = {"backend": backend, "device": asked.device}
+    options |= {"compute_units": asked.compute_units, "stream": True, "every_token": True}
+    if asked.candidate is not None:
         names = first.name, second.name
         model = load(first, function, **options)
     elif backend == "coreml":
@@ -113,7 +103,7 @@ def compare(
     for name, other in pairs.items():
         scoring = scoring_of(first, function, name) or scoring_of(second, function, other)
         differences[name] = OutputDifference(name, scoring or "softmax")
-    limits = {"kl": max_kl, "cosine": min_cosine, "relative_error": max_error}
+    limits = {"kl": asked.max_kl, "cosine": asked.min_cosine, "relative_error": asked.max_error}
     worst = (-1.0, 0)
     vectors = [Vectors() for _ in heads] if grader else []
     for index in track(range(runs * count), "Comparing", runs * count):
@@ -146,7 +136,7 @@ def compare(
         matched_values=matched,
         divergence=divergence,
         overflows={"reference": sides[0].log.overflows, "candidate": sides[1].log.overflows},
-        checks=checks + drop_checks(metric, max_drop),
+        checks=checks + drop_checks(metric, asked.max_drop),
         task_metric=metric,
     )
 

@@ -18,6 +18,7 @@ import numpy as np
 from PIL import Image
 
 from ckpt_run import row_marks
+from ckpt_run.asking.flags import takes
 from ckpt_run.records.options import ReadOptions
 from ckpt_run.sources.resolving import OpenSource
 from ckpt_run.sources.texts import read_texts
@@ -30,7 +31,8 @@ from coreml_run.feeding.session import run_calls
 from coreml_run.feeding.texts import SpooledRecords, given_texts, open_texts
 from coreml_run.feeding.tokens import takes_tokens, token_layout
 from coreml_run.mlpackage.graph import Function
-from coreml_run.mlpackage.package import Package, PackageLike, open_package
+from coreml_run.mlpackage.package import Package, open_package
+from coreml_run.options import Predict
 from coreml_run.tasks.answers import Answerer
 from coreml_run.tasks.heads import distinct, saved_labels
 from manifest_common.artifacts import inputs
@@ -54,61 +56,47 @@ class Prediction:
         return {name: _json_value(value) for name, value in self.outputs.items()}
 
 
-def predict(
-    package: PackageLike,
-    data: DataLike | Samples | Sequence[DataLike] = (),
-    *,
-    texts: str | Sequence[str | Sequence[str]] = (),
-    text_format: str | None = None,
-    text_column: str | Sequence[str] = (),
-    ignore_column: str | Sequence[str] = (),
-    template: str | None = None,
-    encoding: str | None = None,
-    prompt: str | Sequence[str] = (),
-    tokenizer: DataLike | None = None,
-    function: str | None = None,
-    backend: str = "torch",
-    device: str = "cpu",
-    compute_units: str = "auto",
-    samples: int | None = None,
-    resize: str = "crop",
-    keep_state: bool = False,
-    top_k: int | None = None,
-) -> Predictions:
+class _EveryRecord(ReadOptions):
+    every_record = True
+    tool = "coreml-run"
+
+
+@takes(Predict)
+def predict(asked: Predict) -> Predictions:
     """Predict each sample of the data, lazily: iterate over the result, or save it.
 
     An encoder also answers `texts`, each a string or a pair, or the texts in the files of `data`.
     Each sample gets a fresh state, unless `keep_state` carries one through named inputs.
     `top_k` keeps only the highest scores along the last axis of each output.
     """
-    check_backend(backend, device, compute_units)
-    if any(count is not None and count < 1 for count in (samples, top_k)):
-        raise UsageError("--samples and --top-k must be at least 1")
+    check_backend(asked.backend, asked.device, asked.compute_units)
+    data, function, samples = asked.data, asked.function, asked.samples
+    top_k, keep_state, resize = asked.top_k, asked.keep_state, asked.resize
     specs = [data] if isinstance(data, str | os.PathLike | Samples) else list(data)
-    texts = [texts] if isinstance(texts, str) else texts
+    texts = [asked.texts] if isinstance(asked.texts, str) else asked.texts
     if bool(specs) == bool(texts):
         raise UsageError("give either --text or --data")
-    prompts = prompt.split(",") if isinstance(prompt, str) else list(prompt)
-    reading = ReadOptions(
-        format=_FORMAT_NAMES.get(text_format, text_format),
-        encoding=encoding,
-        text_column=text_column,
-        ignore_column=ignore_column,
-        template=template,
-        every_record=True,
-        tool="coreml-run",
+    prompts = asked.prompt.split(",") if isinstance(asked.prompt, str) else list(asked.prompt)
+    reading = _EveryRecord(
+        format=_FORMAT_NAMES.get(asked.text_format, asked.text_format),
+        encoding=asked.encoding,
+        text_column=asked.text_column,
+        ignore_column=asked.ignore_column,
+        template=asked.template,
     )
-    for_files = any((text_format, text_column, ignore_column, template, encoding))
+    for_files = reading != _EveryRecord()
     if texts and for_files:
         raise UsageError("--format, --encoding, --template and the column options are for --data")
-    package = open_package(package)
+    package, tokenizer = open_package(asked.package), asked.tokenizer
     graph = package.function(function)
     if keep_state and not graph.states:
         raise UsageError(f"--keep-state is for a stateful model, and {package.name} has no state")
     if top_k and not any(_holds_scores(graph, name) for name in graph.outputs):
         raise UsageError(f"--top-k needs scores, and no output of {package.name} holds any")
 
-    runtime: dict[str, Any] = {"backend": backend, "device": device, "compute_units": compute_units}
+    runtime: dict[str, Any] = {
+        name: getattr(asked, name) for name in ("backend", "device", "compute_units")
+    }
     model = partial(load, package, function, **runtime)
     options = runtime | {
         "function": function,
@@ -145,8 +133,12 @@ def predict(
             read = [source.describe("evaluation") for source in written]
         if tokenizer:
             read.append(answerer.encoder.tokenizer.describe())
-        options |= {"format": text_format, "text_column": reading.text_column, "prompt": prompts}
-        options |= {"ignore_column": reading.ignore_column, "encoding": encoding}
+        options |= {
+            "format": asked.text_format,
+            "text_column": reading.text_column,
+            "prompt": prompts,
+        }
+        options |= {"ignore_column": reading.ignore_column, "encoding": asked.encoding}
         make = partial(_answers, model, answerer, records)
         are_arrays = answerer.head.task != "classify-tokens"
         return Predictions(package, records.count, make, read, options, are_arrays)

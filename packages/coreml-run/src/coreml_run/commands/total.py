@@ -14,6 +14,7 @@ from ckpt_run.measuring.grading import Grader, Vectors, grader_for
 from ckpt_run.measuring.heads import head_from_config
 from ckpt_run.measuring.labelled_rows import from_texts, own_rows
 from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
+from ckpt_run.measuring.texts import given_rows, standing_rows
 from ckpt_run.measuring.total import Total
 from ckpt_run.measuring.vocabulary import VocabularyCut, cut_between
 from ckpt_run.model import facts
@@ -112,23 +113,18 @@ def compare_with_checkpoint(
         stream=True,
         every_token=True,
     )
-    total = Total(
-        checkpoint.describe(),
-        limits,
-        data=rows,
-        reference=reference,
-        length=layout.context,
-        as_given=True,
-        cut=cut,
-    )
-    if samples:
-        total.kinds["data"] = total.kinds["data"][:samples]
+    if rows is None:
+        kinds = standing_rows(reference, cut, layout.context, lenient=True)
+    else:
+        given = given_rows(rows, reference, cut, layout.context)
+        kinds = {"data": given[:samples] if samples else given}
+    total = Total(checkpoint.describe(), reference, cut, kinds, limits)
     candidate = package_outputs(runner, output=output, steps=DECODE_STEPS)
     metric = None
     if grader:
         metric, candidate = _graded(grader, total.kinds["data"], total.reference.outputs, candidate)
-    figures, checks = total.measure(candidate, "coreml-run")
-    checks += drop_checks(metric, max_drop)
+    found = total.measure(candidate)
+    figures, checks = total.figures(found), [*total.checks(found), *drop_checks(metric, max_drop)]
     names = checkpoint.source.name, package.name
     return CheckpointComparison(*names, output, reference.task, figures, tuple(checks), metric)
 

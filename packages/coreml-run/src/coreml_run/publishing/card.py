@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_run.model.bundles import is_licence, licence_files
-from coreml_run.publishing.commands import Step as Step
+from ckpt_run.step import Draft
 from coreml_run.publishing.commands import commands
 from manifest_common.disk.hashing import list_files
 from manifest_common.disk.sizes import format_size
@@ -31,7 +31,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>&|~$]|(?<![^\W_])_|_(?![^\W_])")
 
 def write_card(
     folder: Path,
-    step: Step,
+    draft: Draft,
     *,
     source: ModelSource | None,
     title: str,
@@ -49,7 +49,7 @@ def write_card(
     if source:
         _copy_licences(source, folder)
     files = _licences_in(folder)
-    models = list(_ancestors(step.inputs))
+    models = list(_ancestors(draft.inputs))
     adapters = [i for m in models if m.manifest for i in m.manifest.inputs if i.role == "adapter"]
     base = _hub_id(models[-1]) if models else None
     if base is None and model_id and _REPOSITORY.fullmatch(model_id):
@@ -80,27 +80,27 @@ def write_card(
     parts = (
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {escape(title)}",
-        _total_line(step),
+        _total_line(draft),
         "\n".join(facts),
         usage.strip(),
-        f"{_MADE}\n{_script(step)}",
+        f"{_MADE}\n{_script(draft)}",
     )
     (folder / README).write_bytes("\n\n".join(parts).encode(errors="replace") + b"\n")
 
 
-def renew_card(folder: Path, step: Step) -> None:
+def renew_card(folder: Path, draft: Draft) -> None:
     """After a step on a bundle, correct its card's total, size, licence files and commands."""
     text = (folder / README).read_text("utf-8-sig", errors="replace")
     if not FRONT_MATTER.match(text):  # as release 0.1 wrote it
         title = re.match(r"# (.*)\n", text)
         usage = re.sub(rf"(?m)^{re.escape(_TOTAL)}.*\n", "", text[title.end() if title else 0 :])
         name = title[1] if title else "Core ML model"
-        write_card(folder, step, source=None, title=name, pipeline="text-generation", usage=usage)
+        write_card(folder, draft, source=None, title=name, pipeline="text-generation", usage=usage)
         return
     for pattern, new in (
-        (rf"^{re.escape(_TOTAL)}.*", _total_line(step)),
+        (rf"^{re.escape(_TOTAL)}.*", _total_line(draft)),
         (rf"^{_SIZE}.*", _size_line(folder)),
-        (rf"^{_MADE}\s*```sh\n(?s:.*?)^```", f"{_MADE}\n{_script(step)}"),
+        (rf"^{_MADE}\s*```sh\n(?s:.*?)^```", f"{_MADE}\n{_script(draft)}"),
     ):
         text = re.sub(pattern, new.replace("\\", "\\\\"), text, count=1, flags=re.MULTILINE)
     files = _files_sentence(_licences_in(folder))
@@ -205,8 +205,8 @@ def _vocabulary_line(models: Sequence[Input]) -> str | None:
     return f"- Vocabulary: cut from {before[-1]:,} to {after[0]:,} tokens, for one kind of text"
 
 
-def _total_line(step: Step) -> str:
-    total = step.results.get("total")
+def _total_line(draft: Draft) -> str:
+    total = draft.results.get("total")
     if total and re.search(r"[/\\]", total.get("skipped") or ""):  # it names a path
         total = {"skipped": "its manifest says why"}
     line = escape(console.format_total(total))
@@ -219,5 +219,5 @@ def _size_line(folder: Path) -> str:
     return f"{_SIZE}{format_size(size)} ({size:,} bytes), without the tokenizer"
 
 
-def _script(step: Step) -> str:
-    return "\n".join(("```sh", *commands(step), "```"))
+def _script(draft: Draft) -> str:
+    return "\n".join(("```sh", *commands(draft), "```"))

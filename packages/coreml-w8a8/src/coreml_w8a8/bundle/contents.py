@@ -9,10 +9,11 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from ckpt_run.model.bundles import TOKENIZER_DIR
+from ckpt_run.step import Draft
 from ckpt_run.tokenizer.bundling import TOKEN_DECODER, tokenizer_files
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_run.publishing import bundles
-from coreml_run.publishing.card import Step, write_card
+from coreml_run.publishing.card import write_card
 from coreml_w8a8.bundle.usage import usage
 
 _PIPELINES = {
@@ -28,7 +29,7 @@ def write_bundle(
     model_id: str,
     described: Mapping[str, Any],
     tokenizer: ModelTokenizer,
-    step: Step,
+    draft: Draft,
 ) -> None:
     """`package` is already in the bundle's folder."""
     folder = package.parent
@@ -37,7 +38,7 @@ def write_bundle(
     bundles.write_bundle(folder, metadata, _tokenizer_files(tokenizer))
     write_card(
         folder,
-        step,
+        draft,
         source=tokenizer.source,
         title=package.stem,
         pipeline=_PIPELINES[metadata["task"]],

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ckpt_run.limits import Limit, TotalLimits
+from ckpt_run.asking.flags import takes
 from ckpt_run.model import facts
 from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.resources import Needs
+from ckpt_run.step import Step
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
-from coreml_run.publishing.card import Step
 from coreml_run.publishing.names import bundle_name, model_id
 from coreml_w8a8.bundle import description
-from coreml_w8a8.commands.options import refuse_idle, total_flags
+from coreml_w8a8.commands.options import Convert
 from coreml_w8a8.commands.totals import own_loss
 from coreml_w8a8.encoders.conversion_plan import (
     EncoderPlan,
-    Task,
     parse_lengths,
     plan_encoder,
     require_all_used,
 )
-from coreml_w8a8.policy import Policy
 from coreml_w8a8.writing.artifacts import names_bundle
-from manifest_common import Check, Manifest, Output, ToolError, UsageError, read_rows
-from manifest_common.artifacts.inputs import one_stdin
-from manifest_common.disk.files import StrPath
+from manifest_common import Manifest, ToolError, UsageError, read_rows
 from manifest_common.errors import require_extra
 from manifest_common.model.source import locate_model
 
@@ -34,55 +29,36 @@ if TYPE_CHECKING:
     from ckpt_run.tokenizer.loading import ModelTokenizer
 
 
-def convert(
-    model: StrPath,
-    output: StrPath,
-    *,
-    task: Task | None = None,
-    seq_len: int | str | Sequence[int] | None = None,
-    revision: str | None = None,
-    data: StrPath | None = None,
-    calib: StrPath | None = None,
-    max_kl: float | None = None,
-    min_cosine: float | None = None,
-    max_total_kl: Limit = None,
-    min_total_cosine: Limit = None,
-    verify: bool = True,
-    force: bool = False,
-) -> Manifest:
+@takes(Convert)
+def convert(asked: Convert) -> Manifest:
     """Write `model` as a float16 ML Program of one length or several, and compare it with
     transformers. An `output` that does not end in `.mlpackage` is a bundle. The rows of `data`
     and `calib` show how much room its values need in float16.
 
     Raises `ToolError` for bad input, and `CheckFailed` if the package misses its limit.
     """
-    one_stdin(model, data, calib)
-    bundled, lengths = names_bundle(output), parse_lengths(seq_len)
-    limits = TotalLimits.parse(max_total_kl, min_total_cosine)
-    Policy(max_kl=max_kl, min_cosine=min_cosine)  # refuses a limit out of range
-    if not verify:
-        flags = {"--data": data, "--max-kl": max_kl, "--min-cosine": min_cosine}
-        refuse_idle(flags | total_flags(limits), "--no-verify")
+    bundled, lengths = names_bundle(asked.output), parse_lengths(asked.seq_len)
     require_extra(
         "coreml-w8a8", "convert", "convert", "transformers", "safetensors", "coreml_export_llm"
     )
-    rows = None if data is None else read_rows(data, "evaluation")
-    calibration = None if calib is None else read_rows(calib)
+    rows = None if asked.data is None else read_rows(asked.data, "evaluation")
+    calibration = None if asked.calib is None else read_rows(asked.calib)
     given = [each for each in (calibration, rows) if each is not None]
-    source = locate_model(model, revision)
-    plan = plan_encoder(source, task, lengths)
+    source = locate_model(asked.model, asked.revision)
+    plan = plan_encoder(source, asked.task, lengths)
     checkpoint, tokenizer = plan.checkpoint, _tokenizer(plan, bundled)
     fingerprint = tokenizer_fingerprint(source.folder)
     for each in given:
         each.require_model(facts.vocabulary(checkpoint.require_config()), fingerprint)
 
-    protected = [*checkpoint.files, *(each.path for each in given)]
     kind, replaceable = (
         ("bundle", is_bundle_folder) if bundled else ("mlpackage", is_package_folder)
     )
-    with Output(output, kind, force=force, inputs=protected, folder=replaceable) as out:
+    with Step(
+        asked, checkpoint, calibration=[calibration], data=rows, kind=kind, folder=replaceable
+    ) as step:
+        step.read_checkpoint()
         from ckpt_run.measuring.reference import Reference
-        from ckpt_run.measuring.total import Total
         from coreml_run import package_outputs
         from coreml_run.mlpackage.saving import save_spec
         from coreml_w8a8.bundle.contents import write_bundle
@@ -93,60 +69,42 @@ def convert(
         reference = Reference(checkpoint, task=plan.task, pooling=plan.pooling)
         config = reference.model.config
         require_all_used(plan, reference.streamed.skeleton.target)
-        Needs(2 * sum(p.numel() for p in reference.model.parameters())).require(out.path)
-        described, total = checkpoint.describe(), None
-        if verify:
-            total = Total(
-                described,
-                limits,
-                data=rows,
-                reference=reference,
-                task=plan.task,
-                pooling=plan.pooling,
-                length=plan.lengths[-1],
+        Needs(2 * sum(p.numel() for p in reference.model.parameters())).require(step.path)
+        if asked.verify:
+            step.calibration.clear()  # they only show the room that is needed, and fit nothing
+            step.expect_total(
+                task=plan.task, pooling=plan.pooling, length=plan.lengths[-1], reference=reference
             )
-        about, name = description.describe(plan, config, tokenizer), model_id(described)
-        package = out.staging / f"{bundle_name(name)}.mlpackage" if bundled else out.staging
+        about, name = description.describe(plan, config, tokenizer), model_id(step.source)
+        package = step.staging / f"{bundle_name(name)}.mlpackage" if bundled else step.staging
         probes = probe_rows(tokenizer, plan, config.vocab_size, config.pad_token_id)
         measured = rows_to_measure(plan, probes, given)
         file = build_program(plan, reference.streamed, measured)
         if plan.task == "embed":
             width = file.spec.description.output[0].type.multiArrayType.shape[-1]
             about |= description.describe_embedding(plan, width)
-        metadata = description.package_metadata(about, fingerprint, described.origin().hub_id)
+        metadata = description.package_metadata(about, fingerprint, step.source.origin().hub_id)
         file.spec.description.metadata.userDefined.update(metadata)
         save_spec(file.spec, package, file.weights)
         del file
 
-        results = _results(plan, about) | {"total": Total.unmeasured("--no-verify was given")}
-        checks: list[Check] = []
-        if total:
-            results["fidelity"], checks = check_conversion(
-                package, reference, rows or probes, max_kl, min_cosine
+        step.results |= _results(plan, about) | {"total": {"skipped": "--no-verify was given"}}
+        if asked.verify:
+            step.results["fidelity"], step.checks = check_conversion(
+                package, reference, rows or probes, asked.max_kl, asked.min_cosine
             )
-            outputs, own = package_outputs(package), own_loss(checks)
-            results["total"], more = total.measure(outputs, "coreml-w8a8 convert", own)
-            checks += more
-        inputs = [described, *(each.source for each in given)]
+            step.measure_total(package_outputs(package), own_loss(step.checks))
+        if bundled and tokenizer:
+            write_bundle(package, name, about, tokenizer, step.draft())
+        step.libraries |= {"coreml-run", "coremltools", "torch", "transformers"}
         options = {
             "task": plan.task,
             "seq_len": list(plan.lengths) if plan.lengths[1:] else plan.lengths[0],
-            "max_kl": max_kl,
-            "min_cosine": min_cosine,
-            "verify": verify,
+            "max_kl": asked.max_kl,
+            "min_cosine": asked.min_cosine,
+            "verify": asked.verify,
         }
-        if bundled and tokenizer:
-            step = Step("coreml-w8a8", inputs, options, results, checks)
-            write_bundle(package, name, about, tokenizer, step)
-        checkpoint.require_unchanged()
-        return out.publish(
-            "coreml-w8a8",
-            inputs=inputs,
-            options=options,
-            libraries=["coreml-run", "coremltools", "torch", "transformers"],
-            results=results,
-            checks=checks,
-        )
+        return step.finish(options)
 
 
 def _tokenizer(plan: EncoderPlan, needed: bool) -> ModelTokenizer | None:

@@ -1,46 +1,172 @@
-"""Refuse an option that would have no effect on this run."""
+"""What the commands can be asked. An option that would have no effect is refused."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated
 
-from ckpt_run.limits import TotalLimits
-from coreml_w8a8.policy import Policy
-from manifest_common import UsageError
+from ckpt_run.asking.common import (
+    OUTPUT,
+    Device,
+    Force,
+    MaxTotalKl,
+    MinTotalCosine,
+    Model,
+    Revision,
+)
+from ckpt_run.asking.flags import Flag, Writing
+from coreml_w8a8.encoders.conversion_plan import Task, parse_lengths
+from coreml_w8a8.policy import MaxKl, MinCosine, Policy
+from manifest_common.disk.files import StrPath
+
+Verify = Annotated[bool, Flag("Do not measure the saved result.")]
 
 
-def refuse_idle(given: Mapping[str, object], cause: str) -> None:
-    """`given` has each flag's value, or None if it is not set."""
-    if idle := [flag for flag, value in given.items() if value is not None]:
-        raise UsageError(f"{idle[0]} has no effect with {cause}; leave one of them out")
+class _Checked(Writing):
+    extra = "convert"
+
+    verify: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.limits.named and not self.verify:
+            self._refuse_with("--no-verify", "max_total_kl", "min_total_cosine")
+
+    def _refuse_with(self, cause: str, *fields: str) -> None:
+        self.refuse(*fields, because=f"has no effect with {cause}; leave one of them out")
 
 
-def total_flags(limits: TotalLimits) -> dict[str, float | None]:
-    """The limits on the total that are set to a number."""
-    flags = {"--max-total-kl": limits.kl, "--min-total-cosine": limits.cosine}
-    return {f: limit for f, limit in flags.items() if limit is not None and math.isfinite(limit)}
+@dataclass(frozen=True)
+class Convert(_Checked):
+    command = ("coreml-w8a8", "convert")
+
+    model: Model
+    output: Annotated[
+        StrPath,
+        Flag(
+            "A folder for a bundle: the package with its tokenizer, labels, prompts and Swift. "
+            "Or X.mlpackage, for the package alone.",
+            "OUT",
+            OUTPUT,
+            stand_in="encoder",
+        ),
+    ]
+    _: KW_ONLY
+    task: Annotated[
+        Task | None, Flag("Default: what the model's head is for. embed drops any head.")
+    ] = None
+    seq_len: Annotated[
+        int | str | Sequence[int] | None,
+        Flag(
+            "The input length in tokens, which every call pays for. Several share their weights, "
+            "and need iOS 18. Default: the model's saved one up to 2,048, or 512.",
+            "N[,N...]",
+            parse=parse_lengths,
+            public=True,
+        ),
+    ] = None
+    revision: Revision = None
+    calib: Annotated[
+        StrPath | None,
+        Flag(
+            "Rows that show how much room activations need in float16, as --data does too.",
+            "FILE",
+            role="calibration",
+        ),
+    ] = None
+    data: Annotated[
+        StrPath | None,
+        Flag(
+            "Token rows to verify on (- for a pipe). Default: built in.", "FILE", role="evaluation"
+        ),
+    ] = None
+    max_kl: MaxKl = None
+    min_cosine: MinCosine = None
+    max_total_kl: MaxTotalKl = None
+    min_total_cosine: MinTotalCosine = None
+    verify: Verify = True
+    force: Force = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.verify:
+            self._refuse_with("--no-verify", "data", "max_kl", "min_cosine")
 
 
-def require_effect(policy: Policy, calib: object, evaluation: object, verify: bool) -> None:
-    """For `quantize`. A field of the policy counts as set if it differs from its default."""
+@dataclass(frozen=True)
+class Quantize(_Checked):
+    command = ("coreml-w8a8", "quantize")
 
-    def flags(*fields: str) -> dict[str, object]:
-        changed = [name for name in fields if getattr(policy, name) != getattr(Policy, name)]
-        return {f"--{name.replace('_', '-')}": True for name in changed}
+    package: Annotated[
+        StrPath,
+        Flag(
+            "A float16 .mlpackage or bundle, or - for a pipe.", "PKG", argument=True, role="model"
+        ),
+    ]
+    output: Annotated[
+        StrPath | None,
+        Flag(
+            "The .mlpackage to write, or the folder if PKG is a bundle.",
+            "OUT",
+            OUTPUT,
+            stand_in="w8a8",
+        ),
+    ]
+    calib: Annotated[
+        StrPath | None,
+        Flag(
+            "Token rows (- for a pipe), an .npz, JSON Lines of named inputs, or images. "
+            "Default for a language model: its own rows.",
+            "FILE",
+            role="calibration",
+        ),
+    ] = None
+    policy: Policy = field(default_factory=Policy)
+    _: KW_ONLY
+    evaluation: Annotated[
+        StrPath | None,
+        Flag(
+            "Data to verify on. Default: a fifth of --calib, at most 256 samples.",
+            "FILE",
+            ("--eval", "--data"),
+            role="evaluation",
+        ),
+    ] = None
+    max_total_kl: MaxTotalKl = None
+    min_total_cosine: MinTotalCosine = None
+    report: Annotated[
+        StrPath | None, Flag("Also write a page of charts.", "FILE.html", recorded=False)
+    ] = None
+    function: Annotated[
+        str | None,
+        Flag(
+            "The function of a multifunction package to calibrate and check. "
+            "The others get int8 weights alone.",
+            "NAME",
+            public=True,
+        ),
+    ] = None
+    device: Device = "cpu"
+    verify: Verify = True
+    force: Force = False
 
-    recipe, judging = f"--recipe {policy.recipe}", flags("max_kl", "min_cosine", "metric")
-    if not verify:
-        refuse_idle({"--eval": evaluation}, "--no-verify")
-    if policy.recipe == "smooth":  # its search has a use for all the others
-        return
-    refuse_idle(flags("rotation", "output_pairs"), recipe)
-    if not verify:
-        refuse_idle(judging | flags("seed"), f"{recipe} and --no-verify")
-    if evaluation is not None:
-        refuse_idle(flags("seed"), f"{recipe} and --eval")
-    if policy.recipe != "weights-only":
-        return
-    refuse_idle(flags("activations", "seed"), recipe)
-    if evaluation is not None or not verify:
-        refuse_idle({"--calib": calib}, f"{recipe} and {'--eval' if verify else '--no-verify'}")
-    elif calib is None and judging:
-        raise UsageError(f"{next(iter(judging))} needs data to judge the result on; give --eval")
+    def require_effect(self) -> None:
+        """For a real run. A dry run reads no data, so it takes any of them."""
+        recipe, judging = f"--recipe {self.policy.recipe}", ("max_kl", "min_cosine", "metric")
+        if not self.verify:
+            self._refuse_with("--no-verify", "evaluation")
+        if self.policy.recipe == "smooth":  # its search has a use for all the others
+            return
+        self._refuse_with(recipe, "rotation", "output_pairs")
+        if not self.verify:
+            self._refuse_with(f"{recipe} and --no-verify", *judging, "seed")
+        if self.evaluation is not None:
+            self._refuse_with(f"{recipe} and --eval", "seed")
+        if self.policy.recipe != "weights-only":
+            return
+        self._refuse_with(recipe, "activations", "seed")
+        if not self.verify:
+            self._refuse_with(f"{recipe} and --no-verify", "calib")
+        elif self.evaluation is not None:
+            self._refuse_with(f"{recipe} and --eval", "calib")
+        elif self.calib is None:
+            self.refuse(*judging, because="needs data to judge the result on; give --eval")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ckpt_run.model import facts
+from ckpt_run.options import SEQ_LEN
 from manifest_common import ToolError, UsageError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.errors import require_extra
@@ -19,7 +20,7 @@ _ADVICE = "give --calib, or use --recipe weights-only, which needs no data"
 def own_rows(described: Input, source: Source, device: str) -> Rows:
     """`described` is the package with its lineage."""
     from ckpt_run.measuring.lineage import nearest_checkpoint
-    from ckpt_run.sampling.rows import SEQ_LEN, sample_rows
+    from ckpt_run.sampling.rows import sample_rows
     from ckpt_run.tokenizer.loading import ModelTokenizer
 
     layout = source.layout

@@ -6,20 +6,21 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ckpt_run.limits import Limit, TotalLimits
+from ckpt_run.asking.flags import takes
 from ckpt_run.resources import Needs
+from ckpt_run.step import Step
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
-from coreml_run.publishing.card import Step
-from coreml_w8a8.commands.options import refuse_idle, require_effect, total_flags
+from coreml_w8a8.commands.options import Quantize
 from coreml_w8a8.commands.own_rows import own_rows
-from coreml_w8a8.commands.totals import package_total
+from coreml_w8a8.commands.totals import expect_package_total
 from coreml_w8a8.policy import Policy
 from coreml_w8a8.writing.artifacts import copy_bundle, require_suffix
 from manifest_common import Check, CheckFailed, Manifest, Output, Row, UsageError, read_rows
-from manifest_common.artifacts.inputs import describe, is_stdin, one_stdin, resolve_path
+from manifest_common.artifacts.inputs import is_stdin, resolve_path
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.disk.hashing import folder_bytes
@@ -44,113 +45,78 @@ def preview(
         return _plan(open_package(path), policy or Policy(), function, stack).describe()
 
 
-def quantize(
-    package: StrPath,
-    output: StrPath,
-    calib: StrPath | None = None,
-    policy: Policy | None = None,
-    *,
-    evaluation: StrPath | None = None,
-    report: StrPath | None = None,
-    function: str | None = None,
-    device: str = "cpu",
-    max_total_kl: Limit = None,
-    min_total_cosine: Limit = None,
-    verify: bool = True,
-    force: bool = False,
-) -> Manifest:
+@takes(Quantize)
+def quantize(asked: Quantize) -> Manifest:
     """Quantize `package`, save it at `output`, and compare the saved result with its source
     and with the original model. Without `calib`, a language model's checkpoint writes the rows.
 
     Raises `ToolError` for bad input, and `CheckFailed` if the result misses a limit of `policy`.
     """
-    policy = policy or Policy()
-    one_stdin(package, calib, evaluation)
-    limits = TotalLimits.parse(max_total_kl, min_total_cosine)
-    require_effect(policy, calib, evaluation, verify)
-    if not verify:
-        refuse_idle(total_flags(limits), "--no-verify")
-    path = resolve_path(package)
-    given = _locate(calib, "calibration"), _locate(evaluation, "evaluation")
+    output, policy, device = asked.destination, asked.policy, asked.device
+    asked.require_effect()
+    path = resolve_path(asked.package)
+    calib, evaluation = _locate(asked.calib, "calibration"), _locate(asked.evaluation, "evaluation")
 
-    from ckpt_run.measuring.total import Total
-    from coreml_run import load, open_package, package_outputs
+    from coreml_run import open_package
 
     guard = Unchanged([path])
     original = open_package(path)
     bundle = original.bundle
     require_suffix(output, bundle is not None)
-    protected = [path, *(item.path if isinstance(item, Rows) else item for item in given)]
+    reads = [item.path if isinstance(item, Rows) else item for item in (calib, evaluation)]
+    kind, replaceable = ("bundle", is_bundle_folder) if bundle else ("mlpackage", is_package_folder)
+    step = Step(asked, path, reads=reads, kind=kind, folder=replaceable)
+    page = _report_output(asked, step, [path, *reads])
     with ExitStack() as stack:
-        kind, replaceable = (
-            ("bundle", is_bundle_folder) if bundle else ("mlpackage", is_package_folder)
-        )
-        out = Output(output, kind, force=force, inputs=protected, folder=replaceable)
-        page = None if report is None else _report_output(report, out, protected, force)
-        stack.enter_context(out)
+        stack.enter_context(step)
         if page:
             stack.enter_context(page)
-        plan = _plan(original, policy, function, stack)
-        Needs(plan.least_bytes).require(out.path)
-        described, total = describe("model", path), None
+        plan = _plan(original, policy, asked.function, stack)
+        Needs(plan.least_bytes).require(step.path)
         if calib is None and policy.recipe != "weights-only":
-            given = own_rows(described, plan.source, device), given[1]
-        calibration, held_out = _divide(plan, *given, verify)
-        if verify:
-            data = _token_rows(given[1], held_out)
-            fitted = [_token_rows(given[0], calibration)] if calibration else []
-            total = package_total(
-                described, plan.source, limits, data, [*filter(None, fitted)], device
-            )
-        if device != "cpu" and not (calibration or held_out or (total and not total.skipped)):
-            raise UsageError("--device has no effect, since nothing is run; leave it out")
-
-        target = out.staging / bundle.package_path.name if bundle else out.staging
-        results, checks = _build(plan, original, target, calibration, held_out, device)
-        results["total"] = Total.unmeasured("--no-verify was given")
-        if total:
-
-            def outputs(rows: Sequence[Row]) -> Iterable[Any]:
-                model = load(target, function, device=device, stream=True, every_token=True)
-                return package_outputs(model)(rows)
-
-            results["total"], more = total.measure(outputs, "coreml-w8a8 quantize")
-            checks += more
+            calib = own_rows(step.source, plan.source, device)
+        calibration, held_out = _divide(plan, calib, evaluation, asked.verify)
         used = [part.data.source for part in (calibration, held_out) if part is not None]
-        inputs = [described, *{id(item): item for item in used}.values()]
-        options = {
-            **asdict(policy),
-            "max_kl": policy.kl_limit,
-            "min_cosine": policy.cosine_limit,
-            "function": function,
-            "device": device,
-            "verify": verify,
-        }
+        step.other_inputs += {id(item): item for item in used}.values()
+        if asked.verify:
+            step.data = _token_rows(evaluation, held_out)
+            if fitted := _token_rows(calib, calibration):
+                step.calibration.append(fitted)
+            expect_package_total(step, plan.source, device)
+        if not (calibration or held_out or step.total):
+            asked.refuse("device", because="has no effect, since nothing is run; leave it out")
+
+        target = step.staging / bundle.package_path.name if bundle else step.staging
+        step.results, step.checks = _build(plan, original, target, calibration, held_out, device)
+        step.results["total"] = {"skipped": "--no-verify was given"}
+        step.measure_total(partial(_outputs, target, asked))
         if bundle:
-            step = Step("coreml-w8a8", inputs, options, results, checks)
-            activations = policy.activations if results["int8_inputs"] else None
-            copy_bundle(bundle, out.staging, activations, step)
+            activations = policy.activations if step.results["int8_inputs"] else None
+            copy_bundle(bundle, step.staging, activations, step.draft())
             if any(bundle.path.glob("*.mlmodelc")):
                 console.note("the compiled float16 model is left out; compile the new bundle")
-        size = results["size"]["bytes"] = folder_bytes(out.staging)
+        size = step.results["size"]["bytes"] = folder_bytes(step.staging)
         if policy.max_bytes is not None:
-            checks.append(Check.at_most("bytes", size, policy.max_bytes))
+            step.checks.append(Check.at_most("bytes", size, policy.max_bytes))
 
         guard.require()
+        step.libraries |= {"coreml-run", "coremltools", "numpy", "torch"}
+        options = asdict(policy) | {"max_kl": policy.kl_limit, "min_cosine": policy.cosine_limit}
+        options |= {"function": asked.function, "device": device, "verify": asked.verify}
         try:
-            manifest = out.publish(
-                "coreml-w8a8",
-                inputs=inputs,
-                options=options,
-                libraries=["coreml-run", "coremltools", "numpy", "torch"],
-                results=results,
-                checks=checks,
-            )
+            manifest = step.finish(options)
         except CheckFailed as failure:
             _publish_report(page, failure.manifest)  # A miss is when the report is wanted most.
             raise
         _publish_report(page, manifest)
         return manifest
+
+
+def _outputs(package: Path, asked: Quantize, rows: Sequence[Row]) -> Iterable[Any]:
+    from coreml_run import load, package_outputs
+
+    model = load(package, asked.function, device=asked.device, stream=True, every_token=True)
+    return package_outputs(model)(rows)
 
 
 def _locate(spec: StrPath | None, role: str) -> Rows | Path | None:
@@ -169,11 +135,11 @@ def _token_rows(given: Rows | Path | None, part: Part | None) -> Rows | None:
     return given if isinstance(given, Rows) else read_rows(given, part.data.source.role)
 
 
-def _report_output(
-    report: StrPath, out: Output, protected: list[Path | None], force: bool
-) -> Output:
+def _report_output(asked: Quantize, out: Output, protected: list[Path | None]) -> Output | None:
+    if (report := asked.report) is None:
+        return None
     manifests = [find_manifest(path) for path in protected if path]
-    page = Output(report, "report", force=force, inputs=[*protected, *manifests])
+    page = Output(report, "report", force=asked.force, inputs=[*protected, *manifests])
     if page.path.is_relative_to(out.path) or page.path == manifest_path(out.path):
         raise UsageError(f"--report {report} is inside the output; put it beside it")
     return page

@@ -12,45 +12,22 @@ from manifest_common.manifest import Input
 from manifest_common.model.source import locate_model
 
 if TYPE_CHECKING:
-    from ckpt_run.limits import TotalLimits
-    from ckpt_run.measuring.total import Total
+    from ckpt_run.step import Step
     from coreml_w8a8.planning.source import Source
-    from manifest_common.artifacts.rows import Rows
 
 
-def package_total(
-    described: Input,
-    source: Source,
-    limits: TotalLimits,
-    data: Rows | None,
-    calibration: Sequence[Rows | Input],
-    device: str,
-) -> Total:
-    """`described` is the package with its lineage."""
-    from ckpt_run.measuring.total import Total
+def expect_package_total(step: Step, source: Source, device: str) -> None:
     from coreml_run.mlpackage import metadata
 
-    layout = source.layout
-    task: Any = source.package.metadata.get(metadata.TASK)
-    if layout and layout.is_language_model:
-        task = "causal"
-    pooling = _converted_pooling(described) if task == "embed" else None
-    total = Total(
-        described,
-        limits,
-        data=data,
-        calibration=calibration,
-        task=task,
-        pooling=pooling,
-        length=layout.context if layout else None,
-        device=device,
-        extra=("coreml-w8a8", "convert"),
-    )
+    layout, name = source.layout, source.package.name
     if layout is None:
-        total.skip(f"{source.package.name} takes no tokens, so it has no original to run")
-    elif task == "embed" and pooling is None and not total.skipped:
-        total.skip(f"the pooling modules that {source.package.name} was made with are gone")
-    return total
+        step.skip_total(f"{name} takes no tokens, so it has no original to run")
+        return
+    task: Any = "causal" if layout.is_language_model else source.package.metadata.get(metadata.TASK)
+    pooling = _converted_pooling(step.source) if task == "embed" else None
+    step.expect_total(device, task=task, pooling=pooling, length=layout.context)
+    if step.total and task == "embed" and pooling is None:
+        step.skip_total(f"the pooling modules that {name} was made with are gone")
 
 
 def _converted_pooling(described: Input) -> Pooling | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from ckpt_run.model import facts
 from ckpt_run.model.opening import open_model
@@ -88,8 +88,6 @@ def plan_encoder(source: ModelSource, asked: Task | None, lengths: tuple[int, ..
     """Weights are fetched only once the config files are found fit."""
     from coreml_w8a8.encoders.config_rules import require_supported  # needs the `convert` extra
 
-    if asked is not None and asked not in get_args(Task):
-        raise UsageError(f"--task must be one of {', '.join(get_args(Task))}")
     config = source.require_config()
     if (kind := config.get("model_type")) not in (known := (*FAMILIES, *DECODERS)):
         raise ToolError(

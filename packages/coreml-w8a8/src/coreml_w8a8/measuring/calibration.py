@@ -23,7 +23,7 @@ MAX_HELD_OUT = 256
 
 
 @dataclass(frozen=True)
-class Step:
+class ModelCall:
     inputs: Mapping[str, Any]
     real: Array | None
     """For each position, whether it is a real token; None if the model has no such thing."""
@@ -34,7 +34,7 @@ class Sample:
     """The calls to make, in order, on one fresh state."""
 
     name: str
-    steps: tuple[Step, ...]
+    steps: tuple[ModelCall, ...]
     row: Row | None = None
 
     @property
@@ -101,7 +101,7 @@ def open_data(given: Rows | Path, source: Source, role: str) -> Data:
 
 def token_sample(layout: TokenLayout, row: Row, name: str, decode: int = 0) -> Sample:
     """A stateful model gets the last `decode` tokens one at a time."""
-    steps = tuple(Step(call.inputs, call.real) for call in layout.calls(row, decode))
+    steps = tuple(ModelCall(call.inputs, call.real) for call in layout.calls(row, decode))
     return Sample(name, steps, row.unpadded())
 
 
@@ -114,7 +114,7 @@ def _named_sample(inputs: Mapping[str, Any], source: Source, name: str) -> Sampl
     real = mask != 0 if mask is not None and mask.ndim == 2 else None
     if real is not None and not real.any():
         raise ToolError(f"{name} has no real tokens; remove it")
-    return Sample(name, (Step(inputs, real),))
+    return Sample(name, (ModelCall(inputs, real),))
 
 
 def _digest(sample: Sample) -> str:

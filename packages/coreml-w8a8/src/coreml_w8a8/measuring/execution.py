@@ -12,7 +12,7 @@ from coreml_run import Model, Precision
 from coreml_run.mlpackage.graph import Op
 from coreml_run.mlpackage.package import Package
 from coreml_run.mlpackage.positions import for_every_token
-from coreml_w8a8.measuring.calibration import Sample, Step
+from coreml_w8a8.measuring.calibration import ModelCall, Sample
 from coreml_w8a8.measuring.targets import Target
 from manifest_common import ToolError
 
@@ -31,7 +31,7 @@ class Runner:
 
     def run(
         self, sample: Sample, outputs: Collection[str], **hooks: Any
-    ) -> Iterator[tuple[Step, dict[str, Tensor]]]:
+    ) -> Iterator[tuple[ModelCall, dict[str, Tensor]]]:
         """Each step with the named values. Only the ops behind those run, where that is safe."""
         state = self.model.make_state()
         for step in sample.steps:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from coreml_run.mlpackage.graph import Op
-from coreml_w8a8.measuring.calibration import Sample, Step
+from coreml_w8a8.measuring.calibration import ModelCall, Sample
 from coreml_w8a8.measuring.execution import Runner
 from coreml_w8a8.measuring.targets import real_rows
 from coreml_w8a8.planning.dataflow import Array
@@ -53,7 +53,7 @@ def measure_ranges(
     # Values are seen as they are made and then freed, so only the last have to be outputs.
     leaves = _leaves(runner, set(by_tensor))
     ranges: dict[Site, Range] = {}
-    pending: list[Step] = []  # The first is the step that is running.
+    pending: list[ModelCall] = []  # The first is the step that is running.
 
     def observe(op: Op | None, name: str, value: Tensor) -> None:
         site = by_tensor[name]

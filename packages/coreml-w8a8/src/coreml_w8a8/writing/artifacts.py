@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from coreml_run.publishing.card import Step, renew_card
+from ckpt_run.step import Draft
+from coreml_run.publishing.card import renew_card
 from manifest_common import UsageError
 from manifest_common.disk.files import StrPath
 from manifest_common.model.source_card import README
@@ -39,7 +40,7 @@ def require_suffix(output: StrPath, bundle: bool) -> None:
         )
 
 
-def copy_bundle(bundle: Bundle, folder: Path, activations: str | None, step: Step) -> None:
+def copy_bundle(bundle: Bundle, folder: Path, activations: str | None, draft: Draft) -> None:
     """Carry over what is around the package, and correct what it says of itself."""
     from coreml_run.publishing.bundles import carry_bundle
 
@@ -48,4 +49,4 @@ def copy_bundle(bundle: Bundle, folder: Path, activations: str | None, step: Ste
     if readme.is_file():
         line = "- Weights: int8" + (f", with {activations} activations" if activations else "")
         readme.write_bytes(_WEIGHTS_LINE.sub(line.encode(), readme.read_bytes()))
-        renew_card(folder, step)
+        renew_card(folder, draft)

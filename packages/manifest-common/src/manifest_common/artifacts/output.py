@@ -22,6 +22,7 @@ from manifest_common.manifest import (
     Input,
     Manifest,
     Tool,
+    Word,
     manifest_path,
 )
 from manifest_common.terminal.console import format_check, format_total, note
@@ -105,6 +106,7 @@ class Output:
         results: Mapping[str, Any] | None = None,
         checks: Iterable[Check] = (),
         digests: Mapping[str, Digest] | None = None,
+        command: Iterable[Word] = (),
     ) -> Manifest:
         """Move the artifact into place with its manifest.
 
@@ -126,6 +128,7 @@ class Output:
             {name: version(name) for name in sorted(libraries)},
             results or {},
             checks,
+            tuple(command),
         )
         write_json(self._stage.manifest, manifest.to_json(target.parent))
         if failed:

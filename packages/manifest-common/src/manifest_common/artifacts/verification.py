@@ -94,7 +94,9 @@ def _step(depth: int, item: Input, status: Status) -> Step:
     hub = item.hub_id and "@".join(filter(None, (item.hub_id, item.revision)))
     made = item.manifest
     tool = f"{made.tool.name} {made.tool.version}" if made else None
-    name = hub or str(item.path or ("written by the model" if item.role == OWN_ROWS else "stdin"))
+    name = hub or str(
+        item.path or ("written by the model" if item.role == OWN_ROWS else "not named")
+    )
     checks = made.checks if made else ()
     edited = made is not None and made.output.sha256 != item.sha256
     return Step(depth, item.role, name, item.sha256, tool, status, checks, edited)

@@ -1,46 +1,36 @@
 """The `dequantize` command: write a quantized checkpoint's values as a plain one."""
 
+from ckpt_run.asking.flags import takes
 from ckpt_run.format.metadata import COMPUTE_DTYPES
 from ckpt_run.format.records import contents_of
 from ckpt_run.model.opening import open_model
 from ckpt_run.model.shards import (
-    DEFAULT_MAX_SHARD_SIZE,
     copy_files,
     plan_shards,
     require_folder_name,
     with_dtype,
 )
 from ckpt_run.resources import Needs
-from manifest_common import Manifest, Output, ToolError
-from manifest_common.disk.background import in_background
-from manifest_common.disk.files import StrPath, write_json
+from ckpt_run.step import Step
+from manifest_common import Manifest, ToolError
+from manifest_common.disk.files import write_json
 from manifest_common.disk.sizes import parse_size
 from manifest_common.model.headers import TensorSpec
-from manifest_common.model.layout import CONFIG, is_checkpoint_folder
+from manifest_common.model.layout import CONFIG
 from manifest_common.terminal import console
-from torchao_ckpt.commands.preparing import TOOL
+from torchao_ckpt.commands.options import Dequantize
 from torchao_ckpt.selection.layers import natural_order
 
 
-def dequantize_checkpoint(
-    model: StrPath,
-    output: StrPath,
-    *,
-    dtype: str | None = None,
-    max_shard_size: str = DEFAULT_MAX_SHARD_SIZE,
-    revision: str | None = None,
-    force: bool = False,
-) -> Manifest:
+@takes(Dequantize)
+def dequantize_checkpoint(asked: Dequantize) -> Manifest:
     """Write a plain checkpoint, in the compute dtype or in `dtype`, tensor by tensor."""
-    require_folder_name(output)
-    shard_bytes = parse_size(max_shard_size)
-    checkpoint = open_model(model, revision)
+    require_folder_name(asked.output)
+    dtype, shard_bytes = asked.dtype, parse_size(str(asked.max_shard_size))
+    checkpoint = open_model(asked.model, asked.revision)
     contents = contents_of(checkpoint)
-    inputs = checkpoint.files
-    with Output(
-        output, "checkpoint", force=force, inputs=inputs, folder=is_checkpoint_folder
-    ) as out:
-        source = in_background(checkpoint.describe)
+    with Step(asked, checkpoint) as step:
+        step.read_checkpoint()
         import torch
 
         from ckpt_run.running.tensor_files import (
@@ -68,16 +58,16 @@ def dequantize_checkpoint(
                 code, shape = stored.dtype, stored.shape
             specs.append(TensorSpec(name, casts.get(code, code), shape))
         size = sum(spec.nbytes for spec in specs)
-        Needs(size).require(out.path)
+        Needs(size).require(step.path)
 
-        copy_files(checkpoint.source, checkpoint.source.side_files(), out.staging)
+        copy_files(checkpoint.source, checkpoint.source.side_files(), step.staging)
         if "quantization_config" in config:
             config = {key: value for key, value in config.items() if key != "quantization_config"}
             write_json(
-                out.staging / CONFIG, with_dtype(config, find_dtype(dtype)) if dtype else config
+                step.staging / CONFIG, with_dtype(config, find_dtype(dtype)) if dtype else config
             )
         shards = plan_shards(([spec] for spec in specs), shard_bytes)
-        writer = TensorWriter(out.staging, shards, {"format": "pt"} | contents.metadata)
+        writer = TensorWriter(step.staging, shards, {"format": "pt"} | contents.metadata)
         for spec in console.track(specs, "Dequantizing"):
             if weight := contents.quantized.get(origins[spec.name]):
                 rows = restored_rows(checkpoint, weight, torch.device("cpu"))
@@ -91,12 +81,10 @@ def dequantize_checkpoint(
                     raise ToolError(f"{spec.name} overflows float16; use --dtype bfloat16")
                 writer.append(spec.name, values)
         writer.finish()
-        described = source.result()
-        checkpoint.require_unchanged()
-        return out.publish(
-            TOOL,
-            inputs=[described],
-            options={"dtype": dtype, "max_shard_size": shard_bytes},
-            libraries=["torch"],
-            results={"dequantized": contents.info.to_dict(), "bytes": size, "shards": len(shards)},
-        )
+        step.libraries.add("torch")
+        step.results |= {
+            "dequantized": contents.info.to_dict(),
+            "bytes": size,
+            "shards": len(shards),
+        }
+        return step.finish({"dtype": dtype, "max_shard_size": shard_bytes})

@@ -1,21 +1,19 @@
 """All that `quantize` decides or refuses before it reads a weight, which is also `--dry-run`."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ckpt_run.format.metadata import has_info
-from ckpt_run.format.schemes import INT4, PALETTE
-from ckpt_run.limits import Limit, TotalLimits
+from ckpt_run.limits import TotalLimits
 from ckpt_run.model.foreign import require_layout
 from ckpt_run.model.opening import open_model
-from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
+from ckpt_run.options import SAMPLES
 from ckpt_run.resources import Needs
-from ckpt_run.sampling.rows import SAMPLES, row_length
-from manifest_common import Checkpoint, Output, ToolError, UsageError, read_rows
-from manifest_common.artifacts.inputs import one_stdin
+from ckpt_run.sampling.rows import row_length
+from manifest_common import Checkpoint, Output, ToolError, read_rows
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
-from manifest_common.disk.sizes import parse_size
+from torchao_ckpt.commands.options import TOOL, Quantize
 from torchao_ckpt.selection.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -25,8 +23,6 @@ if TYPE_CHECKING:
     from torchao_ckpt.streaming.budget import Budget
     from torchao_ckpt.streaming.file_plan import Plan
     from torchao_ckpt.streaming.writing import Written
-
-TOOL = "torchao-ckpt"
 
 
 @dataclass(frozen=True)
@@ -74,58 +70,33 @@ class Job:
         return write_uniform(self.plan, self.calib, out, self.device)
 
 
-def plan_quantization(
-    model: StrPath,
-    recipe: Recipe | None = None,
-    *,
-    calib: StrPath | None = None,
-    eval_data: StrPath | None = None,
-    max_total_kl: Limit = None,
-    min_total_cosine: Limit = None,
-    max_bytes: str | None = None,
-    dtype: str | None = None,
-    device: str | None = None,
-    max_shard_size: str = DEFAULT_MAX_SHARD_SIZE,
-    revision: str | None = None,
-) -> "Plan":
-    """What `quantize_checkpoint` would write, without writing it. It refuses the same inputs."""
-    recipe = recipe or Recipe()
-    one_stdin(model, calib, eval_data)
-    require_consistent(recipe, calib, eval_data, (None, None), None, True, max_bytes)
-    limits = TotalLimits.parse(max_total_kl, min_total_cosine)
-    shard_bytes = parse_size(max_shard_size)
-    limit = None if max_bytes is None else parse_size(max_bytes)
-    rows = open_rows(calib, eval_data)
-    job = prepare(open_source(model, revision), recipe, rows, dtype, device, shard_bytes, limit)
+def plan_quantization(model: StrPath, recipe: Recipe | None = None, **flags: Any) -> "Plan":
+    """What `quantize_checkpoint` would write, given its keywords. It refuses the same inputs."""
+    asked = Quantize(model, None, recipe or Recipe(), **flags)
+    calib, data = open_rows(asked)
+    job = prepare(asked, open_source(model, asked.revision), calib, data)
     plan, smallest = job.plan, None
     if job.budget:
         _, plan = job.budget.choose({})
-        smallest = None if limit is None else job.budget.smallest
-    return replace(plan, smallest_bytes=smallest, needs=job.needs(limits))
+        smallest = None if asked.byte_limit is None else job.budget.smallest
+    return replace(plan, smallest_bytes=smallest, needs=job.needs(asked.limits))
 
 
-def open_rows(calib: StrPath | None, eval_data: StrPath | None) -> tuple[Rows | None, Rows | None]:
+def open_rows(asked: Quantize) -> tuple[Rows | None, Rows | None]:
     return (
-        None if calib is None else read_rows(calib),
-        None if eval_data is None else read_rows(eval_data, "evaluation"),
+        None if asked.calib is None else read_rows(asked.calib),
+        None if asked.eval_data is None else read_rows(asked.eval_data, "evaluation"),
     )
 
 
-def prepare(
-    checkpoint: Checkpoint,
-    recipe: Recipe,
-    rows: tuple[Rows | None, Rows | None],
-    dtype: str | None,
-    device: str | None,
-    shard_bytes: int,
-    max_bytes: int | None,
-) -> Job:
-    """Make the plan, and refuse a device or calibration and evaluation `rows` that do not suit."""
+def prepare(asked: Quantize, checkpoint: Checkpoint, calib: Rows | None, data: Rows | None) -> Job:
+    """Make the plan, and refuse a device or rows that do not suit."""
     from ckpt_run.running import batches
     from torchao_ckpt.numerics import backend, devices
     from torchao_ckpt.streaming import file_plan
     from torchao_ckpt.streaming.budget import Budget
 
+    recipe, device = asked.recipe, asked.device
     automatic = device is None and recipe.is_palette
     target = devices.best_device() if automatic else devices.find_device(device or "cpu")
     skeleton, budget = file_plan.find_skeleton(checkpoint), None
@@ -134,13 +105,14 @@ def prepare(
             "--type palette needs a causal language model that transformers can build, "
             f"and {checkpoint.source.name} is not one"
         )
-    calib, data = rows
-    plan = file_plan.make_plan(checkpoint, skeleton, recipe, dtype, shard_bytes, bool(calib))
+    plan = file_plan.make_plan(
+        checkpoint, skeleton, recipe, asked.dtype, asked.shard_bytes, bool(calib)
+    )
     if recipe.is_palette and skeleton:
-        budget = Budget(skeleton, plan, recipe, max_bytes)
+        budget = Budget(skeleton, plan, recipe, asked.byte_limit)
         row_length(checkpoint, recipe.samples or SAMPLES, None, recipe.seed or 0)
     backend.require_device(plan.selection.scheme, target, plan.dtype)
-    for given in filter(None, rows):
+    for given in filter(None, (calib, data)):
         if skeleton is None:
             raise ToolError(
                 f"{given.name} can be run only through a model that transformers can build, "
@@ -152,30 +124,6 @@ def prepare(
 
 def _is_causal(skeleton: "Skeleton") -> bool:
     return bool(skeleton.model.can_generate() and not skeleton.model.config.is_encoder_decoder)
-
-
-def require_consistent(
-    recipe: Recipe,
-    calib: StrPath | None,
-    eval_data: StrPath | None,
-    fidelity_limits: tuple[float | None, float | None],
-    max_error: float | None,
-    verify: bool,
-    max_bytes: str | None,
-) -> None:
-    """Refuse options that contradict each other."""
-    if calib is not None and recipe.type not in (INT4.name, PALETTE.name):
-        raise UsageError(
-            f"--calib applies only to --type {INT4.name} and {PALETTE.name}; 8-bit types need none"
-        )
-    if recipe.is_palette and (max_bytes is None) == (recipe.bits is None):
-        raise UsageError(f"--type {PALETTE.name} takes either --max-bytes SIZE or --bits N")
-    if recipe.samples == 0 and calib is None:
-        raise UsageError("--samples 0 leaves no rows to calibrate on; add --calib FILE")
-    if eval_data is None and fidelity_limits != (None, None):
-        raise UsageError("--max-kl and --min-cosine need rows to measure on; add --eval FILE")
-    if max_error is not None and not verify:
-        raise UsageError("--max-error needs the check that --no-verify turns off")
 
 
 def open_source(model: StrPath, revision: str | None) -> Checkpoint:

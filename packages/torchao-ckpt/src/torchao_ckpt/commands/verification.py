@@ -9,13 +9,12 @@ import torch
 
 from ckpt_run.format.records import QuantizedWeight, contents_of, some
 from ckpt_run.measuring.comparison import measure
-from ckpt_run.measuring.total import Total
 from ckpt_run.running.tensor_files import read_tensor, slabs
+from ckpt_run.step import Step
 from manifest_common import Check, Checkpoint, ToolError
-from manifest_common.artifacts.rows import Rows
 from manifest_common.model.headers import TensorInfo
 from manifest_common.terminal import console
-from torchao_ckpt.commands.preparing import TOOL
+from torchao_ckpt.commands.options import Quantize
 from torchao_ckpt.streaming.file_plan import Plan
 from torchao_ckpt.streaming.restoring import restored_rows
 from torchao_ckpt.streaming.workers import for_each_tensor
@@ -105,21 +104,18 @@ def check_tensors(
     return {"mean": mean, "worst": errors[worst], "worst_tensor": worst}, [*checks, check(worst)]
 
 
-def check_outputs(
-    total: Total,
-    source: Checkpoint,
-    written: Checkpoint,
-    rows: Rows | None,
-    device: torch.device,
-    results: dict[str, Any],
-    limits: tuple[float | None, float | None],
-) -> list[Check]:
-    """Add the total to `results`, and the loss against `source` if there are rows for that."""
-    is_own = total.is_source and not total.skipped and total.task in ("causal", "embed")
-    own = measure(source, written, rows, device) if rows and not is_own else None
-    results["total"], checks = total.measure(written, TOOL, own.loss if own else None)
-    if rows is None:
-        return checks
-    own = own or (total.found.kinds or {})["data"]
-    results["fidelity"] = own.to_dict()
-    return own.checks(*limits) + checks
+def check_outputs(step: Step, asked: Quantize, written: Checkpoint, device: torch.device) -> None:
+    """Add the total, and the loss against the source if there are rows for that."""
+    total, own = step.total, None
+    # Against the original, the total gives the same figure, unless a head's cosine is wanted too.
+    is_total = (
+        total and total.original is step.source and total.reference.task in ("causal", "embed")
+    )
+    if step.data and not is_total:
+        own = measure(step.read_checkpoint(), written, step.data, device)
+    found = step.measure_total(written, own.loss if own else None)
+    if step.data and is_total and found and found.kinds:
+        own = found.kinds["data"]
+    if own:
+        step.results["fidelity"] = own.to_dict()
+        step.checks += own.checks(asked.max_kl, asked.min_cosine)

@@ -4,8 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Annotated
 
-from ckpt_run.format.errors import SelectionError
+from ckpt_run.asking.flags import Flag, Flags
+from ckpt_run.format.errors import SelectionError, UnsupportedTypeError
 from ckpt_run.format.records import some
 from ckpt_run.format.schemes import (
     FLOAT8_DYNAMIC,
@@ -14,10 +16,11 @@ from ckpt_run.format.schemes import (
     INT8,
     PACKINGS,
     PALETTE,
+    TYPES,
     Scheme,
     find_type,
 )
-from ckpt_run.sampling.rows import SAMPLES
+from ckpt_run.options import SAMPLES
 from manifest_common import UsageError
 from manifest_common.disk.sizes import format_size
 from torchao_ckpt.selection.layers import CONV1D, Layer, Role
@@ -29,24 +32,56 @@ _DEFAULT_GROUPS = (128, 64, 32)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(Flags):
     """What to quantize, and to which type. The fields are the command's flags."""
 
-    type: str = INT8.name
-    profile: str = "core"
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    embeddings: str | None = None
-    group_size: int | None = None
-    int4_layout: str = "portable"
-    bits: int | None = None
-    target: str | None = None
-    samples: int | None = None
-    seed: int | None = None
+    type: Annotated[str, Flag(", ".join(t.name for t in TYPES) + ".", "TYPE", public=True)] = (
+        INT8.name
+    )
+    profile: Annotated[
+        str, Flag("core (attention and MLP in blocks) or all-linear.", "NAME", public=True)
+    ] = "core"
+    include: Annotated[
+        Sequence[str], Flag("Add these linears. Repeatable.", "GLOB", public=True)
+    ] = ()
+    exclude: Annotated[
+        Sequence[str], Flag("Leave these layers out. Repeatable, and wins.", "GLOB", public=True)
+    ] = ()
+    embeddings: Annotated[
+        str | None,
+        Flag(
+            "Also quantize the token table and the head. A tied table is stored once.",
+            "int8",
+            public=True,
+        ),
+    ] = None
+    group_size: Annotated[
+        int | None, Flag("int4: 32, 64, 128 or 256. Default: up to 128, as fits.", "N")
+    ] = None
+    int4_layout: Annotated[
+        str, Flag("portable, or tile-packed (CUDA only).", "NAME", public=True)
+    ] = "portable"
+    bits: Annotated[
+        int | None,
+        Flag("palette: one width for all, in place of --max-bytes: 3 (gpu only), 4, 6 or 8.", "N"),
+    ] = None
+    target: Annotated[
+        str | None, Flag("palette: gpu (default) or neural-engine.", "NAME", public=True)
+    ] = None
+    samples: Annotated[
+        int | None,
+        Flag(
+            "palette: rows that the model writes; with 0, only --calib is used. "
+            f"Default: {SAMPLES}.",
+            "N",
+        ),
+    ] = None
+    seed: Annotated[int | None, Flag("palette: the seed of those rows. Default: 0.", "N")] = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         normal = {
-            "type": find_type(self.type).name,
+            "type": _type_name(self.type),
             "profile": _choice("--profile", self.profile, list(PROFILES)),
             "int4_layout": _choice("--int4-layout", self.int4_layout, list(PACKINGS)),
             "embeddings": self.embeddings and _choice("--embeddings", self.embeddings, ["int8"]),
@@ -58,19 +93,16 @@ class Recipe:
             object.__setattr__(self, field, value)
         if self.group_size not in (None, *GROUP_SIZES):
             raise UsageError(f"--group-size must be 32, 64, 128 or 256, not {self.group_size}")
-        if self.type != INT4.name and (self.group_size or self.tile_packed):
-            flag = "--group-size" if self.group_size else "--int4-layout"
-            raise UsageError(f"{flag} applies only to --type {INT4.name}")
-        unused: dict[str, object]
+        if self.type != INT4.name:
+            self.refuse("group_size", "int4_layout", because=f"applies only to --type {INT4.name}")
         if self.is_palette:
-            applies = "does not apply to"
-            unused = {"profile": "core", "include": (), "embeddings": None}
+            self.refuse(
+                "profile", "include", "embeddings", because="does not apply to --type palette"
+            )
         else:
-            applies = "applies only to"
-            unused = dict.fromkeys(("bits", "target", "samples", "seed"))
-        for field, unset in unused.items():
-            if getattr(self, field) != unset:
-                raise UsageError(f"--{field} {applies} --type {PALETTE.name}")
+            self.refuse(
+                "bits", "target", "samples", "seed", because="applies only to --type palette"
+            )
         if self.bits is not None and self.bits not in (widths := self.palette_target.widths):
             raise UsageError(
                 f"--bits must be one of {', '.join(map(str, widths))} for "
@@ -93,6 +125,13 @@ class Recipe:
     @property
     def tile_packed(self) -> bool:
         return self.int4_layout == "tile-packed"
+
+
+def _type_name(given: str) -> str:
+    try:
+        return find_type(given).name
+    except UnsupportedTypeError as error:
+        raise UsageError(str(error)) from error
 
 
 def _choice(flag: str, value: str, choices: list[str]) -> str:

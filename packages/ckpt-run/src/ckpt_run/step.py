@@ -1,0 +1,222 @@
+"""What every command that writes a model runs inside: claim, describe, measure, publish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ckpt_run.asking.flags import Writing
+from ckpt_run.asking.recording import recorded_command
+from ckpt_run.withholding import publishable
+from manifest_common import Check, Checkpoint, Manifest, Output, ToolError, open_checkpoint
+from manifest_common.artifacts.inputs import describe
+from manifest_common.artifacts.rows import Rows
+from manifest_common.disk.background import in_background
+from manifest_common.disk.hashing import Digest
+from manifest_common.errors import require_extra
+from manifest_common.manifest import Input, Word
+from manifest_common.model.layout import CONFIG, is_checkpoint_folder
+from manifest_common.model.source import ModelSource
+
+if TYPE_CHECKING:  # a cut by position imports no numpy
+    from ckpt_run.measuring.fidelity import Candidate, Fidelity, Task
+    from ckpt_run.measuring.reference import Reference
+    from ckpt_run.measuring.total import Total
+    from ckpt_run.measuring.vocabulary import VocabularyCut
+    from ckpt_run.model.pooling import Pooling
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The parts of a manifest that are known before its artifact is hashed, for a card."""
+
+    inputs: Sequence[Input]
+    command: Sequence[Word]
+    results: Mapping[str, Any]
+
+
+class Step(Output):
+    """Enter it before the slow work, write at `staging`, add `results` and `checks`, and `finish`.
+
+    `model` is a checkpoint, one that is still to be opened, or the path of a package.
+    `calibration` and `data` are the rows that the step fits to and is judged on. `reads` are other
+    files that must not be replaced.
+    """
+
+    def __init__(
+        self,
+        asked: Writing,
+        model: Checkpoint | ModelSource | Path,
+        *,
+        calibration: Iterable[Rows | None] = (),
+        data: Rows | None = None,
+        reads: Iterable[Path | None] = (),
+        role: str = "model",
+        kind: str = "checkpoint",
+        folder: Callable[[Path], bool] = is_checkpoint_folder,
+    ) -> None:
+        fitted = [rows for rows in calibration if rows]
+        given = [*fitted, data] if data else fitted
+        protected = [*_files(model), *(rows.path for rows in given), *reads]
+        super().__init__(
+            asked.destination, kind, force=asked.force, inputs=protected, folder=folder
+        )
+        self._asked, self._model, self._role = asked, model, role
+        self._described: Future[Input] | None = None
+        self._skipped: str | None = None
+        self.calibration: list[Rows | Input] = list(fitted)
+        self.data = data
+        self.other_inputs = [rows.source for rows in given]
+        self.results: dict[str, Any] = {}
+        self.checks: list[Check] = []
+        self.libraries: set[str] = set()
+        self.total: Total | None = None
+
+    def companion(self, path: Path, kind: str) -> Output:
+        """A second file to write, such as a zip, which replaces no input either."""
+        return Output(path, kind, force=self._force, inputs=self._inputs)
+
+    def read_checkpoint(self, opened: Checkpoint | None = None) -> Checkpoint:
+        """The model with its weights downloaded, unless the step has `opened` it so by itself.
+
+        Hashing it starts in the background.
+        """
+        model = opened or self._model
+        assert isinstance(model, Checkpoint)
+        if self._described is None:
+            if not all(file.exists() for file in model.files):
+                model = open_checkpoint(model.source)
+            self._model = model
+            self._described = in_background(partial(model.describe, self._role))
+        return model
+
+    @property
+    def source(self) -> Input:
+        """The model with its lineage."""
+        if not isinstance(self._model, Path):
+            self.read_checkpoint()
+        elif self._described is None:
+            self._described = in_background(partial(describe, self._role, self._model))
+        assert self._described
+        return self._described.result()
+
+    def expect_total(
+        self,
+        device: object = "cpu",
+        *,
+        task: Task | None = None,
+        pooling: Pooling | None = None,
+        length: int | None = None,
+        reference: Reference | None = None,
+        cut: VocabularyCut | None = None,
+    ) -> None:
+        """Find the original and the rows to judge on, before the slow work.
+
+        `length` is the most tokens that the output takes. `reference` is the step's own, of its
+        source. `cut` is the cut of the vocabulary that this step makes.
+        """
+        from ckpt_run.measuring import lineage, texts
+        from ckpt_run.measuring.total import Total
+        from ckpt_run.measuring.vocabulary import cut_step, find_cut
+
+        source, data, asked = self.source, self.data, self._asked
+        opened = self._model if isinstance(self._model, Checkpoint) else None
+        kinds: texts.Kinds = {}
+        try:
+            original = lineage.open_original(source, opened)
+            require_extra(asked.command[0], asked.extra, "measuring it", "torch", "transformers")
+            from ckpt_run.measuring.reference import Reference
+
+            if reference is None or original is not opened:
+                reference = Reference(original, device, task, pooling)
+            if cut is None and cut_step(source):
+                cut = find_cut(original, source)
+            if opened and not cut:
+                lineage.require_same_tokens(original, opened)
+            if data is None or lineage.resembles_calibration(data, source, self.calibration):
+                kinds = texts.standing_rows(reference, cut, length, optional=data is not None)
+        except ToolError as error:
+            self.skip_total(str(error))
+            return
+        if cut:
+            for rows in (*self.calibration, data):
+                if isinstance(rows, Rows):
+                    cut.require_own(rows)
+        if data is not None:
+            kinds["data"] = texts.given_rows(data, reference, cut, length)
+        self.total = Total(source.origin(), reference, cut, kinds, asked.limits)
+        self.libraries |= {"torch", "transformers"}
+
+    def skip_total(self, reason: str) -> None:
+        if self._asked.limits.named:
+            raise ToolError(f"the total has a limit, and cannot be measured: {reason}")
+        origin = self.source.origin()
+        if origin.path:  # a manifest holds no absolute path
+            reason = reason.replace(f"{origin.path.parent}/", "")
+        self.total, self._skipped = None, reason
+
+    def measure_total(
+        self,
+        candidate: Candidate | Checkpoint,
+        own: float | None = None,
+        known: Mapping[str, Fidelity] | None = None,
+    ) -> Fidelity | None:
+        """Add the total and its check. `own` is the step's loss against its own input.
+
+        `known` has the figures of kinds that the step has already run against the original.
+        """
+        if self.total is None and self._skipped is None:
+            return None
+        from ckpt_run.measuring import lineage
+
+        if self.total is None:
+            against = lineage.location(self.source.origin())
+            self.results["total"] = {"against": against, "skipped": self._skipped}
+            return None
+        found = self.total.measure(candidate, known)
+        figures, checks = self.total.figures(found), self.total.checks(found)
+        if not all(check.passed for check in checks):
+            name = " ".join(self._asked.command)
+            figures["lost_most"] = lineage.lost_most(self.source, name, figures, own)
+        self.results["total"] = figures
+        self.checks += checks
+        return found
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    def draft(self) -> Draft:
+        inputs = [self.source, *self.other_inputs]
+        command = recorded_command(self._asked, inputs)
+        if self.kind != "checkpoint":
+            inputs = [publishable(item, self.path.parent) for item in inputs]
+        return Draft(inputs, command, self.results)
+
+    def finish(
+        self, options: Mapping[str, Any], digests: Mapping[str, Digest] | None = None
+    ) -> Manifest:
+        """Publish. `options` are the settings that shaped the output, with defaults settled."""
+        draft = self.draft()
+        if isinstance(self._model, Checkpoint):
+            self._model.require_unchanged()
+        return self.publish(
+            self._asked.command[0],
+            inputs=draft.inputs,
+            command=draft.command,
+            options=options,
+            libraries=self.libraries,
+            results=self.results,
+            checks=self.checks,
+            digests=digests,
+        )
+
+
+def _files(model: Checkpoint | ModelSource | Path) -> Sequence[Path | None]:
+    if isinstance(model, ModelSource):
+        return [model.file, model.folder / CONFIG]
+    return model.files if isinstance(model, Checkpoint) else [model]

@@ -1,0 +1,134 @@
+"""What the commands that write can be asked. Importing this loads no framework."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated
+
+from ckpt_run.asking.common import (
+    OUTPUT,
+    Force,
+    MaxKl,
+    MaxTotalKl,
+    MinCosine,
+    MinTotalCosine,
+    Model,
+    Revision,
+    ShardSize,
+)
+from ckpt_run.asking.flags import Flag, Writing
+from ckpt_run.format.schemes import INT4, PALETTE
+from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
+from manifest_common import UsageError
+from manifest_common.disk.files import StrPath
+from manifest_common.disk.sizes import parse_size
+from torchao_ckpt.selection.recipe import Recipe
+
+TOOL = "torchao-ckpt"
+
+Quantized = Annotated[
+    StrPath,
+    Flag(
+        "A quantized checkpoint, given as MODEL is.",
+        "QUANTIZED",
+        argument=True,
+        role="model",
+        pinned_by="--revision",
+    ),
+]
+Dtype = Annotated[
+    str | None,
+    Flag("Convert to bfloat16, float16 or float32. Default: as it is.", "NAME", public=True),
+]
+
+
+@dataclass(frozen=True)
+class Quantize(Writing):
+    command = (TOOL, "quantize")
+
+    model: Model
+    output: Annotated[StrPath | None, Flag("Folder to write.", "DIR", OUTPUT, stand_in="quantized")]
+    recipe: Recipe = field(default_factory=Recipe)
+    _: KW_ONLY
+    calib: Annotated[
+        StrPath | None,
+        Flag("int4, palette: your rows to calibrate on, or -.", "FILE", role="calibration"),
+    ] = None
+    eval_data: Annotated[
+        StrPath | None,
+        Flag(
+            "Rows to measure the result and the total on, or -. --max-kl and --min-cosine "
+            "need them.",
+            "FILE",
+            ("--eval", "--data"),
+            role="evaluation",
+        ),
+    ] = None
+    max_kl: MaxKl = None
+    min_cosine: MinCosine = None
+    max_total_kl: MaxTotalKl = None
+    min_total_cosine: MinTotalCosine = None
+    max_error: Annotated[
+        float | None,
+        Flag(
+            "Limit on a weight's relative error. Default: 0.1; int4 0.5; palettes 0.75.",
+            "X",
+            least=0,
+        ),
+    ] = None
+    max_bytes: Annotated[
+        int | str | None,
+        Flag(
+            "Such as 95MB. palette: the size to fill, which the exported bundle fits too. "
+            "Otherwise, exit with 3 past it.",
+            "SIZE",
+            public=True,
+        ),
+    ] = None
+    verify: Annotated[bool, Flag("Do not read the tensors back.")] = True
+    dtype: Dtype = None
+    device: Annotated[
+        str | None,
+        Flag(
+            "cpu, cuda, cuda:N or mps. Default: cpu; for palettes, a GPU if one works.",
+            "NAME",
+            recorded=False,
+        ),
+    ] = None
+    max_shard_size: ShardSize = DEFAULT_MAX_SHARD_SIZE
+    revision: Revision = None
+    force: Force = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        recipe = self.recipe
+        if recipe.type not in (INT4.name, PALETTE.name):
+            types = f"{INT4.name} and {PALETTE.name}"
+            self.refuse("calib", because=f"applies only to --type {types}; 8-bit types need none")
+        if recipe.is_palette and (self.byte_limit is None) == (recipe.bits is None):
+            raise UsageError(f"--type {PALETTE.name} takes either --max-bytes SIZE or --bits N")
+        if recipe.samples == 0 and self.calib is None:
+            raise UsageError("--samples 0 leaves no rows to calibrate on; add --calib FILE")
+        if self.eval_data is None:
+            self.refuse("max_kl", "min_cosine", because="needs rows to measure on; add --eval FILE")
+        if not self.verify:
+            self.refuse("max_error", because="needs the check that --no-verify turns off")
+
+    @property
+    def byte_limit(self) -> int | None:
+        return None if self.max_bytes is None else parse_size(str(self.max_bytes))
+
+    @property
+    def shard_bytes(self) -> int:
+        return parse_size(str(self.max_shard_size))
+
+
+@dataclass(frozen=True)
+class Dequantize(Writing):
+    command = (TOOL, "dequantize")
+
+    model: Quantized
+    output: Annotated[StrPath, Flag("Folder to write.", "DIR", OUTPUT, stand_in="dequantized")]
+    _: KW_ONLY
+    dtype: Dtype = None
+    max_shard_size: ShardSize = DEFAULT_MAX_SHARD_SIZE
+    revision: Revision = None
+    force: Force = False
