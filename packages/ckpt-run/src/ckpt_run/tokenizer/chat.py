@@ -26,7 +26,7 @@ class TokenizerSettings(Protocol):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, tokens: Mapping[str, Any]) -> None:
         self.source, self._tokens = source, tokens
 
     def text(

@@ -194,9 +194,9 @@ class ModelSource:
             )
         else:
             described = describe(role, self.file or self.folder, digest)
-        return replace(described, card=self._card() or None)
+        return replace(described, card=self.card() or None)
 
-    def _card(self) -> dict[str, list[str]]:
+    def card(self) -> dict[str, list[str]]:
         """A card that cannot be read stops no step. The one that writes a bundle says why."""
         try:
             return read_card(self.fetch([README])[0]) if README in self._names() else {}

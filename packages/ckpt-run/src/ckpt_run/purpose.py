@@ -1,0 +1,98 @@
+"""What a model is for: chat, tools, thinking and languages, as its template and its card say."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ckpt_run.tokenizer.chat import PROBE, ChatTemplate, RejectedChat, load_template
+from ckpt_run.tokenizer.loading import ModelTokenizer
+from manifest_common.manifest import Input
+
+# By their two-letter code: the English name, and the other codes that cards use.
+LANGUAGES = {
+    "de": ("German", "deu", "ger"),
+    "fr": ("French", "fra", "fre"),
+    "es": ("Spanish", "spa"),
+    "ru": ("Russian", "rus"),
+    "zh": ("Chinese", "zho", "chi", "cmn"),
+    "ja": ("Japanese", "jpn", "jp"),
+    "ko": ("Korean", "kor"),
+}
+_SWITCHES = ("enable_thinking", "thinking")
+_QUESTION = {"role": "user", "content": "?"}
+
+
+@dataclass(frozen=True)
+class ThinkingSwitch:
+    """The template's `variable` takes true or false. `default` is what it does without it."""
+
+    variable: str
+    default: bool
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """`tools` is the template for chats with tools, if one lists them. `languages` are those keys
+    of `LANGUAGES` that the card names."""
+
+    chat: ChatTemplate | None
+    tools: ChatTemplate | None
+    thinking: ThinkingSwitch | None
+    languages: tuple[str, ...]
+
+
+def read_purpose(tokenizer: ModelTokenizer, lineage: Input | None = None) -> Purpose:
+    """Steps do not copy a card, so give the model's `lineage`, which records the earlier ones."""
+    chat = load_template(tokenizer)
+    tools = load_template(tokenizer, name="tool_use") or chat
+    return Purpose(
+        chat,
+        tools if tools and _takes_tools(tools) else None,
+        _thinking_switch(chat, tokenizer) if chat else None,
+        _languages(tokenizer, lineage),
+    )
+
+
+def _takes_tools(template: ChatTemplate) -> bool:
+    parameters = {"type": "object", "properties": {}, "required": []}
+    function = {"name": PROBE, "description": "f", "parameters": parameters}
+    return template.shows(_QUESTION, tools=[{"type": "function", "function": function}])
+
+
+def _thinking_switch(template: ChatTemplate, tokenizer: ModelTokenizer) -> ThinkingSwitch | None:
+    """A variable is a switch if it changes the prompt."""
+
+    def prompt(variables: dict[str, bool]) -> str | None:
+        switched = ChatTemplate(template.source, {**tokenizer.named_tokens, **variables})
+        try:
+            return switched.text([_QUESTION], add_generation_prompt=True)
+        except RejectedChat:
+            return None
+
+    for variable in _SWITCHES:
+        if variable in template.source:
+            on, off = prompt({variable: True}), prompt({variable: False})
+            if on is not None and on != off:
+                return ThinkingSwitch(variable, default=prompt({}) == on)
+    return None
+
+
+def _languages(tokenizer: ModelTokenizer, lineage: Input | None) -> tuple[str, ...]:
+    """The nearest card that names any language decides, as a fine-tune may have fewer."""
+    cards: list[Mapping[str, Sequence[str]]] = [tokenizer.source.card()]
+    while lineage:
+        cards.append(lineage.card or {})
+        earlier = lineage.manifest.inputs if lineage.manifest else ()
+        lineage = next((item for item in earlier if item.role in ("model", "base")), None)
+    for card in cards:
+        if tags := [*card.get("language", ()), *card.get("language_bcp47", ())]:
+            return _codes(tags)
+    return ()
+
+
+def _codes(tags: Iterable[str]) -> tuple[str, ...]:
+    """A tag may add a region or a script, as in `zh-CN` and `deu_Latn`."""
+    named = {re.split("[-_]", tag.lower())[0] for tag in tags}
+    return tuple(
+        code for code, names in LANGUAGES.items() if named & {code, *map(str.lower, names)}
+    )
