@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tokenizers import Tokenizer, decoders
 
@@ -61,6 +62,4 @@ def spell_held_out(plan: VocabPlan, written: ModelTokenizer) -> Iterator[Row]:
     other, speller = Tokenizer.from_str(json.dumps(fewer)), Speller(plan.tokenizer)
     for row in plan.survey.held_out:
         new = speller.respell(row, other, smaller=True)
-        yield Row(
-            [usable[index] for index in new.input_ids], new.attention_mask, new.token_type_ids
-        )
+        yield replace(new, input_ids=[usable[index] for index in new.input_ids])

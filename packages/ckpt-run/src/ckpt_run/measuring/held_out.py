@@ -9,11 +9,13 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from ckpt_run.tokenizer.spelling import ids_of
 from manifest_common import Row, ToolError
+from manifest_common.artifacts.rows import ANSWER_SPANS, answer_spans
 from manifest_common.manifest import Input
 
 KEY = "held_out"  # in the results of the step that made the cut
@@ -21,7 +23,7 @@ SUFFIX = ".held-out.jsonl"
 _SIDES = ("original", "cut")
 
 Pair = tuple[Row, Row]
-Spelled = tuple[list[str], list[int] | None]  # pieces, and their token types
+Spelled = dict[str, Any]  # a side of a record: pieces, their token types, and any answers
 
 
 @dataclass(frozen=True)
@@ -51,15 +53,14 @@ def is_held_out_file(path: Path) -> bool:
 
 def spelled(row: Row, tokenizer: Tokenizer) -> Spelled:
     """Pieces and not ids, which mean another token after each cut."""
-    return list(filter(None, map(tokenizer.id_to_token, row.input_ids))), row.token_type_ids
+    pieces = list(filter(None, map(tokenizer.id_to_token, row.input_ids)))
+    side = {"pieces": pieces, "types": row.token_type_ids}
+    return side | {ANSWER_SPANS: row.answers} if row.answers else side
 
 
 def write_pairs(path: Path, pairs: Iterable[tuple[Spelled, Spelled]]) -> HeldOut:
     """Write each row as the original spells it and as the cut does."""
-    records = [
-        {side: {"pieces": p, "types": t} for side, (p, t) in zip(_SIDES, pair, strict=True)}
-        for pair in pairs
-    ]
+    records = [dict(zip(_SIDES, pair, strict=True)) for pair in pairs]
     path.write_bytes(data := "".join(json.dumps(record) + "\n" for record in records).encode())
     return HeldOut(path, hashlib.sha256(data).hexdigest())
 
@@ -74,7 +75,8 @@ def read_pairs(file: HeldOut, original: Tokenizer, cut: Tokenizer) -> list[Pair]
         record = json.loads(line)[side]
         if len(ids := ids_of(record["pieces"], tokenizer)) < len(record["pieces"]):
             raise ToolError(f"{path.name} was held out for another pair of tokenizers")
-        return Row(ids, [1] * len(ids), record["types"])
+        answers = answer_spans(record.get(ANSWER_SPANS), path.name)
+        return Row(ids, [1] * len(ids), record["types"], answers=answers)
 
     lines = data.splitlines()
     return [(row(line, _SIDES[0], original), row(line, _SIDES[1], cut)) for line in lines]

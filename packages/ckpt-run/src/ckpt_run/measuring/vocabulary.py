@@ -77,9 +77,8 @@ class VocabularyCut:
 
     def for_original(self, row: Row, own_tokenizer: bool) -> Row:
         if not own_tokenizer:
-            return Row(
-                [self.kept[i] for i in row.input_ids], row.attention_mask, row.token_type_ids
-            )
+            ids = [self.kept[i] for i in row.input_ids]
+            return Row(ids, row.attention_mask, row.token_type_ids, answers=row.answers)
         if isinstance(row, _Respelled):
             return row.original
         respelled = self._ours.respell(row, self.original.backend, smaller=False)
@@ -97,7 +96,13 @@ class VocabularyCut:
     def _paired(self, theirs: Row, ours: Row, length: int | None) -> Row:
         ours = self.tokenizer.cut(ours, self._limit(length))
         theirs = self.original.cut(theirs, self._limit(length))
-        return _Respelled(ours.input_ids, ours.attention_mask, ours.token_type_ids, original=theirs)
+        return _Respelled(
+            ours.input_ids,
+            ours.attention_mask,
+            ours.token_type_ids,
+            answers=ours.answers,
+            original=theirs,
+        )
 
     def _limit(self, length: int | None) -> int:
         return min(length or sys.maxsize, self.original.position_limit or sys.maxsize)

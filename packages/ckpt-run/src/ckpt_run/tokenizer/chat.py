@@ -16,6 +16,7 @@ Message = Mapping[str, Any]
 
 PROBE = "73914628505"  # digits, which no escaping or change of case touches
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class TokenizerSettings(Protocol):
@@ -36,15 +37,18 @@ class ChatTemplate:
         *,
         tools: Any = None,
         today: bool = False,
+        thinking: bool | None = None,
     ) -> str:
         """The chat with its special tokens spelled out, so encode it without adding more.
 
         A template that prints the date gets a fixed one, unless `today` is set. One that leaves
-        out a message's text raises `RejectedChat`.
+        out a message's text raises `RejectedChat`. `thinking` sets the template's switch.
         """
 
         def render(chat: Sequence[Message]) -> str:
-            return self._render(chat, self.needs_parts, tools, add_generation_prompt, today)
+            return self._render(
+                chat, self.needs_parts, tools, add_generation_prompt, today, thinking
+            )
 
         text = render(messages)
         absent = [at for at, m in enumerate(messages) if m["content"].strip() not in text]
@@ -65,6 +69,14 @@ class ChatTemplate:
     def shows(self, *messages: Message, tools: Any = None) -> bool:
         """Whether `PROBE` comes through. Templates silently skip what they do not know."""
         return PROBE in self._attempt(messages, self.needs_parts, tools)
+
+    @functools.cached_property
+    def has_thinking_switch(self) -> bool:
+        chat = [{"role": "user", "content": "?"}]
+        try:
+            return self.text(chat, True, thinking=True) != self.text(chat, True, thinking=False)
+        except RejectedChat:
+            return False
 
     def turn_endings(self) -> list[str]:
         """What follows an answer at the end of a chat, and what follows it before a question."""
@@ -100,6 +112,7 @@ class ChatTemplate:
         tools: Any,
         prompt: bool = False,
         today: bool = False,
+        thinking: bool | None = None,
     ) -> str:
         chat = [dict(message) for message in messages]
         for message in chat:
@@ -110,6 +123,8 @@ class ChatTemplate:
                 message["reasoning_content"] = thought
                 message.setdefault("thinking", thought)
         variables = {"messages": chat, "tools": tools, "add_generation_prompt": prompt}
+        if thinking is not None:
+            variables |= dict.fromkeys(_THINKING_SWITCHES, thinking)
         return sandbox.render(
             self.source, {**self._tokens, "documents": None, **variables}, today=today
         )

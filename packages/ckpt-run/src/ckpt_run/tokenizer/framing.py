@@ -1,5 +1,6 @@
 """The special tokens around a text or a pair, and how a row is cut without losing them."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -74,7 +75,21 @@ def cut_row(row: Row, length: int, frames: Frames | None, side: str = "right") -
 def _only(row: Row, places: Sequence[int]) -> Row:
     ids = [row.input_ids[at] for at in places]
     types = row.token_type_ids and [row.token_type_ids[at] for at in places]
-    return Row(ids, [1] * len(ids), types)
+    return Row(ids, [1] * len(ids), types, answers=_moved_answers(row, places))
+
+
+def _moved_answers(row: Row, places: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    answers, lost, beyond = [], [], len(places)
+    for start, stop in row.answers:
+        first = bisect_left(places, start)
+        if first < len(places) and places[first] == start:
+            answers.append((first, first + stop - start))
+            beyond = max(beyond, first + stop - start)
+        else:
+            lost.append(stop - start)
+    if lost:  # it stays, past the end, or a row that is all prompt would pass for plain text
+        answers.append((beyond, beyond + lost[0]))
+    return tuple(answers)
 
 
 def kept_spans(lengths: Sequence[int], specials: int, length: int, side: str) -> list[slice]:

@@ -19,7 +19,7 @@ from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 from ckpt_run.model import facts
 from ckpt_run.model.fingerprint import fingerprint_vocabulary, tokenizer_fingerprint
 from ckpt_run.tokenizer import framing, settings
-from ckpt_run.tokenizer.chat import load_template
+from ckpt_run.tokenizer.chat import ChatTemplate, load_template
 from ckpt_run.tokenizer.conversion import SENTENCEPIECE_FILES, convert_tokenizer
 from manifest_common import Row, ToolError
 from manifest_common.disk.files import absolute, json_bytes, member
@@ -170,15 +170,20 @@ class ModelTokenizer:
     @functools.cached_property
     def end_of_turn(self) -> int | None:
         """The token with which the chat template closes an answer."""
-        template, added = load_template(self), self.backend.get_added_tokens_decoder()
-        for ending in template.turn_endings() if template else ():
+        template = load_template(self)
+        return next(iter(self.turn_closers(template)), None) if template else None
+
+    def turn_closers(self, template: ChatTemplate) -> list[int]:
+        """The tokens that close the last answer of a chat, and an earlier one."""
+        added, closers = self.backend.get_added_tokens_decoder(), []
+        for ending in template.turn_endings():
             ids = self.encode(ending)
             marks = [
                 i for i in ids if i in added and added[i].content.strip() and i != self.unknown_id
             ]
             if marks:
-                return int(min(marks, key=lambda i: not added[i].special))
-        return None
+                closers.append(int(min(marks, key=lambda i: not added[i].special)))
+        return closers
 
     @functools.cached_property
     def pad_id(self) -> int:

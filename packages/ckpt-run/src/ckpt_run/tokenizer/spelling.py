@@ -5,7 +5,7 @@ it again would add or lose spaces around its special tokens.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from tokenizers import Tokenizer, decoders
 
@@ -40,14 +40,26 @@ class Speller:
         """The row in the ids of `other`. A `smaller` one leaves alone the text that it can."""
         ids: list[int] = []
         types: list[int] = []
-        for is_text, segment, pieces in self._runs(row):
-            spelled = ids_of(pieces, other)
-            if is_text and not (smaller and len(spelled) == len(pieces)):
-                words = self._words(pieces) or pieces
-                spelled = [token.id for word in words for token in other.model.tokenize(word)]
-            ids += spelled
-            types += [segment] * len(spelled)
-        return Row(ids, [1] * len(ids), None if row.token_type_ids is None else types)
+        row = row.unpadded()
+        size = len(row.input_ids)
+        edges = {min(edge, size) for span in row.answers for edge in span}
+        moved = {0: 0}
+        for start, stop in pairwise(sorted({0, *edges, size})):
+            for is_text, segment, pieces in self._runs(row, slice(start, stop)):
+                spelled = ids_of(pieces, other)
+                if is_text and not (smaller and len(spelled) == len(pieces)):
+                    words = self._words(pieces) or pieces
+                    spelled = [token.id for word in words for token in other.model.tokenize(word)]
+                ids += spelled
+                types += [segment] * len(spelled)
+            moved[stop] = len(ids)
+        past_end = len(ids) - size
+        answers = tuple(
+            (moved.get(start, start + past_end), moved.get(stop, stop + past_end))
+            for start, stop in row.answers
+        )
+        typed = row.token_type_ids is not None
+        return Row(ids, [1] * len(ids), types if typed else None, answers=answers)
 
     def could_write(self, row: Row) -> bool:
         """Whether this tokenizer frames a text as the row is framed, and splits it so too."""
@@ -58,9 +70,10 @@ class Speller:
             return False
         return all(self._words(pieces) for is_text, _, pieces in self._runs(row) if is_text)
 
-    def _runs(self, row: Row) -> Iterator[tuple[bool, int, list[str]]]:
+    def _runs(self, row: Row, part: slice = slice(None)) -> Iterator[tuple[bool, int, list[str]]]:
         row = row.unpadded()
-        pairs = zip(row.input_ids, row.token_type_ids or [0] * len(row.input_ids), strict=True)
+        types = row.token_type_ids or [0] * len(row.input_ids)
+        pairs = zip(row.input_ids[part], types[part], strict=True)
         for key, run in groupby(pairs, lambda pair: (pair[0] not in self._marks, pair[1])):
             pieces = (self._backend.id_to_token(index) for index, _ in run)
             yield *key, [piece for piece in pieces if piece is not None]

@@ -25,6 +25,7 @@ from manifest_common.manifest import Input
 
 KIND = "calibration-rows"
 TEXT_KEYS = ("text", "text_pair")
+ANSWER_SPANS = "answer_spans"
 OWN_ROWS = "own-rows"  # the role of rows that a step had its model write
 MAX_ROW_BYTES = 64 * 2**20
 
@@ -42,6 +43,9 @@ class Row:
     """The text or the pair behind the ids, uncut and with no prompt, if the file has it."""
     label_number: Any = None
     """The number, or the numbers, of a label that its source file named."""
+    answers: tuple[tuple[int, int], ...] = ()
+    """Where each of a chat's answers starts and stops, counted in real tokens. One that reaches
+    past the row's end was cut."""
 
     def unpadded(self) -> "Row":
         """The real tokens alone, for a consumer that pads to its own shape."""
@@ -184,10 +188,22 @@ def _parse_row(line: str, where: str) -> tuple[Row, dict[str, Any]]:
             raise ToolError(f"{where}: `{key}` has {len(values)} values for {len(ids)} ids")
     texts = tuple(takewhile(lambda text: isinstance(text, str), map(record.get, TEXT_KEYS)))
     label, number = record.get("label"), record.get("label_number")
-    row = Row(ids, mask or [1] * len(ids), types, label, cast(tuple[str, ...], texts), number)
+    mask, answers = mask or [1] * len(ids), answer_spans(record.get(ANSWER_SPANS), where)
+    row = Row(ids, mask, types, label, cast(tuple[str, ...], texts), number, answers)
     if not any(row.attention_mask):
         raise ToolError(f"{where} has no real tokens; remove the row")
     return row, record
+
+
+def answer_spans(value: Any, where: str) -> tuple[tuple[int, int], ...]:
+    """`Row.answers` from a row's key. Empty spans only make all rows' lists one length."""
+    value = [] if value is None else value
+    if isinstance(value, list) and all(isinstance(s, list) and len(s) == 2 for s in value):
+        spans = tuple((start, stop) for start, stop in value if start != stop)
+        edges = [0, *(edge for span in spans for edge in span)]
+        if set(map(type, edges)) == {int} and edges == sorted(edges):
+            return spans
+    raise ToolError(f"{where}: `{ANSWER_SPANS}` must be a list of [start, stop] pairs, in order")
 
 
 def _integers(record: dict[str, Any], key: str, largest: int, where: str) -> list[int] | None:
