@@ -113,6 +113,7 @@ class Prune(Writing):
             "Exit with 3 if the KL on held-out rows is above this. Needs --calib or --drop.",
             "X",
             least=0,
+            liftable=True,
         ),
     ] = None
     data: Data = None

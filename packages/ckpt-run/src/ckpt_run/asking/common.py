@@ -19,7 +19,9 @@ Data = Annotated[
     StrPath | None,
     Flag("Rows to measure on, or -. Default: built-in text.", "FILE", role="evaluation"),
 ]
-MaxKl = Annotated[float | None, Flag("Exit with 3 if the mean KL is above this.", "X", least=0)]
+MaxKl = Annotated[
+    float | None, Flag("Exit with 3 if the mean KL is above this.", "X", least=0, liftable=True)
+]
 MinCosine = Annotated[
     float | None, Flag("Exit with 3 if an encoder's mean cosine is below this.", "X", most=1)
 ]
@@ -30,6 +32,7 @@ MaxDrop = Annotated[
         "than this: 0.5 allows 92.0% to become 91.5%. Default: no limit.",
         "POINTS",
         least=0,
+        liftable=True,
     ),
 ]
 MaxTotalKl = Annotated[Limit, Flag(_TOTAL_HELP.format("KL", "higher", MAX_KL), "X", public=True)]

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import cache, wraps
-from numbers import Integral, Real
 from types import UnionType
 from typing import (
     Any,
@@ -43,6 +42,7 @@ class Flag:
     argument: bool = False
     least: float = -math.inf
     most: float = math.inf
+    liftable: bool = False  # it is a limit, which `inf` lifts
     parse: Callable[[str], object] | None = None  # a repeated flag's texts come joined by commas
 
     # What a manifest's command shows of it. Text is taken to be private, and numbers are not.
@@ -83,6 +83,14 @@ class Option:
     def is_list(self) -> bool:
         return any(get_origin(kind) is Sequence for kind in self.types)
 
+    def in_plain_types(self, value: Any) -> Any:
+        """A program may pass numpy's numbers and arrays, or a count such as 350e6."""
+        if hasattr(value, "tolist") and not self.flag.role:
+            value = value.tolist()
+        if self.only_type is int and isinstance(value, float) and value.is_integer():
+            return int(value)
+        return value
+
     def check(self, value: Any) -> None:
         if value is None and type(None) in self.types:
             return
@@ -92,10 +100,11 @@ class Option:
             raise UsageError(f"{self.name} must be {self._range_in_words()}, not {value!r}")
 
     def _is_in_range(self, value: Any) -> bool:
-        is_number = isinstance(value, Integral if self.only_type is int else Real)
-        return bool(
-            is_number and abs(value) != math.inf and self.flag.least <= value <= self.flag.most
-        )
+        if not isinstance(value, int if self.only_type is int else int | float):
+            return False
+        if abs(value) == math.inf and not self.flag.liftable:
+            return False
+        return self.flag.least <= value <= self.flag.most
 
     def _range_in_words(self) -> str:
         noun = "a whole number" if self.only_type is int else "a number"
@@ -135,8 +144,15 @@ class Flags:
     """The base of a dataclass of options. Making one refuses a value that its flag rules out."""
 
     def __post_init__(self) -> None:
-        for option, value in self.options_and_values():
-            option.check(value)
+        owner: type = type(self)
+        for item in declared(owner):
+            value = getattr(self, item.field)
+            if isinstance(item, Option):
+                value = item.in_plain_types(value)
+                item.check(value)
+            elif value is None:  # a group that is left to its defaults
+                value = item.type()
+            object.__setattr__(self, item.field, value)
 
     def options_and_values(self) -> Iterator[tuple[Option, Any]]:
         """Those of its groups too."""

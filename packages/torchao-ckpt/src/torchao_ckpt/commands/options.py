@@ -72,6 +72,7 @@ class Quantize(Writing):
             "Limit on a weight's relative error. Default: 0.1; int4 0.5; palettes 0.75.",
             "X",
             least=0,
+            liftable=True,
         ),
     ] = None
     max_bytes: Annotated[
