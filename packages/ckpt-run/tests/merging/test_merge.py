@@ -252,6 +252,7 @@ def test_no_licence_is_lost_to_a_later_adapters(folder, name):
     base, texts = folder / "base", ["the base's", "one", "two"]
     (base / name).write_text(texts[0])
     for index, text in enumerate([*texts[1:], "one"]):
+        train(folder, size=0.1 + index, **QUERY)
         (folder / "adapter" / name).write_text(text)
         base = merge(folder / "adapter", folder / f"out{index}", base=base).output.path
     assert [path.read_text() for path in sorted(base.glob(f"{name}*"))] == texts
@@ -320,19 +321,25 @@ def test_merged_weights_beside_the_adapter_are_not_its_base(tmp_path, shard):
     model = train(tmp_path, **QUERY).merge_and_unload()
     model.save_pretrained(tmp_path / "adapter", max_shard_size=shard)
     merged_like(model, tmp_path)
-    for named in (None, "/gone/base"):
+    for named in (None, "/gone/base", str(tmp_path / "adapter")):
         edit_settings(tmp_path, base_model_name_or_path=named)
         with pytest.raises(ToolError, match=r"may already hold its update.*--base"):
             merge(tmp_path / "adapter", tmp_path / "again")
 
 
-@pytest.mark.parametrize("by_flag", [True, False])
-def test_the_adapters_own_folder_can_be_named_as_its_base(folder, by_flag):
+def test_an_adapter_is_not_merged_into_its_own_result(folder):
+    merge(folder / "adapter", folder / "once")
+    shutil.copytree(folder / "adapter", folder / "copy")
+    with pytest.raises(ToolError, match="once already holds this adapter's update"):
+        merge(folder / "copy", folder / "twice", base=folder / "once")
+
+
+def test_the_adapters_own_folder_can_be_given_as_its_base(folder):
     adapter = folder / "adapter"
     merge(adapter, folder / "wanted")
-    edit_settings(folder, base_model_name_or_path="/gone" if by_flag else str(adapter))
+    edit_settings(folder, base_model_name_or_path="/gone")
     shutil.copytree(folder / "base", adapter, dirs_exist_ok=True)
-    merge(adapter, folder / "out", base=adapter if by_flag else None)
+    merge(adapter, folder / "out", base=adapter)
     made, wanted = (load_file(folder / name / "model.safetensors") for name in ("out", "wanted"))
     torch.testing.assert_close(made, wanted)
 

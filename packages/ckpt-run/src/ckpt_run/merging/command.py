@@ -2,13 +2,10 @@
 
 from ckpt_run.asking.flags import takes
 from ckpt_run.format.metadata import COMPUTE_DTYPES
-from ckpt_run.merging.inputs import open_adapter, open_base
+from ckpt_run.merging.inputs import open_adapter, open_base, require_unmerged
 from ckpt_run.merging.side_files import add_stop_tokens, copy_side_files, require_rows_for_tokens
 from ckpt_run.model import facts
-from ckpt_run.model.shards import (
-    require_folder_name,
-    with_dtype,
-)
+from ckpt_run.model.shards import require_folder_name, with_dtype
 from ckpt_run.options import Merge
 from ckpt_run.step import Step
 from manifest_common import Manifest
@@ -36,6 +33,9 @@ def merge(asked: Merge) -> Manifest:
         from ckpt_run.merging.writing import choose_storage, write_weights
 
         result = fit(lora, model)
+        adapter = lora.source.describe("adapter", lora.files)
+        require_unmerged(adapter, step.source, model.source.name)
+        step.other_inputs.append(adapter)
         require_rows_for_tokens(lora, model, facts.vocabulary(result.config))
         storage = choose_storage(result.tensors, model, COMPUTE_DTYPES[dtype] if dtype else None)
         stored = next(name for name, code in COMPUTE_DTYPES.items() if code == storage.code)
@@ -44,7 +44,6 @@ def merge(asked: Merge) -> Manifest:
         if result.generates:
             add_stop_tokens(lora, step.staging)
         changed = write_weights(result.tensors, model, storage, step, shard_bytes)
-        step.other_inputs.append(lora.source.describe("adapter", lora.files))
         lora.as_read.require()
         step.libraries |= {"torch", "transformers"}
         step.results |= {

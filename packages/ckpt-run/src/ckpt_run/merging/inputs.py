@@ -13,6 +13,7 @@ from manifest_common import Checkpoint, ToolError, UsageError, open_checkpoint
 from manifest_common.artifacts.inputs import is_stdin
 from manifest_common.disk.files import StrPath
 from manifest_common.disk.stamps import Unchanged
+from manifest_common.manifest import Input
 from manifest_common.model import layout
 from manifest_common.model.source import ModelSource, locate_model
 from manifest_common.terminal import console
@@ -103,9 +104,22 @@ def _named_base(adapter: Adapter) -> ModelSource:
         raise ToolError(f"{name} does not name its base model; {remedy}")
     try:
         pinned = None if Path(named).exists() else adapter.settings.get("revision")
-        return locate_model(named, pinned)
+        source = locate_model(named, pinned)
     except ToolError as error:
         raise ToolError(f"the base of {name}: {error}; {remedy}") from error
+    if source.folder.resolve() == adapter.source.folder.resolve():
+        raise ToolError(f"{name} names its own folder as its base model; {remedy}")
+    return source
+
+
+def require_unmerged(adapter: Input, base: Input, name: str) -> None:
+    """Refuse the base `name` if its lineage shows that it holds this adapter's update."""
+    for _, item in base.manifest.lineage() if base.manifest else ():
+        if item.role == "adapter" and item.weights_sha256 == adapter.weights_sha256:
+            raise ToolError(
+                f"{name} already holds this adapter's update; use it as it is, or give the "
+                "model that the adapter was trained on with --base"
+            )
 
 
 def _open_plain(source: ModelSource) -> Checkpoint:
