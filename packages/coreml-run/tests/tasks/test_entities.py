@@ -37,7 +37,7 @@ def of_words(labels, unused=()):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("spelling", [r"\1-\2", r"\1_\2", r"\2-\1", r"\2_\1"])
+@pytest.mark.parametrize("spelling", [r"\1-\2", r"\1_\2", r"\1:\2", r"\1.\2", r"\2-\1", r"\2_\1"])
 def test_every_scheme_in_every_spelling(scheme, spelling):
     assert of_words(re.sub(r"(\w)-(\w+)", spelling, SCHEMES[scheme])) == WHOLE
 
@@ -46,6 +46,17 @@ def test_every_scheme_in_every_spelling(scheme, spelling):
 def test_tags_without_a_type(scheme):
     labels = re.sub(r"-\w+", "", SCHEMES[scheme])
     assert of_words(labels, ["X", "[CLS]", "[SEP]"]) == [(text, "ENTITY") for text, _ in WHOLE]
+
+
+def test_a_tag_may_end_in_its_separator():
+    assert of_words("B- I- I- B- O B-") == [(text, "ENTITY") for text, _ in WHOLE]
+
+
+@pytest.mark.parametrize("outside", ["OTHER", "Outside", "none", "_"])
+def test_a_word_stands_for_outside_only_where_no_label_is_o(outside):
+    labels = f"B-PER I-PER I-PER B-PER {outside} B-LOC"
+    assert of_words(labels) == WHOLE
+    assert ("met", outside) in of_words(labels, ["O"])
 
 
 def test_labels_that_are_no_tags_are_types():

@@ -13,10 +13,12 @@ UNTYPED = "ENTITY"
 _LETTERS = "BIMELSUW"
 _OPENING, _CLOSING = "BSUW", "ELSUW"
 _SPELLINGS = (
-    re.compile(rf"(?P<letter>[{_LETTERS}])(?:[-_](?P<type>.+))?", re.IGNORECASE),
-    re.compile(rf"(?:(?P<type>.+)[-_])?(?P<letter>[{_LETTERS}])", re.IGNORECASE),
+    re.compile(rf"(?P<letter>[{_LETTERS}])(?:[-_:. ](?P<type>.*))?", re.IGNORECASE),
+    re.compile(rf"(?:(?P<type>.*)[-_:. ])?(?P<letter>[{_LETTERS}])", re.IGNORECASE),
 )
 _OUTSIDE = ("O", "o")
+# Where no label is O, one of these stands for it. Beside O, `OTHER` is a type like any other.
+_OUTSIDE_IN_WORDS = re.compile(r"other|out|outside|none|_|-", re.IGNORECASE)
 # Older training scripts give padding, special tokens and a word's later pieces labels of their own.
 _FILLER = re.compile(r"0|X|_?PAD|\[\w+\]|</?\w+>", re.IGNORECASE)
 
@@ -34,6 +36,8 @@ def read_tags(labels: Sequence[str]) -> dict[str, Tag]:
     The labels tell their scheme together: `S` among parts of speech is no tag.
     """
     inside = [label for label in labels if label not in _OUTSIDE]
+    if len(inside) == len(labels):
+        inside = [label for label in labels if not _OUTSIDE_IN_WORDS.fullmatch(label)]
     real = [label for label in inside if not _FILLER.fullmatch(label)]
     readings = (
         {label: match for label in real if (match := spelling.fullmatch(label))}
