@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from coreml_run.publishing.card import renew_card, write_card
 from coreml_run.publishing.commands import commands
 from manifest_common import Output, open_checkpoint
 from manifest_common.artifacts.inputs import describe
-from manifest_common.manifest import Input
+from manifest_common.manifest import Artifact, Input, Manifest, Tool
 from manifest_common.model.layout import is_checkpoint_folder
 
 EXPORT = "coreml-export-llm"
@@ -170,6 +171,21 @@ def test_a_later_step_renews_the_figures_and_keeps_the_owners_words(tmp_path):
     assert made.text.endswith(
         "coreml-w8a8 quantize b --recipe minmax -o w8a8\n```\n\n## Mine\n\n```sh\nls\n```\n"
     )
+
+
+def test_one_build_gives_both_the_rows_and_the_held_out_ones():
+    build = ("calib-data", "build", 0, "--template", None, "-o", "rows", "--holdout-output", "held")
+
+    def part(name):
+        source, written = Input("source", sha256="ab"), Artifact(Path(name), 1, name)
+        made = Manifest(Tool("calib-data", "1"), "rows", written, (source,), command=build)
+        return Input(name, sha256=name, manifest=replace(made, results={"part": name}))
+
+    command = [EXPORT, "export", "--data", 0, "--calib", 1]
+    assert commands(Draft([part("holdout"), part("calibration")], command, {})) == [
+        'calib-data build "$SOURCE" --template "$TEMPLATE" -o rows --holdout-output held',
+        f"{EXPORT} export --data held --calib rows",
+    ]
 
 
 def test_data_files_and_private_values_are_variables():

@@ -24,9 +24,14 @@ class _Script:
         self.lines: list[str] = []
         self._words: dict[str, str] = {}  # for each input that has been named
         self._taken: Counter[str] = Counter()
+        self._other_parts: dict[tuple[object, ...], str] = {}  # of builds that wrote two files
 
     def add(self, step: Draft | Manifest) -> str:
         """Append a step after those that it needs, and return the name of its output."""
+        is_holdout = step.results.get("part") == "holdout"
+        run = (*step.command, *(item.sha256 for item in step.inputs))
+        if name := self._other_parts.pop((is_holdout, run), None):
+            return name
         words: list[str] = []
         outputs = {}
         for flag, word in zip((None, *step.command), step.command, strict=False):
@@ -40,7 +45,9 @@ class _Script:
             else:
                 words.append(_quote(word))
         self.lines.append(" ".join(words))
-        is_holdout = step.results.get("part") == "holdout"
+        if _HOLDOUT_OUTPUT in outputs and _OUTPUT in outputs:
+            other = _OUTPUT if is_holdout else _HOLDOUT_OUTPUT
+            self._other_parts[not is_holdout, run] = outputs[other]
         return outputs.get(_HOLDOUT_OUTPUT if is_holdout else _OUTPUT, "model")
 
     def _input(self, item: Input) -> str:
