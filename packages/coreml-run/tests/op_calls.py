@@ -12,7 +12,7 @@ from coreml_run.engine.ops import OPS
 def call(name, opset=18, **arguments):
     function = OPS[name].function
     if signature(function).takes_context:
-        arguments["ctx"] = Context(None, opset, torch.device("cpu"), {}, None)
+        arguments["ctx"] = Context(None, opset, torch.device("cpu"), None)
     return function(**arguments)
 
 

@@ -7,14 +7,14 @@ anything else as a Python value. Ops compute in float32 and leave rounding to th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
 
-    from coreml_run.mlpackage.graph import Op, ValueType
+    from coreml_run.mlpackage.graph import Op
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,5 @@ class Context:
     opset: int
     """The iOS version of the function's op set: 15, 16, 17, 18 or 26."""
     device: torch.device
-    input_types: Mapping[str, ValueType]
-    """The declared type of each parameter (of its first value, if it is variadic)."""
     run_block: Callable[..., tuple[Any, ...]]
     """`run_block(index, *arguments)` evaluates one of the op's nested blocks."""

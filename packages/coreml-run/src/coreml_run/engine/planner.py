@@ -274,7 +274,6 @@ class Planner:
 
     def _bind_context(self, step: Step) -> None:
         op = step.op
-        types = {name: self._function.type_of(b[0]) for name, b in op.inputs.items() if b}
         plans = [
             Planner(self._function, b, self._device, self._precision).plan() for b in op.blocks
         ]
@@ -287,7 +286,7 @@ class Planner:
                 execute(plans[index], values)
                 return tuple(values[name] for name in block.outputs)
 
-            return Context(op, opset, device, types, run_block)
+            return Context(op, opset, device, run_block)
 
         if op.blocks:
             step.converted.append(("ctx", context))
