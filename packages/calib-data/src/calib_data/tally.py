@@ -8,6 +8,8 @@ from ckpt_run.records.errors import BadRow
 from manifest_common import ToolError
 from manifest_common.terminal import console
 
+NO_ANSWER = "cut_before_answer"
+
 _CHANGES = {
     "text_fallback": "taken as plain text, because the tokenizer has no chat template",
     "tools_omitted": "rendered without their tool definitions, which the chat template ignores",
@@ -27,6 +29,8 @@ class Tally:
     read: Counter[int] = field(default_factory=Counter)  # by the source's position
     dropped: Counter[str] = field(default_factory=Counter)
     tokenized: int = 0
+    answered: int = 0  # the chats tried whose row reaches an answer
+    length_needed: int = 0  # by those whose row does not
     applied: set[str] = field(default_factory=set)  # the options that met data they are for
     marks: set[str] = field(default_factory=set)  # those of the rows' marks that no count shows
     first_invalid: str | None = None
@@ -49,6 +53,11 @@ class Tally:
         if changed["truncated"]:
             cut = counted(changed["truncated"], "record")
             self.note(f"{cut} cut to --seq-len; --pack splits long records instead")
+        if self.dropped[NO_ANSWER]:
+            self.warn(
+                f"passed over {counted(self.dropped[NO_ANSWER], 'chat')} that --seq-len cuts "
+                f"before any answer; --seq-len {self.length_needed} would keep them"
+            )
         if self.first_invalid:
             skipped = counted(self.dropped["invalid"], "bad row")
             self.warn(f"skipped {skipped}; the first is {self.first_invalid}")
@@ -57,6 +66,10 @@ class Tally:
                 self.warn(f"{counted(changed[reason], 'record')} {text}")
         for message, say in self._notices.items():
             say(message)
+
+    @property
+    def most_lack_answers(self) -> bool:
+        return self.dropped[NO_ANSWER] > self.answered
 
     def account(self) -> str:
         """Say where the records went, for a result that is short or empty."""

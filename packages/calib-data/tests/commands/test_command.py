@@ -35,7 +35,15 @@ def test_stdout_holds_rows_and_nothing_else(run):
     code, out, err = run("notes.txt")
     assert (code, err) == (0, "")
     assert [list(json.loads(line)) for line in out.splitlines()] == [
-        ["input_ids", "attention_mask", "sampled", "filtered", "truncated", "rearranged"]
+        [
+            "input_ids",
+            "attention_mask",
+            "answer_spans",
+            "sampled",
+            "filtered",
+            "truncated",
+            "rearranged",
+        ]
     ] * 4
     assert run("-", stdin=NOTES.encode())[1] == out
     assert run("-", stdin=out.encode())[1] == out

@@ -79,6 +79,7 @@ def answers(tokenizer, row):
     [
         *((template, ["<end>"] * 3) for template in (PLAIN, MOVING, THINKING, ALWAYS_THINKS)),
         (LAST_ENDS_OTHERWISE, ["<pause>", "<pause>", "<end>"]),
+        (PLAIN.removesuffix(PROMPT), ["<end>"] * 3),
         (NO_END_TOKEN, ["|"] * 3),
     ],
 )

@@ -14,7 +14,7 @@ from calib_data.selection.packing import Packer
 from calib_data.selection.sampling import Draw, Sampler
 from calib_data.selection.scanning import Entry, read_entries
 from calib_data.selection.screening import ChatScreen, TokenScreen
-from calib_data.tally import Tally, counted
+from calib_data.tally import NO_ANSWER, Tally, counted
 from calib_data.tokens.chat_template import ChatRenderer
 from calib_data.tokens.encoding import Encoder
 from ckpt_run.model.text_settings import default_length, tokenizer_source
@@ -32,6 +32,7 @@ from manifest_common.model.source import locate_model
 from manifest_common.terminal import console
 
 MAX_SEQ_LEN = 1 << 24
+_SECOND_LOOK = 64  # more records, so that a small and unlucky sample does not speak for all
 
 
 def prepare(
@@ -160,6 +161,7 @@ class Job:
             main = self._shape(sampler.draw(wanted * per_row))
             self._keep_apart(main, sampler)
             held = self._shape(sampler.draw(options.holdout * per_row))
+        self._require_answers(sampler)
         used = len(main.entries) + len(held.entries)
         tally.dropped["not_sampled"] = tally.read.total() - tally.dropped.total() - used
         self._check(main, held, wanted)
@@ -188,6 +190,23 @@ class Job:
         if template := self.options.chat_template:
             described.append(inputs.describe("chat-template", inputs.resolve_path(template)))
         return described
+
+    def _require_answers(self, sampler: Sampler) -> None:
+        tally = self._tally
+        if tally.most_lack_answers and self.options.wanted_rows is not None:
+            sampler.draw(_SECOND_LOOK)
+        if not tally.most_lack_answers:
+            return
+        lost, needed = tally.dropped[NO_ANSWER], tally.length_needed
+        advice = f"--seq-len {needed} would keep their answers"
+        if needed > (limit := self.tokenizer.position_limit or MAX_SEQ_LEN):
+            advice = (
+                f"they need up to {needed:,} tokens and the model takes {limit:,}; shorten them"
+            )
+        raise ToolError(
+            f"a row of {self.seq_len:,} tokens ends before any answer in {lost:,} of the "
+            f"{counted(lost + tally.answered, 'chat')} tried; {advice}"
+        )
 
     def _keep_apart(self, drawn: Shaped, sampler: Sampler) -> None:
         """Branches of one conversation, or two spellings of one text, belong on one side."""

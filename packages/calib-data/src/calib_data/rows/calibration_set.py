@@ -17,6 +17,7 @@ class TokenRow:
     ids: IdArray
     type_ids: IdArray | None = None
     labelled: dict[str, Any] | None = None
+    answers: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,6 +62,14 @@ class CalibrationSet:
     def arrays(self) -> dict[str, IdArray]:
         """All rows as int32 arrays of shape `[rows, seq_len]`."""
         return self._stack(self.rows, self.seq_len)
+
+    def answer_spans(self) -> IdArray:
+        """`[rows, answers, 2]` starts and stops. Empty spans fill it, so that it has a shape."""
+        most = max(len(row.answers) for row in self.rows)
+        spans = np.zeros((len(self), max(most, 1), 2), np.int32)
+        for at, row in enumerate(self.rows):
+            spans[at, : len(row.answers)] = np.reshape(row.answers, (-1, 2))
+        return spans
 
     def batches(
         self, size: int, tensors: Literal["numpy", "torch"] = "numpy"

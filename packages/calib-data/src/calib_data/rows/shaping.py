@@ -38,7 +38,7 @@ def ordered(
 def one_row_each(entries: Sequence[Entry], options: Options) -> Shaped:
     entries = ordered(entries, options, lambda e: e, lambda e: len(e.tokens.ids))
     return Shaped(
-        [TokenRow(entry.tokens.ids, entry.tokens.type_ids, entry.labelled) for entry in entries],
+        [TokenRow(e.tokens.ids, e.tokens.type_ids, e.labelled, e.tokens.answers) for e in entries],
         entries,
         [len(entry.tokens.ids) for entry in entries],
         _changes(entries),
@@ -49,10 +49,11 @@ def one_row_each(entries: Sequence[Entry], options: Options) -> Shaped:
 def packed(pieces: Sequence[Piece], packer: Packer, options: Options) -> Shaped:
     pieces = ordered(pieces, options, lambda piece: piece.entry, lambda piece: piece.size)
     rows, tail = packer.pack(pieces, keep_tail=options.keep_tail)
+    answers = packer.answers(pieces)
     entries = [piece.entry for piece in pieces]
     unused = [len(piece.entry.tokens.ids) - (piece.stop - piece.start) for piece in pieces]
     return Shaped(
-        [TokenRow(row) for row in rows],
+        [TokenRow(row, answers=tuple(answers.get(at, ()))) for at, row in enumerate(rows)],
         entries,
         [piece.size for piece in pieces],
         _changes(entries) + Counter(partly_sampled=sum(map(bool, unused))),

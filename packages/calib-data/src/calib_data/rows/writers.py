@@ -13,6 +13,7 @@ import orjson
 from calib_data.rows.calibration_set import CalibrationSet
 from ckpt_run.row_marks import MARKS
 from manifest_common import UsageError
+from manifest_common.artifacts.rows import ANSWER_SPANS
 from manifest_common.disk.files import StrPath
 
 Writer = Callable[[CalibrationSet, BinaryIO], None]
@@ -22,13 +23,15 @@ def write_jsonl(rows: CalibrationSet, file: BinaryIO) -> None:
     flags = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
     # Every row has every mark, so that any files of rows load as one table.
     marks = {mark: mark in rows.results["marks"] for mark in MARKS}
-    for row in rows.rows:
-        record = rows.row_arrays(row) | (row.labelled or {}) | marks
+    for row, spans in zip(rows.rows, rows.answer_spans(), strict=True):
+        record = rows.row_arrays(row) | (row.labelled or {}) | {ANSWER_SPANS: spans} | marks
         file.write(orjson.dumps(record, option=flags))
 
 
 def write_npz(rows: CalibrationSet, file: BinaryIO) -> None:
     arrays: dict[str, Any] = rows.arrays()
+    if any(row.answers for row in rows.rows):
+        arrays[ANSWER_SPANS] = rows.answer_spans()
     for key in ("label", "label_number"):
         labels = [(row.labelled or {}).get(key) for row in rows.rows]
         if None not in labels:

@@ -96,6 +96,29 @@ class Packer:
             return [*rows, np.concatenate([opening, stream[-tail:], closing])], 0
         return rows, tail
 
+    def answers(self, pieces: list[Piece]) -> dict[int, list[tuple[int, int]]]:
+        """By the number of a row of `pack`, the answers in it."""
+        found: dict[int, list[tuple[int, int]]] = {}
+        opening, end = len(self._row_frame[0]), 0
+        for piece in pieces:
+            begin, end = end, end + piece.size
+            framed = piece.size > piece.stop - piece.start
+            shift = begin + (len(self._before) if framed else 0) - piece.start
+            # The first row that the chat has to itself. If that is all prompt, it must say so.
+            unmarked = -(-begin // self.capacity)
+            for given_start, given_stop in piece.entry.tokens.answers:
+                start = max(given_start, piece.start) + shift
+                stop = min(min(given_stop, piece.stop) + shift, end)
+                if start >= stop:
+                    continue
+                last = (stop - 1) // self.capacity
+                for row in range(min(unmarked, start // self.capacity), last + 1):
+                    first = row * self.capacity
+                    span = (max(start - first, 0) + opening, stop - first + opening)
+                    found.setdefault(row, []).append(span)
+                unmarked = last + 1
+        return found
+
 
 def _arrays(first: list[int], second: list[int]) -> tuple[IdArray, IdArray]:
     return np.array(first, np.int32), np.array(second, np.int32)

@@ -7,7 +7,7 @@ from calib_data.options import Options
 from calib_data.selection.exclusion import Exclusions, ids_digest, subjects
 from calib_data.selection.packing import Packer
 from calib_data.selection.scanning import Entry, repeats_freely
-from calib_data.tally import Tally
+from calib_data.tally import NO_ANSWER, Tally
 from calib_data.tokens.encoding import Encoded, Encoder
 from ckpt_run.records.chats import Chat
 from ckpt_run.records.errors import BadRow
@@ -63,6 +63,11 @@ class TokenScreen:
         text = entry.record.content if self._packer and self._exclusions.holds_ids else None
         if isinstance(text, str) and self._exclusions.has_ids(self._encoder.unpacked_ids(text)):
             return "excluded"
+        if tokens.needs:
+            self._tally.marks.add(TRUNCATED)
+            self._tally.length_needed = max(self._tally.length_needed, tokens.needs)
+            return NO_ANSWER
+        self._tally.answered += bool(tokens.answers)
         if tokens.real < self._options.min_length:
             return "too_short"
         if not (self._options.keep_duplicates or repeats_freely(entry, self._options)):

@@ -2,10 +2,12 @@
 
 import functools
 import json
+import unicodedata
 from typing import Any
 
 from ckpt_run.records.chats import Chat, Message, reasoning_of, text_of
 from ckpt_run.records.errors import BadRow
+from ckpt_run.tokenizer.answers import ChatEncoder
 from ckpt_run.tokenizer.chat import (
     PROBE,
     REASONING_FIELDS,
@@ -14,7 +16,7 @@ from ckpt_run.tokenizer.chat import (
     load_template,
 )
 from ckpt_run.tokenizer.loading import ModelTokenizer
-from manifest_common import ToolError
+from manifest_common import Row, ToolError
 from manifest_common.disk.files import StrPath
 
 _NEWER_ROLES = {"developer": "system", "ipython": "tool"}
@@ -27,11 +29,12 @@ class ChatRenderer:
         plain = load_template(tokenizer, override)
         self.available, self.used = plain is not None, False
         if plain:
-            self._plain = _Fitter(plain)
-            self._with_tools = _Fitter(load_template(tokenizer, override, name="tool_use") or plain)
+            self._plain = _Fitter(tokenizer, plain)
+            for_tools = load_template(tokenizer, override, name="tool_use")
+            self._with_tools = _Fitter(tokenizer, for_tools) if for_tools else self._plain
 
-    def render(self, chat: Chat) -> tuple[str, list[str]]:
-        """The text, and the names of the changes made to fit the chat to the template."""
+    def render(self, chat: Chat) -> tuple[Row, list[str]]:
+        """The whole chat with its answers marked, and the names of the changes made to fit it."""
         self.used = True
         try:
             fitter = self._with_tools if chat.tools else self._plain
@@ -43,14 +46,18 @@ class ChatRenderer:
 
 
 class _Fitter:
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
+    def __init__(self, tokenizer: ModelTokenizer, template: ChatTemplate) -> None:
+        self._tokenizer, self._template = tokenizer, template
         self._call_shapes: dict[tuple[bool, bool], bool] = {}
+
+    @functools.cached_property
+    def _encoder(self) -> ChatEncoder:
+        return ChatEncoder(self._tokenizer, self._template)
 
     def _knows(self, role: str) -> bool:
         return f"'{role}'" in self._template.source or f'"{role}"' in self._template.source
 
-    def render(self, chat: Chat) -> tuple[str, list[str]]:
+    def render(self, chat: Chat) -> tuple[Row, list[str]]:
         notes = []
         messages = [{**message, "content": text_of(message)} for message in chat.messages]
         for message in messages:
@@ -76,7 +83,10 @@ class _Fitter:
             messages = [first | {"content": _together(system["content"], first["content"])}, *later]
         if chat.tools and not self._shows_tools:
             notes.append("tools_omitted")
-        return self._template.text(messages, tools=chat.tools), notes
+        text = self._template.text(messages, tools=chat.tools)
+        if not unicodedata.is_normalized("NFC", text):
+            notes.append("decomposed_accents")
+        return self._encoder.marked(text, messages, tools=chat.tools), notes
 
     def _fit_reasoning(self, message: Message) -> Message:
         if not (thought := reasoning_of(message)) or self._shows_reasoning:

@@ -30,6 +30,8 @@ class Encoded:
     trimmed: int
     notes: tuple[str, ...]
     ended: bool = False  # by its own line break, so it needs no separator
+    answers: tuple[tuple[int, int], ...] = ()
+    needs: int | None = None  # the length that keeps an answer, if the cut left none
 
 
 @dataclass(slots=True)
@@ -38,6 +40,7 @@ class _Texts:
     notes: tuple[str, ...]
     ended: bool = False
     continues: bool = False
+    ready: ReadyIds | None = None  # a template writes its own special tokens, and ids have theirs
 
 
 class Encoder:
@@ -70,12 +73,12 @@ class Encoder:
         starting_ids = _ids(self._tokenizer.backend, starting)
         continuing_ids = _ids(self._unspaced, continuing) if continuing else iter(())
         encoded: list[Encoded | BadRow] = []
-        for record, found in zip(records, texts, strict=True):
+        for found in texts:
             if isinstance(found, BadRow):
                 encoded.append(found)
             else:
                 ids = continuing_ids if found.continues else starting_ids
-                encoded.append(self._finish(record, [next(ids) for _ in found.texts], found))
+                encoded.append(self._finish([next(ids) for _ in found.texts], found))
         return encoded
 
     def unpacked_ids(self, text: str) -> IdArray:
@@ -97,15 +100,14 @@ class Encoder:
     def _texts(self, record: Record) -> _Texts | BadRow:
         content, notes = record.content, record.notes
         if isinstance(content, ReadyIds):
-            return _Texts((), notes)
+            return _Texts((), notes, ready=content)
         if isinstance(content, Chat):
             try:
-                text, changes = self._renderer.render(content)
+                row, changes = self._renderer.render(content)
             except BadRow as problem:
                 return problem
-            if not unicodedata.is_normalized("NFC", text):
-                changes.append("decomposed_accents")
-            return _Texts((text,), (*notes, *changes))
+            ready = ReadyIds(np.array(row.input_ids, np.int32), answers=row.answers)
+            return _Texts((), (*notes, *changes), ready=ready)
         texts = [content] if isinstance(content, str) else list(content)
         if not all(unicodedata.is_normalized("NFC", text) for text in texts):
             notes = (*notes, "decomposed_accents")
@@ -116,45 +118,52 @@ class Encoder:
             texts[0] += "\n\n"
         return _Texts(texts, notes)
 
-    def _finish(self, record: Record, bodies: list[IdArray], found: _Texts) -> Encoded:
-        content = record.content
-        # A template writes its own special tokens, and ready ids have theirs.
-        complete = isinstance(content, ReadyIds | Chat)
-        given_types = content.type_ids if isinstance(content, ReadyIds) else None
-        parts = [content.ids] if isinstance(content, ReadyIds) else bodies
+    def _finish(self, bodies: list[IdArray], found: _Texts) -> Encoded:
+        ready = found.ready
+        parts = [ready.ids] if ready else bodies
+        answers, needs = ready.answers if ready else (), None
         real = sum(
             len(p) - int(np.count_nonzero(self._tokenizer.is_special.take(p))) for p in parts
         )
-        if complete and self._seq_len is not None:
-            ids, types, trimmed = self._cut(parts[0], given_types, self._seq_len)
+        if ready and self._seq_len is not None:
+            kept = self._cut(ready, self._seq_len)
+            ids, trimmed = kept.ids, len(ready.ids) - len(kept.ids)
+            types = np.zeros_like(ids) if kept.type_ids is None else kept.type_ids
+            if trimmed and answers and not any(0 < start < len(ids) for start, _ in kept.answers):
+                from_left = self._tokenizer.truncation_side == "left"
+                needs = len(ready.ids) if from_left else min(answers[0][1], len(ready.ids))
+            answers = kept.answers
         elif self._seq_len is not None:
             ids, types, trimmed = self._framed([self._bare(p) for p in parts], self._seq_len)
         else:
             ids, types, trimmed = self._bare(parts[0]), None, 0
+            if answers and (shift := self._opening_size(parts[0])):
+                answers = tuple((max(start - shift, 0), stop - shift) for start, stop in answers)
             if len(parts) == 2:
                 between = np.array(self._tokenizer.pair.specials[1], np.int32)
                 ids = np.concatenate([ids, between, self._bare(parts[1])])
         notes = (*found.notes, "truncated") if trimmed else found.notes
-        return Encoded(ids, types if self._with_types else None, real, trimmed, notes, found.ended)
+        types = types if self._with_types else None
+        return Encoded(ids, types, real, trimmed, notes, found.ended, answers, needs)
+
+    def _opening_size(self, ids: IdArray) -> int:
+        return len(self._opening) if ids[: len(self._opening)].tolist() == self._opening else 0
 
     def _bare(self, ids: IdArray) -> IdArray:
         """Without the frame that text rendered elsewhere may already spell out."""
-        if self._opening and ids[: len(self._opening)].tolist() == self._opening:
-            ids = ids[len(self._opening) :]
+        ids = ids[self._opening_size(ids) :]
         if self._closing and ids[-len(self._closing) :].tolist() == self._closing:
             ids = ids[: -len(self._closing)]
         return ids
 
-    def _cut(
-        self, ids: IdArray, types: IdArray | None, seq_len: int
-    ) -> tuple[IdArray, IdArray, int]:
-        trimmed = max(len(ids) - seq_len, 0)
-        if trimmed:
-            given = None if types is None else types.tolist()
-            kept = self._tokenizer.cut(Row(ids.tolist(), [1] * len(ids), given), seq_len)
-            ids = np.array(kept.input_ids, np.int32)
-            types = None if given is None else np.array(kept.token_type_ids, np.int32)
-        return ids, np.zeros_like(ids) if types is None else types, trimmed
+    def _cut(self, ready: ReadyIds, seq_len: int) -> ReadyIds:
+        if len(ready.ids) <= seq_len:
+            return ready
+        given = None if ready.type_ids is None else ready.type_ids.tolist()
+        row = Row(ready.ids.tolist(), [1] * len(ready.ids), given, answers=ready.answers)
+        kept = self._tokenizer.cut(row, seq_len)
+        types = None if given is None else np.array(kept.token_type_ids, np.int32)
+        return ReadyIds(np.array(kept.input_ids, np.int32), types, kept.answers)
 
     def _framed(self, parts: list[IdArray], seq_len: int) -> tuple[IdArray, IdArray, int]:
         frame = self._tokenizer.single if len(parts) == 1 else self._tokenizer.pair

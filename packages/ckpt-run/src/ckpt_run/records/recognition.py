@@ -17,6 +17,7 @@ from ckpt_run.records.errors import BadRow
 from ckpt_run.records.layouts import Layout
 from ckpt_run.records.options import ReadOptions
 from ckpt_run.records.token_ids import ReadyIds, ready_ids
+from manifest_common.artifacts.rows import ANSWER_SPANS
 
 Content = str | tuple[str, str] | Chat | ReadyIds
 # Each row comes with its line number. One that cannot be parsed comes as a BadRow.
@@ -161,7 +162,7 @@ class Parser:
         if _is_blank(ids):
             return []
         mask, types = row.get("attention_mask"), row.get("token_type_ids")
-        found = ready_ids(ids, mask, types, self._vocab_size)
+        found = ready_ids(ids, mask, types, self._vocab_size, row.get(ANSWER_SPANS))
         return [_record(ready) for ready in found if ready.ids.size]
 
     def _chat(

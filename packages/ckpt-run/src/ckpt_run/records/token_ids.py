@@ -1,6 +1,6 @@
 """Check ready-made token ids, and take their padding off."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from ckpt_run.records.chats import from_cell
 from ckpt_run.records.errors import BadRow
+from manifest_common import ToolError
+from manifest_common.artifacts.rows import ANSWER_SPANS, answer_spans
 
 IdArray = NDArray[np.int32]
 
@@ -16,16 +18,30 @@ IdArray = NDArray[np.int32]
 class ReadyIds:
     ids: IdArray
     type_ids: IdArray | None = None
+    answers: tuple[tuple[int, int], ...] = ()
 
 
-def ready_ids(ids: Any, mask: Any, type_ids: Any, vocab_size: int) -> list[ReadyIds]:
+def ready_ids(
+    ids: Any, mask: Any, type_ids: Any, vocab_size: int, spans: Any = None
+) -> list[ReadyIds]:
     """One result for 1-D ids, and one a row for 2-D ids."""
     rows, batched = _rows(ids, "input_ids")
     masks = _masks(mask, len(rows), batched)
     types = [None] * len(rows) if type_ids is None else _rows(type_ids, "token_type_ids")[0]
     if not len(rows) == len(masks) == len(types):
         raise BadRow("input_ids and its mask or token_type_ids have different numbers of rows")
-    return [_row(*parts, vocab_size) for parts in zip(rows, masks, types, strict=True)]
+    found = [_row(*parts, vocab_size) for parts in zip(rows, masks, types, strict=True)]
+    if spans is None:
+        return found
+    listed = _numbers(spans, ANSWER_SPANS, "iuf")
+    each = listed.tolist() if listed.ndim == 3 else [listed.tolist()]
+    if len(each) != len(found):
+        raise BadRow(f"input_ids and {ANSWER_SPANS} have different numbers of rows")
+    try:
+        answers = [answer_spans(one, "the row") for one in each]
+    except ToolError as error:
+        raise BadRow(str(error)) from None
+    return [replace(row, answers=one) for row, one in zip(found, answers, strict=True)]
 
 
 def _rows(value: Any, name: str) -> tuple[list[Any], bool]:

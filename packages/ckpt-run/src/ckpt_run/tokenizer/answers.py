@@ -92,11 +92,18 @@ class ChatEncoder:
         if self._template.has_thinking_switch:
             # An empty thought is the prompt's, and earlier turns are written without one.
             switches = list(dict.fromkeys((thinking, None, False)))
-        rendered = (_after_tags(self._attempt(lead, True, tools, switch)) for switch in switches)
+        rendered = (self._prompt(lead, tools, switch) for switch in switches)
         prompts = [prompt for prompt in rendered if prompt is not None]
         if whole := [len(prompt) for prompt in prompts if between.startswith(prompt)]:
             return max(whole)
         return _shared(prompts[0], between) if prompts else None
+
+    def _prompt(self, lead: list[Message], tools: Any, thinking: bool | None) -> str | None:
+        if "add_generation_prompt" in self._template.source:
+            return _after_tags(self._attempt(lead, True, tools, thinking))
+        answered = [*lead, {"role": "assistant", "content": PROBE}]
+        text = _after_tags(self._attempt(answered, False, tools, thinking))
+        return text and text.partition(PROBE)[0]
 
     def _through_stop(self, ids: list[int], messages: int) -> int | None:
         """The number of tokens up to the one that closes the last of so many messages."""

@@ -23,6 +23,7 @@ from coreml_run.mlpackage.graph import Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
 from manifest_common.artifacts import inputs
 from manifest_common.artifacts.rows import (
+    ANSWER_SPANS,
     MAX_ROW_BYTES,
     Row,
     Rows,
@@ -120,8 +121,8 @@ def as_samples(
 
 
 def labelled_npz(path: Path, role: str) -> Rows | None:
-    """The rows of an `.npz` that has `input_ids` and a `label` for each."""
-    if not arrays.holds(path, "input_ids", "label"):
+    """The rows of an `.npz` that has `input_ids` and a `label` or answers for each."""
+    if not any(arrays.holds(path, "input_ids", key) for key in ("label", ANSWER_SPANS)):
         return None
     named = arrays.read_arrays(path, "")
     if len({array.shape[:1] for array in named.values()}) > 1:
@@ -134,7 +135,7 @@ def labelled_npz(path: Path, role: str) -> Rows | None:
                 values[key] = label_from_cell(values[key])
         return values
 
-    records = map(record, range(len(named["label"])))
+    records = map(record, range(len(named["input_ids"])))
     return spooled_rows(records, str(path), inputs.describe(role, path))
 
 
@@ -164,6 +165,7 @@ def _holds_named_inputs(path: Path) -> bool:
         record = files.parse_json_object(line, path)
     except ToolError:
         return False
+    record.pop(ANSWER_SPANS, None)
     return any(isinstance(v, list) and v and isinstance(v[0], list) for v in record.values())
 
 
