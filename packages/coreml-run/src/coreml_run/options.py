@@ -136,7 +136,8 @@ class Compare(Request):
         StrPath | Samples | None,
         Flag(
             f"{DATA_HELP} For a checkpoint: rows, or else built-in text. Rows from "
-            "`calib-data build --label-column` add both sides' accuracy or rank correlation.",
+            "`calib-data build --label-column` add both sides' accuracy or rank correlation, and "
+            "chats add the share of their answers that each gets right.",
             "FILE",
             role="evaluation",
         ),

@@ -28,8 +28,9 @@ MinCosine = Annotated[
 MaxDrop = Annotated[
     float | None,
     Flag(
-        "Exit with 3 if the accuracy or rank correlation on labelled rows falls by more points "
-        "than this: 0.5 allows 92.0% to become 91.5%. Default: no limit.",
+        "Exit with 3 if the share of chats' answers that are right, or the accuracy or rank "
+        "correlation on labelled rows, falls by more points than this: 0.5 allows 92.0% to "
+        "become 91.5%. Default: no limit.",
         "POINTS",
         least=0,
         liftable=True,

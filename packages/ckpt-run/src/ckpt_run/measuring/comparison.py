@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ckpt_run.measuring.answering import Answerer, has_answers
 from ckpt_run.measuring.fidelity import Fidelity, compare_outputs, require_limits_apply, worst_of
-from ckpt_run.measuring.grading import Grader, Vectors, grader_for
+from ckpt_run.measuring.grading import Grader, Vectors, answer_metric, grader_for
 from ckpt_run.measuring.heads import head_from_config
 from ckpt_run.measuring.labelled_rows import from_texts, own_rows
 from ckpt_run.measuring.task_metrics import TaskMetric
@@ -43,7 +44,8 @@ def compare_checkpoints(
 ) -> Fidelity:
     """Run both in float32 on the rows in `data`, or on built-in text. `revision` is `model`'s.
 
-    Labelled rows give a task metric too. With `max_drop`, data that cannot give one is refused.
+    Labelled rows, and chats with answers, give a task metric too. With `max_drop`, data that
+    cannot give one is refused.
     """
     one_stdin(model, quantized, data)
     require_extra("ckpt-run", "run", "running a checkpoint", "torch", "transformers")
@@ -54,6 +56,10 @@ def compare_checkpoints(
         rows = own_rows(
             rows, tokenizer_fingerprint(source.folder), lambda: _encoder(theirs), _length(theirs)
         )
+    if rows is not None and theirs.task == "causal" and has_answers(rows):
+        found = _measure(theirs, ours, cut, rows, None)
+        metric = answer_metric(lambda: _answerers(theirs, ours, cut, rows), max_drop)
+        return replace(found, task_metric=metric)
     grader = _grader(theirs, ours, rows, max_drop)
     return _measure(theirs, ours, cut, rows, grader)
 
@@ -108,6 +114,24 @@ def _sides(
             "so their outputs cannot be compared"
         )
     return theirs, ours, cut
+
+
+def reference_answerer(
+    reference: Reference, cut: VocabularyCut | None, rows: Sequence[Row]
+) -> Answerer:
+    """`rows` are in the candidate's ids. Each model answers with its own tokenizer."""
+    from ckpt_run.running.session import CheckpointSession
+
+    own = [cut.for_original(row, own_tokenizer=True) for row in rows] if cut else rows
+    tokenizer = ModelTokenizer(reference.checkpoint.source)
+    return Answerer(CheckpointSession(reference.streamed), tokenizer, own)
+
+
+def _answerers(
+    theirs: Reference, ours: Reference, cut: VocabularyCut | None, rows: Rows
+) -> tuple[Answerer, Answerer]:
+    own = cut.rows(rows, None) if cut else rows
+    return reference_answerer(theirs, cut, own), reference_answerer(ours, None, own)
 
 
 def _grader(

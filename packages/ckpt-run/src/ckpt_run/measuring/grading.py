@@ -9,6 +9,7 @@ from itertools import compress
 
 import numpy as np
 
+from ckpt_run.measuring.answering import Answerer, grade_answers
 from ckpt_run.measuring.heads import Head
 from ckpt_run.measuring.labels import HOW_TO_LABEL, Labels, label_name, right_classes
 from ckpt_run.measuring.task_metrics import (
@@ -19,6 +20,7 @@ from ckpt_run.measuring.task_metrics import (
 )
 from ckpt_run.metrics import Array, cosine
 from ckpt_run.records.labels import NO_LABEL
+from ckpt_run.tokenizer.loading import NoTokenizer
 from manifest_common.artifacts.rows import Rows
 from manifest_common.errors import InputError, UsageError
 from manifest_common.terminal.console import warn
@@ -50,15 +52,36 @@ class Grader:
     """Whether each text of a pair is a row of its own."""
 
 
+def answer_metric(
+    sides: Callable[[], tuple[Answerer, Answerer]], max_drop: float | None
+) -> TaskMetric | None:
+    """What stands in its way is an error under `max_drop`, and otherwise a warning."""
+    _require_points(max_drop)
+    try:
+        return grade_answers(*sides())
+    except (InputError, NoTokenizer) as error:
+        if max_drop is not None:
+            raise
+        warn(f"no task metric: {error}")
+        return None
+
+
+def _require_points(max_drop: float | None) -> None:
+    if max_drop is not None and not max_drop >= 0:
+        raise UsageError("--max-drop is in points, from 0")
+
+
 def grader_for(
     rows: Rows | None, count: int | None, heads: Sequence[Head], max_drop: float | None
 ) -> Grader | None:
     """For the first `count` rows, with all labels checked; None if there are no labels."""
-    if max_drop is not None and not max_drop >= 0:
-        raise UsageError("--max-drop is in points, from 0")
+    _require_points(max_drop)
     if rows is None or not rows.labelled:
         if max_drop is not None:
-            raise UsageError(f"--max-drop needs --data rows with labels; {HOW_TO_LABEL}")
+            raise UsageError(
+                "--max-drop needs --data rows with labels, or of chats with answers; "
+                f"{HOW_TO_LABEL}, or from the chats"
+            )
         return None
     if (task := heads[0].task) not in ("classify", "embed"):
         reason = f"the labels of {rows.name} judge only a text classifier, an embedder or a ranker"

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,7 +21,7 @@ class TaskMetric:
     """
 
     name: str
-    """accuracy, exact_match, nearest_neighbour_accuracy or spearman."""
+    """accuracy, exact_match, nearest_neighbour_accuracy, spearman or right_answers."""
     rows: int
     reference: float
     candidate: float
@@ -29,11 +30,13 @@ class TaskMetric:
     candidate_stderr: float
     drop_stderr: float
 
+    unit: ClassVar[str] = "row"
+
     def table_rows(self) -> list[tuple[str, object]]:
         style = ".4f" if self.name == "spearman" else ".2%"
         ours = f"{self.candidate:{style}} ± {self.candidate_stderr:{style}}"
         theirs = f"{self.reference:{style}} ± {self.reference_stderr:{style}}"
-        both = f"{ours} against the reference's {theirs} ({self.rows:,} rows)"
+        both = f"{ours} against the reference's {theirs} ({self.rows:,} {self.unit}s)"
         drop = f"{100 * self.drop:.2f} ± {100 * self.drop_stderr:.2f} points"
         return [(self.name.replace("_", " "), both), ("drop", drop)]
 

@@ -11,11 +11,12 @@ from typing import Literal
 import coreml_run
 from ckpt_run.asking.common import Backend, ComputeUnits
 from ckpt_run.model.bundles import METADATA
+from ckpt_run.running.following import shared_length
 from ckpt_run.tokenizer.chat import load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from coreml_export_llm.commands import streaming
 from coreml_export_llm.commands.choosing import Chooser
-from coreml_export_llm.commands.stepping import Stepper, read_settings, shared_length
+from coreml_export_llm.commands.stepping import Stepper, read_settings
 from coreml_export_llm.options import (
     DEFAULT_CHAT_TOKENS,
     DEFAULT_NEW_TOKENS,

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpt_run.running.following import shared_length
 from coreml_export_llm.source import decoding
 from manifest_common import ToolError
 from manifest_common.disk.json_types import wrong_type
@@ -48,12 +49,6 @@ def read_settings(metadata: Mapping[str, Any], where: str) -> decoding.Settings:
             f"to go without it, remove it from the model's {decoding.FILE} and export again"
         )
     return settings
-
-
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """How many tokens two texts begin with alike."""
-    differing = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differing, min(len(a), len(b)))
 
 
 class Stepper:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ckpt_run.asking.flags import takes
+from ckpt_run.measuring.answering import Answerer, has_answers
 from ckpt_run.measuring.differences import OutputDifference
 from ckpt_run.measuring.fidelity import limit_checks
-from ckpt_run.measuring.grading import Grader, Vectors, grader_for
+from ckpt_run.measuring.grading import Grader, Vectors, answer_metric, grader_for
 from ckpt_run.measuring.labelled_rows import from_texts, has_texts
 from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
 from coreml_run.analysis.tracing import Divergence, Overflow, OverflowLog, first_divergence
@@ -21,7 +22,7 @@ from coreml_run.engine.runner import Runner
 from coreml_run.engine.split_model import SplitModel
 from coreml_run.feeding.outputs import DECODE_STEPS, row_vector
 from coreml_run.feeding.samples import Sample, Samples, as_samples
-from coreml_run.feeding.session import run_calls
+from coreml_run.feeding.session import Session, run_calls
 from coreml_run.feeding.tokenizing import text_encoder
 from coreml_run.feeding.tokens import Call, token_layout
 from coreml_run.mlpackage.package import Package, open_package
@@ -52,7 +53,7 @@ class Comparison:
     """Under `reference` and `candidate`."""
     checks: tuple[Check, ...]
     task_metric: TaskMetric | None = None
-    """On labelled rows."""
+    """On labelled rows, or chats with answers."""
 
     @property
     def passed(self) -> bool:
@@ -65,7 +66,8 @@ def compare(asked: Compare) -> Comparison:
 
     Given one package, the torch backend compares float32 with the declared types, and the
     coreml backend compares the PyTorch simulation with Apple's runtime.
-    Labelled rows give a task metric too, which may fall by `max_drop` points.
+    Labelled rows, and chats with answers, give a task metric too, which may fall by `max_drop`
+    points.
     """
     backend, function, tolerance = asked.backend, asked.function, asked.tolerance
     check_backend(backend, asked.device, asked.compute_units)
@@ -82,7 +84,8 @@ def compare(asked: Compare) -> Comparison:
     count = min(len(data), asked.samples or len(data))
     packages = first, second
     heads = [read_head(p, function) for p in packages] if data.rows and data.rows.labelled else []
-    grader = grader_for(data.rows, count, heads, asked.max_drop)
+    answered = has_answers(data.rows) and token_layout(first, function).is_language_model
+    grader = None if answered else grader_for(data.rows, count, heads, asked.max_drop)
     given, same_ids = _samples_for_each(data, packages, function, grader)
     runs = 2 if grader and grader.apart else 1
 
@@ -128,6 +131,9 @@ def compare(asked: Compare) -> Comparison:
             "to limit the error of the outputs, use --max-error"
         )
     metric = grader.grade(*(kept.array() for kept in vectors)) if grader else None
+    if data.rows and answered:
+        rows = data.rows[:count]
+        metric = answer_metric(lambda: _answerers(sides, rows), asked.max_drop)
     return Comparison(
         *names,
         samples=count,
@@ -183,6 +189,16 @@ class _Side:
         assert layout is not None
         alone = layout.output in layout.pooled_outputs
         return layout.calls(row, layout.context if alone else DECODE_STEPS)
+
+
+def _answerers(sides: tuple[_Side, _Side], rows: Sequence[Row]) -> tuple[Answerer, Answerer]:
+    """The two have one tokenizer, and either may be the one that has it at hand."""
+    try:
+        tokenizer = text_encoder(sides[0].package).tokenizer
+    except InputError:
+        tokenizer = text_encoder(sides[1].package).tokenizer
+    theirs, ours = (Answerer(Session(side.model), tokenizer, rows) for side in sides)
+    return theirs, ours
 
 
 def _paired_outputs(first: Package, second: Package, function: str | None) -> dict[str, str]:

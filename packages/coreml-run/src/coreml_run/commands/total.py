@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckpt_run.limits import Limit, TotalLimits
+from ckpt_run.measuring.answering import Answerer, has_answers
+from ckpt_run.measuring.comparison import reference_answerer
 from ckpt_run.measuring.fidelity import Candidate, Task, require_limits_apply
-from ckpt_run.measuring.grading import Grader, Vectors, grader_for
+from ckpt_run.measuring.grading import Grader, Vectors, answer_metric, grader_for
 from ckpt_run.measuring.heads import head_from_config
 from ckpt_run.measuring.labelled_rows import from_texts, own_rows
 from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
@@ -23,8 +25,10 @@ from ckpt_run.model.opening import open_model
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.texts import TextEncoder
 from coreml_run.engine.backends import check_backend, load
+from coreml_run.engine.runner import Runner
 from coreml_run.feeding.outputs import DECODE_STEPS, classes, is_per_token, package_outputs
 from coreml_run.feeding.samples import labelled_npz
+from coreml_run.feeding.session import Session
 from coreml_run.feeding.tokens import TokenLayout, token_layout
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Function
@@ -50,7 +54,7 @@ class CheckpointComparison:
     total: dict[str, Any]
     checks: tuple[Check, ...]
     task_metric: TaskMetric | None = None
-    """On labelled rows."""
+    """On labelled rows, or chats with answers."""
 
     @property
     def passed(self) -> bool:
@@ -74,7 +78,8 @@ def compare_with_checkpoint(
 ) -> CheckpointComparison:
     """The package's loss against a checkpoint in float32, on token rows or the built-in text.
 
-    Labelled rows give a task metric too, which may fall by `max_drop` points.
+    Labelled rows, and chats with answers, give a task metric too, which may fall by `max_drop`
+    points.
     """
     check_backend(backend, device, compute_units)
     if samples is not None and (data is None or samples < 1):
@@ -100,7 +105,8 @@ def compare_with_checkpoint(
     if rows and rows.labelled:
         heads.append(head_from_config(reference.model.config, reference.task))
         heads.append(read_head(package, function, reference.task, output))
-    grader = grader_for(rows, samples, heads, max_drop)
+    answered = reference.task == "causal" and has_answers(rows)
+    grader = None if answered else grader_for(rows, samples, heads, max_drop)
     if rows and grader and grader.apart:
         rows = from_texts(rows, encoder(), layout.context, apart=True)
         samples = samples and 2 * samples
@@ -123,6 +129,9 @@ def compare_with_checkpoint(
     metric = None
     if grader:
         metric, candidate = _graded(grader, total.kinds["data"], total.reference.outputs, candidate)
+    elif rows and answered:
+        own = (cut.rows(rows, None) if cut else rows)[:samples]
+        metric = answer_metric(lambda: _answerers(reference, cut, runner, own), max_drop)
     found = total.measure(candidate)
     figures, checks = total.figures(found), [*total.checks(found), *drop_checks(metric, max_drop)]
     names = checkpoint.source.name, package.name
@@ -146,6 +155,13 @@ def _cut(
             "so their outputs cannot be compared"
         )
     return cut
+
+
+def _answerers(
+    reference: Reference, cut: VocabularyCut | None, runner: Runner, rows: Sequence[Row]
+) -> tuple[Answerer, Answerer]:
+    theirs = reference_answerer(reference, cut, rows)
+    return theirs, Answerer(Session(runner), cut.tokenizer if cut else theirs.tokenizer, rows)
 
 
 def _graded(

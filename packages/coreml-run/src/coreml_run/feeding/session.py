@@ -30,6 +30,9 @@ class Session:
             raise InputError(f"{model.package.name} is an encoder, not a language model")
         self.context = self.layout.context
         self.running_states = [n for n in model.function.states if not _CACHE.search(n)]
+        self.rewinds_freely = not self.running_states
+        bundle = model.package.bundle
+        self.rope_switch: int | None = bundle.metadata.get("rope_switch_length") if bundle else None
         self.reset()
 
     @property
@@ -69,7 +72,15 @@ class Session:
         """
         return np.concatenate(list(self.slabs(ids)))
 
-    def slabs(self, ids: Sequence[int] | Array) -> Iterator[Array]:
+    def logits(self, ids: Sequence[int], skip: int = 0) -> Iterator[Array]:
+        """`slabs`, with a row for each token after the first `skip`, whatever the export."""
+        if self.layout.output not in self.layout.pooled_outputs:
+            return self.slabs(ids, skip)
+        if skip:
+            self.slabs(ids[:skip], skip)
+        return (slab for token in ids[skip:] for slab in self.slabs([token]))
+
+    def slabs(self, ids: Sequence[int] | Array, skip: int = 0) -> Iterator[Array]:
         """`feed`, with the logits in consecutive parts that are made as they are asked for."""
         new = [int(token) for token in ids]
         if not new:
@@ -79,11 +90,16 @@ class Session:
                 f"{self.position + len(new):,} tokens do not fit the context of {self.context:,}"
             )
         if self.layout.is_stateful:
-            calls = self.layout.chunks(new, self.position)
-            parts = [_slabs(self.model, call, self._state, self.layout.output) for call in calls]
+            calls, first = self.layout.chunks(new, self.position), skip
         else:
-            call = self.layout.call(self._ids + new)
-            parts = [_slabs(self.model, call, self._state, self.layout.output, self.position)]
+            calls, first = [self.layout.call(self._ids + new)], self.position + skip
+        parts = []
+        for call in calls:
+            size = int(call.real.sum())
+            part = _slabs(self.model, call, self._state, self.layout.output, min(first, size))
+            if first < size:
+                parts.append(part)
+            first = max(first - size, 0)
         self._ids += new
         return chain.from_iterable(parts)
 
