@@ -16,7 +16,7 @@ from huggingface_hub import ModelCard
 from coreml_export_llm.bundle import compiling
 from manifest_common import verify
 
-CALIBRATED = "--calib a.jsonl --max-total-kl none"
+CALIBRATED = "--calib a.jsonl --samples 2 --max-total-kl none"
 PIPELINES = {
     "checkpoints": f"""
         calib-data build notes.txt --tokenizer tiny --pack --seq-len 16 --samples 4 -o a.jsonl
@@ -79,7 +79,7 @@ PRIVATE = ("layoffs", "4711", "@acme.example", "customer", "secret-rows", "someo
     [
         "coreml-export-llm export tiny --context 32 --data secret-rows.jsonl --zip -o last",
         """
-        ckpt-prune prune tiny --drop 1 --calib secret-rows.jsonl --max-total-kl none -o a
+        ckpt-prune prune tiny --drop 1 --calib secret-rows.jsonl --samples 2 --no-verify -o a
         coreml-export-llm export a --interface logits --context 32 --no-verify -o b
         coreml-w8a8 quantize b --recipe weights-only --data secret-rows.jsonl {lifted} -o last
         """.format(lifted="--max-kl 9 --max-total-kl none"),

@@ -15,7 +15,7 @@ from torchao_ckpt.selection.recipe import Recipe
 
 RECIPES = {
     "int8": Recipe("int8-weight-only"),
-    "int4": Recipe("int4-weight-only", embeddings="int8"),
+    "int4": Recipe("int4-weight-only", embeddings="int8", samples=2),
     "palette": Recipe("palette", bits=6, samples=2),
 }
 CASES = [
@@ -43,7 +43,7 @@ def test_a_cut_and_quantized_model_exports_as_it_runs(family, kind, tmp_path):
     source = models.save(models.make_model(family), tmp_path / "m")
     rows = write_rows(tmp_path / "rows.jsonl")
     cut, small = tmp_path / "cut", tmp_path / "small"
-    ckpt_prune.prune(source, cut, ckpt_prune.Selection(drop=1), calib=rows, verify=False)
+    ckpt_prune.prune(source, cut, ckpt_prune.Selection(drop=1), calib=rows, samples=0, verify=False)
     calib = None if kind == "int8" else rows
     torchao_ckpt.quantize_checkpoint(cut, small, RECIPES[kind], calib=calib, max_total_kl="none")
     package, ids = calls.exported(small, tmp_path / "b"), models.tokens(40)
@@ -58,7 +58,9 @@ def test_w8a8_of_last_logits_is_calibrated_and_judged_on_every_token(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl")
     for logits in ("all", "last"):
         calls.exported(source, tmp_path / logits, logits=logits)
-        made = coreml_w8a8.quantize(tmp_path / logits, tmp_path / f"{logits}8", calib=rows)
+        made = coreml_w8a8.quantize(
+            tmp_path / logits, tmp_path / f"{logits}8", calib=rows, samples=0
+        )
         found.append([made.results[key]["kl"] for key in ("fidelity", "total")])
     assert found[1] == pytest.approx(found[0], rel=0.05)
     outputs = coreml_run.open_package(tmp_path / "last8").function().outputs

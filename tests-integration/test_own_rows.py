@@ -1,14 +1,17 @@
-"""Steps that need rows for a causal model, and are given none, have the model write them."""
+"""Steps that calibrate a causal model have it write rows, beside any that they are given."""
 
 import json
 import shutil
+from dataclasses import replace
 
 import export_models as models
 import pytest
 import torch
 import transformers
+from ckpt_models import token_ids, write_rows
 
 import ckpt_prune
+import ckpt_run
 import coreml_w8a8
 import torchao_ckpt
 from coreml_export_llm import ExportOptions, export
@@ -38,12 +41,74 @@ def test_prune_and_score(model, tmp_path):
     assert roles(by_position) == ["model"]
 
 
+def prune(model, out, **flags):
+    made = ckpt_prune.prune(model, out, ckpt_prune.Selection(drop=1), verify=False, **flags)
+    return made, made.results["scoring"]["fit_tokens"]
+
+
+def int4(model, out, samples, **flags):
+    recipe = torchao_ckpt.Recipe("int4-weight-only", samples=samples)
+    made = torchao_ckpt.quantize_checkpoint(model, out, recipe, max_total_kl="none", **flags)
+    return made, made.output.sha256
+
+
+def exported_int4(model, out, **flags):
+    made = export(model, out, replace(UNCHECKED, weights="int4"), **flags)
+    (weights,) = out.rglob("weight.bin")
+    return made, weights.read_bytes()
+
+
+def w8a8(model, out, **flags):
+    export(model, out.with_suffix(".half"), UNCHECKED)
+    made = coreml_w8a8.quantize(out.with_suffix(".half"), out, policy=MINMAX, verify=False, **flags)
+    return made, made.results["calibration"]["samples"]
+
+
+@pytest.mark.parametrize("step", [prune, int4, exported_int4, w8a8])
+def test_calib_adds_to_the_own_rows_and_no_samples_leaves_them_out(model, tmp_path, step):
+    rows = write_rows(tmp_path / "rows.jsonl", token_ids(6, 12))
+    both, with_own = step(model, tmp_path / "both", calib=rows, samples=2)
+    alone, without = step(model, tmp_path / "alone", calib=rows, samples=0)
+    own, only_own = step(model, tmp_path / "own", samples=2)
+    assert roles(both) == ["model", "calibration", "own-rows"]
+    assert roles(alone) == ["model", "calibration"] and roles(own) == ["model", "own-rows"]
+    assert len({with_own, without, only_own}) == 3
+    with pytest.raises(UsageError, match="--samples 0 leaves no rows"):
+        step(model, tmp_path / "none", samples=0)
+
+
+def test_own_rows_are_added_by_default_if_the_model_can_write_them(model, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", token_ids(6, 12))
+    assert prune(model, tmp_path / "a", calib=rows)[1] == 5 * 12 + 72 * 24
+    for file in model.glob("tokenizer*"):
+        file.unlink()
+    assert prune(model, tmp_path / "b", calib=rows)[1] == 5 * 12
+    with pytest.raises(UsageError, match=r"leave out --samples.*no tokenizer"):
+        prune(model, tmp_path / "c", calib=rows, samples=2)
+
+
+def test_only_given_rows_are_held_out_and_none_of_them_is_fitted_on(model, tmp_path):
+    rows = tmp_path / "rows.jsonl"
+    ckpt_run.sample(model, rows, samples=6, seq_len=24)  # what the step itself will write
+    scoring = prune(model, tmp_path / "p", calib=rows, samples=6)[0].results["scoring"]
+    assert (scoring["fit_tokens"], scoring["held_out_tokens"]) == (5 * 24, 24)
+
+    ckpt_run.sample(model, rows, samples=6, seq_len=16, force=True)
+    export(model, tmp_path / "half", UNCHECKED)
+    lenient = replace(MINMAX, max_kl=100)
+    flags = {"samples": 6, "max_total_kl": "none"}
+    results = coreml_w8a8.quantize(
+        tmp_path / "half", tmp_path / "w", rows, lenient, **flags
+    ).results
+    assert (results["calibration"]["samples"], results["evaluation"]["samples"]) == (5, 1)
+
+
 def test_an_encoder_still_needs_rows(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 9}
     transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(tmp_path / "e")
-    with pytest.raises(UsageError, match="score needs --calib"):
+    with pytest.raises(UsageError, match=r"give --calib.*only a causal"):
         ckpt_prune.score(tmp_path / "e")
-    with pytest.raises(UsageError, match="--drop needs --calib"):
+    with pytest.raises(UsageError, match=r"give --calib.*only a causal"):
         ckpt_prune.prune(tmp_path / "e", tmp_path / "p", ckpt_prune.Selection(drop=1))
 
 
@@ -53,7 +118,7 @@ def test_w8a8_asks_the_nearest_checkpoint_that_is_left(model, tmp_path):
     hashes = set()
     for gone in (tmp_path / "p", model):
         made = coreml_w8a8.quantize(
-            tmp_path / "b", tmp_path / "w", None, MINMAX, verify=False, force=True
+            tmp_path / "b", tmp_path / "w", None, MINMAX, samples=4, verify=False, force=True
         )
         assert roles(made) == ["model", "own-rows"]
         assert made.results["calibration"]["tokens"] == 16 * made.results["calibration"]["samples"]

@@ -7,8 +7,9 @@ from shell import LLAMA, attempt, contents, errors, sh, sh_json
 
 LLM = """
 calib-data build notes.txt --tokenizer $M --pack --seq-len 128 --samples 64 -o calib.jsonl
-ckpt-prune prune $M --drop 3 --calib calib.jsonl -o pruned \\
-  | torchao-ckpt quantize - --type int4-weight-only --group-size 32 --calib calib.jsonl -o int4 \\
+ckpt-prune prune $M --drop 3 --calib calib.jsonl --samples 0 -o pruned \\
+  | torchao-ckpt quantize - --type int4-weight-only --group-size 32 \\
+      --calib calib.jsonl --samples 2 -o int4 \\
   | coreml-export-llm export - -o bundle --zip --no-compile
 """
 ENCODER = """
@@ -82,7 +83,7 @@ def test_multimodal_qwen_to_generated_text(world):
 def test_export_to_w8a8_to_generated_text(stocked):
     script = """
         coreml-export-llm export $M --context 64 -o bundle \\
-          | coreml-w8a8 quantize - --calib calib.jsonl -o w8a8 \\
+          | coreml-w8a8 quantize - --calib calib.jsonl --samples 2 -o w8a8 \\
           | coreml-export-llm generate - 'Why is the sky blue?' --max-new-tokens 4 --json
     """
     assert sh_json(script, stocked)["text"]

@@ -95,7 +95,7 @@ def quality(count: int, bench: Bench) -> Iterator[Result]:
     repaired, plain = bench.work / f"drop-{count}", bench.work / f"drop-{count}-unrepaired"
     prune = ["ckpt-prune", "prune", LM, "--force"]
     if not repaired.exists():  # --work keeps it
-        scored = ["--drop", count, "--calib", bench.lm_rows("valid", 128), "--max-total-kl", "none"]
+        scored = ["--drop", count, *bench.only_lm_rows(128), "--max-total-kl", "none"]
         measure([*prune, *scored, "-o", repaired])
     layers = ",".join(map(str, read_manifest(repaired).results["dropped_layers"]))
     measure([*prune, "--drop-layers", layers, "-o", plain])
@@ -274,7 +274,10 @@ def score_memory(bench: Bench) -> Iterator[Result]:
             write_llama(model, 768, 2048, layers, cached=True)
         ids = (draw.choices(range(32_000), k=128) for _ in range(rows))
         calib = write_rows(bench.work / "random.jsonl", ids)
-        return measure(["ckpt-prune", "score", model, "--calib", calib]).peak_bytes / MIB
+        return (
+            measure(["ckpt-prune", "score", model, "--calib", calib, "--samples", 0]).peak_bytes
+            / MIB
+        )
 
     base = peak(4, 32)
     yield Result("4 layers, 32 rows: peak MiB", base)

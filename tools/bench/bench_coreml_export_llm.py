@@ -251,11 +251,12 @@ def check_speed(bench: Bench) -> Iterator[Result]:
 def total(bench: Bench) -> Iterator[Result]:
     """Three layers dropped, calibrated int4, export."""
 
-    cut, small, calib = bench.work / "cut", bench.work / "cut-int4", bench.lm_rows("valid", 32)
+    cut, small = bench.work / "cut", bench.work / "cut-int4"
+    calib = bench.only_lm_rows(32)
     lifted = ("--max-total-kl", "none")
     if not small.exists():
-        measure(["ckpt-prune", "prune", LM, "--drop", 3, "--calib", calib, "-o", cut, *lifted])
-        flags = ["--type", "int4-weight-only", "--group-size", 32, "--calib", calib, *lifted]
+        measure(["ckpt-prune", "prune", LM, "--drop", 3, *calib, "-o", cut, *lifted])
+        flags = ["--type", "int4-weight-only", "--group-size", 32, *calib, *lifted]
         measure(["torchao-ckpt", "quantize", cut, "-o", small, *flags])
     chats = bench.chats()
     data = write_rows(bench.work / "chats.jsonl", chats)
@@ -291,8 +292,9 @@ def calibrated(bench: Bench) -> Iterator[Result]:
     checkpoint, bundle = bench.work / "int4-gptq", bench.work / "bundle"
     if not checkpoint.exists():
         flags = ["--type", "int4-weight-only", "--group-size", 32, "--embeddings", "int8"]
-        calib = bench.lm_rows("valid", 128)
-        measure(["torchao-ckpt", "quantize", LM, "-o", checkpoint, *flags, "--calib", calib])
+        measure(
+            ["torchao-ckpt", "quantize", LM, "-o", checkpoint, *flags, *bench.only_lm_rows(128)]
+        )
     size = run_export(checkpoint, bundle)[1]["package_bytes"]
     whole = sum(path.stat().st_size for path in bundle.rglob("*") if path.is_file())
     metrics = lm_protocol(bench, bundle)

@@ -47,7 +47,7 @@ class Job:
         return self.source.with_stem(f"{self.source.stem}-w8a8")
 
     def quantize(self) -> tuple[Run, dict[str, Any]]:
-        data = ["--calib", self.calibration, "--eval", self.evaluation]
+        data = ["--calib", self.calibration, "--samples", 0, "--eval", self.evaluation]
         command = [tool("coreml-w8a8"), "quantize", self.source, *data, "-o", self.output]
         run = measure([*command, "--force"])
         return run, json.loads(run.stdout)["results"]
@@ -55,7 +55,7 @@ class Job:
     def unverified(self, recipe: str) -> dict[str, Any]:
         """For a recipe that may miss the limits. The caller measures the result."""
         command = [tool("coreml-w8a8"), "quantize", self.source]
-        command += [] if recipe == "weights-only" else ["--calib", self.calibration]
+        command += [] if recipe == "weights-only" else ["--calib", self.calibration, "--samples", 0]
         run = measure([*command, "--recipe", recipe, "--no-verify", "-o", self.output, "--force"])
         return json.loads(run.stdout)["results"]
 

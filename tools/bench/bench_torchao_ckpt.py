@@ -10,6 +10,7 @@ from typing import Any
 
 import chart
 import palettes
+import tool_calls
 from harness import LM, MIB, Bench, Result, Run, main, measure
 
 from torchao_ckpt import Recipe, inspect_checkpoint, quantize_checkpoint
@@ -91,7 +92,7 @@ def int4_share(checkpoint: Path) -> float:
 
 def int4(bench: Bench) -> Iterator[Result]:
     """With the int8 table too, as it goes on to Core ML."""
-    flags = (*INT4, "--embeddings", "int8", "--calib", bench.lm_rows("valid", 128))
+    flags = (*INT4, "--embeddings", "int8", *bench.only_lm_rows(128))
     results = quantize(bench, *flags, name="int4-gptq")  # the chart's too
     yield fidelity("int4 with GPTQ, and int8 table", results, at_most=0.095)
     yield Result("int4 layers' bytes / bf16", int4_share(bench.work / "int4-gptq"), at_most=0.30)
@@ -181,6 +182,7 @@ if __name__ == "__main__":
             "other-types": other_types,
             "speed": speed,
             **palettes.CASES,
+            **tool_calls.CASES,
             "chart": chart.size_against_loss,
         }
     )

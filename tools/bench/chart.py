@@ -50,7 +50,7 @@ def _corefit(bench: Bench) -> Iterator[Point]:
         yield _ours(bench, "Corefit palettes", f"{megabytes} MB", folder)
     if not (folder := bench.work / "int4-gptq").exists():
         flags = ("--type", "int4-weight-only", "--group-size", 32, "--embeddings", "int8")
-        quantize(LM, folder, *flags, "--calib", bench.lm_rows("valid", 128))
+        quantize(LM, folder, *flags, *bench.only_lm_rows(128))
     yield _ours(bench, "Corefit int4", "calibrated", folder)
     yield _ours(bench, "Corefit int4", "rounded", LM, "--weights", "int4")
 

@@ -60,6 +60,10 @@ class Bench:
         path = self.work / f"wikitext-{split}-{count}x{length}.jsonl"
         return path if path.exists() else write_rows(path, self.lm_windows(split, count, length))
 
+    def only_lm_rows(self, count: int) -> tuple[object, ...]:
+        """The flags that calibrate on windows of `valid`, without the model's own rows."""
+        return "--calib", self.lm_rows("valid", count), "--samples", 0
+
     def chats(self) -> list[list[int]]:
         """Chat protocol: the last 16 conversations that open differently, cut to 192 tokens."""
         from transformers import PreTrainedTokenizerFast

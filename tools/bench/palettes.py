@@ -77,7 +77,7 @@ def at_budget(bench: Bench, megabytes: int, targets: tuple[float, float]) -> Ite
 
 
 def palette_95(bench: Bench) -> Iterator[Result]:
-    return at_budget(bench, 95, (0.040, 0.023))
+    return at_budget(bench, 95, (0.026, 0.018))
 
 
 def palette_75(bench: Bench) -> Iterator[Result]:
@@ -88,9 +88,7 @@ def palette_360m(bench: Bench) -> Iterator[Result]:
     """At the size of that model's calibrated int4 checkpoint, with its table in int8."""
     int4, ours = bench.work / "int4-360m", bench.work / "palette-360m"
     flags = ("--type", "int4-weight-only", "--group-size", 32, "--embeddings", "int8")
-    size = quantize(LARGER, int4, *flags, "--calib", bench.lm_rows("valid", 128))[1]["output"][
-        "bytes"
-    ]
+    size = quantize(LARGER, int4, *flags, *bench.only_lm_rows(128))[1]["output"]["bytes"]
     run, _ = quantize(LARGER, ours, *PALETTE, size)
     theirs, found = (exported(bench, LARGER, checkpoint)[0] for checkpoint in (int4, ours))
     for name, kl in found.items():
@@ -100,7 +98,7 @@ def palette_360m(bench: Bench) -> Iterator[Result]:
 
 
 def palette_memory(bench: Bench) -> Iterator[Result]:
-    fifth, rows = bench.work / "fifth", ("--samples", 0, "--calib", bench.lm_rows("valid", 16))
+    fifth, rows = bench.work / "fifth", bench.only_lm_rows(16)
     measure(["ckpt-prune", "prune", LM, "--layers", 6, "-o", fifth, "--force"])
     whole, few = (
         quantize(model, bench.work / "palette", *PALETTE, size, *rows, "--max-total-kl", "none")[

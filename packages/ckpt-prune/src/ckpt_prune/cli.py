@@ -15,6 +15,7 @@ from ckpt_run.asking.common import (
     Revision,
 )
 from ckpt_run.asking.flags import Flag
+from ckpt_run.options import Samples
 from manifest_common.errors import ToolError
 from manifest_common.terminal import command, console
 
@@ -38,9 +39,8 @@ def measure(model: Model, revision: Revision = None, as_json: Json = False) -> N
 @subcommand(app, "ckpt-prune score ./model --calib calib.jsonl")
 def score(
     model: Model,
-    calib: Annotated[
-        str | None, Flag("Rows from calib-data, or - for a pipe. Default: the model's own.", "FILE")
-    ] = None,
+    calib: Annotated[str | None, Flag("Rows from calib-data, or - for a pipe.", "FILE")] = None,
+    samples: Samples = None,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     revision: Revision = None,
@@ -49,7 +49,9 @@ def score(
     """Chart how much each layer matters."""
     from ckpt_prune.commands import importance
 
-    found = importance.score(model, calib, revision=revision, device=device, dtype=dtype)
+    found = importance.score(
+        model, calib, samples=samples, revision=revision, device=device, dtype=dtype
+    )
     console.print_report(found, lambda: reports.scores(found), as_json)
 
 

@@ -21,6 +21,7 @@ from ckpt_run.asking.common import (
 )
 from ckpt_run.asking.flags import Flag, Flags, Writing
 from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
+from ckpt_run.options import Samples, check_samples
 from manifest_common.disk.files import StrPath
 from manifest_common.disk.sizes import parse_size
 from manifest_common.errors import UsageError
@@ -70,7 +71,7 @@ class Selection(Flags):
     ] = None
     drop: Annotated[
         int | None,
-        Flag("Drop the N least harmful, on --calib or the model's own rows.", "N", least=1),
+        Flag("Drop the N least harmful, on --calib and the model's own rows.", "N", least=1),
     ] = None
     min_params: MinParams = None
     max_params: MaxParams = None
@@ -106,6 +107,7 @@ class Prune(Writing):
             role="calibration",
         ),
     ] = None
+    samples: Samples = None
     repair: Annotated[bool, Flag("With --calib or --drop: change no weight.")] = True
     max_kl: Annotated[
         float | None,
@@ -129,6 +131,7 @@ class Prune(Writing):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_samples(self.samples, self.calib)
         if not self.has_rows:
             only_copies = "needs --calib: without it, the layers are only copied"
             self.refuse("max_kl", "repair", "verify", "dtype", because=only_copies)
@@ -147,7 +150,7 @@ class Prune(Writing):
     @property
     def has_rows(self) -> bool:
         """`--drop` cannot do without rows, so the model writes them if none are given."""
-        return self.calib is not None or self.selection.drop is not None
+        return self.calib is not None or self.selection.drop is not None or bool(self.samples)
 
     @property
     def _asks_for_total(self) -> bool:

@@ -35,7 +35,7 @@ def test_total_counts_an_earlier_cut_by_position(work, tmp_path):
     folder, model, ids = work
     first = prune(folder / "in", tmp_path / "a", Selection(layers=3), max_total_kl="none")
     assert "total" not in first.results
-    rows = {"calib": folder / "calib", "data": folder / "data"}
+    rows = {"calib": folder / "calib", "samples": 0, "data": folder / "data"}
     second = prune(tmp_path / "a", tmp_path / "b", Selection(drop=1), max_total_kl="none", **rows)
     total = second.results["total"]
     assert total["against"]["sha256"] == first.inputs[0].sha256
@@ -48,7 +48,7 @@ def test_total_counts_an_earlier_cut_by_position(work, tmp_path):
 
 def test_default_limit_stops_a_bad_cut(work, tmp_path, capsys):
     folder = work[0]
-    cut = ("prune", folder / "in", "--layers", 1, "--calib", folder / "calib")
+    cut = ("prune", folder / "in", "--layers", 1, "--calib", folder / "calib", "--samples", 0)
     assert "total" in run(capsys, *cut, "-o", tmp_path / "a").error(3)
     assert (tmp_path / "a.rejected").is_dir() and not (tmp_path / "a").exists()
     total = run(capsys, *cut, "--max-total-kl", "none", "-o", tmp_path / "b").json["results"][
@@ -82,7 +82,12 @@ def test_limit_that_cannot_be_checked_is_an_error(tmp_path, capsys):
 def test_keeping_every_layer_is_measured_too(work, tmp_path):
     folder = work[0]
     kept = prune(
-        folder / "in", tmp_path / "a", Selection(layers=4), calib=folder / "calib", max_kl=1e-6
+        folder / "in",
+        tmp_path / "a",
+        Selection(layers=4),
+        calib=folder / "calib",
+        samples=0,
+        max_kl=1e-6,
     )
     assert {"kl", "total_kl"} <= {check.name for check in kept.checks}
     assert kept.results["total"]["kl"] < 1e-6

@@ -46,14 +46,13 @@ def compare(
 def sample(asked: Sample, as_json: Json = False) -> None:
     """Have a causal language model write its own calibration rows: chats and plain text."""
     from ckpt_run.model.opening import open_model
-    from ckpt_run.sampling import rows
+    from ckpt_run.sampling import own_rows, rows
 
     if asked.output in (None, "-"):
         asked.refuse("force", because="replaces a file; name one with -o")
         checkpoint = open_model(asked.model, asked.revision)
-        sys.stdout.writelines(
-            rows.sampled_lines(checkpoint, asked.samples, asked.seq_len, asked.seed, asked.device)
-        )
+        own = own_rows.plan_rows(checkpoint, asked.samples, asked.seq_len, asked.seed)
+        sys.stdout.writelines(own.lines(asked.device))
         return
     manifest = rows.sample(**vars(asked))
     console.print_manifest(manifest, {k: manifest.results[k] for k in ("rows", "tokens")}, as_json)

@@ -36,7 +36,8 @@ def chain(tmp_path, monkeypatch):
 
 def quantize(source="cut", output="int4", **options):
     options = {"calib": "calib.jsonl", "max_total_kl": "none"} | options
-    return torchao_ckpt.quantize_checkpoint(source, output, INT4, **options).results["total"]
+    recipe = replace(INT4, samples=0) if options["calib"] else INT4
+    return torchao_ckpt.quantize_checkpoint(source, output, recipe, **options).results["total"]
 
 
 @torch.no_grad()

@@ -32,9 +32,10 @@ def test_half_the_rows_are_chats_in_the_template_and_the_rest_have_no_markers(tm
     assert {len(text) for text in texts} == {160} and len(set(texts)) == 8
     assert not any(set("~^") & set(text) for text in texts[::2])
     for chat in texts[1::2]:
-        turns = chat.split("^")[:-1]
+        turns = chat.split("^")[1:-1]  # a long first question loses its start
         roles = [turn.partition(": ")[0] for turn in turns]
-        assert roles == (["~user", "~assistant"] * 20)[: len(roles)] and roles
+        assert roles == (["~assistant", "~user"] * 20)[: len(roles)]
+        assert "^~assistant: " in chat
         assert all(turn.count("~") == 1 for turn in turns)
 
 
@@ -42,7 +43,7 @@ def test_the_text_is_the_models_own(tmp_path):
     model = tiny(dtype=torch.float32)
     model.model.norm.weight.data *= 30  # nearly greedy
     model.save_pretrained(tmp_path)
-    rows = sample_rows(open_checkpoint(save_tokenizer(tmp_path, None)), 30, 40)[24:]
+    rows = sample_rows(open_checkpoint(save_tokenizer(tmp_path, None)), 60, 40)[52:]  # unled
     ids = torch.tensor([row.input_ids for row in rows])
     with torch.no_grad():
         best = model(ids).logits[:, :-1, 3:].topk(3).indices + 3

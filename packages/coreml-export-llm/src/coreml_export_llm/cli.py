@@ -49,7 +49,7 @@ def export(
     if dry_run:
         from coreml_export_llm.commands.estimating import estimate
 
-        asked.refuse("calib", because="has no effect with --dry-run")
+        asked.refuse("calib", "samples", because="has no effect with --dry-run")
         report = estimate(asked.model, asked.options, revision=asked.revision, data=asked.data)
         console.print_report(report, lambda: console.format_table(_rows(vars(report))), as_json)
         return

@@ -16,6 +16,7 @@ from ckpt_run.asking.common import (
 )
 from ckpt_run.asking.flags import Flag, Flags, Writing
 from ckpt_run.limits import TotalLimits
+from ckpt_run.options import Samples, check_samples
 from manifest_common import ToolError, UsageError
 from manifest_common.disk.files import StrPath
 from manifest_common.disk.sizes import parse_size
@@ -183,9 +184,14 @@ class Export(Writing):
         StrPath | None,
         Flag("Rows to calibrate int4 and measure activations on.", "FILE", role="calibration"),
     ] = None
+    samples: Samples = None
     data: Data = None
     revision: Revision = None
     force: Force = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_samples(self.samples, self.calib)
 
     @property
     def limits(self) -> TotalLimits:

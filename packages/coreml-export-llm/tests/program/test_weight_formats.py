@@ -193,7 +193,7 @@ def test_calib_makes_int4_lose_less(run, name, tmp_path):
         got = calls.stateful(coreml_run.load(bundle), few[0], [40])
         return models.kl(models.expected(model, few[0]), got).mean(), results
 
-    (plain, before), (calibrated, after) = loss("a"), loss("b", "--calib", "rows")
+    (plain, before), (calibrated, after) = loss("a"), loss("b", "--calib", "rows", "--samples", 0)
     assert calibrated < 0.6 * plain
     assert (before["matrices_calibrated"], after["matrices_carried_over"]) == (0, 0)
     assert after["matrices_calibrated"] == after["matrices"]["int4"]

@@ -15,7 +15,7 @@ from torchao_ckpt.commands.preparing import Job
 
 JOBS = {
     "int8": [],
-    "calibrated": ["--type", "int4-weight-only", "--calib", "ROWS"],
+    "calibrated": ["--type", "int4-weight-only", "--samples", 2, "--calib", "ROWS"],
     "one width": ["--type", "palette", "--bits", 6, "--samples", 2],
     "many rows": ["--type", "palette", "--max-bytes", "1GB", "--samples", 24, "--calib", "ROWS"],
 }

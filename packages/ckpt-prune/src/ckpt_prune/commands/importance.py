@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from ckpt_prune.commands.pruning import open_prunable
-from ckpt_prune.scoring.calibration import count_tokens, own_rows, require_author, usable_rows
+from ckpt_prune.scoring.calibration import count_tokens, plan_own_rows, usable_rows
+from ckpt_run.options import check_samples
 from manifest_common.artifacts.inputs import one_stdin
 from manifest_common.artifacts.rows import read_rows
 from manifest_common.disk.files import StrPath
@@ -39,16 +40,18 @@ def score(
     model: StrPath,
     calib: StrPath | None = None,
     *,
+    samples: int | None = None,
     revision: str | None = None,
     device: str = "cpu",
     dtype: str = "float32",
 ) -> Scores:
-    """Run the model on `calib`, or else on its own rows, and score its layers. Needs `[score]`."""
+    """Run the model on `calib` and on its own rows, and score its layers. Needs `[score]`."""
     one_stdin(model, calib)
+    check_samples(samples, calib)
     anatomy = open_prunable(model, revision)
-    if calib is None:
-        require_author(anatomy, "score")
-    rows = usable_rows(anatomy, own_rows(anatomy, device) if calib is None else read_rows(calib))
+    rows = [] if calib is None else usable_rows(anatomy, read_rows(calib))
+    if own := plan_own_rows(anatomy, samples, calib is not None):
+        rows += usable_rows(anatomy, own.write(device))
 
     from ckpt_prune.scoring.influence import boundary_distances
     from ckpt_prune.scoring.needs import ranking_needs

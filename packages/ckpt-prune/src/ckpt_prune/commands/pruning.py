@@ -13,8 +13,7 @@ from ckpt_prune.options import Prune, Selection
 from ckpt_prune.scoring.calibration import (
     Split,
     judged_task,
-    own_rows,
-    require_author,
+    plan_own_rows,
     split,
     usable_rows,
 )
@@ -22,6 +21,7 @@ from ckpt_prune.structure.anatomy import Anatomy
 from ckpt_run.asking.flags import takes
 from ckpt_run.model.opening import open_headers
 from ckpt_run.resources import Needs
+from ckpt_run.sampling.own_rows import OwnRows
 from ckpt_run.step import Step
 from manifest_common.artifacts.rows import Rows, read_rows
 from manifest_common.disk.files import StrPath
@@ -49,16 +49,16 @@ class _Job:
     wanted: Drop | Search
     draft: Plan  # the plan itself, unless a search is still to choose the layers
     rows: Rows | None
+    own: OwnRows | None
     split: Split | None
     data: Rows | None
     asked: Prune
 
-    def with_rows(self) -> "_Job":
-        """With the model's own rows, if it needs some and was given none. This is slow."""
-        if self.rows is not None or not self.asked.has_rows:
-            return self
-        rows = own_rows(self.anatomy, self.asked.device)
-        return replace(self, rows=rows, split=split(usable_rows(self.anatomy, rows), rows.name))
+    def with_rows(self, written: Rows) -> "_Job":
+        """With the model's own rows. Some are held out only if the user gave none."""
+        rows = usable_rows(self.anatomy, written)
+        parts = self.split.fitting_also(rows) if self.split else split(rows, written.name)
+        return replace(self, split=parts)
 
     def needs(self) -> Needs:
         output, asked = Needs(self.draft.nbytes), self.asked
@@ -66,8 +66,10 @@ class _Job:
             return output
         from ckpt_prune.scoring.needs import scoring_needs
 
-        rows = [*self.split.fit, *self.split.held_out] if self.split else None
-        return output + scoring_needs(self.anatomy, rows, self.data, asked.repair, asked.device)
+        rows = [*self.split.fit, *self.split.held_out] if self.split else []
+        return output + scoring_needs(
+            self.anatomy, rows, self.own, self.data, asked.repair, asked.device
+        )
 
     def decide(self) -> tuple[Plan, "Outcome | None"]:
         if self.split is None:
@@ -96,7 +98,9 @@ def plan(model: StrPath, selection: Selection, **flags: Any) -> Plan:
     chosen, needs = job.draft, job.needs()
     if isinstance(job.wanted, Search):
         needs.require(None, _LESS_MEMORY)
-        chosen, _ = job.with_rows().decide()
+        if job.own:
+            job = job.with_rows(job.own.write(job.asked.device))
+        chosen, _ = job.decide()
     return replace(chosen, needs=needs)
 
 
@@ -107,12 +111,12 @@ def prune(asked: Prune) -> Manifest:
     with Step(asked, job.anatomy.checkpoint, calibration=[job.rows], data=job.data) as step:
         job.needs().require(step.path, _LESS_MEMORY)
         checkpoint = step.read_checkpoint()
-        job = job.with_rows()
-        if job.rows and asked.calib is None:
-            step.calibration.append(job.rows)
-            step.other_inputs.append(job.rows.source)
+        if job.own:
+            job.own.announce(step)
         if asked.measures_total:
             step.expect_total(asked.device)
+        if job.own:
+            job = job.with_rows(job.own.write_for(step, asked.device))
         chosen, outcome = job.decide()
         replaced = outcome.replaced if outcome else {}
         digests = write_checkpoint(chosen, Reader(checkpoint), step.staging, replaced)
@@ -176,13 +180,16 @@ def _prepare(asked: Prune) -> _Job:
     anatomy = open_prunable(asked.model, asked.revision)
     anatomy.checkpoint.source.refuse_pickles()
     _require_applicable(asked, anatomy)
-    if rows is None and asked.has_rows:
-        require_author(anatomy, "--drop")
     wanted = select(anatomy, asked.selection, asked.has_rows, keep_vision)
     example = wanted.example if isinstance(wanted, Search) else wanted
     draft = make_plan(anatomy, example, keep_vision, asked.shard_bytes)
     parts = None if rows is None else split(usable_rows(anatomy, rows), rows.name)
-    return _Job(anatomy, wanted, draft, rows, parts, data, asked)
+    own, fits = None, asked.repair or isinstance(wanted, Search)
+    if asked.has_rows and (fits or rows is None):
+        own = plan_own_rows(anatomy, asked.samples, rows is not None)
+    elif asked.samples:
+        raise UsageError("--samples has no effect, since nothing is chosen or repaired")
+    return _Job(anatomy, wanted, draft, rows, own, parts, data, asked)
 
 
 def _measured(

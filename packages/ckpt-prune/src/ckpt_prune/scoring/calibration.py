@@ -10,9 +10,10 @@ from ckpt_prune.structure.anatomy import Anatomy
 from ckpt_run.model import facts
 from ckpt_run.model.facts import head_task
 from ckpt_run.model.fingerprint import tokenizer_fingerprint
-from manifest_common import Row, open_checkpoint
+from ckpt_run.sampling.own_rows import OwnRows, plan_for_step
+from manifest_common import Row
 from manifest_common.artifacts.rows import Rows
-from manifest_common.errors import ToolError, UsageError, require_extra
+from manifest_common.errors import ToolError, require_extra
 from manifest_common.terminal import console
 
 if TYPE_CHECKING:
@@ -25,11 +26,19 @@ RANKING_TOKENS = 4096
 
 @dataclass(frozen=True)
 class Split:
-    """`fit` ranks and repairs; `ranking` is a part of it; `held_out` only ever judges."""
+    """`fit` ranks and repairs; `held_out` only ever judges."""
 
     fit: list[Row]
-    ranking: list[Row]
     held_out: list[Row]
+
+    @property
+    def ranking(self) -> list[Row]:
+        return self.fit[:: math.ceil(count_tokens(self.fit) / RANKING_TOKENS)]
+
+    def fitting_also(self, rows: Sequence[Row]) -> "Split":
+        known = {tuple(row.input_ids) for row in (*self.fit, *self.held_out)}
+        fresh = [row for row in rows if tuple(row.input_ids) not in known]
+        return Split([*self.fit, *fresh], self.held_out)
 
 
 def judged_task(anatomy: Anatomy) -> "Task":
@@ -47,24 +56,9 @@ def _require_scorable(anatomy: Anatomy) -> None:
         )
 
 
-def require_author(anatomy: Anatomy, step: str) -> None:
-    """Refuse a model that cannot write the rows that `step` was not given."""
-    if not anatomy.is_generative:
-        raise UsageError(
-            f"{step} needs --calib to score the layers of {anatomy.checkpoint.source.name}: "
-            "only a causal language model can write its own rows"
-        )
+def plan_own_rows(anatomy: Anatomy, samples: int | None, has_calib: bool) -> OwnRows | None:
     _require_scorable(anatomy)
-
-
-def own_rows(anatomy: Anatomy, device: str) -> Rows:
-    from ckpt_run import sample_rows
-    from ckpt_run.tokenizer.loading import NoTokenizer
-
-    try:
-        return sample_rows(open_checkpoint(anatomy.checkpoint.source), device=device)
-    except NoTokenizer as error:
-        raise UsageError(f"give --calib, since the model cannot write its rows: {error}") from None
+    return plan_for_step(lambda: anatomy.checkpoint, samples, has_calib)
 
 
 def usable_rows(anatomy: Anatomy, rows: Rows) -> list[Row]:
@@ -98,8 +92,7 @@ def split(rows: Sequence[Row], name: str) -> Split:
         raise ToolError(f"{name} needs at least 2 different rows: one to fit and one to hold out")
     step = min(HELD_OUT_EVERY, len(rows))
     fit = [row for i, row in enumerate(rows) if (i + 1) % step]
-    stride = math.ceil(count_tokens(fit) / RANKING_TOKENS)
-    return Split(fit, fit[::stride], list(rows[step - 1 :: step]))
+    return Split(fit, list(rows[step - 1 :: step]))
 
 
 def count_tokens(rows: Sequence[Row]) -> int:

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 
 from ckpt_prune.scoring.opening import loaded_task
 from ckpt_prune.structure.anatomy import Anatomy
-from ckpt_run.options import SAMPLES
 from ckpt_run.resources import Needs
 from ckpt_run.running.footprint import Footprint, RowSizes
 from ckpt_run.running.skeleton import Skeleton
 from ckpt_run.running.states import WAVE_TOKENS
-from ckpt_run.sampling.decoding import sampling_needs
-from ckpt_run.sampling.rows import row_length
+from ckpt_run.sampling.own_rows import OwnRows
 from manifest_common import Row
 
 # A repair and its judge keep the hidden states of up to so many depths at once.
@@ -25,17 +23,16 @@ def ranking_needs(anatomy: Anatomy, rows: Sequence[Row], device: str) -> Needs:
 
 def scoring_needs(
     anatomy: Anatomy,
-    rows: Sequence[Row] | None,
+    rows: Sequence[Row],
+    own: OwnRows | None,
     data: Sequence[Row] | None,
     repair: bool,
     device: str,
 ) -> Needs:
-    """Of choosing, repairing and measuring a cut. Without `rows`, the model writes its own."""
+    """Of choosing, repairing and measuring a cut."""
     model, sizes, sampling = _footprint(anatomy), RowSizes.of(rows), Needs()
-    if rows is None:
-        length = row_length(anatomy.checkpoint, SAMPLES, None, 0)
-        sizes = RowSizes(SAMPLES * length, length)
-        sampling = sampling_needs(model, SAMPLES, length, device)
+    if own:
+        sizes, sampling = sizes + own.sizes, own.needs(device, beside_output=False)
     ranking = _ranking(model, sizes, device)
     memory = ranking.memory_bytes + model.compared_logits
     if repair:

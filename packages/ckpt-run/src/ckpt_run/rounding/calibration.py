@@ -41,7 +41,9 @@ def calibrate_int4(
     try:
         stack = Stack(streamed)
     except NotAStack as error:
-        raise NotAStack(f"{error}, so it can be quantized only without --calib") from None
+        raise NotAStack(
+            f"{error}, so it can be quantized only without --calib or --samples"
+        ) from None
     names = {key: str(streamed.skeleton.target(key)).rpartition(".")[0] for key in keys}
     by_layer = [
         {k: streamed.model.get_submodule(n) for k, n in names.items() if n.startswith(f"{path}.")}

@@ -1,17 +1,18 @@
 """Sample all rows together, a token at a time, so that each step reads the weights once."""
 
+import random
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import torch
 
-from ckpt_run.model import facts
 from ckpt_run.resources import Needs
 from ckpt_run.running.footprint import FLOAT, Footprint
 from ckpt_run.running.loading import StreamedModel
-from ckpt_run.sampling.scripts import Script, make_scripts
+from ckpt_run.sampling.leads import Lead
+from ckpt_run.sampling.scripts import Script, make_script
 from ckpt_run.sampling.spooled_cache import new_cache
-from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Checkpoint, ToolError
 from manifest_common.terminal import console
 
@@ -36,32 +37,24 @@ def sampling_needs(model: Footprint, count: int, length: int, device: object) ->
 @torch.no_grad()
 def write_rows(
     checkpoint: Checkpoint,
-    tokenizer: ModelTokenizer,
-    count: int,
+    leads: Sequence[Lead],
     length: int,
+    words: list[int],
+    stops: list[int],
     seed: int,
     device: object,
     scratch: Path | None,
 ) -> Iterator[list[int]]:
+    """Each lead, filled up to `length` tokens."""
     streamed = StreamedModel(checkpoint, device)
-    model = streamed.model
-    if not model.can_generate() or model.config.is_encoder_decoder:
-        raise ToolError(
-            f"{checkpoint.source.name} is a {type(model).__name__}, and only a causal language "
-            "model can write its own rows; make some with `calib-data build`"
-        )
-    width = facts.vocabulary(model.config.to_dict()) or tokenizer.vocab_size
-    added = tokenizer.backend.get_added_tokens_decoder()
-    used = tokenizer.backend.get_vocab().values()
-    words = sorted(i for i in used if i < width and not (i in added and tokenizer.is_special[i]))
-    stops = list(tokenizer.special_ids(width).eos)
-    scripts = make_scripts(tokenizer, words, stops, count, length, seed)
-    if max(token for script in scripts for token in script.forced) >= width:
-        raise ToolError(f"the tokenizer of {checkpoint.source.name} does not belong to its weights")
-    generator = torch.Generator().manual_seed(seed)
-    for start in range(0, count, _ROWS_AT_ONCE):
-        part = scripts[start : start + _ROWS_AT_ONCE]
-        yield from _decode(streamed, part, length, words, stops, generator, scratch)
+    chance, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    scripts = [make_script(lead, words, stops, chance) for lead in leads if len(lead.ids) < length]
+    parts = (scripts[at : at + _ROWS_AT_ONCE] for at in range(0, len(scripts), _ROWS_AT_ONCE))
+    decoded = chain.from_iterable(
+        _decode(streamed, part, length, words, stops, generator, scratch) for part in parts
+    )
+    for lead in leads:
+        yield next(decoded) if len(lead.ids) < length else lead.ids
     streamed.close()
 
 

@@ -20,7 +20,7 @@ from coreml_export_llm.network.rescaling import WIDE_SCORES, Scales, choose_scal
 from coreml_export_llm.options import Export, ExportOptions
 from coreml_export_llm.program.assembly import Program
 from coreml_export_llm.program.building import build_program
-from coreml_export_llm.program.calibrating import calibrate, needs_to_calibrate, to_calibrate
+from coreml_export_llm.program.calibrating import plan_calibration
 from coreml_export_llm.program.compression import weight_error
 from coreml_export_llm.program.export_plan import (
     ExportPlan,
@@ -49,9 +49,9 @@ _UNCHECKED = "exported with --no-verify; `coreml-run compare MODEL BUNDLE` measu
 def export(asked: Export) -> Manifest:
     """Write ``model`` as a Core ML bundle in the folder ``output``, and check it.
 
-    ``data`` holds rows to check on, and ``calib`` rows to calibrate int4 on. Activations are
-    measured on both. Raises ``CheckFailed`` if the package is too far from its source or from the
-    original model, and ``ToolError`` for bad input.
+    ``data`` holds rows to check on, and ``calib`` rows to calibrate int4 on, beside ``samples``
+    of the model's own. Activations are measured on both files. Raises ``CheckFailed`` if the
+    package is too far from its source or from the original model, and ``ToolError`` for bad input.
     """
     options, output = asked.options, Path(asked.destination)
     require_usable(options, asked.data)
@@ -72,7 +72,7 @@ def export(asked: Export) -> Manifest:
                 step.companion(contents.zip_path(step.path), contents.ZIP_KIND)
             )
         plan = make_plan(source, options)
-        settled = _build(step, plan, options, calib)
+        settled = _build(step, plan, options, calib, asked.samples)
         if options.byte_limit is not None:
             size = folder_bytes(step.staging)
             step.checks.append(Check.at_most("bytes", size, options.byte_limit))
@@ -92,35 +92,37 @@ def export(asked: Export) -> Manifest:
 
 
 def _build(
-    step: Step, plan: ExportPlan, options: ExportOptions, calib: Rows | None
+    step: Step, plan: ExportPlan, options: ExportOptions, calib: Rows | None, own_rows: int | None
 ) -> ExportOptions:
     """Fill the staging folder, and check it. Returns the options with their defaults settled."""
     _refuse_if_too_large(plan, options.byte_limit)
     if calib:
         calib.require_model(plan.arch.vocab, plan.tokenizer.fingerprint)
-    rounded_on = calib if to_calibrate(plan) else None
+    calibration = plan_calibration(plan, calib, own_rows)
     check_rows = _rows_to_check(plan, options, step.data)
     needs = plan.needs(plan.least_bytes, options, [row.input_ids for row in check_rows], step.data)
-    if rounded_on:
-        needs = needs.then(needs_to_calibrate(plan, rounded_on))
+    if calibration:
+        needs = needs.then(calibration.needs())
     needs.require(step.path, "pass --no-verify, or use shorter rows")
 
     step.read_checkpoint(plan.checkpoint)
     reference = _reference(plan) if check_rows else None
     scales, activations = _measure(plan, [rows for rows in (calib, step.data) if rows])
+    if calibration and calibration.own:
+        calibration.own.announce(step)
     if reference:
         step.expect_total(task="causal", length=plan.signature.context, reference=reference)
     model_id = options.model_id or names.model_id(step.source)
     name = options.name or names.bundle_name(model_id)
     with tempfile.NamedTemporaryFile(dir=step.staging) as spool:
-        calibrated = calibrate(plan, rounded_on, spool) if rounded_on else {}
+        calibrated = calibration.run(step, spool) if calibration else {}
         program = build_program(plan, scales, calibrated)
         plan.require_within(program, options.byte_limit)
         metadata = _write(plan, program, step.staging, name, model_id, options.runtime)
     step.results |= {"total": {"skipped": _UNCHECKED}, **_results(plan, program)}
     step.results["activations"] = activations
     step.libraries |= {"coremltools", "numpy"}
-    if reference or rounded_on:
+    if reference or calibration:
         step.libraries |= {"torch", "transformers"}
 
     max_kl = plan.default_max_kl if options.max_kl is None else options.max_kl

@@ -14,6 +14,7 @@ from ckpt_run.asking.common import (
     Revision,
 )
 from ckpt_run.asking.flags import Flag, Writing
+from ckpt_run.options import Samples, check_samples
 from coreml_w8a8.encoders.conversion_plan import Task, parse_lengths
 from coreml_w8a8.policy import MaxKl, MinCosine, Policy
 from manifest_common.disk.files import StrPath
@@ -115,13 +116,14 @@ class Quantize(_Checked):
         StrPath | None,
         Flag(
             "Token rows (- for a pipe), an .npz, JSON Lines of named inputs, or images. "
-            "Default for a language model: its own rows.",
+            "A language model also writes its own rows.",
             "FILE",
             role="calibration",
         ),
     ] = None
     policy: Policy = field(default_factory=Policy)
     _: KW_ONLY
+    samples: Samples = None
     evaluation: Annotated[
         StrPath | None,
         Flag(
@@ -152,6 +154,8 @@ class Quantize(_Checked):
     def require_effect(self) -> None:
         """For a real run. A dry run reads no data, so it takes any of them."""
         recipe, judging = f"--recipe {self.policy.recipe}", ("max_kl", "min_cosine", "metric")
+        if self.policy.recipe != "weights-only":
+            check_samples(self.samples, self.calib)
         if not self.verify:
             self._refuse_with("--no-verify", "evaluation")
         if self.policy.recipe == "smooth":  # its search has a use for all the others
@@ -163,7 +167,7 @@ class Quantize(_Checked):
             self._refuse_with(f"{recipe} and --eval", "seed")
         if self.policy.recipe != "weights-only":
             return
-        self._refuse_with(recipe, "activations", "seed")
+        self._refuse_with(recipe, "activations", "seed", "samples")
         if not self.verify:
             self._refuse_with(f"{recipe} and --no-verify", "calib")
         elif self.evaluation is not None:

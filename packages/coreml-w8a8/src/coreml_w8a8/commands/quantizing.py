@@ -15,7 +15,7 @@ from ckpt_run.resources import Needs
 from ckpt_run.step import Step
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
 from coreml_w8a8.commands.options import Quantize
-from coreml_w8a8.commands.own_rows import own_rows
+from coreml_w8a8.commands.own_rows import plan_own_rows
 from coreml_w8a8.commands.totals import expect_package_total
 from coreml_w8a8.policy import Policy
 from coreml_w8a8.writing.artifacts import copy_bundle, require_suffix
@@ -48,7 +48,7 @@ def preview(
 @takes(Quantize)
 def quantize(asked: Quantize) -> Manifest:
     """Quantize `package`, save it at `output`, and compare the saved result with its source
-    and with the original model. Without `calib`, a language model's checkpoint writes the rows.
+    and with the original model. A language model's checkpoint adds its own rows to `calib`.
 
     Raises `ToolError` for bad input, and `CheckFailed` if the result misses a limit of `policy`.
     """
@@ -73,11 +73,14 @@ def quantize(asked: Quantize) -> Manifest:
             stack.enter_context(page)
         plan = _plan(original, policy, asked.function, stack)
         Needs(plan.least_bytes).require(step.path)
-        if calib is None and policy.recipe != "weights-only":
-            calib = own_rows(step.source, plan.source, device)
+        own = plan_own_rows(asked, step, plan.source)
+        if own and calib is None:  # they stand for --calib, so a part of them is held out
+            calib, own = own.write(device, step.path), None
         calibration, held_out = _divide(plan, calib, evaluation, asked.verify)
         used = [part.data.source for part in (calibration, held_out) if part is not None]
         step.other_inputs += {id(item): item for item in used}.values()
+        if own:
+            own.announce(step)
         if asked.verify:
             step.data = _token_rows(evaluation, held_out)
             if fitted := _token_rows(calib, calibration):
@@ -85,6 +88,8 @@ def quantize(asked: Quantize) -> Manifest:
             expect_package_total(step, plan.source, device)
         if not (calibration or held_out or step.total):
             asked.refuse("device", because="has no effect, since nothing is run; leave it out")
+        if own and calibration:
+            calibration = _with_rows(plan, calibration, own.write_for(step, device), held_out)
 
         target = step.staging / bundle.package_path.name if bundle else step.staging
         step.results, step.checks = _build(plan, original, target, calibration, held_out, device)
@@ -196,6 +201,12 @@ def _divide(
         return data.whole(), None
     other = None if evaluation is None else open_data(evaluation, plan.source, "evaluation")
     return split(data, other, plan.policy.seed)
+
+
+def _with_rows(plan: QuantizationPlan, calibration: Part, own: Rows, held_out: Part | None) -> Part:
+    from coreml_w8a8.measuring.calibration import extended, open_data
+
+    return extended(calibration, open_data(own, plan.source, "calibration"), held_out)
 
 
 def _build(

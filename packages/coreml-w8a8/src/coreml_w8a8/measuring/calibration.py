@@ -125,6 +125,19 @@ def _digest(sample: Sample) -> str:
     return digest.hexdigest()[:16]
 
 
+def extended(part: Part, more: Data, held_out: Part | None) -> Part:
+    """With those samples of `more` that are in neither part yet."""
+    data, first = part.data, len(part.data.hashes)
+    known = {*data.hashes, *(held_out.data.hashes if held_out else ())}
+    fresh = [index for index, digest in enumerate(more.hashes) if digest not in known]
+
+    def read(index: int) -> Sample:
+        return data.read(index) if index < first else more.read(fresh[index - first])
+
+    both = Data(data.name, data.source, first + len(fresh), read)
+    return both.part([*part.indices, *range(first, first + len(fresh))])
+
+
 def split(calibration: Data, evaluation: Data | None, seed: int) -> tuple[Part, Part]:
     """Samples to calibrate on, and samples to judge on. No sample's equal is on both sides."""
     everything = range(len(calibration.hashes))

@@ -17,6 +17,7 @@ from ckpt_run.asking.common import (
 from ckpt_run.asking.flags import Flag, Writing
 from ckpt_run.format.schemes import INT4, PALETTE
 from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
+from ckpt_run.options import check_samples
 from manifest_common import UsageError
 from manifest_common.disk.files import StrPath
 from manifest_common.disk.sizes import parse_size
@@ -50,7 +51,11 @@ class Quantize(Writing):
     _: KW_ONLY
     calib: Annotated[
         StrPath | None,
-        Flag("int4, palette: your rows to calibrate on, or -.", "FILE", role="calibration"),
+        Flag(
+            "int4, palette: rows to calibrate on, beside the model's own; or -.",
+            "FILE",
+            role="calibration",
+        ),
     ] = None
     eval_data: Annotated[
         StrPath | None,
@@ -103,15 +108,21 @@ class Quantize(Writing):
         recipe = self.recipe
         if recipe.type not in (INT4.name, PALETTE.name):
             types = f"{INT4.name} and {PALETTE.name}"
-            self.refuse("calib", because=f"applies only to --type {types}; 8-bit types need none")
+            only = f"applies only to --type {types}; 8-bit types need no rows"
+            self.refuse("calib", "samples", "seed", because=only)
         if recipe.is_palette and (self.byte_limit is None) == (recipe.bits is None):
             raise UsageError(f"--type {PALETTE.name} takes either --max-bytes SIZE or --bits N")
-        if recipe.samples == 0 and self.calib is None:
-            raise UsageError("--samples 0 leaves no rows to calibrate on; add --calib FILE")
+        check_samples(recipe.samples, self.calib)
+        if not self.calibrates:
+            self.refuse("seed", because="needs --calib or --samples")
         if self.eval_data is None:
             self.refuse("max_kl", "min_cosine", because="needs rows to measure on; add --eval FILE")
         if not self.verify:
             self.refuse("max_error", because="needs the check that --no-verify turns off")
+
+    @property
+    def calibrates(self) -> bool:
+        return self.recipe.is_palette or self.calib is not None or bool(self.recipe.samples)
 
     @property
     def byte_limit(self) -> int | None:

@@ -7,10 +7,10 @@ from ckpt_run.format.metadata import has_info
 from ckpt_run.limits import TotalLimits
 from ckpt_run.model.foreign import require_layout
 from ckpt_run.model.opening import open_model
-from ckpt_run.options import SAMPLES
 from ckpt_run.resources import Needs
-from ckpt_run.sampling.rows import row_length
-from manifest_common import Checkpoint, Output, ToolError, read_rows
+from ckpt_run.sampling.own_rows import OwnRows, plan_for_step
+from ckpt_run.step import Step
+from manifest_common import Checkpoint, ToolError, read_rows
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
 from torchao_ckpt.commands.options import TOOL, Quantize
@@ -35,39 +35,43 @@ class Job:
     device: "torch.device"
     budget: "Budget | None"
     calib: Rows | None
+    own: OwnRows | None
     data: Rows | None
 
     def measures_total(self, limits: TotalLimits) -> bool:
-        return bool(self.calib or self.data or limits.named or self.budget)
+        return bool(self.calib or self.own or self.data or limits.named)
 
     def needs(self, limits: TotalLimits) -> Needs:
         """The most that any stage takes."""
         from ckpt_run.rounding.calibration import calibration_needs
         from ckpt_run.running.footprint import Footprint, RowSizes
-        from torchao_ckpt.streaming.palette_writing import palette_needs
+        from torchao_ckpt.palettes.solving import solving_needs
         from torchao_ckpt.streaming.writing import streaming_needs
 
         output = Needs(self.budget.largest_folder() if self.budget else self.plan.folder_bytes)
         needs = output + streaming_needs(self.plan, self.device)
         if self.skeleton is None or not self.measures_total(limits):
             return needs
-        model = Footprint(self.skeleton)
+        model, rows = Footprint(self.skeleton), RowSizes.of(self.calib)
+        if self.own:
+            needs = needs.then(self.own.needs(self.device))
+            rows += self.own.sizes
         if self.budget:
-            work = palette_needs(model, self.budget, self.recipe, self.calib, self.device)
-            needs = needs.then(work)
-        elif self.calib:
-            work = calibration_needs(model, RowSizes.of(self.calib)).beside_output()
-            needs = needs.then(output + work)
+            needs = needs.then(solving_needs(model, self.budget.shapes, rows, output.disk_bytes))
+        elif rows.tokens:
+            needs = needs.then(output + calibration_needs(model, rows).beside_output())
         return needs.then(output + model.comparing(RowSizes.of(self.data)))
 
-    def write(self, out: Output) -> "Written":
-        """Round every weight, and fill the output's staging folder."""
+    def write(self, step: Step) -> "Written":
+        """Round every weight, and fill the step's staging folder."""
         from torchao_ckpt.streaming.palette_writing import write_palettes
         from torchao_ckpt.streaming.writing import write_uniform
 
+        own = self.own.write_for(step, self.device) if self.own else ()
+        rows = [*own, *(self.calib or ())]
         if self.budget:
-            return write_palettes(self.budget, self.recipe, self.calib, out, self.device)
-        return write_uniform(self.plan, self.calib, out, self.device)
+            return write_palettes(self.budget, rows, self.recipe.seed or 0, step, self.device)
+        return write_uniform(self.plan, rows, step, self.device)
 
 
 def plan_quantization(model: StrPath, recipe: Recipe | None = None, **flags: Any) -> "Plan":
@@ -106,11 +110,10 @@ def prepare(asked: Quantize, checkpoint: Checkpoint, calib: Rows | None, data: R
             f"and {checkpoint.source.name} is not one"
         )
     plan = file_plan.make_plan(
-        checkpoint, skeleton, recipe, asked.dtype, asked.shard_bytes, bool(calib)
+        checkpoint, skeleton, recipe, asked.dtype, asked.shard_bytes, asked.calibrates
     )
     if recipe.is_palette and skeleton:
         budget = Budget(skeleton, plan, recipe, asked.byte_limit)
-        row_length(checkpoint, recipe.samples or SAMPLES, None, recipe.seed or 0)
     backend.require_device(plan.selection.scheme, target, plan.dtype)
     for given in filter(None, (calib, data)):
         if skeleton is None:
@@ -119,7 +122,10 @@ def prepare(asked: Quantize, checkpoint: Checkpoint, calib: Rows | None, data: R
                 f"and {checkpoint.source.name} is not one"
             )
         batches.require_rows_fit(given, checkpoint, skeleton.model)
-    return Job(plan, recipe, skeleton, target, budget, calib, data)
+    own = None
+    if asked.calibrates:
+        own = plan_for_step(lambda: checkpoint, recipe.samples, bool(calib), seed=recipe.seed or 0)
+    return Job(plan, recipe, skeleton, target, budget, calib, own, data)
 
 
 def _is_causal(skeleton: "Skeleton") -> bool:

@@ -13,10 +13,8 @@ from manifest_common import (
     Manifest,
     open_checkpoint,
 )
-from manifest_common.artifacts.rows import OWN_ROWS
 from manifest_common.disk.background import in_background
 from manifest_common.disk.hashing import Digest, hash_file
-from manifest_common.manifest import Input
 from torchao_ckpt.commands.options import Quantize
 from torchao_ckpt.commands.preparing import (
     open_rows,
@@ -34,8 +32,9 @@ _LESS_MEMORY = "use fewer or shorter rows, or a type that needs none"
 def quantize_checkpoint(asked: Quantize) -> Manifest:
     """Quantize a checkpoint tensor by tensor into the folder `output`.
 
-    With `calib`, int4 uses GPTQ. With `eval_data`, the result is also compared with its source.
-    With either, with palettes or with a limit on it, the total is measured too.
+    With `calib` or `samples`, int4 uses GPTQ. With `eval_data`, the result is also compared with
+    its source.
+    With any of them, with palettes or with a limit on it, the total is measured too.
     Raises `CheckFailed`, keeping the result under a `.rejected` name, if it misses a limit.
     """
     require_folder_name(asked.destination)
@@ -51,14 +50,12 @@ def quantize_checkpoint(asked: Quantize) -> Manifest:
             model = job.skeleton.model
             comparison.require_figures(checkpoint, model, asked.max_kl, asked.min_cosine)
         job.needs(asked.limits).require(step.path, _LESS_MEMORY)
-        if asked.recipe.is_palette:
-            step.calibration.append(Input(OWN_ROWS))
+        if job.own:
+            job.own.announce(step)
         if job.measures_total(asked.limits):
             step.expect_total(job.device)
 
         done = job.write(step)
-        if done.own_rows:
-            step.other_inputs.append(done.own_rows.source)
         digests = in_background(lambda: _hash_shards(step.staging, done.plan))
 
         step.results |= done.plan.summary() | done.results

@@ -20,7 +20,7 @@ from ckpt_run.format.schemes import (
     Scheme,
     find_type,
 )
-from ckpt_run.options import SAMPLES
+from ckpt_run.options import MAX_SEED, Samples
 from manifest_common import UsageError
 from manifest_common.disk.sizes import format_size
 from torchao_ckpt.selection.layers import CONV1D, Layer, Role
@@ -68,15 +68,10 @@ class Recipe(Flags):
     target: Annotated[
         str | None, Flag("palette: gpu (default) or neural-engine.", "NAME", public=True)
     ] = None
-    samples: Annotated[
-        int | None,
-        Flag(
-            "palette: rows that the model writes; with 0, only --calib is used. "
-            f"Default: {SAMPLES}.",
-            "N",
-        ),
+    samples: Samples = None
+    seed: Annotated[
+        int | None, Flag("The seed of those rows. Default: 0.", "N", least=0, most=MAX_SEED)
     ] = None
-    seed: Annotated[int | None, Flag("palette: the seed of those rows. Default: 0.", "N")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,9 +95,7 @@ class Recipe(Flags):
                 "profile", "include", "embeddings", because="does not apply to --type palette"
             )
         else:
-            self.refuse(
-                "bits", "target", "samples", "seed", because="applies only to --type palette"
-            )
+            self.refuse("bits", "target", because="applies only to --type palette")
         if self.bits is not None and self.bits not in (widths := self.palette_target.widths):
             raise UsageError(
                 f"--bits must be one of {', '.join(map(str, widths))} for "
@@ -116,11 +109,6 @@ class Recipe(Flags):
     @property
     def palette_target(self) -> Target:
         return TARGETS[self.target or "gpu"]
-
-    @property
-    def own_rows(self) -> int:
-        """How many the model writes, for palettes."""
-        return SAMPLES if self.samples is None else self.samples
 
     @property
     def tile_packed(self) -> bool:

@@ -1,42 +1,23 @@
-"""Write a palette checkpoint: rows, saved sensitivities, widths, the plan, and rounding."""
+"""Write a palette checkpoint: saved sensitivities, widths, the plan, and rounding."""
+
+from collections.abc import Sequence
 
 import torch
 
-from ckpt_run.resources import Needs
-from ckpt_run.running.footprint import Footprint, RowSizes
+from ckpt_run.running.footprint import RowSizes
 from ckpt_run.running.loading import StreamedModel
-from ckpt_run.sampling.decoding import sampling_needs
-from ckpt_run.sampling.rows import row_length, sample_rows
-from manifest_common import Output
-from manifest_common.artifacts.rows import Rows
+from manifest_common import Output, Row
 from manifest_common.terminal import console
 from torchao_ckpt.palettes import sensitivity
-from torchao_ckpt.palettes.solving import SavedSensitivities, prepare_matrices, solving_needs
-from torchao_ckpt.selection.recipe import Recipe
+from torchao_ckpt.palettes.solving import SavedSensitivities, prepare_matrices
 from torchao_ckpt.streaming.budget import Budget, Losses
 from torchao_ckpt.streaming.writing import Written, write_checkpoint
 
 
-def palette_needs(
-    model: Footprint, budget: Budget, recipe: Recipe, calib: Rows | None, device: torch.device
-) -> Needs:
-    rows, sampling = RowSizes.of(calib), Needs()
-    if count := recipe.own_rows:
-        length = row_length(budget.checkpoint, count, None, recipe.seed or 0)
-        rows += RowSizes(count * length, length)
-        sampling = sampling_needs(model, count, length, device).beside_output()
-    return sampling.then(solving_needs(model, budget.shapes, rows, budget.largest_folder()))
-
-
 def write_palettes(
-    budget: Budget, recipe: Recipe, calib: Rows | None, out: Output, device: torch.device
+    budget: Budget, rows: Sequence[Row], seed: int, out: Output, device: torch.device
 ) -> Written:
-    checkpoint, seed, scratch = budget.checkpoint, recipe.seed or 0, out.path.parent
-    own = None
-    if recipe.own_rows:
-        own = sample_rows(checkpoint, recipe.own_rows, None, seed, device, out.path)
-    rows = [*(own or ()), *(calib or ())]
-
+    checkpoint, scratch = budget.checkpoint, out.path.parent
     streamed = StreamedModel(checkpoint, device, keep=False)
     names = [shape.name for shape in budget.shapes]
     saved = SavedSensitivities(sensitivity.measure(streamed, rows, names, scratch, seed), scratch)
@@ -62,4 +43,4 @@ def write_palettes(
         "calibration_tokens": RowSizes.of(rows).tokens,
         "uncalibrated": [name for name in names if name not in saved.names],
     }
-    return Written(plan, results, own)
+    return Written(plan, results)

@@ -1,6 +1,6 @@
 """Carry out a plan: read each tensor, quantize or copy it, and write it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,7 @@ from ckpt_run.model.shards import copy_files
 from ckpt_run.resources import LIBRARY_BYTES, Needs
 from ckpt_run.rounding.calibration import calibrate_int4
 from ckpt_run.running.tensor_files import DTYPES, TensorWriter, read_tensor, slabs
-from manifest_common import Output, ToolError
-from manifest_common.artifacts.rows import Rows
+from manifest_common import Output, Row, ToolError
 from manifest_common.disk.files import write_json
 from manifest_common.model.layout import CONFIG
 from manifest_common.terminal import console
@@ -29,11 +28,10 @@ _WHOLE_COPIES = 3
 
 @dataclass(frozen=True)
 class Written:
-    """The plan as it was carried out, what the manifest adds, and rows that the model wrote."""
+    """The plan as it was carried out, and what the manifest adds."""
 
     plan: Plan
     results: dict[str, Any]
-    own_rows: Rows | None = None
 
 
 def streaming_needs(plan: Plan, device: torch.device) -> Needs:
@@ -43,13 +41,13 @@ def streaming_needs(plan: Plan, device: torch.device) -> Needs:
     return Needs(memory_bytes=LIBRARY_BYTES + worker_count(device) * worker)
 
 
-def write_uniform(plan: Plan, calib: Rows | None, out: Output, device: torch.device) -> Written:
-    """Any type but palettes. With `calib`, int4 uses GPTQ."""
-    if calib is None:
+def write_uniform(plan: Plan, rows: Sequence[Row], out: Output, device: torch.device) -> Written:
+    """Any type but palettes. With `rows`, int4 uses GPTQ."""
+    if not rows:
         write_checkpoint(plan, out.staging, device, ())
         return Written(plan, {})
     int4 = [name for name, used in plan.quantized.items() if used.type is INT4]
-    rounded = _calibrated_int4(plan, int4, calib, out.path.parent, device)
+    rounded = _calibrated_int4(plan, int4, rows, out.path.parent, device)
     calibrated = write_checkpoint(plan, out.staging, device, rounded)
     missed = [name for name in int4 if name not in calibrated]
     if missed:
@@ -99,7 +97,7 @@ def write_checkpoint(
 
 
 def _calibrated_int4(
-    plan: Plan, names: list[str], rows: Rows, scratch: Path, device: torch.device
+    plan: Plan, names: list[str], rows: Sequence[Row], scratch: Path, device: torch.device
 ) -> Iterator[tuple[str, backend.Parts]]:
     scheme, reached = plan.selection.scheme, False
     rounded = calibrate_int4(plan.source, rows, names, scheme.group_size, device, scratch=scratch)
@@ -107,7 +105,7 @@ def _calibrated_int4(
         reached = True
         yield name, backend.tile_pack(parts) if scheme.tile_packed else parts
     if not reached:
-        raise ToolError(f"the rows in {rows.name} reach none of the selected layers")
+        raise ToolError("the calibration rows reach none of the selected layers")
 
 
 def _goes_whole(scheme: Scheme) -> bool:

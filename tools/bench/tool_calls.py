@@ -1,0 +1,106 @@
+"""Tool calls: how many of Granite's right calls a quantized checkpoint keeps, by `generate`."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from harness import MIB, Bench, Result, measure
+from palettes import PALETTE, quantize
+
+GRANITE = "ibm-granite/granite-4.0-350m"
+_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_NEW_TOKENS = 80
+
+
+def read_prompts() -> tuple[list[Any], list[str], list[Any]]:
+    """The tools, the prompts and the right call for each."""
+    written = tomllib.loads(Path(__file__).with_name("tool_prompts.toml").read_text("utf-8"))
+    functions = {function["name"]: function for function in map(json.loads, written["tools"])}
+    prompts, calls = [], []
+    for prompt, name, *values in written["prompts"]:
+        arguments = dict(zip(functions[name]["parameters"]["properties"], values, strict=True))
+        prompts.append(prompt)
+        calls.append({"name": name, "arguments": arguments})
+    tools = [{"type": "function", "function": function} for function in functions.values()]
+    return tools, prompts, calls
+
+
+def greedy_answers(model: Any, tools: list[Any], prompts: Sequence[str]) -> list[str]:
+    """The tools are run once. Each prompt follows them, after padding that the mask hides."""
+    import torch
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(GRANITE)
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    rows = tokenizer.apply_chat_template(chats, tools, add_generation_prompt=True)["input_ids"]
+    shared = next(at for at, ids in enumerate(zip(*rows, strict=False)) if len(set(ids)) > 1)
+    longest, pad = max(map(len, rows)), tokenizer.pad_token_id
+    ids = torch.tensor([row[:shared] + [pad] * (longest - len(row)) + row[shared:] for row in rows])
+    with torch.no_grad():
+        past = model(ids[:1, :shared], use_cache=True, logits_to_keep=1).past_key_values
+    past.batch_repeat_interleave(len(rows))
+    written = model.generate(
+        ids,
+        attention_mask=(ids != pad).long(),
+        past_key_values=past,
+        do_sample=False,
+        max_new_tokens=_NEW_TOKENS,
+    )
+    return list(tokenizer.batch_decode(written[:, longest:]))
+
+
+def parse_calls(answer: str) -> list[Any] | None:
+    try:
+        return [json.loads(text) for text in _CALL.findall(answer)]
+    except ValueError:
+        return None
+
+
+def right_prompts(model: Any) -> set[int]:
+    """The numbers of those that get exactly the right call, and no other."""
+    tools, prompts, calls = read_prompts()
+    answers = greedy_answers(model, tools, prompts)
+    return {at for at, answer in enumerate(answers) if parse_calls(answer) == [calls[at]]}
+
+
+@cache
+def _right_in_original() -> set[int]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return right_prompts(AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32))
+
+
+def calls_kept(bench: Bench, name: str, *flags: object) -> Iterator[Result]:
+    import torch
+
+    import torchao_ckpt
+
+    run, manifest = quantize(GRANITE, bench.work / name, *flags)
+    right = right_prompts(torchao_ckpt.load(bench.work / name, dtype=torch.float32))
+    original, total = _right_in_original(), manifest["results"]["total"]
+    kept = len(right & original)
+    detail = f"{kept} of {len(original)}; {len(right)} right in all"
+    yield Result("share of the right calls kept", kept / len(original), at_least=0.9, detail=detail)
+    yield Result("total shown", total["kl"], detail=f"on {total['worst']}")
+    yield Result("checkpoint MB", manifest["output"]["bytes"] / 1e6)
+    yield Result("seconds", run.seconds, detail=f"{run.peak_bytes // MIB} MiB")
+
+
+def calls_int4(bench: Bench) -> Iterator[Result]:
+    rows, chats = bench.work / "granite-chats.jsonl", bench.file("oasst-en-chat.jsonl")
+    few = ("--samples", 16, "--seq-len", 512, "-o", rows, "--force")
+    measure(["calib-data", "build", chats, "--tokenizer", GRANITE, *few])
+    flags = ("--type", "int4-weight-only", "--group-size", 32, "--embeddings", "int8")
+    yield from calls_kept(bench, "calls-int4", *flags, "--calib", rows)
+
+
+def calls_palette(bench: Bench) -> Iterator[Result]:
+    return calls_kept(bench, "calls-palette", *PALETTE, "250MB")
+
+
+CASES = {"calls-int4": calls_int4, "calls-palette": calls_palette}
