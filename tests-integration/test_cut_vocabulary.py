@@ -5,8 +5,11 @@ import json
 import shutil
 from importlib import import_module
 
+import numpy as np
 import prune_tokenizers as made
 import pytest
+import torch
+import transformers
 
 import calib_data
 import ckpt_prune
@@ -79,6 +82,31 @@ def test_a_language_model(tool, tmp_path):
     assert {total["worst"] for total in (quantized, exported, compared)} == {"held-out"}
     assert 0 < quantized["kl"] < 0.01 and exported["kl"] < 0.01
     assert compared["kl"] == pytest.approx(exported["kl"], rel=0.5)
+
+
+@torch.no_grad()
+def test_text_that_a_cut_splits_further_counts_against_it(tool, tmp_path):
+    before, texts = made.train("byte-level"), [text[:10] for text in made.texts(made.GREEK, 4)]
+    made.save_model(tmp_path / "in", before, "llama", tie_word_embeddings=False)
+    made.save_rows(tmp_path / "rows", before, KEPT)
+    tool("ckpt-prune vocab in --keep rows -o cut")
+    made.save_rows(tmp_path / "greek", before, texts)
+    found = tool("ckpt-run compare in cut --data greek")
+
+    def nats(name):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = made.tokenizer_of(tmp_path / name)
+        rows = [torch.tensor([tokenizer.encode(text).ids]) for text in texts]
+        counts = [ids.shape[1] - 1 for ids in rows]
+        losses = [model(ids, labels=ids).loss.item() for ids in rows]
+        return np.dot(losses, counts), sum(counts)
+
+    (theirs, tokens), (ours, _) = nats("in"), nats("cut")
+    assert found["kl"] == pytest.approx((ours - theirs) / tokens, rel=1e-3)
+    assert found["kl"] > 0.5 > found["kl_over_kept"]
+    ratio = found["bits_per_byte"] / found["reference_bits_per_byte"]
+    assert ratio == pytest.approx(ours / theirs, rel=1e-3)
+    assert found["top1"] < 1 and 0 < found["probability_lost"] < 1
 
 
 def test_an_encoder_whose_checkpoint_is_then_deleted(tool, tmp_path):

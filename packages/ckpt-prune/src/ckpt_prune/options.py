@@ -16,6 +16,7 @@ from ckpt_run.asking.common import (
     MaxTotalKl,
     MinTotalCosine,
     Model,
+    Original,
     Revision,
     ShardSize,
 )
@@ -121,6 +122,7 @@ class Prune(Writing):
     data: Data = None
     max_total_kl: MaxTotalKl = None
     min_total_cosine: MinTotalCosine = None
+    original: Original = None
     verify: Annotated[bool, Flag("With --calib or --drop: no reload, and no total.")] = True
     keep_vision: Annotated[bool, Flag("Keep a multimodal model multimodal.")] = False
     max_shard_size: ShardSize = DEFAULT_MAX_SHARD_SIZE
@@ -189,6 +191,7 @@ class Vocab(Writing):
     ] = None
     max_total_kl: MaxTotalKl = None
     min_total_cosine: MinTotalCosine = None
+    original: Original = None
     max_shard_size: ShardSize = DEFAULT_MAX_SHARD_SIZE
     device: Device = "cpu"
     revision: Revision = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from manifest_common import Check, UsageError
 
 MAX_KL, MIN_COSINE = 0.5, 0.95
+_FEW_CALLS = 6
 
 Limit = float | str | None
 
@@ -29,6 +30,11 @@ class TotalLimits:
         """Whether the user relies on a limit of their own."""
         return any(limit is not None and math.isfinite(limit) for limit in (self.kl, self.cosine))
 
+    @property
+    def lifted(self) -> bool:
+        """Whether the user does without a limit."""
+        return not self.named and (self.kl, self.cosine) != (None, None)
+
     def require_kind(self, logits: bool) -> None:
         """Refuse a limit on the figure that this model does not give."""
         other = self.cosine if logits else self.kl
@@ -45,6 +51,14 @@ class TotalLimits:
             least = MIN_COSINE if self.cosine is None else self.cosine
             check = Check.at_least("total_cosine", math.nan if cosine is None else cosine, least)
         return [check] if math.isfinite(check.limit or 0) else []
+
+
+def call_checks(made: int, kept: int) -> list[Check]:
+    """A third of the original's calls may be lost. Of a few, that could be chance, so half may."""
+    if made == 0:
+        return []
+    may_lose = made // 3 if made >= _FEW_CALLS else max(made // 2, 1)
+    return [Check.at_least("total_calls", kept, made - may_lose)]
 
 
 def _parse(flag: str, given: Limit, lifted: float, bounds: tuple[float, float]) -> float | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +20,7 @@ from manifest_common.errors import require_extra
 from manifest_common.manifest import Input, Word
 from manifest_common.model.layout import CONFIG, is_checkpoint_folder
 from manifest_common.model.source import ModelSource
+from manifest_common.terminal import console
 
 if TYPE_CHECKING:  # a cut by position imports no numpy
     from ckpt_run.measuring.fidelity import Candidate, Fidelity, Task
@@ -62,11 +62,14 @@ class Step(Output):
         fitted = [rows for rows in calibration if rows]
         given = [*fitted, data] if data else fitted
         protected = [*_files(model), *(rows.path for rows in given), *reads]
+        if asked.original is not None:
+            protected.append(Path(asked.original))
         super().__init__(
             asked.destination, kind, force=asked.force, inputs=protected, folder=folder
         )
         self._asked, self._model, self._role = asked, model, role
         self._described: Future[Input] | None = None
+        self._original: Checkpoint | None = None
         self._skipped: str | None = None
         self.calibration: list[Rows | Input] = list(fitted)
         self.data = data
@@ -91,7 +94,9 @@ class Step(Output):
             if not all(file.exists() for file in model.files):
                 model = open_checkpoint(model.source)
             self._model = model
-            self._described = in_background(partial(model.describe, self._role))
+            self._described = in_background(lambda: self._pointed(model.describe(self._role)))
+            if self._asked.original is not None:  # a wrong one is refused before any work
+                self._described.result()
         return model
 
     @property
@@ -100,9 +105,44 @@ class Step(Output):
         if not isinstance(self._model, Path):
             self.read_checkpoint()
         elif self._described is None:
-            self._described = in_background(partial(describe, self._role, self._model))
+            path = self._model
+            self._described = in_background(lambda: self._pointed(describe(self._role, path)))
         assert self._described
         return self._described.result()
+
+    def _pointed(self, source: Input) -> Input:
+        if self._asked.original is None:
+            return source
+        from ckpt_run.measuring.lineage import with_original_at
+
+        return with_original_at(source, self._asked.original)
+
+    def find_original(self) -> Checkpoint | None:
+        """`expect_total` begins with this. Call it first if slow work must come before that."""
+        from ckpt_run.measuring import lineage
+
+        if self._original is None and self._skipped is None:
+            source, asked = self.source, self._asked
+            opened = self._model if isinstance(self._model, Checkpoint) else None
+            try:
+                require_extra(
+                    asked.command[0], asked.extra, "measuring it", "torch", "transformers"
+                )
+                self._original = lineage.open_original(source, opened)
+            except ToolError as error:
+                self._without_total(error)
+        return self._original
+
+    def _without_total(self, error: ToolError) -> None:
+        """Or else a model that fails its total would pass once a file is moved."""
+        from ckpt_run.measuring.lineage import Gone
+
+        if isinstance(error, Gone) and not self._asked.limits.lifted:
+            raise ToolError(
+                f"the total cannot be measured: {error}. To go on without it, lift its limit: "
+                "--max-total-kl none, or --min-total-cosine none for an embedder"
+            ) from error
+        self.skip_total(str(error))
 
     def expect_total(
         self,
@@ -123,12 +163,12 @@ class Step(Output):
         from ckpt_run.measuring.total import Total
         from ckpt_run.measuring.vocabulary import cut_step, find_cut
 
+        if (original := self.find_original()) is None:
+            return
         source, data, asked = self.source, self.data, self._asked
         opened = self._model if isinstance(self._model, Checkpoint) else None
         kinds: texts.Kinds = {}
         try:
-            original = lineage.open_original(source, opened)
-            require_extra(asked.command[0], asked.extra, "measuring it", "torch", "transformers")
             from ckpt_run.measuring.reference import Reference
 
             if reference is None or original is not opened:
@@ -138,9 +178,11 @@ class Step(Output):
             if opened and not cut:
                 lineage.require_same_tokens(original, opened)
             if data is None or lineage.resembles_calibration(data, source, self.calibration):
-                kinds = texts.standing_rows(reference, cut, length, optional=data is not None)
+                kinds = texts.standing_rows(
+                    reference, cut, length, optional=data is not None, lineage=source
+                )
         except ToolError as error:
-            self.skip_total(str(error))
+            self._without_total(error)
             return
         if cut:
             for rows in (*self.calibration, data):
@@ -154,6 +196,7 @@ class Step(Output):
     def skip_total(self, reason: str) -> None:
         if self._asked.limits.named:
             raise ToolError(f"the total has a limit, and cannot be measured: {reason}")
+        console.warn(f"the total is unknown: {reason}")
         origin = self.source.origin()
         if origin.path:  # a manifest holds no absolute path
             reason = reason.replace(f"{origin.path.parent}/", "")

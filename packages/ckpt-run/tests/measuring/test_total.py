@@ -40,22 +40,27 @@ def quantize(source="cut", output="int4", **options):
     return torchao_ckpt.quantize_checkpoint(source, output, recipe, **options).results["total"]
 
 
+def counted(model, row):
+    logits = model(torch.tensor([row.input_ids])).logits[0]
+    if not row.answers:
+        return logits
+    return torch.cat([logits[a - 1 : b - 1] for a, b in row.answers if a < len(logits)])
+
+
 @torch.no_grad()
 def true_kl(original, quantized, rows):
     models = (
         transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32),
         torchao_ckpt.load(quantized, dtype="float32"),
     )
-    p, q = (
-        torch.cat([m(torch.tensor([r])).logits[0] for r in rows]).log_softmax(-1) for m in models
-    )
+    p, q = (torch.cat([counted(m, row) for row in rows]).log_softmax(-1) for m in models)
     return (p.exp() * (p - q)).sum(-1).mean().item()
 
 
 def test_the_total_is_against_the_original_on_each_kind_of_text(chain):
     total = quantize()
     kinds = built_in_rows(open_checkpoint("original"), True, None)
-    expected = {k: true_kl("original", "int4", [r.input_ids for r in v]) for k, v in kinds.items()}
+    expected = {k: true_kl("original", "int4", v) for k, v in kinds.items()}
     assert {kind: found["kl"] for kind, found in total["kinds"].items()} == pytest.approx(
         expected, rel=1e-3
     )
@@ -81,7 +86,7 @@ def test_built_in_text_is_enough_and_fits(length, template, tmp_path):
 def test_data_alone_judges_unless_it_is_like_the_calibration_rows(chain):
     total = quantize(eval_data="other.jsonl")
     assert list(total["kinds"]) == ["data"]
-    rows = token_ids(6, 40, seed=5).tolist()
+    rows = read_rows("other.jsonl")
     assert total["kl"] == pytest.approx(true_kl("original", "int4", rows), rel=1e-3)
     write_rows(chain / "part.jsonl", token_ids(8, 32)[:3])
     for name in ("calib", "part"):
@@ -123,13 +128,26 @@ def retrain(folder):
 @pytest.mark.parametrize(
     ("harm", "words"), [(shutil.rmtree, "cannot be opened"), (retrain, "changed")]
 )
-def test_without_its_original_the_total_is_unknown(harm, words, chain):
+def test_without_its_original_a_step_stops_unless_the_limit_is_lifted(harm, words, chain, caplog):
     harm(chain / "original")
+    for limit in (None, 1):
+        with pytest.raises(ToolError, match=f"{words}.*--original.*--max-total-kl none") as error:
+            quantize(max_total_kl=limit)
+        assert error.value.exit_code == 1
     total = quantize()
     assert words in total["skipped"] and "kl" not in total
-    with pytest.raises(ToolError, match=words) as error:
-        quantize(output="limited", max_total_kl=1)
-    assert error.value.exit_code == 1
+    assert caplog.text.count("the total is unknown") == 1
+
+
+def test_a_moved_original_is_pointed_at_once(chain):
+    before = quantize()
+    (chain / "original").rename("archived")
+    with pytest.raises(ToolError, match=r"--original .*cut is not the model"):
+        quantize(output="wrong", original="cut")
+    total = quantize(output="found", original="archived")
+    assert (total["kl"], total["against"]["path"]) == (before["kl"], chain / "archived")
+    later = lineage.open_original(open_checkpoint("found").describe(), None)
+    assert later.source.folder == chain / "archived"
 
 
 def test_an_original_may_gain_a_licence_and_labels_but_no_other_config(chain):

@@ -12,6 +12,7 @@ from ckpt_run.asking.common import (
     Force,
     MaxTotalKl,
     Model,
+    Original,
     Revision,
 )
 from ckpt_run.asking.flags import Flag, Flags, Writing
@@ -186,6 +187,7 @@ class Export(Writing):
     ] = None
     samples: Samples = None
     data: Data = None
+    original: Original = None
     revision: Revision = None
     force: Force = False
 

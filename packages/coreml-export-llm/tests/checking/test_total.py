@@ -8,10 +8,11 @@ import export_calls as calls
 import export_models as models
 import numpy as np
 import pytest
+import torch
 
 import coreml_run
 from ckpt_run.measuring.reference import Reference
-from manifest_common import Output, open_checkpoint, read_manifest
+from manifest_common import Output, Row, open_checkpoint, read_manifest
 
 ROWS = [models.tokens(length, seed) for seed, length in enumerate((30, 70, 9, 80, 20))]
 
@@ -58,7 +59,9 @@ def test_past_its_limit_the_step_that_lost_most_is_named(run, cut):
 
 def test_without_its_original_or_its_check_it_is_unknown(run, cut, llama):
     shutil.rmtree("original")
-    assert "skipped" in run("export", "cut", "-o", "a", "--context", 16).json["results"]["total"]
+    run("export", "cut", "-o", "a").refused("--original", "--max-total-kl none")
+    done = run("export", "cut", "-o", "a", "--context", 16, "--max-total-kl", "none")
+    assert "skipped" in done.json["results"]["total"] and "the total is unknown" in done.err
     assert "unknown" in headline("a")
     run("export", "cut", "-o", "b", "--max-total-kl", 1).refused("cannot be measured")
     run("export", llama, "-o", "b", "--no-verify", "--max-total-kl", 1).refused("--no-verify")
@@ -81,3 +84,28 @@ def test_rows_of_data_pass_each_side_once(run, llama, llama_model, monkeypatch):
     ]
     for figures in (results["total"], results["fidelity"]):
         assert figures["kl"] == pytest.approx(np.concatenate(each).mean(), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        ("lfm2", {}),
+        ("llama", {"logits": "last"}),
+        ("llama", {"interface": "logits"}),
+        ("llama", {"interface": "swift-transformers"}),
+        ("llama", {"interface": "anemll"}),
+    ],
+)
+def test_a_package_gives_the_answers_of_rows_that_share_a_prompt(family, options, tmp_path):
+    model = models.make_model(family)
+    source = models.save(model, tmp_path / "m")
+    package = calls.exported(source, tmp_path / "b", context=64, **options)
+    texts = [models.tokens(50) + models.tokens(12, seed) for seed in (1, 2, 3)]
+    rows = [Row(ids, [1] * 62, answers=((53, 56), (58, 62))) for ids in texts]
+    rows.append(Row(texts[0][:9], [1] * 9))
+    places = [[52, 53, 54, 57, 58, 59, 60]] * 3 + [list(range(9))]
+    pairs = zip(rows, places, strict=True)
+    wanted = torch.cat([models.expected(model, row.input_ids)[at] for row, at in pairs])
+    found = np.concatenate(list(coreml_run.package_outputs(package, steps=2)(rows)))
+    assert models.kl(wanted, found).max() < 2e-3

@@ -18,7 +18,8 @@ SUFFIX = ".manifest.json"
 T = TypeVar("T")
 Word = str | int | None  # of a command: text, the index of an input, or a private value
 
-_FIGURES = dict.fromkeys(("kl", "top1", "cosine", "stderr", "tokens"), float)
+_FIGURES = dict.fromkeys(("kl", "top1", "cosine", "stderr", "tokens", "probability_lost"), float)
+_FIGURES |= dict.fromkeys(("bits_per_byte", "reference_bits_per_byte"), float)
 # The results that a tool other than their writer reads.
 _RESULT_TYPES = {
     "tokenizer": {"fingerprint": str, "vocab_size": int, "special_ids": [int], "unknown_id": int},
@@ -29,6 +30,8 @@ _RESULT_TYPES = {
         **dict.fromkeys(("data", "rows", "worst", "lost_most", "skipped"), str),
         "against": dict.fromkeys(("hub_id", "revision", "path", "sha256"), str),
         "kinds": {ANY_KEY: _FIGURES},
+        "calls": {ANY_KEY: int},
+        "left_out": [str],
     },
 }
 

@@ -20,7 +20,7 @@ TOTAL = {
     "kinds": {"prose": {"kl": 0.1, "top1": 0.9}, "chat": {"kl": 0.25123, "top1": 0.8125}},
 }
 LINE = (
-    "KL 0.251 ± 0.012, top-1 81.2% against org/model, worst on chat (2,300 tokens, built-in text)"
+    "worst on chat: KL 0.251 ± 0.012, top-1 81.2% against org/model (2,300 tokens, built-in text)"
 )
 
 
@@ -105,6 +105,14 @@ def test_the_originals_path_moves_with_the_results(tmp_path):
         (TOTAL, LINE),
         ({"cosine": 0.998712, "against": {"path": "/home/me/m"}}, "cosine 0.99871 against m"),
         ({"kl": 0.5, "cosine": 0.9}, "KL 0.5, cosine 0.9 against the original"),
+        (
+            {"kl": 0.5, "calls": {"made": 15, "kept": 2}, "left_out": ["thinking"]},
+            "keeps 2 of 15 tool calls; KL 0.5 against the original (thinking not measured)",
+        ),
+        (
+            {"kl": 0.5, "bits_per_byte": 1.06, "reference_bits_per_byte": 0.87},
+            "KL 0.5, 1.060 bits per byte (original 0.870) against the original",
+        ),
         ({"kl": None}, "KL not finite against the original"),
         ({"kl": float("nan")}, "KL not finite against the original"),
         ({"skipped": "the original has moved"}, "unknown: the original has moved"),

@@ -51,6 +51,7 @@ def vocab(asked: Vocab) -> Manifest:
         plan = plan_vocabulary(headers, files, max_tokens, shard_bytes)
         Needs(sum(tensor.nbytes for tensor in plan.tensors)).require(step.path)
         checkpoint = step.read_checkpoint()
+        original = step.find_original() if asked.limits.named else None
         digests = _write(plan, Reader(checkpoint), step.staging)
 
         written, source = ModelTokenizer(ModelSource(step.staging)), step.source
@@ -67,8 +68,8 @@ def vocab(asked: Vocab) -> Manifest:
             "tokens_after": sum(len(row.input_ids) for row in ours),
         }
         step.libraries.add("tokenizers")
-        if asked.limits.named and step.passed:
-            cut = find_cut(open_original(source, checkpoint), Input("model", step.staging), file)
+        if original and step.passed:
+            cut = find_cut(original, Input("model", step.staging), file)
             step.expect_total(asked.device, cut=cut)
             step.measure_total(open_checkpoint(step.staging))
         manifest = step.finish({"max_tokens": max_tokens, "max_shard_size": shard_bytes}, digests)

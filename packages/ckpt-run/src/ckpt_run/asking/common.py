@@ -36,9 +36,20 @@ MaxDrop = Annotated[
         liftable=True,
     ),
 ]
-MaxTotalKl = Annotated[Limit, Flag(_TOTAL_HELP.format("KL", "higher", MAX_KL), "X", public=True)]
+MaxTotalKl = Annotated[
+    Limit,
+    Flag(
+        _TOTAL_HELP.format("KL", "higher, or over a third of its tool calls are lost", MAX_KL),
+        "X",
+        public=True,
+    ),
+]
 MinTotalCosine = Annotated[
     Limit, Flag(_TOTAL_HELP.format("cosine", "lower", MIN_COSINE), "X", public=True)
+]
+Original = Annotated[
+    StrPath | None,
+    Flag("Where the model that the steps began with is now, if it moved.", "MODEL", recorded=False),
 ]
 ShardSize = Annotated[
     int | str,

@@ -201,6 +201,7 @@ class Writing(Request):
     force: bool
     max_total_kl: Limit = None
     min_total_cosine: Limit = None
+    original: StrPath | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

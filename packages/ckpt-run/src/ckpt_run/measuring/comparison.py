@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckpt_run.measuring.answering import Answerer, has_answers
-from ckpt_run.measuring.fidelity import Fidelity, compare_outputs, require_limits_apply, worst_of
+from ckpt_run.measuring.fidelity import Fidelity, compare_outputs, require_limits_apply
 from ckpt_run.measuring.grading import Grader, Vectors, answer_metric, grader_for
 from ckpt_run.measuring.heads import head_from_config
+from ckpt_run.measuring.judging import judge
 from ckpt_run.measuring.labelled_rows import from_texts, own_rows
 from ckpt_run.measuring.task_metrics import TaskMetric
-from ckpt_run.measuring.texts import only_reported, standing_rows
+from ckpt_run.measuring.texts import overall, standing_rows
 from ckpt_run.measuring.vocabulary import VocabularyCut, cut_between
 from ckpt_run.metrics import Array
 from ckpt_run.model import facts
@@ -158,7 +159,9 @@ def _measure(
 ) -> Fidelity:
     from ckpt_run.running.batches import require_rows_fit
 
-    def on(rows: Sequence[Row]) -> Fidelity:
+    def on(rows: Sequence[Row], kind: str = "data") -> Fidelity:
+        if theirs.task == "causal":
+            return judge(theirs, kind, rows, ours.outputs)
         return _figures(theirs, ours, cut, rows, theirs.outputs(rows), ours.outputs(rows))
 
     if rows is not None:
@@ -173,7 +176,7 @@ def _measure(
         a, b = (Vectors(side.outputs(own)).array() for side in (theirs, ours))
         return replace(_figures(theirs, ours, cut, own, [a], [b]), task_metric=grader.grade(a, b))
     kinds = standing_rows(theirs, cut, None, lenient=True)
-    return worst_of({kind: on(some) for kind, some in kinds.items()}, only_reported(kinds))
+    return overall(kinds, lambda kind: on(kinds[kind], kind))
 
 
 def _figures(
@@ -187,7 +190,7 @@ def _figures(
     """A model with a head also gets the cosine of the mean token below it."""
     from ckpt_run.measuring.reference import Reference, compare_for
 
-    if theirs.task in ("causal", "embed") or _is_regression(theirs.model):
+    if theirs.task == "embed" or _is_regression(theirs.model):
         return compare_for(theirs.model, theirs.task, rows, expected, actual)
     if theirs.gives_scores:  # a lone logit, as a reranker's
         found = compare_outputs(rows, "classify", expected, actual)

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 
 from ckpt_run.measuring.fidelity import limit_checks
 from ckpt_run.measuring.heads import Scoring
+from ckpt_run.measuring.scoring import scored, targets
 from ckpt_run.metrics import Array, CosineMetrics, LogitMetrics, ScoreMetrics, as_logits
-from manifest_common import Check
+from manifest_common import Check, Row
 from manifest_common.errors import InputError
 
 
@@ -92,8 +93,8 @@ class OutputDifference:
         self._squared_error = 0.0
         self._squared_norm = 0.0
 
-    def add(self, reference: Any, candidate: Any, ids: Sequence[int] | None = None) -> float:
-        """Add one sample, and return its relative error. `ids` are a language model's inputs."""
+    def add(self, reference: Any, candidate: Any, row: Row | None = None) -> float:
+        """Add one sample, and return its relative error. `row` is a language model's input."""
         if isinstance(reference, str | int):
             self._labels.append(bool(reference == candidate))
             return 0.0
@@ -102,9 +103,10 @@ class OutputDifference:
             return 0.0
         if isinstance(reference, dict):
             self._logits.add(*self._class_logits(a, b))
-        elif ids is not None:
-            self._logits.add(a, b, ids if a.shape[:-1] == (len(ids),) else None)
-        elif "logits" in self._name.lower() and self._scoring != "regression":
+        elif row is not None and a.shape[:-1] == (len(row.input_ids),):
+            counted = scored(row) if row.answers else slice(None)
+            self._logits.add(a[counted], b[counted], targets=targets(row))
+        elif row or ("logits" in self._name.lower() and self._scoring != "regression"):
             self._logits.add(a, b)
 
         with np.errstate(all="ignore"):

@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ckpt_run.limits import call_checks
+from ckpt_run.measuring.kept_calls import Calls
+from ckpt_run.measuring.scoring import scored, targets
 from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
 from ckpt_run.metrics import Array, CosineMetrics, LogitMetrics, ScoreMetrics
 from manifest_common import Check, Row, ToolError, UsageError
@@ -15,7 +18,10 @@ from manifest_common import Check, Row, ToolError, UsageError
 # The first three give logits for each token; then logits or a vector for a row; then token vectors.
 Task = Literal["causal", "classify-tokens", "answer", "classify", "embed", "hidden"]
 # A model's outputs for unpadded rows: [positions, width] arrays of any length, in the rows' order.
+# A language model gives only the positions that are `scored`.
 Candidate = Callable[[Sequence[Row]], Iterable[Array]]
+# Shown each slab: its row's number, its first position, and both sides' values.
+Observer = Callable[[int, int, Array, Array], None]
 
 SLAB_POSITIONS = 256
 _RUNS = 8  # that a lone row is split into, for its standard error
@@ -27,7 +33,10 @@ class Fidelity:
 
     `stderr` is the standard error of `kl`, or else of `cosine`. Over several `kinds` of text, the
     figures are those of the `worst`, and `rows` and `tokens` count all that judge: those that are
-    not merely `reported`. Labelled rows give a `task_metric`.
+    not merely `reported`. `calls` are those of the kind that has any, and the kinds `left_out`
+    could not be measured. Labelled rows give a `task_metric`.
+
+    After a vocabulary cut, `kl` is the larger of `kl_over_kept` and `cross_entropy_rise`.
     """
 
     rows: int
@@ -36,24 +45,38 @@ class Fidelity:
     top1: float | None = None
     perplexity: float | None = None
     reference_perplexity: float | None = None
+    bits_per_byte: float | None = None
+    reference_bits_per_byte: float | None = None
+    kl_over_kept: float | None = None
+    cross_entropy_rise: float | None = None
+    probability_lost: float | None = None
+    calls: Calls | None = None
     cosine: float | None = None
     stderr: float | None = None
     worst: str | None = None
     kinds: Mapping[str, "Fidelity"] | None = None
     reported: list[str] | None = None
+    left_out: list[str] | None = None
     task_metric: TaskMetric | None = None
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: value for name, value in vars(self).items() if value is not None}
         if self.kinds:
             figures["kinds"] = {kind: each.to_dict() for kind, each in self.kinds.items()}
+        if self.calls:
+            figures["calls"] = asdict(self.calls)
         if self.task_metric:
             figures["task_metric"] = asdict(self.task_metric)
         return figures
 
     def table_rows(self) -> list[tuple[str, object]]:
-        nested = ("kinds", "task_metric")
-        rows = [(name, value) for name, value in self.to_dict().items() if name not in nested]
+        rows: list[tuple[str, object]] = []
+        if self.calls:
+            rows.append(("tool calls kept", f"{self.calls.kept} of {self.calls.made}"))
+        if self.worst:
+            rows.append(("worst", self.worst))
+        apart = ("calls", "worst", "kinds", "task_metric")
+        rows += [(name, value) for name, value in self.to_dict().items() if name not in apart]
         for kind, each in (self.kinds or {}).items():
             rows.append((f"on {kind}", each.cosine if each.kl is None else each.kl))
         return rows + (self.task_metric.table_rows() if self.task_metric else [])
@@ -69,6 +92,8 @@ class Fidelity:
         if max_drop is not None and self.task_metric is None:
             raise UsageError("--max-drop needs a task metric, which labelled rows give")
         checks = limit_checks([vars(self)], {"kl": max_kl, "cosine": min_cosine})
+        if self.calls and max_kl is not None:
+            checks += call_checks(self.calls.made, self.calls.kept)
         return [*checks, *drop_checks(self.task_metric, max_drop)]
 
 
@@ -88,23 +113,27 @@ def limit_checks(
     return checks
 
 
-def worst_of(kinds: Mapping[str, Fidelity], reported: Sequence[str] = ()) -> Fidelity:
+def worst_of(
+    kinds: Mapping[str, Fidelity], reported: Sequence[str] = (), left_out: Sequence[str] = ()
+) -> Fidelity:
     judges = {kind: each for kind, each in kinds.items() if kind not in reported}
     worst = max(judges, key=lambda kind: judges[kind].loss)
     return replace(
         kinds[worst],
         rows=sum(each.rows for each in judges.values()),
         tokens=sum(each.tokens for each in judges.values()),
+        calls=next((each.calls for each in judges.values() if each.calls), None),
         worst=worst,
         kinds=kinds,
         reported=list(reported) or None,
+        left_out=list(left_out) or None,
     )
 
 
 def rows_digest(rows: Iterable[Row]) -> str:
     digest = hashlib.sha256()
     for row in map(Row.unpadded, rows):
-        digest.update(repr((row.input_ids, row.token_type_ids)).encode())
+        digest.update(repr((row.input_ids, row.token_type_ids, *row.answers)).encode())
     return digest.hexdigest()
 
 
@@ -150,6 +179,8 @@ def gives_scores(config: Mapping[str, Any], task: Task) -> bool:
 
 
 def positions(row: Row, task: Task) -> int:
+    if task == "causal":
+        return int(scored(row).sum())
     return 1 if task in ("classify", "embed") else sum(row.attention_mask)
 
 
@@ -159,34 +190,35 @@ def compare_outputs(
     reference: Iterable[Array],
     candidate: Iterable[Array],
     independent: bool = False,
-    observe: Callable[[int, int, Array, Array], None] | None = None,
+    observe: Observer | None = None,
 ) -> Fidelity:
-    """KL is the mean over all positions, and perplexity over those that a token follows.
-    An answer's start and end are each a choice among the row's tokens.
-
-    `observe` is shown each slab: its row's number, its first position, and both sides' values.
+    """KL is the mean over the positions that count, and perplexity over those of them that a token
+    follows. An extracted answer's start and end are each a choice among the row's tokens.
     """
     theirs, ours = Stream(reference), Stream(candidate)
     logits, vectors = LogitMetrics(independent=independent), CosineMetrics()
     each_row, tokens = [], 0
     for number, row in enumerate(map(Row.unpadded, rows)):
         count, values = positions(row, task), []
+        if count == 0:  # a chat that was cut before its answer
+            continue
+        following = targets(row) if task == "causal" else None
         step = count if task == "answer" else SLAB_POSITIONS // 4
         for start in range(0, count, step):
             size = min(step, count - start)
             a, b = theirs.take(size), ours.take(size)
             if task == "answer":
                 a, b = a.T, b.T
-            targets = row.input_ids[start + 1 : start + size + 1] if task == "causal" else None
+            wanted = None if following is None else following[start : start + size]
             vector = task in ("embed", "hidden")
-            values.append(vectors.add(a, b) if vector else logits.add(a, b, targets=targets))
+            values.append(vectors.add(a, b) if vector else logits.add(a, b, targets=wanted))
             if (vector or np.isinf(values[-1]).any()) and not (a < np.inf).all():
                 raise ToolError("the reference computes NaN or infinity; its weights are damaged")
             if observe:
                 observe(number, start, a, b)
             del a, b  # or their slabs would last while the next ones are made
         each_row.append(np.concatenate(values))
-        tokens += len(row.input_ids)
+        tokens += count if task == "causal" else len(row.input_ids)
     ours.require_spent()
     figures = logits.as_dict() if logits.count else {"cosine": vectors.mean}
     # Five significant digits: the rest changes with the order of summation.

@@ -13,6 +13,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from ckpt_run.measuring.lineage import Gone
 from ckpt_run.tokenizer.spelling import ids_of
 from manifest_common import Row, ToolError
 from manifest_common.artifacts.rows import ANSWER_SPANS, answer_spans
@@ -69,7 +70,7 @@ def read_pairs(file: HeldOut, original: Tokenizer, cut: Tokenizer) -> list[Pair]
     path = file.path
     data = path.read_bytes() if path.is_file() else b""
     if hashlib.sha256(data).hexdigest() != file.sha256:
-        raise ToolError(f"{path.name}, which judges the cut vocabulary, has moved or changed")
+        raise Gone(f"{path.name}, which judges the cut vocabulary, has moved or changed")
 
     def row(line: bytes, side: str, tokenizer: Tokenizer) -> Row:
         record = json.loads(line)[side]

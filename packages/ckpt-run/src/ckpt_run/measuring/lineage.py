@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,14 @@ from ckpt_run.model.recorded import is_as_recorded
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Checkpoint, ToolError, open_checkpoint, read_manifest, read_rows
 from manifest_common.artifacts.rows import OWN_ROWS, Rows
+from manifest_common.disk.files import StrPath, absolute
 from manifest_common.manifest import Input
 
 _RUN = 16  # two rows that share this many tokens in a row come from the same text
+
+
+class Gone(ToolError):
+    """Something that a lineage names, and the total needs, has moved or changed."""
 
 
 def open_original(source: Input, opened: Checkpoint | None) -> Checkpoint:
@@ -21,7 +27,7 @@ def open_original(source: Input, opened: Checkpoint | None) -> Checkpoint:
     origin = source.origin()
     name = origin.hub_id or origin.path
     if origin.unsure:
-        raise ToolError(
+        raise Gone(
             f"{name} has changed, and its manifest cannot tell whether the weights have; "
             "if they were fine-tuned, delete that manifest"
         )
@@ -30,10 +36,38 @@ def open_original(source: Input, opened: Checkpoint | None) -> Checkpoint:
     elif origin.path and _is_core_ml(origin.path):
         raise ToolError(f"{name} has no manifest that names its original")
     else:
-        original = _intact(origin, "the original")
+        try:
+            original = _intact(origin, "the original")
+        except ToolError as error:
+            raise Gone(f"{error}; point at it with --original MODEL") from error
     if quantized_weights(original):
         raise ToolError(f"{name} is quantized, and has no manifest that names its original")
     return original
+
+
+def with_original_at(source: Input, spec: StrPath) -> Input:
+    """The lineage with its original where that is now, so that later steps find it too."""
+    origin, found = source.origin(), open_checkpoint(spec)
+    if not is_as_recorded(found, origin.sha256):
+        raise ToolError(
+            f"--original {found.source.name} is not the model that the lineage began with, "
+            f"{origin.hub_id or origin.path}: their files differ"
+        )
+    place = found.source
+    if place.hub_id:
+        moved = replace(origin, path=None, hub_id=place.hub_id, revision=place.revision)
+    else:  # a copy of a Hub model is still that model
+        moved = replace(origin, path=absolute(place.file or place.folder))
+    return source if origin is source else _replaced(source, origin, moved)
+
+
+def _replaced(item: Input, old: Input, new: Input) -> Input:
+    if item is old:
+        return new
+    if item.manifest is None:
+        return item
+    inputs = tuple(_replaced(each, old, new) for each in item.manifest.inputs)
+    return replace(item, manifest=replace(item.manifest, inputs=inputs))
 
 
 def location(original: Input) -> dict[str, Any]:
@@ -75,7 +109,10 @@ def nearest_checkpoint(made: Input) -> Checkpoint:
 
 def _intact(item: Input, what: str) -> Checkpoint:
     try:
-        checkpoint = open_checkpoint(item.hub_id or item.path or "", item.revision)
+        if item.path and (item.path.exists() or not item.hub_id):
+            checkpoint = open_checkpoint(item.path)
+        else:
+            checkpoint = open_checkpoint(item.hub_id or "", item.revision)
     except ToolError as error:
         raise ToolError(f"{what} cannot be opened: {error}") from error
     if not is_as_recorded(checkpoint, item.sha256):

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from importlib.metadata import version
 from itertools import accumulate
 from typing import IO, Any
@@ -24,13 +24,16 @@ from ckpt_run.measuring.fidelity import (
     positions,
     rows_digest,
 )
+from ckpt_run.measuring.scoring import Siblings, scored, siblings, with_answers
 from ckpt_run.measuring.vocabulary import VocabularyCut
 from ckpt_run.metrics import Array
 from ckpt_run.model import facts
 from ckpt_run.model.pooling import Pooling, read_pooling
+from ckpt_run.running import branches
 from ckpt_run.running.batches import BATCH_TOKENS, group_rows, model_inputs, require_token_input
 from ckpt_run.running.heads import Pooler, token_logits
 from ckpt_run.running.loading import StreamedModel
+from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Checkpoint, Row, ToolError
 from manifest_common.terminal import console
 
@@ -92,7 +95,7 @@ class Reference:
         self.gives_scores = gives_scores(self.model.config.to_dict(), self.task)
         self.gives_kl = self.task not in ("embed", "hidden") and not self.gives_scores
         self.sha256: str | None = None
-        self._cut: VocabularyCut | None = None
+        self.cut: VocabularyCut | None = None
         self._given = task, pooling
         if self.task == "embed":
             self._pool = Pooler(pooling or read_pooling(checkpoint.source) or Pooling())
@@ -100,12 +103,20 @@ class Reference:
     def through(self, cut: VocabularyCut | None) -> "Reference":
         """The same model for rows in the ids of a cut vocabulary, with logits for its tokens."""
         view = copy.copy(self)
-        view._cut = cut
+        view.cut = cut
         return view
+
+    @cached_property
+    def tokenizer(self) -> ModelTokenizer | None:
+        """Rows of ids can be measured without one."""
+        try:
+            return ModelTokenizer(self.checkpoint.source)
+        except ToolError:
+            return None
 
     @property
     def vocabulary(self) -> int | None:
-        return self._cut.size if self._cut else facts.vocabulary(self.model.config.to_dict())
+        return self.cut.size if self.cut else facts.vocabulary(self.model.config.to_dict())
 
     def counterpart(self, checkpoint: Checkpoint) -> "Reference":
         """Another checkpoint, run alike. One that was converted to float16 gets that type's range,
@@ -124,20 +135,24 @@ class Reference:
         return other
 
     def measure(self, rows: Sequence[Row], candidate: Candidate) -> Fidelity:
+        if self.task == "causal":
+            rows = with_answers(rows)
         return compare_for(self.model, self.task, rows, self.outputs(rows), candidate(rows))
 
     def outputs(self, rows: Sequence[Row]) -> Iterator[Array]:
         """A `Candidate`. All rows pass the blocks first; the head then takes a slab at a time."""
-        if self._cut is None:
+        if self.cut is None:
             return self._outputs(rows)
         own_tokenizer = self.task in ("classify", "embed")
-        found = self._outputs([self._cut.for_original(row, own_tokenizer) for row in rows])
+        found = self._outputs([self.cut.for_original(row, own_tokenizer) for row in rows])
         if self.task == "causal" or type(self.model).__name__.endswith("ForMaskedLM"):
-            return map(partial(np.take, indices=np.array(self._cut.kept), axis=1), found)
+            return map(partial(np.take, indices=np.array(self.cut.kept), axis=1), found)
         return found
 
     def _outputs(self, rows: Sequence[Row]) -> Iterator[Array]:
         count = sum(positions(row, self.task) for row in rows)
+        if count == 0:
+            return
         with cached(self._key(rows), partial(self._write_states, rows)) as file:
             width = os.fstat(file.fileno()).st_size // (4 * count)
             while data := file.read(4 * width * SLAB_POSITIONS):
@@ -163,10 +178,25 @@ class Reference:
     @torch.no_grad()
     def _write_states(self, rows: Sequence[Row], file: IO[bytes]) -> None:
         starts = [0, *accumulate(positions(row, self.task) for row in rows)]
+
+        def write(index: int, states: torch.Tensor) -> None:
+            values = states.float().cpu().numpy()
+            if self.task == "causal":  # a shared prompt's states are not among them
+                values = values[scored(rows[index])[-len(values) :]]
+            file.seek(starts[index] * 4 * values.shape[-1])
+            file.write(values.tobytes())
+
+        done = set()
+        self.streamed.keep = False
+        for family in siblings(rows) if self.task == "causal" else ():
+            for index, states in self._after_one_prompt(rows, family):
+                write(index, states)
+                done.add(index)
         # A classifier with no pad token refuses more than one row at a time.
         alone = self.task == "classify" and getattr(self.model.config, "pad_token_id", None) is None
         width = getattr(self.model.config.get_text_config(), "hidden_size", None) or 1
-        groups = group_rows(rows, 1 if alone else min(BATCH_TOKENS, _BATCH_VALUES // width))
+        batches = group_rows(rows, 1 if alone else min(BATCH_TOKENS, _BATCH_VALUES // width))
+        groups = [left for batch in batches if (left := [i for i in batch if i not in done])]
         # Reading the weights again costs little beside a large batch.
         self.streamed.keep = self._small and starts[-1] < _WORTH_A_READ * len(groups)
         for group in console.track(groups, "Running the checkpoint"):
@@ -176,9 +206,30 @@ class Reference:
             else:
                 states = self.streamed.body(**inputs, use_cache=False)[0]
             states = self._pool(states) if self.task == "embed" else states
-            for index, values in zip(group, states.float().cpu().numpy(), strict=True):
-                file.seek(starts[index] * 4 * values.shape[-1])
-                file.write(values.tobytes())
+            for index, values in zip(group, states, strict=True):
+                write(index, values)
         self.streamed.keep = False
         self.streamed.release()
         self.checkpoint.require_unchanged()
+
+    def _after_one_prompt(
+        self, rows: Sequence[Row], family: Siblings
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """The states of as many of the rows as can be run without repeating their prompt."""
+        if not family.shared:
+            return
+        prompt = rows[family.numbers[0]].unpadded().input_ids[: family.shared]
+        passes: list[list[int]] = [[]]
+        used = family.shared
+        for index in family.numbers:
+            size = sum(rows[index].attention_mask) - family.shared
+            if used + size > branches.MAX_TOKENS:
+                passes.append([])
+                used = family.shared
+            passes[-1].append(index)
+            used += size
+        for group in (group for group in passes if len(group) > 1):
+            endings = [rows[index].unpadded().input_ids[family.shared :] for index in group]
+            if (found := branches.run_branches(self.streamed, prompt, endings)) is None:
+                return
+            yield from zip(group, found, strict=True)

@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
+import sys
 import tomllib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from itertools import chain, zip_longest
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from ckpt_run.measuring import chats
+from ckpt_run.measuring.fidelity import Fidelity, worst_of
+from ckpt_run.measuring.scoring import scored, with_answers
 from ckpt_run.measuring.vocabulary import VocabularyCut
 from ckpt_run.model import facts
-from ckpt_run.tokenizer.chat import RejectedChat, load_template
+from ckpt_run.purpose import LANGUAGES, Purpose, read_purpose
 from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer, row_cutter
 from manifest_common import Checkpoint, Row, ToolError
 from manifest_common.artifacts.rows import Rows
+from manifest_common.manifest import Input, find_manifest, read_manifest
 from manifest_common.terminal import console
 
 if TYPE_CHECKING:
     from ckpt_run.measuring.reference import Reference
 
+# A kind with no rows is one that the model is for, and that could not be measured.
 Kinds = dict[str, Sequence[Row]]
 
-HELD_OUT = "held-out"
+HELD_OUT, TOOLS = "held-out", "tools"
 LEAST_TOKENS = 2048
-_LEAST_OF_A_KIND = 768
+_LEAST_OF_A_KIND = 512
 # Rows of one length run as one batch. An encoder gives one figure for a row, so it gets more rows.
 _TEXT_LENGTH, _CHAT_LENGTH, _ENCODER_LENGTH = 128, 160, 64
+_LANGUAGE_LENGTH, _ENCODER_LANGUAGE_TOKENS = 192, 256
 
 
 def standing_rows(
@@ -35,6 +43,7 @@ def standing_rows(
     *,
     optional: bool = False,
     lenient: bool = False,
+    lineage: Input | None = None,
 ) -> Kinds:
     """What judges where the user's rows do not. `length` is the most tokens that the model takes.
 
@@ -43,13 +52,13 @@ def standing_rows(
     checkpoint, causal = original.checkpoint, original.task == "causal"
     if cut:
         try:
-            return _rows_after_cut(checkpoint, cut, causal, length, lenient)
+            return _rows_after_cut(checkpoint, cut, causal, length, lenient, lineage)
         except ToolError:
             if not optional:
                 raise
             return {}
     try:
-        return dict(built_in_rows(checkpoint, causal, length))
+        return dict(built_in_rows(checkpoint, causal, length, lineage))
     except NoTokenizer:
         raise ToolError(
             f"{checkpoint.source.name} has no tokenizer for the built-in text; "
@@ -61,6 +70,17 @@ def given_rows(
     rows: Rows, original: Reference, cut: VocabularyCut | None, length: int | None
 ) -> Sequence[Row]:
     """Both sides get the same tokens: as many of each row as both take."""
+    found = _shortened(rows, original, cut, length)
+    if original.task == "causal":
+        return with_answers(found)
+    if any(row.answers for row in found):  # only a language model writes answers
+        return [replace(row, answers=()) for row in found]
+    return found
+
+
+def _shortened(
+    rows: Rows, original: Reference, cut: VocabularyCut | None, length: int | None
+) -> Sequence[Row]:
     if cut:
         return cut.rows(rows, length)
     config = original.checkpoint.require_config()
@@ -72,26 +92,75 @@ def given_rows(
     return [shorten(row, limit) for row in rows]
 
 
-def built_in_rows(checkpoint: Checkpoint, causal: bool, length: int | None) -> dict[str, list[Row]]:
-    """Prose, code and, for a model with a chat template, chats. No row is longer than `length`."""
-    texts = tomllib.loads(files(__package__).joinpath("texts.toml").read_text("utf-8"))
+def built_in_rows(
+    checkpoint: Checkpoint, causal: bool, length: int | None, lineage: Input | None = None
+) -> dict[str, list[Row]]:
+    """Prose, code, and what else the model is for. No row is longer than `length`."""
     tokenizer, config = ModelTokenizer(checkpoint.source), checkpoint.require_config()
-    longest = min(filter(None, (length, facts.positions(config), _CHAT_LENGTH)))
-    chats = list(_chats(tokenizer, texts["chat"], longest)) if causal else []
-    share = max(_LEAST_OF_A_KIND, (LEAST_TOKENS + 1 - sum(map(len, chats))) // 2)
+    folder = checkpoint.source.folder
+    if lineage is None and find_manifest(folder):
+        lineage = read_manifest(folder).as_input()
+    purpose = read_purpose(tokenizer, lineage)
+    longest = min(length or sys.maxsize, facts.positions(config) or sys.maxsize)
+    special = _chat_kinds(tokenizer, purpose, longest) if causal else {}
+    special |= _language_kinds(tokenizer, purpose, causal, longest)
+
+    counted = sum(int(scored(row).sum()) for row in chain(*special.values()))
+    share = max(_LEAST_OF_A_KIND, (LEAST_TOKENS + 1 - counted) // 2)
     size = min(longest, _TEXT_LENGTH if causal else _ENCODER_LENGTH)
+    texts = _read("texts")
     kinds = {
         kind: list(_windows(tokenizer, texts[kind], size, share)) for kind in ("prose", "code")
     }
-    kinds |= {"chat": chats} if chats else {}
-    largest = max(map(max, chain(*kinds.values())), default=0)
+    rows = chain(*kinds.values(), *special.values())
+    largest = max((max(row.input_ids) for row in rows), default=0)
     if not all(kinds.values()) or largest >= (facts.vocabulary(config) or largest + 1):
         raise ToolError(f"the tokenizer of {checkpoint.source.name} does not belong to its weights")
-    return {kind: [Row(ids, [1] * len(ids)) for ids in rows] for kind, rows in kinds.items()}
+    return kinds | special
+
+
+def tool_names() -> list[str]:
+    return [tool["name"] for tool in _read("tools")["tool"]]
+
+
+def _read(name: str) -> dict[str, Any]:
+    return tomllib.loads(files(__package__).joinpath(f"{name}.toml").read_text("utf-8"))
+
+
+def _chat_kinds(tokenizer: ModelTokenizer, purpose: Purpose, longest: int) -> dict[str, list[Row]]:
+    texts, size, kinds = _read("texts"), min(longest, _CHAT_LENGTH), {}
+    if purpose.chat and (rows := chats.plain_rows(tokenizer, purpose.chat, texts["chat"], size)):
+        kinds["chat"] = rows
+    if purpose.tools:
+        kinds[TOOLS] = chats.tool_rows(tokenizer, purpose.tools, _read("tools")["tool"], longest)
+    if purpose.chat and purpose.thinking:
+        kinds["thinking"] = chats.thinking_rows(tokenizer, purpose.chat, texts["thinking"], size)
+    return kinds
+
+
+def _language_kinds(
+    tokenizer: ModelTokenizer, purpose: Purpose, causal: bool, longest: int
+) -> dict[str, list[Row]]:
+    """A language model reads the passages as one row, since each call reads all of its weights."""
+    texts, kinds = _read("languages"), {}
+    for code in purpose.languages:
+        if causal:
+            size = min(longest, _LANGUAGE_LENGTH)
+            rows = _windows(tokenizer, ["\n\n".join(texts[code])], size, _LANGUAGE_LENGTH)
+        else:
+            size = min(longest, _ENCODER_LENGTH)
+            rows = _windows(tokenizer, texts[code], size, _ENCODER_LANGUAGE_TOKENS)
+        kinds[LANGUAGES[code][0]] = list(rows)
+    return kinds
 
 
 def _rows_after_cut(
-    original: Checkpoint, cut: VocabularyCut, causal: bool, length: int | None, lenient: bool
+    original: Checkpoint,
+    cut: VocabularyCut,
+    causal: bool,
+    length: int | None,
+    lenient: bool,
+    lineage: Input | None,
 ) -> Kinds:
     """The cut's held-out rows and the built-in text. If `lenient`, the first may be missing."""
     kinds: Kinds = {}
@@ -100,25 +169,26 @@ def _rows_after_cut(
     except ToolError as error:
         advice = f"{error}; give --data rows of the kind that it was cut for"
         if not lenient:
-            raise ToolError(advice) from None
+            raise type(error)(advice) from None
         console.warn(f"{advice}, since the built-in text may be of another")
-    for kind, rows in built_in_rows(original, causal, length).items():
-        longest = max(len(row.input_ids) for row in rows)
-        kinds[kind] = cut.from_original(rows, longest if causal else length)
+    for kind, rows in built_in_rows(original, causal, length, lineage).items():
+        longest = max((len(row.input_ids) for row in rows), default=None)
+        respelled = cut.from_original(rows, longest if causal and kind != TOOLS else length)
+        kinds[kind] = [row for row in respelled if scored(row).any()]
     return kinds
 
 
-def only_reported(kinds: Iterable[str]) -> list[str]:
+def overall(kinds: Kinds, measure: Callable[[str], Fidelity]) -> Fidelity:
     """A vocabulary that was cut for one kind of text is not judged on the built-in kinds."""
-    kinds = list(kinds)
-    if HELD_OUT not in kinds:
-        return []
-    return [kind for kind in kinds if kind not in (HELD_OUT, "data")]
+    found = {kind: measure(kind) for kind, rows in kinds.items() if rows}
+    reported = [kind for kind in found if kind not in (HELD_OUT, "data")]
+    left_out = [kind for kind in kinds if kind not in found]
+    return worst_of(found, reported if HELD_OUT in kinds else (), left_out)
 
 
 def _windows(
     tokenizer: ModelTokenizer, passages: Iterable[str], size: int, tokens: int
-) -> Iterator[list[int]]:
+) -> Iterator[Row]:
     """The start of each passage, then what follows in each, until there are enough tokens."""
     before, after = tokenizer.single.specials
     step = max(1, size - len(before) - len(after))
@@ -126,22 +196,6 @@ def _windows(
     pieces = ([ids[at : at + step] for at in range(0, len(ids), step)] for ids in encoded)
     for piece in filter(None, chain(*zip_longest(*pieces))):
         if tokens > 0:
-            yield (row := [*before, *piece, *after][:size])
-            tokens -= len(row)
-
-
-def _chats(tokenizer: ModelTokenizer, chats: list[list[str]], size: int) -> Iterator[list[int]]:
-    if (template := load_template(tokenizer)) is None:
-        return
-    for turns in chats:
-        roles = ("user", "assistant")
-        messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(turns)]
-        try:
-            text = template.text(messages)
-        except RejectedChat:  # a template for another job, such as ranking
-            return
-        # A long system prompt must not crowd the conversation out.
-        opening = len(tokenizer.encode(text.partition(turns[0])[0])) if turns[0] in text else 0
-        ids = tokenizer.encode(text)
-        skipped = max(0, opening - size // 2)
-        yield (ids[:1] + ids[1 + skipped :])[:size]
+            ids = [*before, *piece, *after][:size]
+            yield Row(ids, [1] * len(ids))
+            tokens -= len(ids)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ckpt_run.limits import TotalLimits
+from ckpt_run.limits import TotalLimits, call_checks
 from ckpt_run.measuring import lineage
-from ckpt_run.measuring.fidelity import Candidate, Fidelity, rows_digest, worst_of
-from ckpt_run.measuring.texts import HELD_OUT, Kinds, only_reported
+from ckpt_run.measuring.fidelity import Candidate, Fidelity, rows_digest
+from ckpt_run.measuring.judging import judge
+from ckpt_run.measuring.texts import HELD_OUT, Kinds, overall
 from ckpt_run.measuring.vocabulary import VocabularyCut
 from manifest_common import Check, Checkpoint
 from manifest_common.manifest import Input
@@ -39,11 +40,12 @@ class Total:
         """`known` has the figures of kinds that have already been run against `reference`."""
         if isinstance(candidate, Checkpoint):
             candidate = self.reference.counterpart(candidate).outputs
-        found = {
-            kind: (known or {}).get(kind) or self.reference.measure(rows, candidate)
-            for kind, rows in self.kinds.items()
-        }
-        return worst_of(found, only_reported(self.kinds))
+        earlier, outputs = known or {}, candidate
+
+        def on(kind: str) -> Fidelity:
+            return earlier.get(kind) or judge(self.reference, kind, self.kinds[kind], outputs)
+
+        return overall(self.kinds, on)
 
     def figures(self, found: Fidelity) -> dict[str, Any]:
         """A manifest's `results.total`. It gets published, so it names no file of rows."""
@@ -60,4 +62,7 @@ class Total:
         }
 
     def checks(self, found: Fidelity) -> list[Check]:
-        return self._limits.checks(found.kl, found.cosine)
+        checks = self._limits.checks(found.kl, found.cosine)
+        if checks and found.calls:
+            checks += call_checks(found.calls.made, found.calls.kept)
+        return checks

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpt_run.measuring.held_out import KEY, HeldOut, read_pairs
+from ckpt_run.measuring.lineage import Gone
 from ckpt_run.model import facts
 from ckpt_run.model.bundles import METADATA, TOKENIZER_DIR
 from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
@@ -81,6 +82,10 @@ class VocabularyCut:
             return Row(ids, row.attention_mask, row.token_type_ids, answers=row.answers)
         if isinstance(row, _Respelled):
             return row.original
+        return self.same_text(row)
+
+    def same_text(self, row: Row) -> Row:
+        """As the original's tokenizer splits just the text that the row holds."""
         respelled = self._ours.respell(row, self.original.backend, smaller=False)
         return self.original.cut(respelled, self._limit(None))
 
@@ -143,7 +148,7 @@ def find_cut(
             if size == table and ours.vocab_size == theirs.vocab_size:
                 return None
     if step:
-        raise ToolError(
+        raise Gone(
             f"the cut tokenizer of {step.path} is gone, or is no part of {original.source.name}'s"
         )
     return None

@@ -18,7 +18,7 @@ FLOAT = 4  # bytes
 _TOKENIZER_BYTES = 1000  # for each token of the vocabulary
 # Comparing two models holds so many positions' logits: a slab of each, and the work on them.
 _COMPARED_POSITIONS = 1024
-_BUILT_IN_LENGTH = 160
+_BUILT_IN_LENGTH = 192
 
 
 @dataclass(frozen=True)

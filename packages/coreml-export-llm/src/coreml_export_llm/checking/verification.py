@@ -11,6 +11,7 @@ import numpy as np
 
 import coreml_run
 from ckpt_run.measuring.fidelity import Stream, compare_outputs
+from ckpt_run.measuring.judging import judge
 from ckpt_run.measuring.reference import Reference
 from ckpt_run.metrics import Array, LogitMetrics
 from ckpt_run.step import Step
@@ -39,12 +40,12 @@ def verify_package(
     total, known = step.total, {}
     data = total.kinds.get("data", ()) if total else ()
     places = spread(len(data), len(rows))
-    if total and [data[at].unpadded().input_ids for at in places] == [r.input_ids for r in rows]:
+    same = [data[at].unpadded().input_ids for at in places] == [row.input_ids for row in rows]
+    if total and same and not any(row.answers for row in data):
         # The total runs these very rows, so the package's own check looks on.
         theirs = None if total.reference is reference else Stream(reference.outputs(rows))
         own = _OwnCheck(model, plan, dict(zip(places, rows, strict=True)), theirs)
-        original = total.reference.outputs(data)
-        known["data"] = compare_outputs(data, "causal", original, own.run(data), observe=own.add)
+        known["data"] = judge(total.reference, "data", data, own.run, observe=own.add)
     else:
         own = _OwnCheck(model, plan, dict(enumerate(rows)), None)
         compare_outputs(rows, "causal", reference.outputs(rows), own.run(rows), observe=own.add)

@@ -107,6 +107,8 @@ def _build(
 
     step.read_checkpoint(plan.checkpoint)
     reference = _reference(plan) if check_rows else None
+    if reference:
+        step.find_original()
     scales, activations = _measure(plan, [rows for rows in (calib, step.data) if rows])
     if calibration and calibration.own:
         calibration.own.announce(step)

@@ -118,7 +118,7 @@ def compare(asked: Compare) -> Comparison:
             ):
                 kept.add(row_vector(side.function, head.output, outputs[head.output])[None])
         for name, other in pairs.items():
-            error = differences[name].add(expected[name], actual[other], sides[0].ids(sample, name))
+            error = differences[name].add(expected[name], actual[other], sides[0].row(sample, name))
             worst = max(worst, (error, index), key=lambda pair: pair[0])
         checks = _checks(differences, limits)  # refuses an idle limit at the first sample
 
@@ -177,11 +177,11 @@ class _Side:
             return run_calls(self, self._calls(sample), self.make_state())
         return self.predict(sample, self.make_state())
 
-    def ids(self, sample: Sample, output: str) -> list[int] | None:
+    def row(self, sample: Sample, output: str) -> Row | None:
         """The tokens behind a language model's logits."""
         layout = self.layout
         scored = layout and layout.is_language_model and layout.output == output
-        return sample.input_ids if scored and isinstance(sample, Row) else None
+        return sample if scored and isinstance(sample, Row) else None
 
     def _calls(self, row: Row) -> list[Call]:
         """A model that scores only a call's last token is given each token alone."""

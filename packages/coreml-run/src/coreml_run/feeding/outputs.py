@@ -12,6 +12,7 @@ from ckpt_run.measuring.fidelity import Candidate
 from ckpt_run.metrics import as_logits
 from coreml_run.engine.backends import load
 from coreml_run.engine.runner import Runner
+from coreml_run.feeding.answers import answer_logits
 from coreml_run.feeding.session import row_slabs, run_calls
 from coreml_run.feeding.tokens import TokenLayout, token_layout
 from coreml_run.mlpackage import metadata
@@ -36,7 +37,8 @@ def package_outputs(
 
     A path is loaded with `stream`. `output` defaults to the main one, and probabilities come as
     logits. A stateful model takes the last `steps` tokens of each row one at a time. An answer's
-    start and end logits come side by side.
+    start and end logits come side by side. A language model gives a chat's logits only for the
+    tokens of its marked answers.
     """
     if isinstance(model, Package | str | PathLike):
         model = load(model, function, stream=True, every_token=True)
@@ -48,12 +50,11 @@ def package_outputs(
     activation = graph.activation(name)
     answers = name == metadata.ANSWER_OUTPUTS[0] and metadata.ANSWER_OUTPUTS[1] in graph.outputs
 
+    per_token = is_per_token(graph, layout, name)
+    writes = per_token and layout.is_language_model and name == layout.output
+
     def one_row(row: Row) -> Iterator[Array]:
-        if (count := sum(row.attention_mask)) > layout.context:
-            raise InputError(
-                f"a row has {count:,} tokens, and {runner.package.name} takes {layout.context:,}"
-            )
-        if is_per_token(graph, layout, name):
+        if per_token:
             return row_slabs(runner, row, steps, name)
         values = run_calls(runner, layout.calls(row), runner.make_state())
         if answers:
@@ -62,8 +63,16 @@ def package_outputs(
         return iter([_flat(graph, name, value)[None]])
 
     def outputs(rows: Sequence[Row]) -> Iterator[Array]:
-        for row in track(rows, "Running the package", len(rows)):
-            for values in one_row(row):
+        if (longest := max((sum(row.attention_mask) for row in rows), default=0)) > layout.context:
+            raise InputError(
+                f"a row has {longest:,} tokens, and {runner.package.name} takes {layout.context:,}"
+            )
+        if writes and any(row.answers for row in rows):
+            each = answer_logits(runner, rows, steps)
+        else:
+            each = map(one_row, rows)
+        for slabs in track(each, "Running the package", len(rows)):
+            for values in slabs:
                 yield as_logits(values, activation) if activation else values
 
     return outputs

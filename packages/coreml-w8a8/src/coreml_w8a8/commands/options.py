@@ -11,6 +11,7 @@ from ckpt_run.asking.common import (
     MaxTotalKl,
     MinTotalCosine,
     Model,
+    Original,
     Revision,
 )
 from ckpt_run.asking.flags import Flag, Writing
@@ -84,6 +85,7 @@ class Convert(_Checked):
     min_cosine: MinCosine = None
     max_total_kl: MaxTotalKl = None
     min_total_cosine: MinTotalCosine = None
+    original: Original = None
     verify: Verify = True
     force: Force = False
 
@@ -135,6 +137,7 @@ class Quantize(_Checked):
     ] = None
     max_total_kl: MaxTotalKl = None
     min_total_cosine: MinTotalCosine = None
+    original: Original = None
     report: Annotated[
         StrPath | None, Flag("Also write a page of charts.", "FILE.html", recorded=False)
     ] = None

@@ -73,6 +73,8 @@ def quantize(asked: Quantize) -> Manifest:
             stack.enter_context(page)
         plan = _plan(original, policy, asked.function, stack)
         Needs(plan.least_bytes).require(step.path)
+        if asked.verify and plan.source.layout:
+            step.find_original()
         own = plan_own_rows(asked, step, plan.source)
         if own and calib is None:  # they stand for --calib, so a part of them is held out
             calib, own = own.write(device, step.path), None

@@ -29,6 +29,7 @@ from manifest_common.terminal.console import format_check, format_total, note
 
 _FOLDER_SUFFIXES = (".mlpackage", ".mlmodelc")
 _TOTAL_FLAGS = {"total_kl": "--max-total-kl", "total_cosine": "--min-total-cosine"}
+_TOTAL_FLAGS["total_calls"] = _TOTAL_FLAGS["total_kl"]
 
 
 class Output:
@@ -223,7 +224,7 @@ def _failure(manifest: Manifest) -> str:
         parts.append(f"the total is {format_total(total)}")
         if total.get("lost_most"):
             parts.append(f"the step that lost most is {total['lost_most']}")
-        parts.append(f"{flags[0]} X moves the limit, and {flags[0]} none lifts it")
+        parts.append(f"{flags[0]} X moves the loss's limit, and {flags[0]} none lifts all")
     return f"check failed: {'; '.join(parts)}; the result is kept as {manifest.output.path}"
 
 

@@ -20,6 +20,13 @@ from manifest_common.manifest import Check, Manifest, plain
 T = TypeVar("T")
 Bar = Callable[[Iterable[Any], str, float | None], Iterable[Any]]
 
+_BESIDE = {
+    "top1": ", top-1 {:.1%}",
+    "probability_lost": ", {:.1%} of the probability cut",
+    "bits_per_byte": ", {:.3f} bits per byte",
+    "reference_bits_per_byte": " (original {:.3f})",
+}
+
 _printing = False
 _bar: Bar | None = None
 
@@ -122,21 +129,27 @@ def format_total(total: Mapping[str, Any] | None) -> str:
     name = against.get("hub_id") or Path(against.get("path") or "the original").name
     line = f"{_figures(total)} against {name}"
     if total.get("worst") and len(total.get("kinds") or ()) > 1:
-        line += f", worst on {total['worst']}"
+        line = f"worst on {total['worst']}: {line}"
+    if calls := total.get("calls"):
+        kept = f"keeps {calls.get('kept')} of {calls.get('made')} tool calls"
+        line = f"{kept if calls.get('made') else 'the original makes no tool call'}; {line}"
     measured = [f"{format_value(total['tokens'])} tokens"] if total.get("tokens") else []
     measured += [total["data"]] if total.get("data") else []
+    measured += [f"{kind} not measured" for kind in total.get("left_out") or ()]
     return printable(f"{line} ({', '.join(measured)})" if measured else line)
 
 
 def _figures(measured: Mapping[str, Any]) -> str:
     key, name, digits = ("kl", "KL", 3) if "kl" in measured else ("cosine", "cosine", 5)
-    value, stderr, top1 = (measured.get(field) for field in (key, "stderr", "top1"))
+    value, stderr = measured.get(key), measured.get("stderr")
     if value is None or not math.isfinite(value):
         return f"{name} not finite"
     text = f"{name} {value:.{digits}g}" + ("" if stderr is None else f" ± {stderr:.2g}")
     if key == "kl" and measured.get("cosine") is not None:  # an encoder with a head has both
         text += f", cosine {measured['cosine']:.5g}"
-    return text if top1 is None else f"{text}, top-1 {top1:.1%}"
+    for field, words in _BESIDE.items():
+        text += "" if measured.get(field) is None else words.format(measured[field])
+    return text
 
 
 def total_rows(total: Mapping[str, Any] | None) -> list[tuple[str, object]]:

@@ -11,6 +11,7 @@ from ckpt_run.asking.common import (
     MinCosine,
     MinTotalCosine,
     Model,
+    Original,
     Revision,
     ShardSize,
 )
@@ -71,6 +72,7 @@ class Quantize(Writing):
     min_cosine: MinCosine = None
     max_total_kl: MaxTotalKl = None
     min_total_cosine: MinTotalCosine = None
+    original: Original = None
     max_error: Annotated[
         float | None,
         Flag(
