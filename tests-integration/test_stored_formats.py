@@ -75,6 +75,18 @@ def test_marked_rows(stored, expected):
         assert marks_of(bare.source, bare) == set(wanted["marks"])
 
 
+@pytest.mark.parametrize("stored", ["answer-rows"], indirect=True)
+def test_rows_with_answers(stored, expected):
+    decode = Tokenizer.from_file(str(stored / "tokenizer/tokenizer.json")).decode
+    rebuilt = stored / "rebuilt.jsonl"
+    calib_data.build(stored / "chats.npz", stored / "tokenizer", rebuilt)
+    for rows in map(read_rows, (stored / "chats.jsonl", rebuilt)):
+        found = [
+            [decode(row.input_ids[slice(*span)], False) for span in row.answers] for row in rows
+        ]
+        assert found == expected["answers"]
+
+
 def test_rows_with_the_class_names_of_their_file():
     rows = read_rows(STORED / "class-names.jsonl")
     assert [(row.label, row.label_number) for row in rows] == [("lamp", 1), ("door", 0)]
