@@ -54,8 +54,14 @@ def project(tool):
     return tomllib.loads((ROOT / f"packages/{tool}/pyproject.toml").read_text())["project"]
 
 
+def extras_of(tool):
+    """lm-eval brings 40 packages, and test_lm_eval.py already runs it at its lower bound."""
+    declared = project(tool).get("optional-dependencies", {})
+    return [lines for name, lines in declared.items() if name != "lm-eval"]
+
+
 def with_siblings(tool, extras=False):
-    more = project(tool).get("optional-dependencies", {}).values() if extras else ()
+    more = extras_of(tool) if extras else ()
     needed = {Requirement(line).name for line in chain(project(tool)["dependencies"], *more)}
     return [*(name for name in TOOLS if name in needed), tool]
 
@@ -145,9 +151,7 @@ def test_lower_bounds(tool, dist, venv, stocked):
     siblings = with_siblings(tool, extras=True)
     # Naming each dependency makes it direct, which is what uv takes at its lowest version.
     lines = [line for name in siblings for line in project(name)["dependencies"]]
-    lines += [
-        line for more in project(tool).get("optional-dependencies", {}).values() for line in more
-    ]
+    lines += [line for more in extras_of(tool) for line in more]
     # A sibling's extra, as in `ckpt-run[run]`, brings more.
     for wanted in map(Requirement, list(lines)):
         for extra in wanted.extras if wanted.name in TOOLS else ():

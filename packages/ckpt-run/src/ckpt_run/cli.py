@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from ckpt_run.asking.command_line import bar, require_passed, subcommand
+from ckpt_run.asking.command_line import bar, passing_on, require_passed, subcommand
 from ckpt_run.asking.common import Data, Device, Json, MaxDrop, MaxKl, MinCosine, Model, Revision
 from ckpt_run.asking.flags import Flag
 from ckpt_run.options import Merge, Sample
+from manifest_common.errors import require_extra
 from manifest_common.terminal import command, console
 
 _EXAMPLE = "ckpt-run compare MODEL int4 --data eval.jsonl --max-kl 0.1"
@@ -65,6 +66,17 @@ def merge(asked: Merge, as_json: Json = False) -> None:
 
     manifest = merging.merge(**vars(asked))
     console.print_manifest(manifest, manifest.results, as_json)
+
+
+@passing_on(
+    app, "lm-eval", "ckpt-run lm-eval --model checkpoint --model_args pretrained=int4 --tasks piqa"
+)
+def lm_eval(arguments: list[str]) -> None:
+    """Run lm-eval with its own arguments, and with `--model checkpoint` for quantized ones."""
+    require_extra("ckpt-run", "lm-eval", "lm-eval", "lm_eval", "torch", "transformers")
+    from ckpt_run.harness import run_harness
+
+    run_harness(arguments)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

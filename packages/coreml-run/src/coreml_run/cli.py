@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ckpt_run.asking.command_line import bar, require_passed, subcommand
+from ckpt_run.asking.command_line import bar, passing_on, require_passed, subcommand
 from ckpt_run.asking.common import (
     OUTPUT,
     Force,
@@ -22,7 +22,7 @@ from ckpt_run.asking.flags import Flag
 from ckpt_run.limits import Limit
 from coreml_run.options import Compare, Function, Package, Predict
 from manifest_common.artifacts import inputs
-from manifest_common.errors import UsageError
+from manifest_common.errors import UsageError, require_extra
 from manifest_common.terminal import command, console
 
 if TYPE_CHECKING:
@@ -183,6 +183,17 @@ def inspect(
 
     report = inspection.inspect_package(path, function, target=target)
     console.print_report(report, lambda: reports.format_inspection(report), as_json)
+
+
+@passing_on(
+    app, "lm-eval", "coreml-run lm-eval --model coreml --model_args pretrained=bundle --tasks piqa"
+)
+def lm_eval(arguments: list[str]) -> None:
+    """Run lm-eval with its own arguments, and with `--model coreml` for a bundle."""
+    require_extra("coreml-run", "lm-eval", "lm-eval", "lm_eval", "transformers")
+    from coreml_run.commands.harness import run_harness
+
+    run_harness(arguments)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

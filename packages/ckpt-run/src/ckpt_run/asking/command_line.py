@@ -30,6 +30,26 @@ def subcommand(app: typer.Typer, *examples: str) -> Callable[[Function], Functio
     return register
 
 
+def passing_on(app: typer.Typer, name: str, *examples: str) -> Callable[[Function], Function]:
+    """A subcommand whose function gets its arguments unread, for another program."""
+
+    def register(function: Function) -> Function:
+        def call(context: typer.Context) -> None:
+            if len(context.args) < 2:
+                raise UsageError(f"{name} needs arguments, as in: {examples[0]}")
+            function(context.args)
+
+        app.command(
+            name,
+            help=inspect.getdoc(function),
+            epilog=command.examples(*examples),
+            context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+        )(call)
+        return function
+
+    return register
+
+
 def bar(items: Iterable[Any], description: str, total: float | None) -> Iterable[Any]:
     from rich.console import Console
     from rich.progress import track
