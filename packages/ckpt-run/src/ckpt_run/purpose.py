@@ -4,7 +4,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ckpt_run.tokenizer.chat import PROBE, ChatTemplate, RejectedChat, load_template
+from ckpt_run.tokenizer.chat import (
+    PROBE,
+    THINKING_SWITCHES,
+    ChatTemplate,
+    RejectedChat,
+    load_template,
+)
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common.manifest import Input
 
@@ -18,7 +24,6 @@ LANGUAGES = {
     "ja": ("Japanese", "jpn", "jp"),
     "ko": ("Korean", "kor"),
 }
-_SWITCHES = ("enable_thinking", "thinking")
 _QUESTION = {"role": "user", "content": "?"}
 
 
@@ -69,7 +74,7 @@ def _thinking_switch(template: ChatTemplate, tokenizer: ModelTokenizer) -> Think
         except RejectedChat:
             return None
 
-    for variable in _SWITCHES:
+    for variable in THINKING_SWITCHES:
         if variable in template.source:
             on, off = prompt({variable: True}), prompt({variable: False})
             if on is not None and on != off:

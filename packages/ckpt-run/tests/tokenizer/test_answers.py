@@ -1,12 +1,13 @@
 """Each template here does one thing that real ones do. The answers' text is written out by hand."""
 
 import json
+from itertools import compress
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
-from ckpt_run.tokenizer.answers import ChatEncoder, answer_mask
+from ckpt_run.tokenizer.answers import ChatEncoder
 from ckpt_run.tokenizer.chat import load_template
 from ckpt_run.tokenizer.framing import cut_row, first_tokens
 from ckpt_run.tokenizer.loading import ModelTokenizer
@@ -70,6 +71,11 @@ def marked(tokenizer, chat, **options):
     return ChatEncoder(tokenizer, load_template(tokenizer)).row(chat, **options)
 
 
+def answer_mask(row):
+    places = range(len(row.input_ids))
+    return [any(start <= at < stop for start, stop in row.answers) for at in places]
+
+
 def answers(tokenizer, row):
     return [tokenizer.decode(row.input_ids[start:stop]) for start, stop in row.answers]
 
@@ -97,7 +103,7 @@ def test_the_marks_are_those_of_a_template_that_has_its_own(tmp_path):
     theirs = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
         CHAT, return_dict=True, return_assistant_tokens_mask=True
     )
-    assert answer_mask(row).tolist() == theirs["assistant_masks"]
+    assert answer_mask(row) == theirs["assistant_masks"]
 
 
 def test_a_thought_is_part_of_the_answer(tmp_path):
@@ -111,16 +117,16 @@ def test_a_greeting_and_an_open_question_are_no_answers(tmp_path):
     tokenizer = tokenizer_with(tmp_path, PLAIN)
     row = marked(tokenizer, [CHAT[6], CHAT[1], CHAT[2], CHAT[6], CHAT[3]])
     assert answers(tokenizer, row) == ["é<end> <assistant>7<end>"]
-    assert answer_mask(marked(tokenizer, CHAT[:2])).all()
+    assert marked(tokenizer, CHAT[:2]).answers == ()
 
 
 def test_a_cut_keeps_the_marks_and_shows_what_it_took():
     row = Row([0, *range(1, 11)], [0] + [1] * 10, answers=((2, 4), (6, 9)))
     assert first_tokens(row, 7).answers == ((2, 4), (6, 9))
-    assert answer_mask(first_tokens(row, 7)).tolist() == [0, 0, 1, 1, 0, 0, 1]
-    assert not answer_mask(first_tokens(row, 2)).any()
+    assert answer_mask(first_tokens(row, 7)) == [0, 0, 1, 1, 0, 0, 1]
+    assert first_tokens(row, 2).answers == ((2, 4),)
     ending = cut_row(row, 6, None, "left")
-    assert [ending.input_ids[at] for at in answer_mask(ending).nonzero()[0]] == [7, 8, 9]
+    assert list(compress(ending.input_ids, answer_mask(ending))) == [7, 8, 9]
 
 
 def test_marks_follow_a_row_into_another_vocabulary(tmp_path):

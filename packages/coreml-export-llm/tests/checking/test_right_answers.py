@@ -35,6 +35,29 @@ def test_a_bundle_answers_as_its_checkpoint_does(llama, llama_model, interface, 
     assert (metric.rows, metric.reference, metric.candidate, found.passed) == (4, 0.75, 0.75, True)
 
 
+@pytest.mark.parametrize("two_bundles", [False, True])
+def test_a_shared_prompt_is_run_once_for_all_figures(llama, tmp_path, monkeypatch, two_bundles):
+    calls.exported(llama, tmp_path / "b", context=128)
+    prompt = [1, *range(20, 100)]
+    rows = [answered(models.make_model(), [*prompt, 100 + number]) for number in range(5)]
+    records = [{"input_ids": ids, "answer_spans": [[82, len(ids)]]} for ids in rows]
+    unanswered = {"input_ids": [1, 20, 21], "answer_spans": [[9, 12]]}
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, [unanswered, *records])))
+    fed, call = [], coreml_run.TokenLayout.call
+
+    def counted(layout, ids, *others, **named):
+        fed.append(len(ids))
+        return call(layout, ids, *others, **named)
+
+    monkeypatch.setattr(coreml_run.TokenLayout, "call", counted)
+    monkeypatch.setattr("coreml_run.commands.comparison._trace", lambda *_: (None, 0))
+    compare = coreml_run.compare if two_bundles else coreml_run.compare_with_checkpoint
+    first = tmp_path / "b" if two_bundles else llama
+    found = compare(first, tmp_path / "b", data=tmp_path / "rows.jsonl", max_kl=0.01)
+    assert (found.task_metric.rows, found.task_metric.candidate, found.passed) == (5, 1, True)
+    assert sum(fed) < 1.5 * len(prompt) * (2 if two_bundles else 1)
+
+
 def test_another_model_fails_the_drop_against_a_checkpoint_or_a_bundle(
     llama, llama_model, llama_bundle, tmp_path
 ):

@@ -10,6 +10,7 @@ from itertools import chain, islice
 
 import numpy as np
 
+from ckpt_run.measuring.choices import Choices
 from ckpt_run.measuring.expected import Expected
 from ckpt_run.measuring.task_metrics import TaskMetric, share_right
 from ckpt_run.running.following import (
@@ -79,9 +80,16 @@ class AnswerMetric(TaskMetric):
 
 
 class Answerer:
-    """A model, with the rows in its own tokenizer's ids."""
+    """A model, with the rows in its own tokenizer's ids. What is `known` is not run again."""
 
-    def __init__(self, session: Session, tokenizer: ModelTokenizer, rows: Sequence[Row]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        tokenizer: ModelTokenizer,
+        rows: Sequence[Row],
+        known: Choices | None = None,
+    ) -> None:
+        self._known = known or Choices()
         self.session, self.tokenizer, self._rows = session, tokenizer, rows
         self._stops = frozenset(tokenizer.special_ids(tokenizer.vocab_size).eos)
         self._added = tokenizer.backend.get_added_tokens_decoder()
@@ -107,23 +115,23 @@ class Answerer:
             number = numbers[at]
             row = self.row(number)
             spans = [row.answers[which] for which in asked[number]]
-            first = spans[0][0]
-            slabs = logits_from(self.session, row.input_ids[: spans[-1][1] - 1], first - 1, lasting)
-            choices = list(chain.from_iterable(map(top_choices, slabs)))
-            # The last first, since going back in the cache is what costs nothing.
-            for which, (start, stop) in reversed(list(zip(asked[number], spans, strict=True))):
-                own = choices[start - first : stop - first]
-                found[number, which] = self._attempt(row.input_ids[:stop], start, own)
+            for which, (start, stop) in zip(asked[number], spans, strict=True):
+                ids = row.input_ids[:stop]
+                choices = self._known.get(row, start, stop)
+                if choices is None:
+                    slabs = logits_from(self.session, ids[:-1], start - 1, lasting)
+                    choices = list(chain.from_iterable(map(top_choices, slabs)))
+                found[number, which] = self._attempt(ids, start, choices, lasting)
         return found
 
-    def _attempt(self, ids: list[int], start: int, choices: list[int]) -> Attempt:
+    def _attempt(self, ids: list[int], start: int, choices: list[int], lasting: int) -> Attempt:
         wanted = ids[start:]
         agreed = shared_length(wanted, choices)
         if agreed == len(wanted):
             return Attempt(True, wanted, True)
         expected, stops = self.expected(wanted), self._stops_of(wanted)
         given = choices[: agreed + 1]
-        following = greedy(self.session, ids[:start] + given)
+        following = greedy(self.session, ids[:start] + given, min(lasting, start))
         while given[-1] not in stops:
             text = self.text(given)
             if wanted[-1] not in stops and given[-1] == wanted[-1] and expected.is_met_by(text):

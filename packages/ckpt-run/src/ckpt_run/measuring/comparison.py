@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckpt_run.measuring.answering import Answerer, has_answers
-from ckpt_run.measuring.fidelity import Fidelity, compare_outputs, require_limits_apply
+from ckpt_run.measuring.choices import Choices, Watcher
+from ckpt_run.measuring.fidelity import Fidelity, Observer, compare_outputs, require_limits_apply
 from ckpt_run.measuring.grading import Grader, Vectors, answer_metric, grader_for
 from ckpt_run.measuring.heads import head_from_config
 from ckpt_run.measuring.judging import judge
@@ -58,8 +59,10 @@ def compare_checkpoints(
             rows, tokenizer_fingerprint(source.folder), lambda: _encoder(theirs), _length(theirs)
         )
     if rows is not None and theirs.task == "causal" and has_answers(rows):
-        found = _measure(theirs, ours, cut, rows, None)
-        metric = answer_metric(lambda: _answerers(theirs, ours, cut, rows), max_drop)
+        own = cut.rows(rows, None) if cut else rows
+        seen = Watcher(own)
+        found = _measure(theirs, ours, cut, rows, None, seen)
+        metric = answer_metric(lambda: _answerers(theirs, ours, cut, own, seen), max_drop)
         return replace(found, task_metric=metric)
     grader = _grader(theirs, ours, rows, max_drop)
     return _measure(theirs, ours, cut, rows, grader)
@@ -118,21 +121,31 @@ def _sides(
 
 
 def reference_answerer(
-    reference: Reference, cut: VocabularyCut | None, rows: Sequence[Row]
+    reference: Reference,
+    cut: VocabularyCut | None,
+    rows: Sequence[Row],
+    known: Choices | None = None,
 ) -> Answerer:
     """`rows` are in the candidate's ids. Each model answers with its own tokenizer."""
     from ckpt_run.running.session import CheckpointSession
 
     own = [cut.for_original(row, own_tokenizer=True) for row in rows] if cut else rows
     tokenizer = ModelTokenizer(reference.checkpoint.source)
-    return Answerer(CheckpointSession(reference.streamed), tokenizer, own)
+    # Through a cut, what was seen is its choice among the kept tokens alone.
+    return Answerer(CheckpointSession(reference.streamed), tokenizer, own, None if cut else known)
 
 
 def _answerers(
-    theirs: Reference, ours: Reference, cut: VocabularyCut | None, rows: Rows
+    theirs: Reference,
+    ours: Reference,
+    cut: VocabularyCut | None,
+    rows: Sequence[Row],
+    seen: Watcher,
 ) -> tuple[Answerer, Answerer]:
-    own = cut.rows(rows, None) if cut else rows
-    return reference_answerer(theirs, cut, own), reference_answerer(ours, None, own)
+    return (
+        reference_answerer(theirs, cut, rows, seen.reference),
+        reference_answerer(ours, None, rows, seen.candidate),
+    )
 
 
 def _grader(
@@ -156,12 +169,13 @@ def _measure(
     cut: VocabularyCut | None,
     rows: Rows | None,
     grader: Grader | None,
+    observe: Observer | None = None,
 ) -> Fidelity:
     from ckpt_run.running.batches import require_rows_fit
 
     def on(rows: Sequence[Row], kind: str = "data") -> Fidelity:
         if theirs.task == "causal":
-            return judge(theirs, kind, rows, ours.outputs)
+            return judge(theirs, kind, rows, ours.outputs, observe)
         return _figures(theirs, ours, cut, rows, theirs.outputs(rows), ours.outputs(rows))
 
     if rows is not None:

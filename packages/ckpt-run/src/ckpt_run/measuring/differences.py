@@ -94,7 +94,9 @@ class OutputDifference:
         self._squared_norm = 0.0
 
     def add(self, reference: Any, candidate: Any, row: Row | None = None) -> float:
-        """Add one sample, and return its relative error. `row` is a language model's input."""
+        """Add one sample, and return its relative error. `row` is a language model's input, whose
+        logits are those of its `scored` positions.
+        """
         if isinstance(reference, str | int):
             self._labels.append(bool(reference == candidate))
             return 0.0
@@ -103,9 +105,8 @@ class OutputDifference:
             return 0.0
         if isinstance(reference, dict):
             self._logits.add(*self._class_logits(a, b))
-        elif row is not None and a.shape[:-1] == (len(row.input_ids),):
-            counted = scored(row) if row.answers else slice(None)
-            self._logits.add(a[counted], b[counted], targets=targets(row))
+        elif row is not None and a.shape[:-1] == (scored(row).sum(),):
+            self._logits.add(a, b, targets=targets(row))
         elif row or ("logits" in self._name.lower() and self._scoring != "regression"):
             self._logits.add(a, b)
 

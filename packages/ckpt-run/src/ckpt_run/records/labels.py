@@ -8,7 +8,7 @@ from typing import Any
 from ckpt_run.records import columns
 from ckpt_run.records.errors import BadRow
 from ckpt_run.records.recognition import Record, utf8
-from manifest_common.artifacts.rows import TEXT_KEYS, label_from_cell
+from manifest_common.artifacts.rows import TEXT_KEYS
 
 NO_LABEL = -1  # as the datasets library writes it
 
@@ -30,6 +30,17 @@ class ClassNumber(int):
         if not 0 <= self < len(self.names):
             raise BadRow(f"the label {self} is none of the file's {len(self.names):,} classes")
         return str(self.names[self])
+
+
+def label_from_cell(cell: str) -> Any:
+    """A table's label as JSON would have had it. `007` and `1.10` stay names."""
+    text = cell.strip()
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    is_number = type(value) in (int, float) and repr(value) == text and abs(value) < 2**63
+    return value if is_number or isinstance(value, list) else text
 
 
 def labelled_fields(row: Any, column: str, records: Sequence[Record]) -> dict[str, Any]:

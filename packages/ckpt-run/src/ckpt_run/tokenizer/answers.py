@@ -11,23 +11,12 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ckpt_run.tokenizer.chat import PROBE, ChatTemplate, Message, RejectedChat
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.windows import encode_windows
 from manifest_common import Row
 
 _TAG = re.compile(rf"{PROBE}(\d{{9}}){PROBE}")
-
-
-def answer_mask(row: Row) -> NDArray[np.bool_]:
-    """Which of a row's real tokens count: those of its answers, or all if it marks none."""
-    mask = np.full(sum(row.attention_mask), not row.answers)
-    for start, stop in row.answers:
-        mask[start:stop] = True
-    return mask
 
 
 class ChatEncoder:

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ckpt_run.asking.flags import takes
 from ckpt_run.measuring.answering import Answerer, has_answers
+from ckpt_run.measuring.choices import Choices
 from ckpt_run.measuring.differences import OutputDifference
 from ckpt_run.measuring.fidelity import limit_checks
 from ckpt_run.measuring.grading import Grader, Vectors, answer_metric, grader_for
 from ckpt_run.measuring.labelled_rows import from_texts, has_texts
+from ckpt_run.measuring.scoring import scored, with_answers
 from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
+from ckpt_run.metrics import Array
+from ckpt_run.running.following import top_choices
 from coreml_run.analysis.tracing import Divergence, Overflow, OverflowLog, first_divergence
 from coreml_run.engine.backends import check_backend, load
 from coreml_run.engine.model import Model
 from coreml_run.engine.runner import Runner
 from coreml_run.engine.split_model import SplitModel
+from coreml_run.feeding.answers import answer_logits
 from coreml_run.feeding.outputs import DECODE_STEPS, row_vector
 from coreml_run.feeding.samples import Sample, Samples, as_samples
 from coreml_run.feeding.session import Session, run_calls
@@ -109,9 +114,16 @@ def compare(asked: Compare) -> Comparison:
     limits = {"kl": asked.max_kl, "cosine": asked.min_cosine, "relative_error": asked.max_error}
     worst = (-1.0, 0)
     vectors = [Vectors() for _ in heads] if grader else []
+    if answered:
+        chats = [cast(Row, _fitted(data[index], sides)) for index in range(count)]
+        with_answers(chats)  # for its warning, or its refusal if there is none
+        for side in sides:
+            side.expect(chats)
     for index in track(range(runs * count), "Comparing", runs * count):
         sample, other_sample = (_fitted(own[index], sides) for own in given)
         expected, actual = sides[0].evaluate(sample), sides[1].evaluate(other_sample)
+        if answered and not scored(chats[index]).any():
+            continue
         if grader:
             for kept, side, head, outputs in zip(
                 vectors, sides, heads, (expected, actual), strict=True
@@ -155,6 +167,8 @@ class _Side:
         self.package, self.function = model.package, model.function
         self.layout = token_layout(self.package, self.function.name) if tokens else None
         self.log = OverflowLog()
+        self.choices = Choices()
+        self._answers: Iterator[Iterable[Array]] | None = None
         if isinstance(model, SplitModel):
             model.audit = self.log.audit
 
@@ -172,7 +186,28 @@ class _Side:
             return [call.inputs for call in self._calls(sample)]
         return [sample]
 
+    def expect(self, chats: Sequence[Row]) -> None:
+        """These will be evaluated in order, so a prompt that they share can be run once."""
+        if len(self.function.outputs) == 1:
+            self._answers = iter(answer_logits(self, chats, DECODE_STEPS))
+
     def evaluate(self, sample: Sample) -> dict[str, Any]:
+        """A language model's logits are those of the positions that are `scored`."""
+        layout = self.layout
+        if not (isinstance(sample, Row) and layout and layout.is_language_model):
+            return self._outputs(sample)
+        if self._answers:
+            slabs = list(next(self._answers))
+            outputs = {layout.output: np.concatenate(slabs) if slabs else np.empty((0, 1))}
+        else:
+            outputs = self._outputs(sample)
+            if sample.answers:
+                outputs[layout.output] = outputs[layout.output][scored(sample)]
+        if sample.answers:
+            self.choices.add(sample, top_choices(outputs[layout.output]))
+        return outputs
+
+    def _outputs(self, sample: Sample) -> dict[str, Any]:
         if isinstance(sample, Row):
             return run_calls(self, self._calls(sample), self.make_state())
         return self.predict(sample, self.make_state())
@@ -180,8 +215,8 @@ class _Side:
     def row(self, sample: Sample, output: str) -> Row | None:
         """The tokens behind a language model's logits."""
         layout = self.layout
-        scored = layout and layout.is_language_model and layout.output == output
-        return sample if scored and isinstance(sample, Row) else None
+        writes = layout and layout.is_language_model and layout.output == output
+        return sample if writes and isinstance(sample, Row) else None
 
     def _calls(self, row: Row) -> list[Call]:
         """A model that scores only a call's last token is given each token alone."""
@@ -197,7 +232,7 @@ def _answerers(sides: tuple[_Side, _Side], rows: Sequence[Row]) -> tuple[Answere
         tokenizer = text_encoder(sides[0].package).tokenizer
     except InputError:
         tokenizer = text_encoder(sides[1].package).tokenizer
-    theirs, ours = (Answerer(Session(side.model), tokenizer, rows) for side in sides)
+    theirs, ours = (Answerer(Session(side.model), tokenizer, rows, side.choices) for side in sides)
     return theirs, ours
 
 

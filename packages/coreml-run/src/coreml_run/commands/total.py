@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from ckpt_run.limits import Limit, TotalLimits
 from ckpt_run.measuring.answering import Answerer, has_answers
+from ckpt_run.measuring.choices import Watcher
 from ckpt_run.measuring.comparison import reference_answerer
 from ckpt_run.measuring.fidelity import Candidate, Task, require_limits_apply
 from ckpt_run.measuring.grading import Grader, Vectors, answer_metric, grader_for
 from ckpt_run.measuring.heads import head_from_config
+from ckpt_run.measuring.judging import judge
 from ckpt_run.measuring.labelled_rows import from_texts, own_rows
 from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
 from ckpt_run.measuring.texts import given_rows, standing_rows
@@ -126,13 +128,15 @@ def compare_with_checkpoint(
         kinds = {"data": given[:samples] if samples else given}
     total = Total(checkpoint.describe(), reference, cut, kinds, limits)
     candidate = package_outputs(runner, output=output, steps=DECODE_STEPS)
-    metric = None
+    metric, known = None, {}
     if grader:
         metric, candidate = _graded(grader, total.kinds["data"], total.reference.outputs, candidate)
     elif rows and answered:
+        seen = Watcher(kinds["data"])
+        known["data"] = judge(total.reference, "data", kinds["data"], candidate, seen)
         own = (cut.rows(rows, None) if cut else rows)[:samples]
-        metric = answer_metric(lambda: _answerers(reference, cut, runner, own), max_drop)
-    found = total.measure(candidate)
+        metric = answer_metric(lambda: _answerers(reference, cut, runner, own, seen), max_drop)
+    found = total.measure(candidate, known)
     figures, checks = total.figures(found), [*total.checks(found), *drop_checks(metric, max_drop)]
     names = checkpoint.source.name, package.name
     return CheckpointComparison(*names, output, reference.task, figures, tuple(checks), metric)
@@ -158,10 +162,15 @@ def _cut(
 
 
 def _answerers(
-    reference: Reference, cut: VocabularyCut | None, runner: Runner, rows: Sequence[Row]
+    reference: Reference,
+    cut: VocabularyCut | None,
+    runner: Runner,
+    rows: Sequence[Row],
+    seen: Watcher,
 ) -> tuple[Answerer, Answerer]:
-    theirs = reference_answerer(reference, cut, rows)
-    return theirs, Answerer(Session(runner), cut.tokenizer if cut else theirs.tokenizer, rows)
+    theirs = reference_answerer(reference, cut, rows, seen.reference)
+    tokenizer = cut.tokenizer if cut else theirs.tokenizer
+    return theirs, Answerer(Session(runner), tokenizer, rows, seen.candidate)
 
 
 def _graded(

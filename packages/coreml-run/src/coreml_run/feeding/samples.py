@@ -16,6 +16,7 @@ from typing import IO, Any, overload
 import numpy as np
 
 from ckpt_run.measuring.labelled_rows import own_rows, spooled_rows
+from ckpt_run.records.labels import label_from_cell
 from coreml_run.engine.features import check_inputs
 from coreml_run.feeding import arrays, images, tokenizing
 from coreml_run.feeding.tokens import takes_tokens, token_layout
@@ -27,7 +28,6 @@ from manifest_common.artifacts.rows import (
     MAX_ROW_BYTES,
     Row,
     Rows,
-    label_from_cell,
     open_json_lines,
     read_rows,
 )

@@ -148,17 +148,6 @@ def read_row_stream(stream: IO[bytes], name: str, role: str) -> Rows:
     return Rows(spool, name, Input(role, sha256=digest.hexdigest()))
 
 
-def label_from_cell(cell: str) -> Any:
-    """A table's label as JSON would have had it. `007` and `1.10` stay names."""
-    text = cell.strip()
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-    is_number = type(value) in (int, float) and repr(value) == text and abs(value) < 2**63
-    return value if is_number or isinstance(value, list) else text
-
-
 def open_json_lines(file: IO[bytes], name: str) -> IO[str]:
     """A seekable file as text, in any encoding that `json.loads` takes."""
     file.seek(0)
