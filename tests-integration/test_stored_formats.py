@@ -96,7 +96,7 @@ def test_rows_with_the_class_names_of_their_file():
 def test_quantized_checkpoints(stored, expected, name):
     model = torchao_ckpt.load(stored / name, dtype=torch.float32)
     np.testing.assert_allclose(last_logits(model, expected["input_ids"]), expected[name], atol=2e-3)
-    options = coreml_export_llm.ExportOptions(context=16)
+    options = coreml_export_llm.ExportOptions(context=16, max_total_kl="none")  # no original
     assert coreml_export_llm.export(stored / name, stored / "again", options).checks
 
 

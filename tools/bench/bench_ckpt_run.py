@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from harness import LM, MIB, Bench, Result, main, measure
 from models import plain_kl, transformers_logits, write_large_model
+from tool_calls import GRANITE
 
 
 def one_kl(bench: Bench) -> Iterator[Result]:
@@ -44,6 +46,30 @@ def memory(bench: Bench) -> Iterator[Result]:
     shutil.rmtree(bench.work / "large")
     yield Result("15 layers / 3", deep / base, 1.2, detail=f"{deep:.0f} and {base:.0f} MiB")
     yield Result("80 rows / 8", long / base, 1.15, detail=f"{long:.0f} and {base:.0f} MiB")
+
+
+def total_cost(bench: Bench) -> Iterator[Result]:
+    """The built-in text against 18 plain rows of 128 tokens, on a float16 bundle with no cache."""
+    import coreml_run
+    from ckpt_run.measuring.judging import judge
+    from ckpt_run.measuring.reference import Reference
+    from ckpt_run.measuring.texts import Kinds, standing_rows
+    from manifest_common import open_checkpoint, read_rows
+
+    bundle = bench.work / "bundle"
+
+    def seconds(reference: Reference, kinds: Kinds) -> float:
+        package, start = coreml_run.package_outputs(bundle), time.process_time()
+        for kind, rows in kinds.items():
+            judge(reference, kind, rows, package)
+        return time.process_time() - start
+
+    for model in (LM, GRANITE):
+        measure(["coreml-export-llm", "export", model, "--no-verify", "-o", bundle, "--force"])
+        reference = Reference(open_checkpoint(model))
+        built_in = seconds(reference, standing_rows(reference, None, None))
+        plain = seconds(reference, {"data": read_rows(bench.lm_rows("test", 18))})
+        yield Result(model, built_in / plain, 2, detail=f"{built_in:.0f} and {plain:.0f} CPU s")
 
 
 def _adapt(base: object, folder: Path, **settings: object) -> Any:
@@ -85,4 +111,4 @@ def merge(bench: Bench) -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    main({"one-kl": one_kl, "memory": memory, "merge": merge})
+    main({"one-kl": one_kl, "memory": memory, "total-cost": total_cost, "merge": merge})

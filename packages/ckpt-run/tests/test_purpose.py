@@ -4,7 +4,7 @@ import pytest
 from ckpt_models import TEMPLATE, save_tiny, save_tokenizer
 
 import ckpt_prune
-from ckpt_run.purpose import ThinkingSwitch, read_purpose
+from ckpt_run.purpose import read_purpose
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import open_checkpoint
 from manifest_common.model.source import ModelSource
@@ -25,9 +25,9 @@ def test_tools_count_only_if_the_template_lists_them(tmp_path):
 @pytest.mark.parametrize(
     ("condition", "switch"),
     [
-        ("enable_thinking is false", ThinkingSwitch("enable_thinking", default=True)),
-        ("thinking", ThinkingSwitch("thinking", default=False)),
-        ("messages[0].thinking", None),
+        ("enable_thinking is false", True),
+        ("thinking", True),
+        ("messages[0].thinking", False),
     ],
 )
 def test_a_thinking_switch_changes_the_prompt(tmp_path, condition, switch):

@@ -63,8 +63,8 @@ def test_logits_are_compared_over_the_kept_tokens(tmp_path):
     p = model(kept[ids]).logits[..., kept].log_softmax(-1)
     q = models.load(tmp_path / "less")(ids).logits.log_softmax(-1)
     expected = float((p.exp() * (p - q)).sum(-1).mean())
-    assert done.results["total"]["kl"] == pytest.approx(expected, rel=1e-3)
-    assert compare_checkpoints(tmp_path / "in", tmp_path / "cut").kl < 1e-6
+    assert done.results["total"]["kl_over_kept"] == pytest.approx(expected, rel=1e-3)
+    assert compare_checkpoints(tmp_path / "in", tmp_path / "cut").kl_over_kept < 1e-6
 
 
 def test_held_out_rows_judge_as_if_they_were_new(tmp_path):

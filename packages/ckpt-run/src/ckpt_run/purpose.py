@@ -4,13 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ckpt_run.tokenizer.chat import (
-    PROBE,
-    THINKING_SWITCHES,
-    ChatTemplate,
-    RejectedChat,
-    load_template,
-)
+from ckpt_run.tokenizer.chat import PROBE, ChatTemplate, load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common.manifest import Input
 
@@ -28,21 +22,13 @@ _QUESTION = {"role": "user", "content": "?"}
 
 
 @dataclass(frozen=True)
-class ThinkingSwitch:
-    """The template's `variable` takes true or false. `default` is what it does without it."""
-
-    variable: str
-    default: bool
-
-
-@dataclass(frozen=True)
 class Purpose:
-    """`tools` is the template for chats with tools, if one lists them. `languages` are those keys
-    of `LANGUAGES` that the card names."""
+    """`tools` is the template for chats with tools, if one lists them. `thinking` is whether `chat`
+    has a switch for it. `languages` are those keys of `LANGUAGES` that the card names."""
 
     chat: ChatTemplate | None
     tools: ChatTemplate | None
-    thinking: ThinkingSwitch | None
+    thinking: bool
     languages: tuple[str, ...]
 
 
@@ -53,7 +39,7 @@ def read_purpose(tokenizer: ModelTokenizer, lineage: Input | None = None) -> Pur
     return Purpose(
         chat,
         tools if tools and _takes_tools(tools) else None,
-        _thinking_switch(chat, tokenizer) if chat else None,
+        chat is not None and chat.has_thinking_switch,
         _languages(tokenizer, lineage),
     )
 
@@ -62,24 +48,6 @@ def _takes_tools(template: ChatTemplate) -> bool:
     parameters = {"type": "object", "properties": {}, "required": []}
     function = {"name": PROBE, "description": "f", "parameters": parameters}
     return template.shows(_QUESTION, tools=[{"type": "function", "function": function}])
-
-
-def _thinking_switch(template: ChatTemplate, tokenizer: ModelTokenizer) -> ThinkingSwitch | None:
-    """A variable is a switch if it changes the prompt."""
-
-    def prompt(variables: dict[str, bool]) -> str | None:
-        switched = ChatTemplate(template.source, {**tokenizer.named_tokens, **variables})
-        try:
-            return switched.text([_QUESTION], add_generation_prompt=True)
-        except RejectedChat:
-            return None
-
-    for variable in THINKING_SWITCHES:
-        if variable in template.source:
-            on, off = prompt({variable: True}), prompt({variable: False})
-            if on is not None and on != off:
-                return ThinkingSwitch(variable, default=prompt({}) == on)
-    return None
 
 
 def _languages(tokenizer: ModelTokenizer, lineage: Input | None) -> tuple[str, ...]:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from ckpt_run.asking.flags import Writing
 from ckpt_run.asking.recording import recorded_command
+from ckpt_run.background import in_background
 from ckpt_run.withholding import publishable
 from manifest_common import Check, Checkpoint, Manifest, Output, ToolError, open_checkpoint
 from manifest_common.artifacts.inputs import describe
 from manifest_common.artifacts.rows import Rows
-from manifest_common.disk.background import in_background
 from manifest_common.disk.hashing import Digest
 from manifest_common.errors import require_extra
 from manifest_common.manifest import Input, Word

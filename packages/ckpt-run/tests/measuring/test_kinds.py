@@ -137,7 +137,7 @@ def test_which_choices_keep_a_call(original, model, made, kept, tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "^"}')
     row = Row([8, *range(7)], [1] * 8, answers=((1, 8),))
     theirs, ours = ([[*map(pieces.index, side.split("|"))]] for side in (original, model))
-    found = CallCounter(ModelTokenizer(ModelSource(tmp_path)), ["go"]).count([row], theirs, ours)
+    found = CallCounter(ModelTokenizer(ModelSource(tmp_path))).count([row], theirs, ours)
     assert (found.made, found.kept) == (made, kept)
 
 

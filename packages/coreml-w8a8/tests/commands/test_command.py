@@ -31,7 +31,7 @@ def test_the_manifest_says_what_was_done(command, encoder, tmp_path, out):
         staged.publish("manifest-common", options={"seed": 7}, results={"strata": {"a": 20}})
     run = command("quantize", encoder, "--calib", rows, "-o", out, "--max-bytes", "1MiB")
     manifest, results = run.json, run.json["results"]
-    assert run.err == ""
+    assert run.err.startswith("warning: the total is unknown") and run.err.count("\n") == 1
     model, calibration = manifest["inputs"]
     assert (model["role"], len(model["sha256"])) == ("model", 64)
     assert "path" not in calibration and calibration["manifest"]["options"] == {"seed": 7}

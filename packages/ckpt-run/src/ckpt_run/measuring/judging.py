@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ckpt_run.measuring import texts
 from ckpt_run.measuring.fidelity import Candidate, Fidelity, Observer, compare_outputs
 from ckpt_run.measuring.kept_calls import CallCounter
 from ckpt_run.measuring.scoring import scored, targets, with_answers
+from ckpt_run.measuring.texts import TOOLS
 from ckpt_run.measuring.vocabulary import VocabularyCut
 from ckpt_run.metrics import Array
 from ckpt_run.tokenizer.loading import ModelTokenizer
@@ -59,9 +59,9 @@ def judge(
             bits_per_byte=_rounded(nats / math.log(2) / size),
             reference_bits_per_byte=_rounded(original_nats / math.log(2) / size),
         )
-    if tokenizer and kind == texts.TOOLS:
-        counter = CallCounter(tokenizer, texts.tool_names())
-        found = replace(found, calls=counter.count(rows, theirs.by_row(rows), ours.by_row(rows)))
+    if tokenizer and kind == TOOLS:
+        calls = CallCounter(tokenizer).count(rows, theirs.by_row(rows), ours.by_row(rows))
+        found = replace(found, calls=calls)
     return found
 
 

@@ -12,6 +12,7 @@ from ckpt_run.measuring.scoring import targets
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Row
 
+_FOLLOWED = 2 / 3
 _WORD = re.compile(r"\w")
 
 
@@ -25,10 +26,10 @@ class Calls:
 
 
 class CallCounter:
-    """`names` are the tools'. Each row's first answer is a call of one of them."""
+    """Each row's first answer is a call."""
 
-    def __init__(self, tokenizer: ModelTokenizer, names: Sequence[str]) -> None:
-        self._tokenizer, self._names = tokenizer, names
+    def __init__(self, tokenizer: ModelTokenizer) -> None:
+        self._tokenizer = tokenizer
         self._stops = set(tokenizer.special_ids(tokenizer.vocab_size).eos)
         self._markers = tokenizer.backend.get_added_tokens_decoder().keys() - self._stops
 
@@ -40,21 +41,17 @@ class CallCounter:
         for row, original, model in zip(rows, theirs, ours, strict=True):
             start, stop = row.answers[0]
             call = targets(row)[: stop - start]
-            if self._makes(call, original):
+            if call and self._makes(call, original):
                 made += 1
                 kept += self._keeps(call, original, model)
         return Calls(len(rows), made, kept)
 
     def _makes(self, call: list[int], original: list[int]) -> bool:
-        """It opens a call and names the tool. It may word the arguments in its own way."""
-        for at in range(len(call)):
-            # Llama opens with a marker that its template does not write.
-            own_marker = at == 0 and original[at] in self._markers
-            if not (own_marker or self._follows(original[at], call[at:])):
-                return False
-            if any(name in self._tokenizer.decode(call[: at + 1]) for name in self._names):
-                return True
-        return True
+        """It opens a call and follows most of this one, which it may word in its own way."""
+        follows = [self._follows(original[at], call[at:]) for at in range(len(call))]
+        # Llama opens with a marker that its template does not write.
+        opens = follows[0] or original[0] in self._markers
+        return opens and sum(follows) >= _FOLLOWED * len(call)
 
     def _keeps(self, call: list[int], original: list[int], model: list[int]) -> bool:
         """Each choice is the original's or the written one.

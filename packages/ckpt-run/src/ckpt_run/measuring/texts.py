@@ -119,10 +119,6 @@ def built_in_rows(
     return kinds | special
 
 
-def tool_names() -> list[str]:
-    return [tool["name"] for tool in _read("tools")["tool"]]
-
-
 def _read(name: str) -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath(f"{name}.toml").read_text("utf-8"))
 

@@ -27,7 +27,7 @@ class TokenizerSettings(Protocol):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokens: Mapping[str, Any]) -> None:
+    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
         self.source, self._tokens = source, tokens
 
     def text(

@@ -224,7 +224,7 @@ def _failure(manifest: Manifest) -> str:
         parts.append(f"the total is {format_total(total)}")
         if total.get("lost_most"):
             parts.append(f"the step that lost most is {total['lost_most']}")
-        parts.append(f"{flags[0]} X moves the loss's limit, and {flags[0]} none lifts all")
+        parts.append(f"{flags[0]} X moves the limit on the loss, and {flags[0]} none lifts all")
     return f"check failed: {'; '.join(parts)}; the result is kept as {manifest.output.path}"
 
 

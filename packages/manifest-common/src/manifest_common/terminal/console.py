@@ -132,7 +132,7 @@ def format_total(total: Mapping[str, Any] | None) -> str:
         line = f"worst on {total['worst']}: {line}"
     if calls := total.get("calls"):
         kept = f"keeps {calls.get('kept')} of {calls.get('made')} tool calls"
-        line = f"{kept if calls.get('made') else 'the original makes no tool call'}; {line}"
+        line = f"{kept if calls.get('made') else 'no tool calls to count'}; {line}"
     measured = [f"{format_value(total['tokens'])} tokens"] if total.get("tokens") else []
     measured += [total["data"]] if total.get("data") else []
     measured += [f"{kind} not measured" for kind in total.get("left_out") or ()]

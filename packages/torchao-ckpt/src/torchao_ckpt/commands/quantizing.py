@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckpt_run.asking.flags import takes
+from ckpt_run.background import in_background
 from ckpt_run.model.shards import require_folder_name
 from ckpt_run.step import Step
 from manifest_common import (
@@ -13,7 +14,6 @@ from manifest_common import (
     Manifest,
     open_checkpoint,
 )
-from manifest_common.disk.background import in_background
 from manifest_common.disk.hashing import Digest, hash_file
 from torchao_ckpt.commands.options import Quantize
 from torchao_ckpt.commands.preparing import (
