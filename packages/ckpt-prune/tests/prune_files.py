@@ -85,7 +85,8 @@ class Finished:
     def error(self, code=1):
         """The one line of a refusal."""
         assert self.code == code, self.err
-        assert self.err.startswith("error: ") and self.err.count("\n") == 1, self.err
+        lines = [line for line in self.err.splitlines() if "the total is unknown" not in line]
+        assert len(lines) == 1 and lines[0].startswith("error: "), self.err
         assert "unexpected" not in self.err
         return self.err
 

@@ -67,7 +67,7 @@ def test_drop_finds_the_quiet_layers_and_reports_what_it_wrote(llama, tmp_path, 
     model, folder, rows, calib = llama
     done = run(capsys, "prune", folder, "--drop", 2, "--calib", calib, "-o", tmp_path / "a")
     results = done.json["results"]
-    assert done.err == ""
+    assert done.err.startswith("warning: the total is unknown") and done.err.count("\n") == 1
     assert results["dropped_layers"] == [2, 5]
     expected = reference_figures(model, models.load(tmp_path / "a"), rows[5::6])
     assert results["fidelity"] == pytest.approx(expected, rel=1e-3)

@@ -196,7 +196,6 @@ class Step(Output):
     def skip_total(self, reason: str) -> None:
         if self._asked.limits.named:
             raise ToolError(f"the total has a limit, and cannot be measured: {reason}")
-        console.warn(f"the total is unknown: {reason}")
         origin = self.source.origin()
         if origin.path:  # a manifest holds no absolute path
             reason = reason.replace(f"{origin.path.parent}/", "")
@@ -217,6 +216,7 @@ class Step(Output):
         from ckpt_run.measuring import lineage
 
         if self.total is None:
+            console.warn(f"the total is unknown: {self._skipped}")
             against = lineage.location(self.source.origin())
             self.results["total"] = {"against": against, "skipped": self._skipped}
             return None

@@ -16,7 +16,7 @@ Message = Mapping[str, Any]
 
 PROBE = "73914628505"  # digits, which no escaping or change of case touches
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-THINKING_SWITCHES = ("enable_thinking", "thinking")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class TokenizerSettings(Protocol):
@@ -124,7 +124,7 @@ class ChatTemplate:
                 message.setdefault("thinking", thought)
         variables = {"messages": chat, "tools": tools, "add_generation_prompt": prompt}
         if thinking is not None:
-            variables |= dict.fromkeys(THINKING_SWITCHES, thinking)
+            variables |= dict.fromkeys(_THINKING_SWITCHES, thinking)
         return sandbox.render(
             self.source, {**self._tokens, "documents": None, **variables}, today=today
         )
