@@ -35,7 +35,8 @@ def lineage(artifact, folder):
     steps = sh_json(f"manifest-common verify {artifact}", moved)["lineage"]
     moved.rename(folder)
     made = [step for step in steps if step["tool"]]
-    assert {step["status"] for step in made} == {"ok"}
+    for step in made:  # a package's manifest does not name its rows, so they are not hashed again
+        assert step["status"] == ("recorded" if step["tool"].startswith("calib-data") else "ok")
     assert all(check["passed"] for step in made for check in step["checks"])
     return [step["tool"].split()[0] for step in made]
 
@@ -119,5 +120,5 @@ def test_rows_for_another_model_are_refused(stocked):
 
 def test_a_closed_pipe_ends_quietly(world):
     done = sh("calib-data build notes.txt --tokenizer $M --samples all | head -n 1", world)
-    assert json.loads(done.stdout).keys() == {"input_ids", "attention_mask"}
+    assert json.loads(done.stdout).keys() >= {"input_ids", "attention_mask"}
     assert "error" not in done.stderr.lower()

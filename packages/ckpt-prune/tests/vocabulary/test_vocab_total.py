@@ -91,7 +91,7 @@ def test_later_steps_find_the_held_out_rows(tmp_path):
     assert (total["worst"], total["data"]) == ("held-out", "held-out rows")
     assert total["reported"] == ["prose", "code"] and total["kinds"]["prose"]["cosine"] < 0.9999
     assert compare_checkpoints(tmp_path / "in", tmp_path / "same").cosine == total["cosine"]
-    with pytest.raises(CheckFailed, match=r"lost most is ckpt-prune \(cut\) or ckpt-prune;"):
+    with pytest.raises(CheckFailed, match=r"lost most is ckpt-prune \(cut\) or ckpt-prune prune;"):
         prune(tmp_path / "cut", tmp_path / "less", Selection(layers=1), min_total_cosine=0.9999)
 
     (tmp_path / "cut.held-out.jsonl").unlink()

@@ -112,7 +112,7 @@ def test_the_check_catches_a_package_that_ignores_its_mask(
         ({"auto_map": {"AutoModel": "own.Model"}}, {}, "auto_map"),
         ({}, {"verify": False, "min_cosine": 0.9}, "--min-cosine has no effect"),
         ({}, {"verify": False, "min_total_cosine": 0.9}, "--min-total-cosine has no effect"),
-        ({}, {"min_cosine": 2}, "between -1 and 1"),
+        ({}, {"min_cosine": 2}, "from -1 to 1"),
         ({}, {"seq_len": 21}, "between 2 and 20"),
         ({}, {"seq_len": [8, 21]}, "between 2 and 20"),
         ({}, {"seq_len": "8,,16"}, "as in 32,64,128"),

@@ -143,7 +143,7 @@ class Manifest:
             "kind": self.kind,
             "output": given(vars(self.output) | {"path": location(self.output.path)}),
             "inputs": [entry(item) for item in self.inputs],
-            "command": list(self.command),
+            **given({"command": list(self.command) or None}),
             "options": plain(self.options),
             "libraries": dict(self.libraries),
             "results": _move_original(plain(self.results), lambda p: location(Path(p))),
