@@ -61,7 +61,10 @@ def test_the_kinds_follow_the_template_and_the_card(tmp_path):
     kinds = texts.built_in_rows(checkpoint, True, None)
     assert list(kinds) == ["prose", "code", "chat", "tools", "thinking", "German", "French"]
     assert list(texts.built_in_rows(checkpoint, False, None))[2:] == ["German", "French"]
-    assert answers_of(checkpoint, kinds["thinking"])[0].startswith("Okay, the discount")
+    assert (
+        answers_of(checkpoint, kinds["thinking"])[0]
+        == "Try 7: 7 times 13 is 91.No, it is 7 times 13.^"
+    )
     # This template writes no call itself.
     assert answers_of(checkpoint, kinds["tools"])[1].startswith('{"name": "track_parcel"')
 
