@@ -7,6 +7,7 @@ import torch
 from ckpt_models import FAMILIES, TEMPLATE, save_tiny, save_tokenizer, tiny, token_ids
 from tokenizers import Tokenizer, decoders, models
 
+from ckpt_run.abilities import LANGUAGES
 from ckpt_run.limits import TotalLimits, call_checks
 from ckpt_run.measuring import texts
 from ckpt_run.measuring.judging import judge
@@ -14,7 +15,6 @@ from ckpt_run.measuring.kept_calls import CallCounter
 from ckpt_run.measuring.reference import Reference
 from ckpt_run.measuring.scoring import scored, targets
 from ckpt_run.measuring.total import Total
-from ckpt_run.purpose import LANGUAGES
 from ckpt_run.running import branches
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Row, open_checkpoint

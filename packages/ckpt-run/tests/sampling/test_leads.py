@@ -10,7 +10,7 @@ from ckpt_models import save_tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ckpt_run import sample_rows
-from ckpt_run.purpose import LANGUAGES
+from ckpt_run.abilities import LANGUAGES
 from ckpt_run.sampling.own_rows import plan_rows
 from manifest_common import open_checkpoint
 

@@ -10,12 +10,12 @@ from importlib.resources import files
 from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, Any
 
+from ckpt_run.abilities import LANGUAGES, Abilities, read_abilities
 from ckpt_run.measuring import chats
 from ckpt_run.measuring.fidelity import Fidelity, worst_of
 from ckpt_run.measuring.scoring import scored, with_answers
 from ckpt_run.measuring.vocabulary import VocabularyCut
 from ckpt_run.model import facts
-from ckpt_run.purpose import LANGUAGES, Purpose, read_purpose
 from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer, row_cutter
 from manifest_common import Checkpoint, Row, ToolError
 from manifest_common.artifacts.rows import Rows
@@ -100,10 +100,10 @@ def built_in_rows(
     folder = checkpoint.source.folder
     if lineage is None and find_manifest(folder):
         lineage = read_manifest(folder).as_input()
-    purpose = read_purpose(tokenizer, lineage)
+    abilities = read_abilities(tokenizer, lineage)
     longest = min(length or sys.maxsize, facts.positions(config) or sys.maxsize)
-    special = _chat_kinds(tokenizer, purpose, longest) if causal else {}
-    special |= _language_kinds(tokenizer, purpose, causal, longest)
+    special = _chat_kinds(tokenizer, abilities, longest) if causal else {}
+    special |= _language_kinds(tokenizer, abilities, causal, longest)
 
     counted = sum(int(scored(row).sum()) for row in chain(*special.values()))
     share = max(_LEAST_OF_A_KIND, (LEAST_TOKENS + 1 - counted) // 2)
@@ -123,23 +123,27 @@ def _read(name: str) -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath(f"{name}.toml").read_text("utf-8"))
 
 
-def _chat_kinds(tokenizer: ModelTokenizer, purpose: Purpose, longest: int) -> dict[str, list[Row]]:
+def _chat_kinds(
+    tokenizer: ModelTokenizer, abilities: Abilities, longest: int
+) -> dict[str, list[Row]]:
     texts, size, kinds = _read("texts"), min(longest, _CHAT_LENGTH), {}
-    if purpose.chat and (rows := chats.plain_rows(tokenizer, purpose.chat, texts["chat"], size)):
+    if abilities.chat and (
+        rows := chats.plain_rows(tokenizer, abilities.chat, texts["chat"], size)
+    ):
         kinds["chat"] = rows
-    if purpose.tools:
-        kinds[TOOLS] = chats.tool_rows(tokenizer, purpose.tools, _read("tools")["tool"], longest)
-    if purpose.chat and purpose.thinking:
-        kinds["thinking"] = chats.thinking_rows(tokenizer, purpose.chat, texts["thinking"], size)
+    if abilities.tools:
+        kinds[TOOLS] = chats.tool_rows(tokenizer, abilities.tools, _read("tools")["tool"], longest)
+    if abilities.chat and abilities.thinking:
+        kinds["thinking"] = chats.thinking_rows(tokenizer, abilities.chat, texts["thinking"], size)
     return kinds
 
 
 def _language_kinds(
-    tokenizer: ModelTokenizer, purpose: Purpose, causal: bool, longest: int
+    tokenizer: ModelTokenizer, abilities: Abilities, causal: bool, longest: int
 ) -> dict[str, list[Row]]:
     """A language model reads the passages as one row, since each call reads all of its weights."""
     texts, kinds = _read("languages"), {}
-    for code in purpose.languages:
+    for code in abilities.languages:
         if causal:
             size = min(longest, _LANGUAGE_LENGTH)
             rows = _windows(tokenizer, ["\n\n".join(texts[code])], size, _LANGUAGE_LENGTH)

@@ -13,7 +13,7 @@ from importlib.resources import files
 from itertools import chain, cycle, islice, repeat, zip_longest
 from typing import Any, TypeVar
 
-from ckpt_run.purpose import Purpose
+from ckpt_run.abilities import Abilities
 from ckpt_run.tokenizer.answers import ChatEncoder
 from ckpt_run.tokenizer.chat import PROBE, ChatTemplate, Message, RejectedChat
 from ckpt_run.tokenizer.loading import ModelTokenizer
@@ -48,14 +48,14 @@ class Leads:
     """For rows of `length` tokens. A written chat may be longer, up to `longest`."""
 
     def __init__(
-        self, tokenizer: ModelTokenizer, purpose: Purpose, length: int, longest: int, seed: int
+        self, tokenizer: ModelTokenizer, abilities: Abilities, length: int, longest: int, seed: int
     ) -> None:
-        self._tokenizer, self._purpose = tokenizer, purpose
+        self._tokenizer, self._abilities = tokenizer, abilities
         self._length, self._longest = length, longest
         self._room = max(1, 2 * length // 3)  # the rest of a row is the model's to write
         self._chance = random.Random(seed)
         self._texts = _read("leads.toml")
-        self._markers = self._read_markers(purpose.chat) if purpose.chat else None
+        self._markers = self._read_markers(abilities.chat) if abilities.chat else None
 
     def take(self, count: int, words: Sequence[int]) -> list[Lead]:
         """`words` are the ids that stand for text."""
@@ -69,7 +69,7 @@ class Leads:
         kinds = {
             "prose": self._passages(self._shuffled(self._texts["prose"])),
             "code": self._passages(self._shuffled(self._texts["code"])),
-            "foreign prose": self._passages(self._foreign("passages", self._purpose.languages)),
+            "foreign prose": self._passages(self._foreign("passages", self._abilities.languages)),
         }
         openings = self._passages(self._shuffled(self._texts["openings"]))
         # Most vocabularies list their commonest tokens first.
@@ -80,17 +80,17 @@ class Leads:
             yield lead or Lead([*start, self._chance.choice(common)][: self._length])
 
     def _chats(self, markers: Markers) -> Iterator[Lead]:
-        purpose = self._purpose
+        abilities = self._abilities
         questions = iter(self._shuffled(self._texts["questions"]))
         # The other way round, so that few rows still reach every language.
-        foreign = self._foreign("questions", purpose.languages[::-1])
+        foreign = self._foreign("questions", abilities.languages[::-1])
         kinds = {"foreign question": self._prompts([text] for text in foreign)}
-        if purpose.tools:
+        if abilities.tools:
             chats = self._shuffled(_read("tool_chats.toml")["chats"])
-            kinds["tools"] = self._whole_chats(purpose.tools, map(_tool_chat, chats), False)
-        if purpose.chat and purpose.thinking:
+            kinds["tools"] = self._whole_chats(abilities.tools, map(_tool_chat, chats), False)
+        if abilities.chat and abilities.thinking:
             thoughts = map(_thinking_chat, self._shuffled(self._texts["thoughts"]))
-            kinds["thought"] = self._whole_chats(purpose.chat, thoughts, True)
+            kinds["thought"] = self._whole_chats(abilities.chat, thoughts, True)
             kinds["hard question"] = self._prompts(questions, thinking=True)
         unled = Lead(self._ending(markers.opening, self._length // 3), markers, asking=True)
         ordinary = chain(self._prompts(questions), repeat(unled))
@@ -105,11 +105,11 @@ class Leads:
 
     def _prompts(self, prompts: Iterable[list[str]], thinking: bool = False) -> Iterator[Lead]:
         """Each is a question, after its system prompt if it has one."""
-        assert self._purpose.chat
+        assert self._abilities.chat
         for *system, question in prompts:
             messages = [_message("system", text) for text in system] + [_message("user", question)]
             try:
-                text = self._purpose.chat.text(messages, True, thinking=self._switch(thinking))
+                text = self._abilities.chat.text(messages, True, thinking=self._switch(thinking))
             except RejectedChat:
                 continue
             yield Lead(self._ending(self._tokenizer.encode(text), self._room), self._markers)
@@ -149,7 +149,7 @@ class Leads:
         return Markers(opening, to_answer, to_question) if opening else None
 
     def _switch(self, thinking: bool) -> bool | None:
-        return thinking if self._purpose.thinking else None
+        return thinking if self._abilities.thinking else None
 
     def _foreign(self, key: str, languages: Sequence[str]) -> list[str]:
         """One text of each language, and then the next of each."""

@@ -103,7 +103,7 @@ def plan_rows(
         raise UsageError(f"--seq-len must be from 2 to {limit:,}, not {seq_len}")
     length, longest = seq_len or min(SEQ_LEN, limit), seq_len or min(TOOL_SEQ_LEN, limit)
     require_extra("ckpt-run", "run", "sampling rows", "torch", "transformers")
-    from ckpt_run.purpose import read_purpose
+    from ckpt_run.abilities import read_abilities
     from ckpt_run.running.footprint import Footprint
     from ckpt_run.running.skeleton import Skeleton
     from ckpt_run.sampling.leads import Leads
@@ -121,8 +121,8 @@ def plan_rows(
     added = tokenizer.backend.get_added_tokens_decoder()
     used = tokenizer.backend.get_vocab().values()
     words = sorted(i for i in used if i < width and not (i in added and tokenizer.is_special[i]))
-    purpose = read_purpose(tokenizer, _lineage(checkpoint))
-    leads = Leads(tokenizer, purpose, length, longest, seed).take(samples, words)
+    abilities = read_abilities(tokenizer, _lineage(checkpoint))
+    leads = Leads(tokenizer, abilities, length, longest, seed).take(samples, words)
     if max(max(lead.ids) for lead in leads) >= width:
         raise ToolError(f"the tokenizer of {name} does not belong to its weights")
     stops = list(tokenizer.special_ids(width).eos)

@@ -4,22 +4,22 @@ import pytest
 from ckpt_models import TEMPLATE, save_tiny, save_tokenizer
 
 import ckpt_prune
-from ckpt_run.purpose import read_purpose
+from ckpt_run.abilities import read_abilities
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import open_checkpoint
 from manifest_common.model.source import ModelSource
 
 
-def purpose(folder, template=TEMPLATE, card=None):
+def abilities(folder, template=TEMPLATE, card=None):
     save_tokenizer(folder, template)
     if card:
         (folder / "README.md").write_text(card)
-    return read_purpose(ModelTokenizer(ModelSource(folder)))
+    return read_abilities(ModelTokenizer(ModelSource(folder)))
 
 
 def test_tools_count_only_if_the_template_lists_them(tmp_path):
-    assert purpose(tmp_path, "{# tools #}" + TEMPLATE).tools is None
-    assert purpose(tmp_path, "{{ tools | tojson }}" + TEMPLATE).tools
+    assert abilities(tmp_path, "{# tools #}" + TEMPLATE).tools is None
+    assert abilities(tmp_path, "{{ tools | tojson }}" + TEMPLATE).tools
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,9 @@ def test_tools_count_only_if_the_template_lists_them(tmp_path):
     ],
 )
 def test_a_thinking_switch_changes_the_prompt(tmp_path, condition, switch):
-    assert purpose(tmp_path, TEMPLATE + "{% if " + condition + " %}x{% endif %}").thinking == switch
+    assert (
+        abilities(tmp_path, TEMPLATE + "{% if " + condition + " %}x{% endif %}").thinking == switch
+    )
 
 
 @pytest.mark.parametrize(
@@ -43,13 +45,13 @@ def test_a_thinking_switch_changes_the_prompt(tmp_path, condition, switch):
     ],
 )
 def test_the_languages_of_a_card(tmp_path, card, languages):
-    assert purpose(tmp_path, card=card).languages == languages
+    assert abilities(tmp_path, card=card).languages == languages
 
 
 def test_a_card_survives_in_the_lineage(tmp_path):
     original = save_tiny(tmp_path / "original")
-    purpose(original, card="---\nlanguage: ru\n---\n")
+    abilities(original, card="---\nlanguage: ru\n---\n")
     ckpt_prune.prune(original, tmp_path / "cut", ckpt_prune.Selection(layers=1))
     (original / "README.md").unlink()
     cut = open_checkpoint(tmp_path / "cut")
-    assert read_purpose(ModelTokenizer(cut.source), cut.describe("model")).languages == ("ru",)
+    assert read_abilities(ModelTokenizer(cut.source), cut.describe("model")).languages == ("ru",)

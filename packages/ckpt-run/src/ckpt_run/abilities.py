@@ -22,7 +22,7 @@ _QUESTION = {"role": "user", "content": "?"}
 
 
 @dataclass(frozen=True)
-class Purpose:
+class Abilities:
     """`tools` is the template for chats with tools, if one lists them. `thinking` is whether `chat`
     has a switch for it. `languages` are those keys of `LANGUAGES` that the card names."""
 
@@ -32,11 +32,11 @@ class Purpose:
     languages: tuple[str, ...]
 
 
-def read_purpose(tokenizer: ModelTokenizer, lineage: Input | None = None) -> Purpose:
+def read_abilities(tokenizer: ModelTokenizer, lineage: Input | None = None) -> Abilities:
     """Steps do not copy a card, so give the model's `lineage`, which records the earlier ones."""
     chat = load_template(tokenizer)
     tools = load_template(tokenizer, name="tool_use") or chat
-    return Purpose(
+    return Abilities(
         chat,
         tools if tools and _takes_tools(tools) else None,
         chat is not None and chat.has_thinking_switch,
