@@ -238,6 +238,27 @@ def test_what_a_user_added_stays_in_the_folder_and_out_of_the_zip(run, llama, mo
     assert Path("b/.env").read_text() == "mine"
 
 
+def test_the_zip_of_an_earlier_releases_bundle_has_none_of_its_secrets(run, llama, monkeypatch):
+    run("export", llama, "-o", "new", *QUICK)
+    with Output("b", "bundle", folder=lambda _: True) as out:
+        shutil.copytree("new", out.staging, dirs_exist_ok=True)
+        for name, secret in (
+            ("tokenizer/tokenizer_config.json", {"use_auth_token": "hf_payroll"}),
+            ("tokenizer/config.json", {"base_model": "/home/payroll"}),
+            ("metadata.json", {"generation": {"watermarking_config": {"key": "payroll"}}}),
+        ):
+            path = out.staging / name
+            path.write_text(json.dumps(json.loads(path.read_text()) | secret))
+        card = out.staging / "README.md"
+        card.write_text(card.read_text().replace("-o bundle", "--data payroll.csv -o bundle"))
+        out.publish("coreml-export-llm")
+    pretend_mac(monkeypatch)
+    run("compile", "b", "--zip")
+    with zipfile.ZipFile("b.zip") as archive:
+        assert [name for name in archive.namelist() if b"payroll" in archive.read(name)] == []
+    assert "payroll.csv" in Path("b/README.md").read_text()
+
+
 def test_compile_keeps_another_tools_manifest_and_a_strangers_zip(run, llama_bundle, monkeypatch):
     with Output("b", "bundle", folder=lambda _: True) as out:
         shutil.copytree(llama_bundle, out.staging, dirs_exist_ok=True)

@@ -5,20 +5,27 @@ from __future__ import annotations
 import os
 import platform
 import shutil
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import coreml_run
+from ckpt_run.step import Draft
 from ckpt_run.withholding import publishable
 from coreml_export_llm.bundle.contents import KIND, ZIP_KIND, write_zip, zip_path
+from coreml_run.publishing.bundles import carry_bundle, model_files
+from coreml_run.publishing.card import renew_card
 from manifest_common import Manifest, Output, ToolError, UsageError
 from manifest_common.artifacts.inputs import describe, resolve_path
 from manifest_common.disk.files import StrPath, member
 from manifest_common.disk.hashing import hash_file, list_files
-from manifest_common.manifest import find_manifest, read_manifest
+from manifest_common.manifest import Input, find_manifest, read_manifest
+from manifest_common.model.source_card import README
 from manifest_common.terminal import console
 
 TOOL = "coreml-export-llm"
+_COMMAND = (TOOL, "compile", 0)
 _IOS_AHEAD_OF_MACOS = 3  # iOS 18 goes with macOS 15
 
 
@@ -91,16 +98,17 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
         archive = None
         if zip or own_zip:
             archive = stack.enter_context(Output(existing, ZIP_KIND, force=force or own_zip))
-        _carry_over(folder, out.staging, tuple(f"{p.stem}.mlmodelc/" for p in _packages(found)))
+        stale = tuple(f"{package.stem}.mlmodelc/" for package in _packages(found))
+        _link(folder, out.staging, (n for n in list_files(folder) if not n.startswith(stale)))
         compile_packages(out.staging)
         if archive:
-            write_zip(out.staging, archive.staging)
+            _zip_as_new(out.staging, archive.staging, before)
         # Our own export is amended. Another tool's manifest becomes a step of the lineage.
         own = earlier if earlier and earlier.tool.name == TOOL else None
         manifest = out.publish(
             TOOL,
             inputs=own.inputs if own else [before],
-            command=own.command if own else (),
+            command=own.command if own else _COMMAND,
             options=own.options if own else {},
             results=results,
             checks=earlier.checks if earlier else (),
@@ -111,12 +119,23 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
         return manifest
 
 
-def _carry_over(folder: Path, staging: Path, stale: tuple[str, ...]) -> None:
-    for name in list_files(folder):
-        if not name.startswith(stale):
-            source, target = member(folder, name).resolve(), staging / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(source, target)
-            except OSError:  # a file system without hard links
-                shutil.copyfile(source, target)
+def _zip_as_new(folder: Path, path: Path, source: Input) -> None:
+    """A new bundle's rules apply: an earlier release left secrets and the names of data in one."""
+    bundle = coreml_run.read_bundle(folder)
+    with TemporaryDirectory(dir=folder.parent) as scratch:
+        copy = Path(scratch)
+        _link(folder, copy, model_files(bundle))
+        carry_bundle(bundle, copy, {}, "the zip")
+        if (made := source.manifest) and not made.command and (copy / README).is_file():
+            renew_card(copy, Draft([source], _COMMAND, made.results))
+        write_zip(copy, path)
+
+
+def _link(folder: Path, copy: Path, names: Iterable[str]) -> None:
+    for name in names:
+        source, target = member(folder, name).resolve(), copy / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source, target)
+        except OSError:  # a file system without hard links
+            shutil.copyfile(source, target)

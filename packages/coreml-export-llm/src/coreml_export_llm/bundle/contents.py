@@ -13,10 +13,9 @@ from coreml_export_llm.program.assembly import Program
 from coreml_export_llm.program.export_plan import ExportPlan
 from coreml_export_llm.program.interfaces import OUTPUT
 from coreml_run.mlpackage import metadata as keys
-from coreml_run.mlpackage.layout import read_bundle
 from coreml_run.mlpackage.parts import META
 from coreml_run.mlpackage.saving import save_spec
-from coreml_run.publishing.bundles import note_foreign_files, own_files
+from manifest_common.disk.hashing import list_files
 
 KIND = "bundle"
 ZIP_KIND = "bundle-zip"
@@ -90,12 +89,10 @@ def zip_path(bundle: Path) -> Path:
 
 
 def write_zip(folder: Path, path: Path) -> None:
-    """Archive a bundle's own files, at the root. A compiled model replaces its package."""
-    bundle = read_bundle(folder)
-    note_foreign_files(bundle, "the zip")
+    """Archive a newly written bundle, at the root. A compiled model replaces its package."""
     replaced = tuple(f"{model.stem}.mlpackage/" for model in folder.glob("*.mlmodelc"))
     with zipfile.ZipFile(path, "w") as archive:
-        for name in own_files(bundle):
+        for name in list_files(folder):
             if name.startswith(replaced):
                 continue
             entry = zipfile.ZipInfo(name)  # dated 1980, so the bytes do not depend on the clock

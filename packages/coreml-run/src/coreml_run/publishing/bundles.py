@@ -39,10 +39,11 @@ def _without_watermark_key(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**metadata, "generation": {**settings, "watermarking_config": True}}
 
 
-def carry_bundle(bundle: Bundle, folder: Path, changes: Mapping[str, Any]) -> None:
+def carry_bundle(bundle: Bundle, folder: Path, changes: Mapping[str, Any], called: str) -> None:
     """Write again, around a new package in `folder`, what `bundle` has around its own.
 
     A new bundle's rules apply, since an earlier release or a user may have put more in.
+    `called` names the result in the note on what is left out.
     """
     metadata = {**bundle.metadata, **changes}
     if bundle.tokenizer_dir:
@@ -52,7 +53,8 @@ def carry_bundle(bundle: Bundle, folder: Path, changes: Mapping[str, Any]) -> No
         shutil.copyfile(member(bundle.path, name), folder / name)
     if (bundle.path / README).is_file():
         (folder / README).write_bytes(_carried_card(bundle))
-    note_foreign_files(bundle, "the new bundle")
+    if foreign := sorted(set(list_files(bundle.path)).difference(_own_files(bundle))):
+        console.note(f"Left out of {called}, since no client reads them: {_listed(foreign)}.")
 
 
 def carried_bytes(bundle: Bundle) -> int:
@@ -81,22 +83,21 @@ def _carried_card(bundle: Bundle) -> bytes:
     return b"".join(lines)
 
 
-def own_files(bundle: Bundle) -> list[str]:
-    """The files of a bundle's folder that are known to belong to it, sorted."""
-    names = list_files(bundle.path)
+def model_files(bundle: Bundle) -> list[str]:
+    """The files of a bundle's packages, compiled or not, and the one that lists its parts."""
     stems = [package.stem for package in bundle.parts or [bundle.package_path]]
     models = tuple(f"{stem}.{kind}/" for stem in stems for kind in ("mlpackage", "mlmodelc"))
-    own = {METADATA, README, META}
+    return [name for name in list_files(bundle.path) if name.startswith(models) or name == META]
+
+
+def _own_files(bundle: Bundle) -> set[str]:
+    """The files of a bundle's folder that are known to belong to it."""
+    names = list_files(bundle.path)
+    own = {METADATA, README, *model_files(bundle), *filter(is_licence, names)}
     if bundle.tokenizer_dir:
         place = bundle.tokenizer_dir.relative_to(bundle.path)
         own.update(matching(names, [(place / name).as_posix() for name in BUNDLED_FILES]))
-    return [name for name in names if name in own or name.startswith(models) or is_licence(name)]
-
-
-def note_foreign_files(bundle: Bundle, where: str) -> None:
-    foreign = sorted(set(list_files(bundle.path)).difference(own_files(bundle)))
-    if foreign:
-        console.note(f"Left out of {where}, since no client reads them: {_listed(foreign)}.")
+    return own
 
 
 def _listed(names: Sequence[str]) -> str:

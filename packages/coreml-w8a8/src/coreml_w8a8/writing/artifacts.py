@@ -44,7 +44,8 @@ def copy_bundle(bundle: Bundle, folder: Path, activations: str | None, draft: Dr
     """Carry over what is around the package, and correct what it says of itself."""
     from coreml_run.publishing.bundles import carry_bundle
 
-    carry_bundle(bundle, folder, {"weights": "int8", "activations": activations or "fp16"})
+    changes = {"weights": "int8", "activations": activations or "fp16"}
+    carry_bundle(bundle, folder, changes, "the new bundle")
     readme = folder / README
     if readme.is_file():
         line = "- Weights: int8" + (f", with {activations} activations" if activations else "")
