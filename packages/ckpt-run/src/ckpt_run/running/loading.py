@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ckpt_run.running import products
 from ckpt_run.running.devices import require_device
 from ckpt_run.running.modules import compute_buffers
 from ckpt_run.running.pages import Pages
@@ -81,6 +82,7 @@ class StreamedModel:
         self._install(paths)
 
     def _install(self, paths: Mapping[nn.Module, str]) -> None:
+        products.use_in(self.model)
         inside = tuple(f"{path}." for path in self.blocks)
         for path, block in self.blocks.items():
             block.forward = partial(self._enter, path, block.forward)
@@ -190,7 +192,7 @@ class StreamedModel:
         step = max(1, _SLAB_VALUES // head.in_features)
         for start in range(0, head.out_features, step):
             rows = slice(start, start + step)
-            logits[..., rows] = nn.functional.linear(x, self.stored.read(key, [rows]).to(x))
+            logits[..., rows] = products.linear(x, self.stored.read(key, [rows]).to(x))
         return logits if head.bias is None else logits.add_(head.bias)
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ckpt_run.running import products
 from coreml_run.engine.opdef import OpDef
 from coreml_run.engine.ops.arguments import along, one_of
 
@@ -67,7 +68,7 @@ def conv(
     padding = _padding(pad_type, pad, x.shape[2:], _spans(weight, dilations), strides)
     pointwise = groups == 1 and {*weight.shape[2:], *strides} == {1} and x.dtype == weight.dtype
     if pointwise and not any(map(any, padding)):  # several times faster as a matrix product
-        y = F.linear(x.movedim(1, -1), weight.flatten(1), bias)
+        y = products.linear(x.movedim(1, -1), weight.flatten(1), bias)
         return y.movedim(-1, 1)
     if all(before == after for before, after in padding):
         even = [before for before, _ in padding]

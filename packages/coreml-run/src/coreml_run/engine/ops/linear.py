@@ -8,20 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ckpt_run.running import products
 from coreml_run.engine.opdef import OpDef
 
 
 def _product(x: Tensor, y: Tensor) -> Tensor:
     if x.is_floating_point() or y.is_floating_point():
         # From iOS 17 a constant operand may have a type of its own.
-        return torch.matmul(x, y) if x.dtype == y.dtype else torch.matmul(x.float(), y.float())
+        return products.matmul(x.float(), y.float())
     # Only the CPU multiplies integer matrices.
     return torch.matmul(x.cpu(), y.cpu()).to(x.device)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.dtype == weight.dtype == torch.float32:
-        return F.linear(x, weight, bias)
+        return products.linear(x, weight, bias)
     product = _product(x, weight.T)
     return product if bias is None else product + bias
 
