@@ -7,6 +7,10 @@ from manifest_common.model.source import ModelSource
 
 METADATA = "metadata.json"
 TOKENIZER_DIR = "tokenizer"
+SWIFT_DIR = "swift"
+# Bounds on the Swift package, on disk and in a zip. coreml-run ships it, and holds it to them.
+SWIFT_BYTES = 80_000
+SWIFT_ZIPPED_BYTES = 30_000
 
 _TERMS = r"licen[cs]es?|notices?|copying|policy|terms"
 _QUALIFIERS = """
