@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckpt_run.format.packing import unpack
-from ckpt_run.format.palette_values import PaletteValues
 from ckpt_run.format.records import QuantizedWeight
+from ckpt_run.format.tiered_values import TieredValues
 from manifest_common import Checkpoint, ToolError
 from manifest_common.model.headers import DTYPE_BITS, TensorInfo
 
@@ -128,9 +128,7 @@ class Matrix:
         return groups.reshape(values.shape)
 
 
-def palette_values(checkpoint: Checkpoint, weight: QuantizedWeight) -> PaletteValues:
-    assert weight.palette is not None
+def tiered_values(checkpoint: Checkpoint, weight: QuantizedWeight) -> TieredValues:
+    assert weight.tiered is not None
     parts = {part: checkpoint.tensors[name] for part, name in weight.parts.items()}
-    return PaletteValues(
-        weight.name, weight.palette, lambda part, rows: read_raw(parts[part], rows)
-    )
+    return TieredValues(weight.name, weight.tiered, lambda part, rows: read_raw(parts[part], rows))

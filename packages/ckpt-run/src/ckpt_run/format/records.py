@@ -19,19 +19,18 @@ from ckpt_run.format.errors import (
     UnsupportedTypeError,
 )
 from ckpt_run.format.metadata import QuantizationInfo, json_value
-from ckpt_run.format.palettes import PaletteLayout
 from ckpt_run.format.schemes import (
     GROUP_SIZES,
     INT4,
     INT8_TENSOR,
-    PALETTE,
-    PALETTE_TENSOR,
     PORTABLE_TENSOR,
+    TIERED,
     TILE_PACKED_TENSOR,
     TYPES,
     Scheme,
     Shape,
 )
+from ckpt_run.format.tiers import TieredLayout
 from ckpt_run.model.foreign import require_native
 from manifest_common import Checkpoint
 
@@ -52,7 +51,7 @@ class QuantizedWeight:
     record: Record
     # part → the name that it is stored under
     parts: dict[str, str]
-    palette: PaletteLayout | None = None
+    tiered: TieredLayout | None = None
 
     @property
     def dtype(self) -> str:
@@ -159,9 +158,9 @@ def _read_weight(
         raise MissingTensorsError(f"{name} is incomplete: {some(missing)} is absent")
     found = {part: tensors[stored] for part, stored in parts.items()}
     try:
-        if tensor_class == PALETTE_TENSOR:
-            layout = PaletteLayout.from_record(record)
-            scheme, shape = Scheme(PALETTE), layout.shape
+        if tensor_class in TIERED:
+            layout = TieredLayout.from_record(record)
+            scheme, shape = Scheme(TIERED[tensor_class]), layout.shape
             expected, blocks_fit = layout.parts(), True
         else:
             layout = None

@@ -7,7 +7,6 @@ from ckpt_run.format.errors import UnsupportedTypeError
 INT8_TENSOR = "Int8Tensor"
 FLOAT8_TENSOR = "Float8Tensor"
 PORTABLE_TENSOR = "PortableInt4Tensor"
-PALETTE_TENSOR = "PaletteTensor"
 TILE_PACKED_TENSOR = "Int4TilePackedTo4dTensor"
 
 GROUP_SIZES = (32, 64, 128, 256)
@@ -37,9 +36,13 @@ FLOAT8 = QuantType("float8-weight-only", "float8_weight_only", FLOAT8_TENSOR, Fa
 FLOAT8_DYNAMIC = QuantType(
     "float8-dynamic", "float8_dynamic_activation_float8_weight", FLOAT8_TENSOR, True, 0.1
 )
-# Error feedback moves error to where it does no harm, so this limit only catches a broken tensor.
-PALETTE = QuantType("palette", "palette", PALETTE_TENSOR, False, 0.75)
-TYPES = (INT8, INT8_DYNAMIC, INT4, FLOAT8, FLOAT8_DYNAMIC, PALETTE)
+# Error feedback moves error to where it does no harm, so these limits only catch a broken tensor.
+PALETTE = QuantType("palette", "palette", "PaletteTensor", False, 0.75)
+BLOCKWISE = QuantType("blockwise", "blockwise", "BlockwiseTensor", False, 0.75)
+INT8_COARSE = QuantType("int8-coarse", "int8_coarse", "CoarseInt8Tensor", False, 0.75)
+# These fill a budget. Their weights are stored in tiers, whichever their class.
+TIERED = {kind.tensor_class: kind for kind in (BLOCKWISE, PALETTE, INT8_COARSE)}
+TYPES = (*TIERED.values(), INT8, INT8_DYNAMIC, INT4, FLOAT8, FLOAT8_DYNAMIC)
 
 
 def find_type(name: str) -> QuantType:

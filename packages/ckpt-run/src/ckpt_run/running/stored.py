@@ -7,10 +7,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ckpt_run.format.metadata import has_info
-from ckpt_run.format.palette_values import PaletteValues
 from ckpt_run.format.records import QuantizedWeight, contents_of, quantized_weights
 from ckpt_run.format.schemes import ACTIVATION_FLOOR, FLOAT8_DYNAMIC, INT8_DYNAMIC, round_up
-from ckpt_run.weights import Matrix, palette_values
+from ckpt_run.format.tiered_values import TieredValues
+from ckpt_run.weights import Matrix, tiered_values
 from manifest_common import Checkpoint
 
 
@@ -22,7 +22,7 @@ class StoredWeights:
         self._checkpoint, self._device = checkpoint, device
         self._quantized = quantized_weights(checkpoint)
         self.decodes = bool(self._quantized)
-        self._matrices: dict[str, Matrix | PaletteValues] = {}
+        self._matrices: dict[str, Matrix | TieredValues] = {}
         parts = {name for weight in self._quantized.values() for name in weight.parts.values()}
         self.shapes = {name: t.shape for name, t in checkpoint.tensors.items() if name not in parts}
         self.shapes |= {name: weight.shape for name, weight in self._quantized.items()}
@@ -42,7 +42,7 @@ class StoredWeights:
             whole = restore_tile_packed(weight, **parts)
             return torch.cat([whole[rows] for rows in spans]) if spans else whole
         if key not in self._matrices:
-            opened = palette_values if weight.palette else Matrix.of
+            opened = tiered_values if weight.tiered else Matrix.of
             self._matrices[key] = opened(self._checkpoint, weight)
         matrix = self._matrices[key]
         if spans:
@@ -50,7 +50,7 @@ class StoredWeights:
         values = torch.empty(matrix.shape)
         for rows in matrix.spans():
             values[rows] = torch.from_numpy(matrix.floats(rows))
-        return values.T.contiguous() if weight.palette and weight.palette.transposed else values
+        return values.T.contiguous() if weight.tiered and weight.tiered.transposed else values
 
     def _plain(self, key: str, spans: Sequence[slice] = ()) -> Tensor:
         # Opened anew each time: the pages of a mapped file stay resident until it is closed.

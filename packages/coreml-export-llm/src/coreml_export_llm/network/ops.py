@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, Literal
 
-from ckpt_run.format.palette_values import hadamard
+from ckpt_run.format.tiered_values import hadamard
 
 Value = Any  # a MIL variable, a numpy array, a number, or a weight that is still in its file
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ckpt_run.format.palettes import INT8_BITS
+from ckpt_run.format.tiers import INT8_BITS
 from coreml_export_llm.program.compression import Format
 from coreml_export_llm.source.tensors import ModuleWeight, Palette
 from coreml_run.mlpackage.limits import PALETTE_GROUP

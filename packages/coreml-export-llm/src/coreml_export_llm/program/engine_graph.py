@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpt_run.format.palette_values import hadamard
+from ckpt_run.format.tiered_values import hadamard
 from coreml_export_llm.network.ops import Value
 from coreml_export_llm.program.mil_graph import MilGraph
 from coreml_export_llm.source.tensors import Kernel

@@ -11,7 +11,7 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import types
 from numpy.typing import NDArray
 
-from ckpt_run.format.palettes import INT8_BITS
+from ckpt_run.format.tiers import INT8_BITS
 from coreml_export_llm.network.graph import Graph
 from coreml_export_llm.network.ops import Value
 from coreml_export_llm.program.compression import Calibrated, Conversion, Policy

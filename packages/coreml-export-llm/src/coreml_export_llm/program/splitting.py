@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from ckpt_run.format.palettes import INT8_BITS
+from ckpt_run.format.tiers import INT8_BITS
 from coreml_export_llm.network import decoder, palettes
 from coreml_export_llm.network.batched import Batched
 from coreml_export_llm.network.modules import Decoder

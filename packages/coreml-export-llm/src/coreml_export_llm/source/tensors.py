@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckpt_run import weights
-from ckpt_run.format.palette_values import PaletteValues
-from ckpt_run.format.palettes import INT8_BITS, PaletteLayout
 from ckpt_run.format.records import QuantizedWeight, quantized_weights, some
+from ckpt_run.format.tiered_values import TieredValues
+from ckpt_run.format.tiers import INT8_BITS, TieredLayout
 from ckpt_run.weights import FLOAT_TYPES, Floats, read_floats, read_raw
 from coreml_export_llm.source.architecture import Architecture, Attention
 from manifest_common import Checkpoint, ToolError
@@ -64,11 +64,11 @@ class ModuleWeight(weights.Matrix):
 class Palette(ModuleWeight):
     """A weight in tiers of rows. ``floats`` gives its values with every factor applied."""
 
-    values: PaletteValues = field(compare=False)
+    values: TieredValues = field(compare=False)
     names: tuple[str, ...]
 
     @property
-    def layout(self) -> PaletteLayout:
+    def layout(self) -> TieredLayout:
         return self.values.layout
 
     @property
@@ -77,6 +77,7 @@ class Palette(ModuleWeight):
 
     @property
     def transform(self) -> Floats:
+        assert self.layout.transform
         return self.part(self.layout.transform)
 
     @property
@@ -151,9 +152,9 @@ def spans_within(weight: ModuleWeight | Tier, rows: range) -> Iterator[slice]:
 
 
 def _quantized(checkpoint: Checkpoint, weight: QuantizedWeight) -> ModuleWeight:
-    if weight.palette is None:
+    if weight.tiered is None:
         return ModuleWeight.of(checkpoint, weight)
-    values, data = weights.palette_values(checkpoint, weight), weight.parts["qdata"]
+    values, data = weights.tiered_values(checkpoint, weight), weight.parts["qdata"]
     names = tuple(weight.parts.values())
     return Palette(
         weight.name, values.shape, checkpoint.tensors[data], "palette", values=values, names=names

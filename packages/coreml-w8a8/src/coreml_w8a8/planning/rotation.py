@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckpt_run.format.palette_values import hadamard
+from ckpt_run.format.tiered_values import hadamard
 from coreml_w8a8.planning.dataflow import Dataflow
 from coreml_w8a8.planning.placement import Site
 

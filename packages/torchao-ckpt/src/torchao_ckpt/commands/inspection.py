@@ -51,8 +51,8 @@ def inspect_checkpoint(model: StrPath, *, revision: str | None = None) -> Inspec
     for weight in contents.quantized.values() if contents else ():
         size = sum(stored[name].nbytes for name in weight.parts.values())
         storage = weight.scheme.type.name
-        if weight.palette:
-            storage += f" {'/'.join(str(tier.bits) for tier in weight.palette.tiers)}-bit"
+        if weight.tiered:
+            storage += f" {'/'.join(str(tier.bits) for tier in weight.tiered.tiers)}-bit"
         tensors.append(TensorReport(weight.name, storage, weight.shape, size))
     tensors.sort(key=lambda tensor: natural_order(tensor.name))
     sizes: Counter[str] = Counter()

@@ -12,8 +12,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from ckpt_run.format.errors import InvalidMetadataError, UnsupportedTypeError
-from ckpt_run.format.palette_values import PaletteValues
-from ckpt_run.format.palettes import PaletteLayout
 from ckpt_run.format.records import QuantizedWeight, Record
 from ckpt_run.format.schemes import (
     ACTIVATION_FLOOR,
@@ -23,12 +21,14 @@ from ckpt_run.format.schemes import (
     INT4,
     INT8,
     INT8_DYNAMIC,
-    PALETTE_TENSOR,
     PORTABLE_TENSOR,
+    TIERED,
     Scheme,
     Shape,
     round_up,
 )
+from ckpt_run.format.tiered_values import TieredValues
+from ckpt_run.format.tiers import TieredLayout
 from ckpt_run.rounding import int4
 from ckpt_run.running import stored
 from ckpt_run.running.quiet import quiet_libraries
@@ -190,8 +190,8 @@ def join(record: Record, parts: Mapping[str, Tensor], dtype: torch.dtype | None 
     data = dict(record["_data"])
     if dtype is not None and "dtype" in data:
         data["dtype"] = _encode(dtype)
-    if record["_type"] == PALETTE_TENSOR:
-        return _from_palettes(record, parts).to(getattr(torch, data["dtype"]["_data"]))
+    if record["_type"] in TIERED:
+        return _from_tiers(record, parts).to(getattr(torch, data["dtype"]["_data"]))
     if record["_type"] == PORTABLE_TENSOR:
         return _from_portable(parts, data["block_size"], getattr(torch, data["dtype"]["_data"]))
     try:
@@ -201,10 +201,10 @@ def join(record: Record, parts: Mapping[str, Tensor], dtype: torch.dtype | None 
     return tensor
 
 
-def _from_palettes(record: Record, parts: Mapping[str, Tensor]) -> Tensor:
-    """A plain tensor: torchao has no class for palettes."""
-    layout = PaletteLayout.from_record(record)
-    stored = PaletteValues("a weight", layout, lambda part, rows: parts[part][rows].cpu().numpy())
+def _from_tiers(record: Record, parts: Mapping[str, Tensor]) -> Tensor:
+    """A plain tensor: torchao has no class for these."""
+    layout = TieredLayout.from_record(record)
+    stored = TieredValues("a weight", layout, lambda part, rows: parts[part][rows].cpu().numpy())
     values = torch.cat([torch.from_numpy(stored.floats(rows)) for rows in stored.spans()])
     return (values.T.contiguous() if layout.transposed else values).to(parts["qdata"].device)
 

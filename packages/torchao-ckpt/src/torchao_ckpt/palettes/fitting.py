@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ckpt_run.format.packing import pack
-from ckpt_run.format.palettes import INT8_BITS
+from ckpt_run.format.tiers import INT8_BITS
 from ckpt_run.rounding.feedback import Feedback
 
 _BINS = 1024

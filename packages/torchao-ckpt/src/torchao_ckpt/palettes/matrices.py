@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from ckpt_run.format.palette_values import hadamard
-from ckpt_run.format.palettes import part_of
+from ckpt_run.format.tiered_values import hadamard
+from ckpt_run.format.tiers import part_of
 from ckpt_run.rounding.feedback import Feedback
 from ckpt_run.running.spool import Spool
 from ckpt_run.running.stored import StoredWeights
@@ -82,7 +82,7 @@ class PreparedMatrix:
             torch.cat([self._part_rows[number] for number in run]).sort().values
             for run in self._shape.runs(widths)
         ]
-        yield {layout.transform: self._transform}
+        yield {str(layout.transform): self._transform}
         if layout.ordered:
             yield {"order": torch.cat(tier_rows).argsort().int()}
         feedback = Feedback(*map(self._spool.read, self._feedback))

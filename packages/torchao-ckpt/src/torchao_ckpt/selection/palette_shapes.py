@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
-from ckpt_run.format.palettes import INT8_BITS, ROTATIONS, WIDTHS, PaletteLayout, Tier
+from ckpt_run.format.tiers import INT8_BITS, ROTATIONS, WIDTHS, Tier, TieredLayout
 from manifest_common.model.headers import TensorSpec
 from torchao_ckpt.selection.layers import CONV1D, Layer, Role
 
@@ -35,7 +35,7 @@ class Shape:
     """A matrix, as its layout at the widest. Each tier there is a part."""
 
     name: str
-    widest: PaletteLayout
+    widest: TieredLayout
     is_table: bool
     target: Target
 
@@ -57,7 +57,7 @@ class Shape:
 
         return [list(run) for _, run in groupby(range(len(tiers)), kind)]
 
-    def layout(self, widths: Mapping[Part, int]) -> PaletteLayout:
+    def layout(self, widths: Mapping[Part, int]) -> TieredLayout:
         tiers = []
         for run in self.runs(widths):
             first, bits = self.widest.tiers[run[0]], widths[self.name, run[0]]
@@ -85,7 +85,7 @@ def shape_of(layer: Layer, target: Target) -> Shape:
     sizes = [stop - start for start, stop in pairwise(sorted(cuts))]
     tiers = tuple(Tier(n, INT8_BITS, n if n % target.group else target.group) for n in sizes)
     mixed = is_table and rows >= _ROWS_TO_MIX * width
-    widest = PaletteLayout(
+    widest = TieredLayout(
         width,
         tiers,
         transform="mixing" if mixed else "columns",

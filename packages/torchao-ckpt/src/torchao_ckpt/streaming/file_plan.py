@@ -12,8 +12,8 @@ import torch
 
 from ckpt_run.format import metadata, records
 from ckpt_run.format.metadata import COMPUTE_DTYPES, QuantizationInfo
-from ckpt_run.format.palettes import PaletteLayout
 from ckpt_run.format.schemes import Scheme
+from ckpt_run.format.tiers import TieredLayout
 from ckpt_run.model.shards import plan_shards, with_dtype
 from ckpt_run.resources import Needs
 from ckpt_run.running.skeleton import Skeleton, UnknownModelError
@@ -47,7 +47,7 @@ class Plan:
     config: dict[str, Any] | None
     shard_bytes: int
     # A `Budget` gives these, and the files follow from them.
-    palettes: Mapping[str, PaletteLayout] = field(default_factory=dict)
+    palettes: Mapping[str, TieredLayout] = field(default_factory=dict)
     smallest_bytes: int | None = None  # the least budget that palettes can meet
     needs: Needs = field(default_factory=Needs)
 
@@ -80,7 +80,9 @@ class Plan:
         if name in self.copied:
             return records.PLAIN
         if name in self.palettes:
-            return self.palettes[name].record(dtype_name(self.dtype))
+            return self.palettes[name].record(
+                self.quantized[name].tensor_class, dtype_name(self.dtype)
+            )
         return backend.new_record(self.quantized[name], self.source.tensors[name].shape, self.dtype)
 
     @property

@@ -8,7 +8,7 @@ from torch import Tensor
 from ckpt_run.format.records import QuantizedWeight
 from ckpt_run.rounding.int4 import row_chunks
 from ckpt_run.running.tensor_files import read_parts, slabs
-from ckpt_run.weights import palette_values
+from ckpt_run.weights import tiered_values
 from manifest_common import Checkpoint
 from manifest_common.model.headers import TensorSpec
 from torchao_ckpt.numerics import backend
@@ -18,8 +18,8 @@ def restored_rows(
     checkpoint: Checkpoint, weight: QuantizedWeight, device: torch.device
 ) -> Iterator[tuple[slice, Iterator[Tensor]]]:
     """A weight's float32 values: for each slab of rows, the small chunks that make it up."""
-    if weight.palette:
-        stored, transposed = palette_values(checkpoint, weight), weight.palette.transposed
+    if weight.tiered:
+        stored, transposed = tiered_values(checkpoint, weight), weight.tiered.transposed
         spans = [slice(None)] if transposed else stored.spans()
         for rows in spans:
             values = torch.from_numpy(stored.floats(rows)).to(device)
