@@ -15,6 +15,7 @@ from ckpt_run.asking.common import (
     Json,
 )
 from ckpt_run.asking.flags import Flag
+from ckpt_run.device_memory import DeviceMemory
 from coreml_export_llm.options import Export, Sampling, Zip
 from manifest_common import Manifest, UsageError
 from manifest_common.disk.sizes import format_size
@@ -51,7 +52,9 @@ def export(
 
         asked.refuse("calib", "samples", because="has no effect with --dry-run")
         report = estimate(asked.model, asked.options, revision=asked.revision, data=asked.data)
-        console.print_report(report, lambda: console.format_table(_rows(vars(report))), as_json)
+        sizes = {key: value for key, value in vars(report).items() if "device" not in key}
+        rows = [*_rows(sizes), *report.device_memory.table_rows()]
+        console.print_report(report, lambda: console.format_table(rows), as_json)
         return
     output = asked.destination
     from coreml_export_llm.commands import exporting
@@ -150,10 +153,9 @@ def _rows(values: dict[str, Any]) -> Iterable[tuple[str, object]]:
 def _summary(manifest: Manifest) -> dict[str, object]:
     results, options = manifest.results, manifest.options
     shown = {key: options[key] for key in ("interface", "context", "chunks")}
-    shown |= {
-        key: results[key] for key in ("minimum_os", "matrices", "package_bytes", "state_bytes")
-    }
+    shown |= {key: results[key] for key in ("minimum_os", "matrices", "package_bytes")}
     summary = dict(_rows(shown))
+    summary.update(DeviceMemory(**results["device_memory"]).table_rows())
     if error := results.get("weight_error"):
         summary["rounding error of weights"] = f"{error:.2%}"
     if fidelity := results.get("fidelity"):

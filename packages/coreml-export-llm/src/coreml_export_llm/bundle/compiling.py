@@ -13,7 +13,8 @@ from tempfile import TemporaryDirectory
 import coreml_run
 from ckpt_run.step import Draft
 from ckpt_run.withholding import publishable
-from coreml_export_llm.bundle.contents import KIND, ZIP_KIND, write_zip, zip_path
+from coreml_export_llm.bundle.archive import ZIP_KIND, write_zip, zip_path
+from coreml_export_llm.bundle.contents import KIND
 from coreml_run.publishing.bundles import carry_bundle, model_files
 from coreml_run.publishing.card import renew_card
 from manifest_common import Manifest, Output, ToolError, UsageError

@@ -1,9 +1,7 @@
-"""A language model's bundle: its metadata, its packages and its zip."""
+"""A language model's bundle: its metadata and its packages."""
 
 from __future__ import annotations
 
-import shutil
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +13,8 @@ from coreml_export_llm.program.interfaces import OUTPUT
 from coreml_run.mlpackage import metadata as keys
 from coreml_run.mlpackage.parts import META
 from coreml_run.mlpackage.saving import save_spec
-from manifest_common.disk.hashing import list_files
 
 KIND = "bundle"
-ZIP_KIND = "bundle-zip"
 
 
 def bundle_metadata(plan: ExportPlan, name: str, model_id: str, runtime: str) -> dict[str, Any]:
@@ -82,24 +78,3 @@ def write_packages(
     for file, stem, values in zip(files, stems, described, strict=True):
         file.spec.description.metadata.userDefined.update(values)
         save_spec(file.spec, folder / f"{stem}.mlpackage", file.weights)
-
-
-def zip_path(bundle: Path) -> Path:
-    return bundle.with_name(f"{bundle.name}.zip")
-
-
-def write_zip(folder: Path, path: Path) -> None:
-    """Archive a newly written bundle, at the root. A compiled model replaces its package."""
-    replaced = tuple(f"{model.stem}.mlpackage/" for model in folder.glob("*.mlmodelc"))
-    with zipfile.ZipFile(path, "w") as archive:
-        for name in list_files(folder):
-            if name.startswith(replaced):
-                continue
-            entry = zipfile.ZipInfo(name)  # dated 1980, so the bytes do not depend on the clock
-            entry.create_system, entry.external_attr = 3, 0o100644 << 16
-            entry.file_size = (folder / name).stat().st_size  # decides on ZIP64
-            # Weights barely compress, and deflating them would take longer than the export.
-            stored = name.endswith("weight.bin")
-            entry.compress_type = zipfile.ZIP_STORED if stored else zipfile.ZIP_DEFLATED
-            with (folder / name).open("rb") as source, archive.open(entry, "w") as target:
-                shutil.copyfileobj(source, target, 2**20)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ckpt_run.device_memory import DeviceMemory
 from coreml_export_llm.network.batched import STATE
 from coreml_export_llm.network.rescaling import unscaled
 from coreml_export_llm.options import ExportOptions
@@ -36,6 +37,8 @@ class Estimate:
     bundle_bytes: int
     disk_bytes: int
     temporary_bytes: int
+    device_memory_bytes: int
+    device_memory: DeviceMemory
 
 
 def estimate(
@@ -56,6 +59,7 @@ def estimate(
     signature = plan.signature
     checked = plan.rows_to_check(options.verify_tokens, rows) if options.verify else []
     needs = plan.needs(plan.bundle_bytes(program), options, checked, rows)
+    on_device = plan.on_device(program)
     return Estimate(
         architecture=plan.arch.model_type,
         interface=signature.interface,
@@ -73,4 +77,6 @@ def estimate(
         bundle_bytes=plan.bundle_bytes(program),
         disk_bytes=needs.disk_bytes,
         temporary_bytes=needs.temporary_bytes,
+        device_memory_bytes=on_device.total_bytes,
+        device_memory=on_device,
     )

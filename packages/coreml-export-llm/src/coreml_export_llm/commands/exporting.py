@@ -14,6 +14,7 @@ from ckpt_run.asking.flags import takes
 from ckpt_run.running.quiet import quiet_libraries
 from ckpt_run.step import Step
 from coreml_export_llm.bundle import compiling, contents
+from coreml_export_llm.bundle.archive import ZIP_KIND, write_zip, zip_path
 from coreml_export_llm.bundle.usage import usage
 from coreml_export_llm.network.measuring import measure_peaks
 from coreml_export_llm.network.rescaling import WIDE_SCORES, Scales, choose_scales, unscaled
@@ -68,9 +69,7 @@ def export(asked: Export) -> Manifest:
         stack.enter_context(step)
         archive = None
         if options.zip:
-            archive = stack.enter_context(
-                step.companion(contents.zip_path(step.path), contents.ZIP_KIND)
-            )
+            archive = stack.enter_context(step.companion(zip_path(step.path), ZIP_KIND))
         plan = make_plan(source, options)
         settled = _build(step, plan, options, calib, asked.samples)
         if options.byte_limit is not None:
@@ -81,7 +80,7 @@ def export(asked: Export) -> Manifest:
         if step.results["compiled"]:
             compiling.compile_packages(step.staging)
         if archive and step.passed:
-            contents.write_zip(step.staging, archive.staging)
+            write_zip(step.staging, archive.staging)
         manifest = step.finish(vars(settled))
         if archive:
             compiling.publish_zip(archive, manifest)
@@ -233,6 +232,7 @@ def _results(plan: ExportPlan, program: Program) -> dict[str, Any]:
         "minimum_os": f"iOS{plan.opset}",
         "package_bytes": program.size,
         "state_bytes": plan.signature.state_bytes(*plan.signature.states),
+        **plan.on_device(program).to_dict(),
         "matrices": plan.matrix_formats,
         "weight_error": weight_error(program.conversions),
         "matrices_calibrated": program.count(lambda c: c.calibrated),

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpt_run.device_memory import DELTA_CHUNK
 from coreml_export_llm.network.modules import Decoder
 from coreml_export_llm.network.ops import Value
 from coreml_export_llm.source.architecture import Attention
 from coreml_export_llm.source.rope import Rope
 from coreml_run.mlpackage.metadata import LAST_POSITION
 
-DELTA_CHUNK = 64
 HIDDEN = -30000.0  # finite, and far enough from -65504 that adding a score leaves it so
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import chain
 
 import coreml_run
+from ckpt_run.device_memory import DeviceMemory, Widths, device_memory
 from ckpt_run.model.opening import open_model
 from ckpt_run.resources import Needs, compared_states_bytes
 from ckpt_run.tokenizer.bundling import bytes_beside_package, refuse_foreign_tokens, tokenizer_files
@@ -24,7 +25,7 @@ from coreml_export_llm.program.interfaces import Signature, choose_signature
 from coreml_export_llm.source import decoding, samples
 from coreml_export_llm.source.architecture import Architecture, read_architecture
 from coreml_export_llm.source.client_tokenizer import client_files
-from coreml_export_llm.source.tensors import ModuleWeight, Tensors
+from coreml_export_llm.source.tensors import ModuleWeight, Palette, Tensors
 from manifest_common import Checkpoint, ToolError, UsageError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.sizes import format_size
@@ -100,6 +101,20 @@ class ExportPlan:
         """A bound, a few kilobytes above the folder as it is before compiling."""
         parts = _PART_BYTES * (len(program.files) - 1)
         return program.size + parts + bytes_beside_package(self.tokenizer, self.side_files)
+
+    def on_device(self, program: Program) -> DeviceMemory:
+        arch, signature, head = self.arch, self.signature, self.tensors.head
+        capped = bool(arch.logit_cap)
+        kept = isinstance(head, Palette) and self.formats[head].exact
+        return device_memory(
+            Widths(arch.vocab, arch.hidden, arch.shared_mlp, arch.heads, arch.head_dim, capped),
+            signature.largest_call,
+            package_bytes=program.size,
+            parameters=self.parameters,
+            cache_bytes=signature.state_bytes(*signature.states),
+            tiered_head=kept,
+            chunk_bytes=sum(file.size for file in program.files[1:-1]),
+        )
 
     def require_within(self, program: Program, limit: int | None) -> None:
         if limit is not None and (size := self.bundle_bytes(program)) > limit:

@@ -6,8 +6,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ckpt_run.device_memory import DELTA_CHUNK, ENGINE_BATCH, Call, aligned
 from coreml_export_llm.network.batched import STATE, Batched
-from coreml_export_llm.network.sequence import DELTA_CHUNK, Cached, Padded, SwiftCached
+from coreml_export_llm.network.sequence import Cached, Padded, SwiftCached
 from coreml_export_llm.options import DEFAULT_CONTEXT, MIN_CONTEXT, ExportOptions, Interface, Logits
 from coreml_export_llm.source.architecture import Architecture
 from coreml_run.mlpackage import parts
@@ -15,8 +16,6 @@ from coreml_run.mlpackage.limits import MAX_WIDTH
 from manifest_common import ToolError
 
 OUTPUT = "logits"
-_BATCH = 64  # the tokens in one of ANEMLL's prefill calls
-_STATE_ALIGNMENT = 32  # other widths are reported to fail on the Neural Engine
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,11 @@ class Signature:
     logits: Logits = "all"
     chunks: int | None = None  # for anemll, if their number was asked for
     fused_attention: bool = False
+
+    @property
+    def largest_call(self) -> Call:
+        one_row = self.logits == "last" or self.interface == "anemll"
+        return Call(self.context, self.max_query, 1 if one_row else self.max_query)
 
     def state_bytes(self, *names: str) -> int:
         return sum(2 * math.prod(self.states[name]) for name in names if name in self.states)
@@ -105,8 +109,8 @@ def _for_anemll(arch: Architecture, options: ExportOptions, context: int) -> Sig
         )
     elif arch.per_layer_width:
         obstacle = "looks up the token ids in every layer, and the clients give a chunk none"
-    elif context < _BATCH and not options.context:
-        obstacle = f"takes {context} tokens here, and the clients send {_BATCH} at a time"
+    elif context < ENGINE_BATCH and not options.context:
+        obstacle = f"takes {context} tokens here, and the clients send {ENGINE_BATCH} at a time"
     if obstacle:
         raise ToolError(
             f"--interface anemll cannot run {arch.family.title} ({arch.model_type}): it "
@@ -114,15 +118,15 @@ def _for_anemll(arch: Architecture, options: ExportOptions, context: int) -> Sig
         )
     if (options.chunks or 1) > len(arch.layers):
         raise ToolError(f"--chunks {options.chunks} is more than the {len(arch.layers)} layers")
-    whole = context - context % _BATCH
+    whole = context - context % ENGINE_BATCH
     if options.context and (context != whole or context > MAX_WIDTH):
         raise ToolError(
-            f"--interface anemll needs a --context that is a multiple of {_BATCH}, up to "
-            f"{MAX_WIDTH}, such as {min(max(whole, _BATCH), MAX_WIDTH)}"
+            f"--interface anemll needs a --context that is a multiple of {ENGINE_BATCH}, up to "
+            f"{MAX_WIDTH}, such as {min(max(whole, ENGINE_BATCH), MAX_WIDTH)}"
         )
     states = {STATE: _aligned((2 * arch.cache_rows, arch.kv_heads, whole, arch.head_dim))}
-    inputs = parts.chunk_inputs(_BATCH, arch.hidden, whole)
-    return Signature("anemll", whole, _BATCH, inputs, states, Batched, chunks=options.chunks)
+    inputs = parts.chunk_inputs(ENGINE_BATCH, arch.hidden, whole)
+    return Signature("anemll", whole, ENGINE_BATCH, inputs, states, Batched, chunks=options.chunks)
 
 
 def _states(arch: Architecture, context: int) -> dict[str, tuple[int, ...]]:
@@ -139,4 +143,4 @@ def _states(arch: Architecture, context: int) -> dict[str, tuple[int, ...]]:
 
 def _aligned(shape: tuple[int, ...]) -> tuple[int, ...]:
     *outer, width = shape
-    return *outer, math.ceil(width / _STATE_ALIGNMENT) * _STATE_ALIGNMENT
+    return *outer, aligned(width)

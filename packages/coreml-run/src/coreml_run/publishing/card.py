@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ckpt_run.device_memory import DeviceMemory
 from ckpt_run.model.bundles import is_licence, licence_files
 from ckpt_run.step import Draft
 from coreml_run.publishing.commands import commands
@@ -21,6 +22,7 @@ from manifest_common.terminal import console
 _Card = Mapping[str, Sequence[str]]
 
 _TOTAL, _SIZE, _MADE = "**Total loss:** ", "- Size: ", "## How it was made\n"
+_MEMORY = "- Memory on the device: "
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _IN_HUB_CACHE = re.compile(r"/models--(?:([\w.-]+?)--)?([\w.-]+)/snapshots/[0-9a-f]{40}(?:/|$)")
 _LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")
@@ -75,6 +77,8 @@ def write_card(
     if cut:
         facts.append(cut)
     facts += [f"- Licence: {_licence_line(cards, files)}", _size_line(folder)]
+    if figures := draft.results.get("device_memory"):
+        facts.append(_memory_line(DeviceMemory(**figures)))
     if not card.get("license"):
         console.note(f"The source's card names no licence, so the bundle's {README} says unknown.")
     parts = (
@@ -103,6 +107,7 @@ def renew_card(folder: Path, draft: Draft) -> None:
         (rf"^{_MADE}\s*```sh\n(?s:.*?)^```", f"{_MADE}\n{_script(draft)}"),
     ):
         text = re.sub(pattern, new.replace("\\", "\\\\"), text, count=1, flags=re.MULTILINE)
+    text = re.sub(rf"(?m)^{_MEMORY}.*\n", "", text)  # it counted the earlier weights
     files = _files_sentence(_licences_in(folder))
     text = _LICENCE_FILES.sub(lambda line: line[1] + files, text, count=1)
     (folder / README).write_bytes(text.encode(errors="replace"))
@@ -217,6 +222,11 @@ def _size_line(folder: Path) -> str:
     names = [name for name in list_files(folder) if ".mlpackage/" in name]
     size = sum((folder / name).stat().st_size for name in names)
     return f"{_SIZE}{format_size(size)} ({size:,} bytes), without the tokenizer"
+
+
+def _memory_line(memory: DeviceMemory) -> str:
+    (_, total), *parts = memory.table_rows()
+    return f"{_MEMORY}{total} ({'; '.join(f'{name.strip()}: {size}' for name, size in parts)})"
 
 
 def _script(draft: Draft) -> str:
