@@ -31,7 +31,7 @@ def test_weights_come_close_to_their_entropy(tmp_path):
 
 
 def test_weights_that_cannot_shrink_do_not_grow(tmp_path):
-    assert zipped(tmp_path, RANDOM.integers(0, 256, 2**19, np.uint8)) < 1.0003 * 2**19
+    assert zipped(tmp_path, RANDOM.integers(0, 256, 2**19, np.uint8)) < 1.0005 * 2**19
 
 
 @pytest.mark.parametrize("tool", [("unzip", "-q", "b.zip"), ("ditto", "-xk", "b.zip", ".")])

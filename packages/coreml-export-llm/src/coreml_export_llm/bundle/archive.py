@@ -6,7 +6,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
-from ckpt_run.deflating import weight_compressor
+from ckpt_run.format.deflating import weights_compressor
 from manifest_common.disk.hashing import list_files
 
 ZIP_KIND = "bundle-zip"
@@ -30,5 +30,5 @@ def write_zip(folder: Path, path: Path) -> None:
             with (folder / name).open("rb") as source, archive.open(entry, "w") as target:
                 if name.endswith("weight.bin"):
                     # zipfile has no setting for zlib's strategy.
-                    target._compressor = weight_compressor()  # type: ignore[attr-defined]
+                    target._compressor = weights_compressor()  # type: ignore[attr-defined]
                 shutil.copyfileobj(source, target, 2**20)
