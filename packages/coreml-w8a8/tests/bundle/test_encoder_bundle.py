@@ -67,7 +67,11 @@ def test_a_bundle_has_all_that_an_app_needs_and_stays_true_when_quantized(comman
     assert "[[2], a, [3]] : [[2], a, [3], b, [3]]" in code and "? 14 : 13" in code
     assert "[0, 0, 0] : [0, 0, 0, 1, 1]" in code and "[8, 16].first" in code
     assert '"my-embedder.mlmodelc"' in code and '"BertTokenizer"' in code and "say" not in code
-    assert command("convert", folder, "--no-verify", "--force", "-o", half).code == 0
+    again = "convert", folder, "--no-verify", "--force", "-o", half
+    assert command(*again, "--passage-prompt", "passage: ").code == 0
+    prompts["document"] = "passage: "
+    assert read_bundle(half).metadata["prompts"] == prompts
+    assert json.loads(open_package(half).metadata["corefit.prompts"]) == prompts
 
 
 @pytest.mark.parametrize(

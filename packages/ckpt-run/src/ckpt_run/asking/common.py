@@ -28,13 +28,20 @@ MinCosine = Annotated[
 MaxDrop = Annotated[
     float | None,
     Flag(
-        "Exit with 3 if the share of chats' answers that are right, or the accuracy or rank "
-        "correlation on labelled rows, falls by more points than this: 0.5 allows 92.0% to "
-        "become 91.5%. Default: no limit.",
+        "Exit with 3 if the task metric (right answers, accuracy, rank correlation, nDCG@10 or "
+        "entity F1) falls by more points than this: 0.5 allows 92.0% to become 91.5%. "
+        "Default: no limit.",
         "POINTS",
         least=0,
         liftable=True,
     ),
+]
+_PROMPT_HELP = "What an embedder reads before each {}, such as E5's '{}: '. Default: its own."
+QueryPrompt = Annotated[
+    str | None, Flag(_PROMPT_HELP.format("query", "query"), "TEXT", public=True)
+]
+PassagePrompt = Annotated[
+    str | None, Flag(_PROMPT_HELP.format("passage", "passage"), "TEXT", public=True)
 ]
 MaxTotalKl = Annotated[
     Limit,

@@ -77,17 +77,23 @@ def _is_bundle(folder: Path) -> bool:
     return (folder / METADATA).is_file() and any(folder.glob("*.mlpackage"))
 
 
-def _of_bundle(source: ModelSource) -> TextSettings | None:
+def bundle_metadata(source: ModelSource) -> dict[str, Any] | None:
+    """The `metadata.json` of the encoder's bundle whose `tokenizer/` this is."""
     folder = source.folder.resolve()
     if folder.name != TOKENIZER_DIR or not _is_bundle(folder.parent):
         return None
-    bundle = ModelSource(folder.parent)
-    if (metadata := bundle.read_json(METADATA) or {}).get("interface") != "encoder":
+    metadata = ModelSource(folder.parent).read_json(METADATA) or {}
+    return metadata if metadata.get("interface") == "encoder" else None
+
+
+def _of_bundle(source: ModelSource) -> TextSettings | None:
+    if (metadata := bundle_metadata(source)) is None:
         return None
     kinds = {"sequence_length": int, "lower_case": bool, "prompt": str}
     for key, kind in kinds.items():
         if type(metadata.get(key)) is not kind:
-            raise ToolError(f"{bundle.name}: {key} in {METADATA} is damaged; convert it again")
+            bundle = source.folder.resolve().parent
+            raise ToolError(f"{bundle}: {key} in {METADATA} is damaged; convert it again")
     return TextSettings(*(metadata[key] for key in kinds))
 
 
@@ -142,7 +148,8 @@ def read_prompts(source: ModelSource) -> dict[str, str]:
 
 
 def _saved_prompts(source: ModelSource) -> dict[str, str]:
-    prompts = (source.read_json(MODEL_CONFIG) or {}).get("prompts") or {}
+    settings = bundle_metadata(source) or source.read_json(MODEL_CONFIG) or {}
+    prompts = settings.get("prompts") or {}
     if not isinstance(prompts, dict) or not all(isinstance(p or "", str) for p in prompts.values()):
         refuse_setting(source, MODEL_CONFIG, "prompts", prompts)
     return {name: prompt or "" for name, prompt in prompts.items()}

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckpt_run.model.scores import read_activation
-from ckpt_run.model.text_settings import MODEL_CONFIG
+from ckpt_run.model.searching import read_similarity
 from coreml_run.mlpackage import metadata as keys
 from coreml_w8a8.encoders.conversion_plan import EncoderPlan
 from manifest_common import ToolError
@@ -48,12 +48,11 @@ def describe(plan: EncoderPlan, config: Any, tokenizer: ModelTokenizer | None) -
 
 def describe_embedding(plan: EncoderPlan, width: int) -> dict[str, Any]:
     kinds = [module.kind for module in plan.pooling.modules if module.kind != "Dropout"]
-    named = (plan.checkpoint.source.read_json(MODEL_CONFIG) or {}).get("similarity_fn_name")
     return {
         "embedding_width": width,
         # `truncate_dim` cuts after the norm.
         "normalized": kinds[-1] == "Normalize" and plan.pooling.width is None,
-        "similarity": str(named or "cosine").removesuffix("_product"),
+        "similarity": read_similarity(plan.checkpoint.source),
     }
 
 

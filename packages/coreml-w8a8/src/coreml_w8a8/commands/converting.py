@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckpt_run.asking.flags import takes
 from ckpt_run.model import facts
 from ckpt_run.model.fingerprint import tokenizer_fingerprint
+from ckpt_run.model.searching import Prompts
 from ckpt_run.resources import Needs
 from ckpt_run.step import Step
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
@@ -46,6 +48,7 @@ def convert(asked: Convert) -> Manifest:
     given = [each for each in (calibration, rows) if each is not None]
     source = locate_model(asked.model, asked.revision)
     plan = plan_encoder(source, asked.task, lengths)
+    plan = _with_prompts(plan, asked)
     checkpoint, tokenizer = plan.checkpoint, _tokenizer(plan, bundled)
     fingerprint = tokenizer_fingerprint(source.folder)
     for each in given:
@@ -105,6 +108,16 @@ def convert(asked: Convert) -> Manifest:
             "verify": asked.verify,
         }
         return step.finish(options)
+
+
+def _with_prompts(plan: EncoderPlan, asked: Convert) -> EncoderPlan:
+    if plan.task != "embed":
+        asked.refuse("query_prompt", "passage_prompt", because="is for an embedder")
+    prompts = Prompts(asked.query_prompt, asked.passage_prompt).saved_in(plan.prompts)
+    # The default is one of the saved prompts, and changes with it.
+    name = next((name for name, text in plan.prompts.items() if text == plan.text.prompt), "")
+    default = plan.text.prompt and prompts.get(name, "")
+    return replace(plan, prompts=prompts, text=replace(plan.text, prompt=default))
 
 
 def _tokenizer(plan: EncoderPlan, needed: bool) -> ModelTokenizer | None:

@@ -12,6 +12,8 @@ from ckpt_run.asking.common import (
     MinTotalCosine,
     Model,
     Original,
+    PassagePrompt,
+    QueryPrompt,
     Revision,
 )
 from ckpt_run.asking.flags import Flag, Writing
@@ -66,6 +68,8 @@ class Convert(_Checked):
             public=True,
         ),
     ] = None
+    query_prompt: QueryPrompt = None
+    passage_prompt: PassagePrompt = None
     revision: Revision = None
     calib: Annotated[
         StrPath | None,
