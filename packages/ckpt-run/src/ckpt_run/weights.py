@@ -18,7 +18,7 @@ from manifest_common import Checkpoint, ToolError
 from manifest_common.model.headers import DTYPE_BITS, TensorInfo
 
 Floats = NDArray[np.float32]
-Stored = Literal["float", "float8", "int8", "int4", "palette"]
+Stored = Literal["float", "float8", "int8", "int4", "palette", "blockwise"]
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
 _STORED: dict[str, Stored] = {"I8": "int8", "U8": "int4", "F8_E4M3": "float8"}

@@ -24,7 +24,7 @@ from manifest_common.disk.sizes import parse_size
 
 Interface = Literal["stateful", "swift-transformers", "logits", "anemll"]
 Logits = Literal["all", "last"]
-Weights = Literal["fp16", "int8", "int4", "palette"]
+Weights = Literal["fp16", "int8", "int4", "blockwise", "palette"]
 
 DEFAULT_CONTEXT = {"stateful": 2048, "swift-transformers": 2048, "logits": 512, "anemll": 512}
 DEFAULT_GROUP_SIZE = 32
@@ -60,8 +60,8 @@ class ExportOptions(Flags):
     weights: Annotated[
         Weights | None,
         Flag(
-            "How matrices are stored. palette loses least for its size, and needs a checkpoint "
-            "from `torchao-ckpt quantize --type palette`. "
+            "How matrices are stored. blockwise and palette need a checkpoint that "
+            "`torchao-ckpt quantize` made with that --type. "
             "Default: a quantized checkpoint's own format, else fp16."
         ),
     ] = None

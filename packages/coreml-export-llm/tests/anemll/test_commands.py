@@ -8,7 +8,7 @@ from pathlib import Path
 import export_models as models
 import pytest
 from export_compiler import pretend_mac
-from export_palettes import palettized
+from export_tiers import blockwise, palettized
 
 import coreml_run
 from coreml_export_llm import ExportOptions, export, generate
@@ -162,6 +162,8 @@ def test_what_the_engine_cannot_take_is_refused(run, llama, tmp_path, monkeypatc
     run("export", llama, "--chunks", 2, "-o", "b").refused("--interface anemll", code=2)
     palettized(tmp_path / "gpu")
     attempt(tmp_path / "gpu").refused("made for the GPU", "--target neural-engine")
+    blockwise(tmp_path / "blocks")
+    attempt(tmp_path / "blocks").refused("blockwise is a format for the GPU")
     long = models.save(models.make_longrope(), tmp_path / "long")
     attempt(long, "--context", 64).refused("LongRoPE")
     for module in (limits, engine_graph):

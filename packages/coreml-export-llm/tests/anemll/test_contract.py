@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from export_client import Client
-from export_palettes import palettized
+from export_tiers import coarse, light_palettes, palettized
 
 import coreml_run
 from ckpt_run.tokenizer.chat import load_template
@@ -171,6 +171,33 @@ def test_palettes_are_carried_over_with_head_parts_that_cut_their_tiers(
     client = Client(out := exported(tmp_path / "m", tmp_path / "out", context=64))
     assert client.given["lut_lmhead"] == 4 and client.given["split_lm_head"] == 5
     assert_matches(client, model, models.tokens(12), 9, 5e-3)
+    assert_keeps_the_rules(out)
+
+
+@pytest.mark.parametrize(("family", "table"), [("llama-biased", "mixing"), ("gemma2", "columns")])
+def test_one_palette_a_matrix_with_row_scales_and_a_grouped_rotation(
+    tmp_path, monkeypatch, family, table
+):
+    monkeypatch.setattr(limits, "MAX_WIDTH", 80)
+    model, _ = light_palettes(tmp_path / "m", family, table)
+    client = Client(out := exported(tmp_path / "m", tmp_path / "out", context=64))
+    assert_matches(client, model, models.tokens(12), 9, 5e-3)
+    assert_keeps_the_rules(out)
+    f = coreml_run.open_package(client.paths[1]).function("infer")
+    palettes = [op for op in f.block.ops if op.type == "constexpr_lut_to_dense"]
+    assert [f.type_of(op.input("lut")).shape[0] for op in palettes] == [1] * 14
+    convolutions = [op for op in f.block.ops if op.type == "conv"]
+    rotations = [op for op in convolutions if f.constants[op.input("groups")].array() > 1]
+    assert (len(convolutions), len(rotations)) == (14 + 8, 8)
+    kernels = {op.input("weight") for op in rotations}
+    assert len(kernels) == len({f.type_of(op.input("x")).shape for op in rotations})
+
+
+def test_coarse_int8_is_plain_int8_on_the_engine(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_WIDTH", 80)
+    model, _ = coarse(tmp_path / "m")
+    out = exported(tmp_path / "m", tmp_path / "out", context=64)
+    assert_matches(Client(out), model, models.tokens(12), 9, 5e-3)
     assert_keeps_the_rules(out)
 
 

@@ -3,7 +3,7 @@
 import export_models as models
 import numpy as np
 import pytest
-from export_palettes import palettized
+from export_tiers import palettized
 
 import coreml_run
 from ckpt_run.device_memory import Call, cache_bytes

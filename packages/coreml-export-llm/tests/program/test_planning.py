@@ -2,7 +2,7 @@
 
 import export_models as models
 import pytest
-from export_palettes import palettized
+from export_tiers import palettized
 
 from coreml_export_llm import ExportOptions, estimate, export
 from coreml_export_llm.program import assembly

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coreml_export_llm.network import palettes
+from coreml_export_llm.network import tiers
 from coreml_export_llm.network.ops import Ops, Value
 from coreml_export_llm.source.architecture import ACTIVATIONS
-from coreml_export_llm.source.tensors import Palette
+from coreml_export_llm.source.tensors import Tiered
 
 _SMALLEST_FP16 = 2.0**-24
 
@@ -25,12 +25,13 @@ class Graph(Ops):
     def __init__(self) -> None:
         self.prefix = ""
         self.branch = 0  # each layer has two: its mixer, then its MLP with what follows it
+        self._last_input: tuple[Value, Tiered, Value] | None = None
 
     def watch(self, site: str, value: Value) -> None:
         """Mark a value of the current branch whose size decides how it is held."""
 
-    def keeps(self, weight: Palette) -> bool:
-        """Whether a palette weight stays one. If not, it is a matrix like any other."""
+    def keeps(self, weight: Tiered) -> bool:
+        """Whether a weight keeps its tiers. If not, it is a matrix like any other."""
         return True
 
     def constant(self, values: NDArray[Any], name: str) -> Value:
@@ -46,14 +47,23 @@ class Graph(Ops):
 
     def product(self, x: Value, weight: Value, name: str, bias: Value | None = None) -> Value:
         """A linear layer, whatever the format of its weight [out, in]."""
-        if isinstance(weight, Palette) and self.keeps(weight):
-            x = palettes.product(self, x, weight, name)
-            return x if bias is None else self.add(x=x, y=bias)
+        if isinstance(weight, Tiered) and self.keeps(weight):
+            return tiers.product(self, self.transformed(x, weight), weight, name, bias)
         return self.linear(name=name, x=x, weight=weight, bias=bias)
 
+    def transformed(self, x: Value, weight: Tiered) -> Value:
+        """``x`` as the weight's tiers take it. Products in a row with one transform share it."""
+        if self._last_input:
+            earlier_x, earlier_weight, result = self._last_input
+            if earlier_x is x and weight.transforms_like(earlier_weight):
+                return result
+        result = tiers.transformed(self, x, weight)
+        self._last_input = x, weight, result
+        return result
+
     def lookup(self, table: Value, ids: Value, name: str | None = None) -> Value:
-        if isinstance(table, Palette) and self.keeps(table):
-            return palettes.lookup(self, table, ids)
+        if isinstance(table, Tiered) and self.keeps(table):
+            return tiers.lookup(self, table, ids)
         return self.gather(name=name, x=table, indices=ids, axis=0)
 
     def activate(self, x: Value, activation: str) -> Value:

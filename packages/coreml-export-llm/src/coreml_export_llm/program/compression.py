@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 
 from ckpt_run.weights import Floats, Matrix
 from coreml_export_llm.options import DEFAULT_GROUP_SIZE, ExportOptions, Weights
-from coreml_export_llm.source.tensors import ModuleWeight, Palette, Tensors, spans_within
+from coreml_export_llm.source.tensors import ModuleWeight, Tensors, Tiered, spans_within
 from manifest_common import ToolError, UsageError
+from manifest_common.model.headers import TensorSpec
 
 # These make one value per head, which decides what the delta rule forgets, and weigh nothing.
 _GATES = ("in_proj_a", "in_proj_b")
-_CARRIED: tuple[Weights, ...] = ("palette", "int4", "int8")
+_ONLY_COPIED: tuple[Weights, ...] = ("palette", "blockwise")
+_CARRIED: tuple[Weights, ...] = (*_ONLY_COPIED, "int4", "int8")
 _SMALLEST_SCALE = 2.0**-24
 _ERROR_STRIDE = 16  # the rounding error is taken on one row in this many
 
@@ -35,9 +37,11 @@ class Format:
     exact: bool = False
 
     def least_bytes(self, matrix: ModuleWeight) -> int:
-        """What a package spends on the matrix, without a palette's tables or int8's zeros."""
-        if self.kind == "palette" and isinstance(matrix, Palette):
-            return sum(math.prod(tier.shape) * tier.bits // 8 for tier in matrix.tiers)
+        """What a package spends on the matrix, without its transform or int8's zeros."""
+        if self.exact and isinstance(matrix, Tiered):
+            layout = matrix.layout
+            parts = (part for tier in layout.tiers for part in layout.tier_parts(tier).values())
+            return sum(TensorSpec("", *part).nbytes for part in parts)
         count = math.prod(matrix.shape)
         if self.kind == "fp16":
             return 2 * count
@@ -64,21 +68,22 @@ class Policy:
             ("--weights", options.weights, found),
             ("--embedding-weights", options.embedding_weights, {tensors.table.stored}),
         ):
-            if kind == "palette" and kind not in has:
-                target = " --target neural-engine" if options.interface == "anemll" else ""
+            if kind in _ONLY_COPIED and kind not in has:
+                engine = kind == "palette" and options.interface == "anemll"
+                target = " --target neural-engine" if engine else ""
                 raise ToolError(
-                    f"{flag} palette copies a checkpoint's palettes, and this one has none to "
-                    f"copy; make them with `torchao-ckpt quantize --type palette{target}`"
+                    f"{flag} {kind} copies a checkpoint's {kind} weights, and this one has none "
+                    f"to copy; make them with `torchao-ckpt quantize --type {kind}{target}`"
                 )
         if options.group_size and "int4" not in (weights, options.embedding_weights):
             raise UsageError("--group-size is for int4; add --weights int4")
-        asked = None if options.weights == "palette" else options.weights
+        asked = None if options.weights in _ONLY_COPIED else options.weights
         return cls(weights, asked, options.embedding_weights, options.group_size)
 
     def _wanted(self, matrix: ModuleWeight, own: Weights) -> Weights:
         if matrix.is_table:
             if self.asked_tables:
-                return own if self.asked_tables == "palette" else self.asked_tables
+                return own if self.asked_tables in _ONLY_COPIED else self.asked_tables
             if self.weights == "int4":  # a float16 table would be half of a small model
                 return "int8" if own == "fp16" else own
         elif matrix.name.endswith(_GATES) and self.asked not in (None, own):
@@ -131,6 +136,7 @@ class Policy:
 
 
 FLOAT16 = Policy("fp16", "fp16", None, None)
+AS_STORED = Policy("fp16", None, None, None)  # floats as float16, and the rest carried over
 
 
 def _own_format(matrix: ModuleWeight) -> Weights:

@@ -84,20 +84,23 @@ class EngineGraph(MilGraph):
             )
         return _Channels(self._conv(self._channels(x).var, kernel, name, bias))
 
-    def _conv(self, x: Value, weight: Value, name: str | None = None, bias: Value = None) -> Value:
+    def _conv(
+        self, x: Value, weight: Value, name: str | None = None, bias: Value = None, groups: int = 1
+    ) -> Value:
         # Left out, each setting would be a constant of its own in every layer.
-        settings = {"strides": [1, 1], "dilations": [1, 1], "pad": [0] * 4, "groups": 1}
+        settings = {"strides": [1, 1], "dilations": [1, 1], "pad": [0] * 4, "groups": groups}
         return self._plain(
             "conv", name, x=x, weight=weight, bias=bias, pad_type="valid", **settings
         )
 
     def rotated(self, x: Value, size: int) -> Value:
+        """One grouped convolution, whose kernel all layers of a width share."""
         if size == 1:
             return x
-        width = x.shape[-1]
-        runs = self.reshape(x=self._channels(x).var, shape=[width // size, size, 1, -1])
-        runs = self._conv(runs, hadamard(size)[:, :, None, None])
-        return _Channels(self.reshape(x=runs, shape=[1, width, 1, -1]))
+        groups = x.shape[-1] // size
+        blocks = np.tile(hadamard(size), (groups, 1))[:, :, None, None]
+        kernel = self._bind(blocks, self._name("rotation", numbered=True), private=False)
+        return _Channels(self._conv(self._channels(x).var, kernel, groups=groups))
 
     def repeat_heads(self, x: Value, times: int) -> Value:
         """Keys and values are not copied: `matmul` stacks the queries that share them."""

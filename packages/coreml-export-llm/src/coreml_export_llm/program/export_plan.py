@@ -25,7 +25,7 @@ from coreml_export_llm.program.interfaces import Signature, choose_signature
 from coreml_export_llm.source import decoding, samples
 from coreml_export_llm.source.architecture import Architecture, read_architecture
 from coreml_export_llm.source.client_tokenizer import client_files
-from coreml_export_llm.source.tensors import ModuleWeight, Palette, Tensors
+from coreml_export_llm.source.tensors import ModuleWeight, Tensors, Tiered
 from manifest_common import Checkpoint, ToolError, UsageError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.sizes import format_size
@@ -59,7 +59,7 @@ class ExportPlan:
     @property
     def opset(self) -> int:
         kinds = {self.policy.weights, *(self.formats[m].kind for m in self.tensors.tables)}
-        return 18 if self.signature.states or kinds & {"int4", "palette"} else 17
+        return 18 if self.signature.states or kinds - {"fp16", "int8"} else 17
 
     @property
     def parameters(self) -> int:
@@ -105,25 +105,25 @@ class ExportPlan:
     def on_device(self, program: Program) -> DeviceMemory:
         arch, signature, head = self.arch, self.signature, self.tensors.head
         capped = bool(arch.logit_cap)
-        kept = isinstance(head, Palette) and self.formats[head].exact
+        kept = head.tiers if isinstance(head, Tiered) and self.formats[head].exact else []
         return device_memory(
             Widths(arch.vocab, arch.hidden, arch.shared_mlp, arch.heads, arch.head_dim, capped),
             signature.largest_call,
             package_bytes=program.size,
             parameters=self.parameters,
             cache_bytes=signature.state_bytes(*signature.states),
-            tiered_head=kept,
+            tiered_head=len(kept) > 1 or any(tier.scale_after is not None for tier in kept),
             chunk_bytes=sum(file.size for file in program.files[1:-1]),
         )
 
     def require_within(self, program: Program, limit: int | None) -> None:
         if limit is not None and (size := self.bundle_bytes(program)) > limit:
-            target = " --target neural-engine" if self.is_split else ""
+            kind = "palette --target neural-engine" if self.is_split else "blockwise"
             raise ToolError(
                 f"the bundle needs {size:,} bytes ({format_size(size)}), "
                 f"{program.size:,} of them for the package, and --max-bytes is {limit:,}; "
                 "raise it, use smaller --weights, or fit the model with "
-                f"`torchao-ckpt quantize --type palette{target} --max-bytes SIZE`"
+                f"`torchao-ckpt quantize --type {kind} --max-bytes SIZE`"
             )
 
     def rows_to_check(self, tokens: int | None, data: Rows | None) -> list[list[int]]:

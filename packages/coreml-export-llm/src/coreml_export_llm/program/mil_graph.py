@@ -11,7 +11,6 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import types
 from numpy.typing import NDArray
 
-from ckpt_run.format.tiers import INT8_BITS
 from coreml_export_llm.network.graph import Graph
 from coreml_export_llm.network.ops import Value
 from coreml_export_llm.program.compression import Calibrated, Conversion, Policy
@@ -19,8 +18,8 @@ from coreml_export_llm.source.tensors import (
     FP16_MAX,
     Kernel,
     ModuleWeight,
-    Palette,
     Tier,
+    Tiered,
     spans_within,
 )
 from coreml_run.mlpackage.saving import Chunks, WeightFile
@@ -28,6 +27,7 @@ from manifest_common import ToolError
 
 _PLACEHOLDERS = {
     "fp16": np.float16,
+    "int4": types.np_int4_dtype,
     "int8": np.int8,
     "uint3": types.np_uint3_dtype,
     "uint4": types.np_uint4_dtype,
@@ -68,8 +68,8 @@ class MilGraph(Graph):
     def constant(self, values: NDArray[Any], name: str) -> Value:
         return self._bind(values, self._name(name, numbered=False), private=True)
 
-    def keeps(self, weight: Palette) -> bool:
-        return self._policy.format(weight).kind == "palette"
+    def keeps(self, weight: Tiered) -> bool:
+        return self._policy.format(weight).exact
 
     def op(self, kind: str, /, name: str | None = None, **inputs: Any) -> Value:
         name = self._name(name or kind, numbered=name is None)
@@ -123,28 +123,25 @@ class MilGraph(Graph):
         return self._matrix(weight.stem + start, weight, rows, ones)
 
     def _tier(self, name: str, tier: Tier, rows: range, ones: tuple[int, ...]) -> Value:
-        owner = tier.owner
+        owner, width = tier.owner, tier.shape[1]
         self._conversions.setdefault(owner.name, Conversion(owner, self._policy.format(owner)))
 
-        def stored(kind: str, group: int, *inner: int) -> Value:
-            groups = slice(rows.start // group, rows.stop // group)
-            return self._deferred(
-                f"{name}_{kind}",
-                "fp16",
-                (len(rows) // group, 1, *ones, *inner),
-                lambda: [owner.part(kind, tier.number, groups).astype(np.float16)],
-            )
+        def part(kind: str, which: slice) -> Chunks:
+            return lambda: [owner.part(kind, tier.number, which).astype(np.float16)]
 
         data = self._deferred(
             f"{name}_data",
-            "int8" if tier.bits == INT8_BITS else f"uint{tier.bits}",
-            (len(rows), tier.shape[1], *ones),
+            f"uint{tier.bits}" if tier.grid == "palette" else tier.grid,
+            (len(rows), width, *ones),
             lambda: (owner.values.indices(tier.number, span) for span in spans_within(tier, rows)),
         )
-        if tier.bits == INT8_BITS:
-            scale = stored("scale", 1)
-            return mb.constexpr_blockwise_shift_scale(data=data, scale=scale, name=name)
-        lut = stored("palette", tier.group, 2**tier.bits, 1)
+        if tier.grid != "palette":
+            scales = part("scale", slice(rows.start, rows.stop))
+            return self._integers(name, data, width // tier.block, scales)
+        first, last = rows.start // tier.group, (rows.stop - 1) // tier.group
+        shape = (last - first + 1, 1, *ones, 2**tier.bits, 1)
+        palettes = part("palette", slice(first, last + 1))
+        lut = self._deferred(f"{name}_palette", "fp16", shape, palettes)
         return mb.constexpr_lut_to_dense(indices=data, lut=lut, name=name)
 
     def _matrix(self, name: str, matrix: ModuleWeight, rows: range, ones: tuple[int, ...]) -> Value:
@@ -155,13 +152,20 @@ class MilGraph(Graph):
         if target.kind == "fp16":
             return self._deferred(name, "fp16", shape, source.data)
         dtype = "int8" if target.kind == "int8" else "uint4"
-        blockwise = self.opset >= 18  # the op that coremltools itself picks for each target
-        groups = (len(rows), shape[1] // target.group, *ones) if blockwise else (len(rows),)
         data = self._deferred(f"{name}_data", dtype, shape, source.data)
-        scale = self._deferred(f"{name}_scale", "fp16", groups, source.scales)
-        zero = None
-        if source.has_zeros:
-            zero = self._deferred(f"{name}_zero", dtype, groups, source.zeros)
+        zeros = source.zeros if source.has_zeros else None
+        return self._integers(name, data, shape[1] // target.group, source.scales, zeros)
+
+    def _integers(
+        self, name: str, data: Value, blocks: int, scales: Chunks, zeros: Chunks | None = None
+    ) -> Value:
+        """``data`` as float16, with so many scales in each row."""
+        blockwise = self.opset >= 18  # the op that coremltools itself picks for each target
+        rows, _, *ones = data.shape
+        shape = (rows, blocks, *ones) if blockwise else (rows,)
+        scale = self._deferred(f"{name}_scale", "fp16", shape, scales)
+        dtype = types.builtin_to_string(data.dtype)
+        zero = self._deferred(f"{name}_zero", dtype, shape, zeros) if zeros else None
         if blockwise:
             return mb.constexpr_blockwise_shift_scale(
                 data=data, scale=scale, offset=zero, name=name

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from ckpt_run.format.tiers import INT8_BITS
-from coreml_export_llm.network import decoder, palettes
+from coreml_export_llm.network import decoder
 from coreml_export_llm.network.batched import Batched
 from coreml_export_llm.network.modules import Decoder
 from coreml_export_llm.network.ops import Value
@@ -18,7 +17,7 @@ from coreml_export_llm.network.sequence import HIDDEN as MASKED
 from coreml_export_llm.program.assembly import File, Program, build_file, new_graph
 from coreml_export_llm.program.export_plan import ExportPlan
 from coreml_export_llm.program.interfaces import Choice
-from coreml_export_llm.source.tensors import Kernel, ModuleWeight, Palette, Tier
+from coreml_export_llm.source.tensors import Kernel, ModuleWeight, Tier, Tiered
 from coreml_run.mlpackage import limits, parts
 from manifest_common import ToolError
 from manifest_common.disk.sizes import format_size
@@ -116,10 +115,10 @@ class _Builder:
         def body(inputs: Mapping[str, Value]) -> dict[str, Value]:
             x, outputs = inputs[parts.HIDDEN], {}
             weights: list[ModuleWeight | Tier] = [head]
-            if isinstance(head, Palette) and g.keeps(head):
-                x, weights = palettes.transformed(g, x, head), [*head.tiers]
+            if isinstance(head, Tiered) and g.keeps(head):
+                x, weights = g.transformed(x, head), [*head.tiers]
             for number, start in enumerate(range(0, count * width, width), 1):
-                pieces = tuple(g.linear(x=x, weight=k) for k in _kernels(weights, start, width))
+                pieces = tuple(_product(g, x, k) for k in _kernels(weights, start, width))
                 y = g.concat(values=pieces, axis=-1) if len(pieces) > 1 else pieces[0]
                 y = decoder.capped(net, y)
                 if short := width - y.shape[-1]:
@@ -128,6 +127,13 @@ class _Builder:
             return outputs
 
         return build_file(g, {"main": {parts.HIDDEN: ("float16", (1, 1, self.arch.hidden))}}, body)
+
+
+def _product(g: MilGraph, x: Value, kernel: Kernel) -> Value:
+    y = g.linear(x=x, weight=kernel)
+    if isinstance(kernel.weight, Tier) and (scale := kernel.weight.scale_after) is not None:
+        return g.mul(x=y, y=scale[kernel.start : kernel.stop])
+    return y
 
 
 def _kernels(weights: Iterable[ModuleWeight | Tier], start: int, count: int) -> Iterator[Kernel]:
@@ -142,8 +148,8 @@ def _kernels(weights: Iterable[ModuleWeight | Tier], start: int, count: int) -> 
 def _commonest_palette(files: Iterable[File]) -> int | None:
     sizes: Counter[int] = Counter()
     kept = {c.matrix for file in files for c in file.conversions if c.target.kind == "palette"}
-    tiers = [tier for weight in kept if isinstance(weight, Palette) for tier in weight.tiers]
+    tiers = [tier for weight in kept if isinstance(weight, Tiered) for tier in weight.tiers]
     for tier in tiers:
-        if tier.bits != INT8_BITS:
+        if tier.grid == "palette":
             sizes[tier.bits] += math.prod(tier.shape)
     return max(sorted(sizes), key=lambda bits: sizes[bits], default=None)

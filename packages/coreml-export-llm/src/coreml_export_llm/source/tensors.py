@@ -12,15 +12,17 @@ from numpy.typing import NDArray
 
 from ckpt_run import weights
 from ckpt_run.format.records import QuantizedWeight, quantized_weights, some
+from ckpt_run.format.schemes import BLOCKWISE, INT8_COARSE, PALETTE, QuantType
 from ckpt_run.format.tiered_values import TieredValues
-from ckpt_run.format.tiers import INT8_BITS, TieredLayout
-from ckpt_run.weights import FLOAT_TYPES, Floats, read_floats, read_raw
+from ckpt_run.format.tiers import Grid, TieredLayout
+from ckpt_run.weights import FLOAT_TYPES, Floats, Stored, read_floats, read_raw
 from coreml_export_llm.source.architecture import Architecture, Attention
 from manifest_common import Checkpoint, ToolError
 from manifest_common.model.headers import TensorInfo
 from manifest_common.terminal import console
 
 FP16_MAX = 65504.0
+_TIERED: dict[QuantType, Stored] = {BLOCKWISE: "blockwise", PALETTE: "palette", INT8_COARSE: "int8"}
 _PREFIXES = (
     "model.",
     "model.language_model.",
@@ -61,7 +63,7 @@ class ModuleWeight(weights.Matrix):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Palette(ModuleWeight):
+class Tiered(ModuleWeight):
     """A weight in tiers of rows. ``floats`` gives its values with every factor applied."""
 
     values: TieredValues = field(compare=False)
@@ -80,6 +82,13 @@ class Palette(ModuleWeight):
         assert self.layout.transform
         return self.part(self.layout.transform)
 
+    def transforms_like(self, other: Tiered) -> bool:
+        """Whether products with the two can share their transformed input."""
+        ours, theirs = self.layout, other.layout
+        if (ours.transform, ours.rotation) != (theirs.transform, theirs.rotation):
+            return False
+        return ours.transform is None or np.array_equal(self.transform, other.transform)
+
     @property
     def order(self) -> NDArray[np.int32]:
         return self.values.order.astype(np.int32)
@@ -97,9 +106,9 @@ class Palette(ModuleWeight):
 
 @dataclass(frozen=True)
 class Tier:
-    """One constant of a package: a palette's values, or int8 values times their row scales."""
+    """One constant of a package: a palette's values, or integers times their scales."""
 
-    owner: Palette
+    owner: Tiered
     number: int
 
     @property
@@ -107,8 +116,18 @@ class Tier:
         return self.owner.layout.tiers[self.number].bits
 
     @property
+    def grid(self) -> Grid:
+        return self.owner.layout.tiers[self.number].grid
+
+    @property
     def group(self) -> int:
+        """The rows that share a palette."""
         return self.owner.layout.tiers[self.number].group
+
+    @property
+    def block(self) -> int:
+        """The columns that share an integer's scale."""
+        return self.owner.layout.tiers[self.number].block or self.owner.layout.width
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -121,16 +140,17 @@ class Tier:
     @property
     def scale_after(self) -> Floats | None:
         """The row scales that the constant itself leaves out."""
-        apart = self.bits != INT8_BITS and self.owner.layout.row_scales
+        apart = self.grid == "palette" and self.owner.layout.row_scales
         return self.owner.part("scale", self.number) if apart else None
 
     def spans(self) -> Iterator[slice]:
         return self.owner.values.spans(self.number)
 
     def floats(self, rows: slice) -> Floats:
+        if self.grid != "palette":
+            values = self.owner.values.tier_floats(self.number, np.arange(rows.start, rows.stop))
+            return _within_float16(values, f"{self.owner.name}.weight")
         indices = self.owner.values.indices(self.number, rows)
-        if self.bits == INT8_BITS:
-            return np.asarray(indices * self.owner.part("scale", self.number, rows)[:, None])
         groups = np.arange(rows.start, rows.stop, dtype=np.int32) // self.group
         palettes = self.owner.part("palette", self.number, slice(groups[0], groups[-1] + 1))
         return np.asarray(palettes.take(indices + ((groups - groups[0]) << self.bits)[:, None]))
@@ -151,13 +171,15 @@ def spans_within(weight: ModuleWeight | Tier, rows: range) -> Iterator[slice]:
             yield slice(start, stop)
 
 
-def _quantized(checkpoint: Checkpoint, weight: QuantizedWeight) -> ModuleWeight:
+def quantized_matrix(checkpoint: Checkpoint, weight: QuantizedWeight) -> ModuleWeight:
     if weight.tiered is None:
         return ModuleWeight.of(checkpoint, weight)
     values, data = weights.tiered_values(checkpoint, weight), weight.parts["qdata"]
-    names = tuple(weight.parts.values())
-    return Palette(
-        weight.name, values.shape, checkpoint.tensors[data], "palette", values=values, names=names
+    names, stored = tuple(weight.parts.values()), _TIERED[weight.scheme.type]
+    if stored == "int8" and any(tier.grid != "int8" for tier in values.layout.tiers):
+        raise ToolError(f"the record of {weight.name} says int8-coarse, and has other tiers")
+    return Tiered(
+        weight.name, values.shape, checkpoint.tensors[data], stored, values=values, names=names
     )
 
 
@@ -170,7 +192,7 @@ class Tensors:
         if any(weight.scheme.type.dynamic for weight in quantized):
             console.note("The checkpoint also quantizes activations; the package does not.")
         self._quantized = {
-            w.name.removesuffix(".weight"): _quantized(checkpoint, w) for w in quantized
+            w.name.removesuffix(".weight"): quantized_matrix(checkpoint, w) for w in quantized
         }
         self._arch, self._source = arch, checkpoint.source.name
         self.matrices: dict[str, ModuleWeight] = {}
@@ -237,7 +259,7 @@ class Tensors:
 
     def _matrix(self, module: str, shape: tuple[int, int], transposed: bool) -> ModuleWeight:
         if found := self._quantized.get(module):
-            if isinstance(found, Palette) and found.layout.transposed != transposed:
+            if isinstance(found, Tiered) and found.layout.transposed != transposed:
                 raise ToolError(
                     f"the record of {found.name} has the wrong `transposed` for "
                     f"{self._arch.family.title}; quantize the model again"
@@ -261,11 +283,11 @@ class Tensors:
         return info
 
     def stored_formats(self) -> set[str]:
-        """The quantized formats in the checkpoint, from the headers. Tables count if palettes."""
+        """The quantized formats in the checkpoint, from the headers. Tables count if in tiers."""
         inner = (self._arch.family.names.table, _PER_LAYER_TABLE)
         tables = (*(self.prefix + name for name in inner), *_HEADS)
-        stored = ((module, m.stored) for module, m in self._quantized.items())
-        return {kind for module, kind in stored if module not in tables or kind == "palette"}
+        found = self._quantized.items()
+        return {m.stored for name, m in found if name not in tables or isinstance(m, Tiered)}
 
     def require_all_used(self, *, head: bool = True) -> None:
         """Refuse stored tensors that the decoder did not ask for: they may well be trained."""

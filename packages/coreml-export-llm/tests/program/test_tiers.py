@@ -1,12 +1,13 @@
-"""Exporting a palette checkpoint."""
+"""Exporting a checkpoint of tiered weights: palettes, blockwise and coarse int8."""
 
 import json
+from collections import Counter
 
 import export_calls as calls
 import export_models as models
 import numpy as np
 import pytest
-from export_palettes import palettized
+from export_tiers import blockwise, coarse, light_palettes, palettized
 
 import coreml_run
 from coreml_export_llm import ExportOptions, export
@@ -29,17 +30,20 @@ def assert_close(model, ids, found):
     assert divergence.mean() < 2e-4 and divergence.max() < 5e-3, divergence
 
 
-@pytest.mark.parametrize(("number", "family"), list(enumerate(models.FAMILIES)))
-def test_every_family_matches_transformers(number, family, tmp_path):
-    folder, ids = tmp_path / "m", models.tokens(48)
-    model, _ = palettized(folder, family, ("mixing", "columns")[number % 2], free=number % 3 < 2)
-    assert_close(model, ids, calls.stateful(calls.exported(folder, tmp_path / "b"), ids, SIZES))
-
+def assert_measured_right(folder, model, ids):
     checkpoint = open_checkpoint(folder)
     arch = read_architecture(checkpoint.config)
     net = Decoder(NumpyGraph(), arch, Tensors(checkpoint, arch))
     measured = logits(net, decode(net, Sequence(net, np.array([ids]), len(ids)), unscaled(arch)))
     np.testing.assert_allclose(measured[0], models.expected(model, ids), atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("number", "family"), list(enumerate(models.FAMILIES)))
+def test_every_family_matches_transformers(number, family, tmp_path):
+    folder, ids = tmp_path / "m", models.tokens(48)
+    model, _ = palettized(folder, family, ("mixing", "columns")[number % 2], free=number % 3 < 2)
+    assert_close(model, ids, calls.stateful(calls.exported(folder, tmp_path / "b"), ids, SIZES))
+    assert_measured_right(folder, model, ids)
 
 
 @pytest.mark.parametrize("family", ["llama", "llama-biased", "gpt2"])
@@ -52,8 +56,51 @@ def test_the_other_interfaces(family, tmp_path):
     assert_close(model, ids[:30], calls.padded(padded, ids[:30], 5))
 
 
-def test_coremltools_reads_back_the_indices_and_palettes_each_stored_once(tmp_path):
-    _, stored = palettized(tmp_path / "m")
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_every_family_carries_blockwise_weights(family, tmp_path):
+    (model, _), ids = blockwise(tmp_path / "m", family), models.tokens(27)
+    package = calls.exported(tmp_path / "m", tmp_path / "b")
+    assert_close(model, ids, calls.stateful(package, ids, SIZES[:4]))
+
+
+@pytest.mark.parametrize("write", [blockwise, coarse, light_palettes])
+def test_the_other_interfaces_and_the_measuring_graph_take_each_format(write, tmp_path):
+    folder, ids = tmp_path / "m", models.tokens(48)
+    model, _ = write(folder, "llama-biased")
+    swift = calls.exported(folder, tmp_path / "s", interface="swift-transformers")
+    assert_close(model, ids, calls.swift_transformers(swift, ids, SIZES))
+    padded = calls.exported(folder, tmp_path / "l", interface="logits")
+    assert_close(model, ids[:30], calls.padded(padded, ids[:30], 5))
+    assert padded.function.opset == (17 if write is coarse else 18)
+    assert_measured_right(folder, model, ids)
+
+
+def computing_ops(folder, bundle):
+    ops = calls.operations(calls.exported(folder, bundle))
+    return Counter(op.type for op in ops if not op.type.startswith("const"))
+
+
+def test_what_each_format_adds_to_the_ops_of_float16(tmp_path):
+    plain = computing_ops(
+        models.save(models.make_model("llama-biased"), tmp_path / "m"), tmp_path / "b"
+    )
+
+    def added(write, **options):
+        write(folder := tmp_path / f"{write.__name__}{len(options)}", "llama-biased", **options)
+        return computing_ops(folder, folder.with_suffix(".bundle")) - plain
+
+    assert added(blockwise, split=False) == {}
+    assert added(coarse) == {"matmul": 2}  # the table's mixing, and the head's
+    lookup_and_head = Counter(gather=4, linear=2, concat=1, matmul=2, sub=2, maximum=2, minimum=2)
+    lookup_and_head += Counter(expand_dims=2, greater_equal=2, select=2)
+    assert added(blockwise) == lookup_and_head + Counter(linear=5, concat=5, gather=5)
+    # Seven matrices in each of two layers read four inputs.
+    assert added(light_palettes)["matmul"] == 2 * 4 + 2
+
+
+@pytest.mark.parametrize("write", [palettized, blockwise])
+def test_coremltools_reads_back_the_codes_and_scales_each_stored_once(write, tmp_path):
+    _, stored = write(tmp_path / "m")
     calls.exported(tmp_path / "m", tmp_path / "b")
     ct = coreml_run.import_coremltools()
     from coremltools.converters.mil.frontend.milproto.load import load
@@ -69,7 +116,9 @@ def test_coremltools_reads_back_the_indices_and_palettes_each_stored_once(tmp_pa
             op, end = found.pop(f"{stem}_tier{number}" if number else stem), number or ""
             if indices.dtype == np.int8:
                 np.testing.assert_array_equal(op.data.val, indices)
-                np.testing.assert_array_equal(op.scale.val[:, 0], parts[f"scale{end}"])
+                scales = parts[f"scale{end}"].reshape(len(indices), -1)
+                np.testing.assert_array_equal(op.scale.val, scales)
+                assert op.offset is None
             else:
                 assert op.op_type == "constexpr_lut_to_dense"
                 np.testing.assert_array_equal(op.indices.val, indices)
@@ -94,14 +143,20 @@ def test_streamed_with_the_head_in_slabs(tmp_path, monkeypatch):
     assert_close(model, ids, np.concatenate(slabs))
 
 
-def test_the_check_passes_at_the_limit_of_float16_and_the_bundle_names_the_format(tmp_path):
-    _, stored = palettized(tmp_path / "m")
+@pytest.mark.parametrize(
+    ("write", "kind"), [(palettized, "palette"), (blockwise, "blockwise"), (coarse, "int8")]
+)
+def test_the_check_passes_at_the_limit_of_float16_and_the_bundle_names_the_format(
+    write, kind, tmp_path
+):
+    _, stored = write(tmp_path / "m")
     options = ExportOptions(context=48, compile=False)
     manifest = export(tmp_path / "m", tmp_path / "b", options)
-    assert (manifest.options["weights"], manifest.options["max_kl"]) == ("palette", 0.005)
-    assert manifest.results["matrices"] == {"palette": len(stored)}
-    assert json.loads((tmp_path / "b/metadata.json").read_text())["weights"] == "palette"
-    assert "Weights: palette" in (tmp_path / "b/README.md").read_text()
+    assert (manifest.options["weights"], manifest.options["max_kl"]) == (kind, 0.005)
+    assert manifest.results["matrices"] == {kind: len(stored)}
+    assert manifest.results["matrices_carried_over"] == len(stored)
+    assert json.loads((tmp_path / "b/metadata.json").read_text())["weights"] == kind
+    assert f"Weights: {kind}" in (tmp_path / "b/README.md").read_text()
 
 
 @pytest.mark.parametrize("flag", ["--weights", "--embedding-weights"])
@@ -113,5 +168,6 @@ def test_another_format_dequantizes_and_says_so(flag, run, tmp_path):
 
 
 @pytest.mark.parametrize("flag", ["--weights", "--embedding-weights"])
-def test_export_makes_no_palettes_of_its_own(flag, run, llama):
-    run("export", llama, "-o", "b", flag, "palette").refused(flag, "--type palette")
+@pytest.mark.parametrize("kind", ["palette", "blockwise"])
+def test_export_makes_no_tiers_of_its_own(flag, kind, run, llama):
+    run("export", llama, "-o", "b", flag, kind).refused(flag, f"--type {kind}")
