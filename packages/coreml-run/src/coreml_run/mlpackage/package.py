@@ -13,7 +13,7 @@ from coreml_run.errors import PackageError
 from coreml_run.mlpackage import metadata, parts
 from coreml_run.mlpackage.apple import import_proto
 from coreml_run.mlpackage.blobs import WeightFiles
-from coreml_run.mlpackage.graph import Array, Function
+from coreml_run.mlpackage.graph import Array, Constant, Function
 from coreml_run.mlpackage.layout import Bundle, find_package, find_specification
 from coreml_run.mlpackage.parsing import parse_constant, parse_function
 from manifest_common.errors import InputError
@@ -80,6 +80,11 @@ class Package:
     def read_value(self, value: Any) -> Array:
         """Decode a `MIL_pb2.Value` of this package, immediate or in a weight file."""
         return parse_constant(value, self._weights).array()
+
+    def packed(self, constant: Constant) -> Array:
+        """The bytes of a constant that is in a weight file, as they lie there."""
+        assert constant.blob is not None
+        return self._weights.blob(*constant.blob, constant.type.dtype, constant.nbytes)
 
 
 class SplitPackage(Package):
