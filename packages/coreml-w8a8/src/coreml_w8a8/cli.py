@@ -40,6 +40,8 @@ def convert(asked: Convert, as_json: Json = False) -> None:
         "output": ", ".join(manifest.results["outputs"]),
         "needs": manifest.results["minimum_os"],
     }
+    if target := manifest.options["target"]:
+        summary["target"] = target
     if prompts := manifest.results["prompts"]:
         summary["prompts"] = ", ".join(prompts)
     if prompt := manifest.results["prompt"]:

@@ -22,6 +22,8 @@ _SMALLEST_FP16 = 2.0**-24
 
 
 class Graph(Ops):
+    for_engine = False  # whether it keeps the Neural Engine's rules
+
     def __init__(self) -> None:
         self.prefix = ""
         self.branch = 0  # each layer has two: its mixer, then its MLP with what follows it
@@ -37,6 +39,10 @@ class Graph(Ops):
     def constant(self, values: NDArray[Any], name: str) -> Value:
         """A constant with a name of its own, which several ops may read."""
         return values
+
+    def matrix(self, values: NDArray[Any], name: str) -> Value:
+        """Such a constant [out, in], as the weight of a ``product``."""
+        return self.constant(values, name)
 
     @contextmanager
     def within(self, prefix: str) -> Iterator[None]:

@@ -15,7 +15,7 @@ from manifest_common import ToolError
 
 WIDE_SCORES = 128.0  # float16 steps by 1/8 from here, which moves an attention weight by 13%
 # The Neural Engine's products are reported to stop at half of float16's range.
-_ENGINE_LIMIT = FP16_MAX / 2
+ENGINE_LIMIT = FP16_MAX / 2
 
 Peaks = Mapping[tuple[int, str], float]  # by branch and site
 
@@ -62,11 +62,11 @@ def choose_scales(arch: Architecture, peaks: Peaks, engine: bool = False) -> lis
                 f"layer {branch // 2} computes {fixed:.3g} where no norm follows to undo a "
                 "rescaling, and float16 ends at 65,504, so this model cannot be exported"
             )
-        if engine and (peak := max(fixed, scores)) > _ENGINE_LIMIT:
+        if engine and (peak := max(fixed, scores)) > ENGINE_LIMIT:
             raise ToolError(
                 f"layer {branch // 2} computes {peak:.3g} where it cannot be rescaled, and the "
-                f"Neural Engine's products are reported to end at {_ENGINE_LIMIT:,.0f}; "
-                "use --interface stateful"
+                f"Neural Engine's products are reported to end at {ENGINE_LIMIT:,.0f}; "
+                "build it for the GPU"
             )
         stream = room.fit(peaks[branch, "stream"], stream)
         wide = not engine and scores > WIDE_SCORES

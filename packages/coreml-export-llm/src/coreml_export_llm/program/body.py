@@ -46,9 +46,10 @@ class DecoderBody:
         if not rows or not all(0 <= token < arch.vocab for row in rows for token in row):
             raise ToolError(f"probe_rows needs a row, and ids from 0 to {arch.vocab - 1}")
         tensors = Tensors(checkpoint, arch)
-        self._scales = choose_scales(arch, measure_peaks(arch, tensors, rows, length))
-        tensors.require_all_used(head=False)
         graph = graph or new_graph(17, scope="decoder.")
+        peaks = measure_peaks(arch, tensors, rows, length)
+        self._scales = choose_scales(arch, peaks, graph.for_engine)
+        tensors.require_all_used(head=False)
         self._net = Decoder(graph, arch, tensors)
         self._length = length
         self.width = arch.hidden

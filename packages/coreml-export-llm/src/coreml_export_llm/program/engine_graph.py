@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ckpt_run.format.tiered_values import hadamard
 from coreml_export_llm.network.ops import Value
 from coreml_export_llm.program.mil_graph import MilGraph
-from coreml_export_llm.source.tensors import Kernel
+from coreml_export_llm.source.tensors import Kernel, ModuleWeight, Tier
 from coreml_run.mlpackage.limits import MAX_WIDTH, SMALLEST_NORMAL
 from manifest_common import ToolError
 
@@ -32,6 +33,8 @@ class _Channels:
 
 class EngineGraph(MilGraph):
     """Products are 1x1 convolutions, and what lies between two of them stays in their layout."""
+
+    for_engine = True
 
     def begin_function(self) -> None:
         super().begin_function()
@@ -70,19 +73,24 @@ class EngineGraph(MilGraph):
         held: _Channels = self._turned[x]
         return held
 
+    def matrix(self, values: NDArray[Any], name: str) -> Value:
+        return self.constant(values[:, :, None, None], name)
+
     def product(self, x: Value, weight: Value, name: str, bias: Value | None = None) -> Value:
         return super().product(self._channels(x), weight, name, bias)
 
     def linear(
         self, x: Value, weight: Value, bias: Value | None = None, name: str | None = None
     ) -> Value:
-        kernel = weight if isinstance(weight, Kernel) else Kernel(weight, 0, weight.shape[0])
-        if (width := kernel.stop - kernel.start) > MAX_WIDTH:
+        if isinstance(weight, ModuleWeight | Tier):
+            weight = Kernel(weight, 0, weight.shape[0])
+        width = weight.stop - weight.start if isinstance(weight, Kernel) else weight.shape[0]
+        if width > MAX_WIDTH:
             raise ToolError(
                 f"{self.prefix}{name} has {width:,} outputs, and "
-                f"the Neural Engine is reported to take {MAX_WIDTH:,}; use another --interface"
+                f"the Neural Engine is reported to take {MAX_WIDTH:,}; build it for the GPU"
             )
-        return _Channels(self._conv(self._channels(x).var, kernel, name, bias))
+        return _Channels(self._conv(self._channels(x).var, weight, name, bias))
 
     def _conv(
         self, x: Value, weight: Value, name: str | None = None, bias: Value = None, groups: int = 1
@@ -104,7 +112,10 @@ class EngineGraph(MilGraph):
 
     def repeat_heads(self, x: Value, times: int) -> Value:
         """Keys and values are not copied: `matmul` stacks the queries that share them."""
-        return x
+        if isinstance(x.shape[2], int) or times == 1:
+            return x
+        # Scores of a flexible length have two unknown sizes, so they cannot be unstacked.
+        return self.op("concat", values=(x,) * times, axis=1, interleave=True)
 
     def matmul(
         self, x: Value, y: Value, transpose_x: bool | None = None, transpose_y: bool | None = None
@@ -112,13 +123,13 @@ class EngineGraph(MilGraph):
         if isinstance(y, np.ndarray):
             weight = (y if transpose_y else y.T)[:, :, None, None]
             return _Channels(self._conv(self._channels(x).var, weight))
-        (_, heads, count, width), shared = x.shape, y.shape[1]
-        if heads != shared:
-            x = self.reshape(x=x, shape=[1, shared, -1, width])
+        shape = x.shape
+        if stacked := len(shape) == 4 and shape[1] != y.shape[1]:
+            x = self.reshape(x=x, shape=[1, y.shape[1], -1, shape[3]])
         x = self._plain(
             "matmul", x=x, y=y, transpose_x=bool(transpose_x), transpose_y=bool(transpose_y)
         )
-        return x if heads == shared else self.reshape(x=x, shape=[1, heads, count, -1])
+        return self.reshape(x=x, shape=[*shape[:3], -1]) if stacked else x
 
     def silu(self, x: Value) -> Value:
         half = self.mul(x=x, y=0.5)

@@ -25,6 +25,7 @@ def describe(plan: EncoderPlan, config: Any, tokenizer: ModelTokenizer | None) -
         "architecture": config.model_type,
         "interface": "encoder",
         "task": plan.task,
+        "target": plan.target,
         "weights": "fp16",
         "minimum_os": plan.minimum_os,
         "sequence_length": plan.lengths[-1],

@@ -13,7 +13,7 @@ import torch
 
 from ckpt_run.measuring.differences import OutputLosses
 from ckpt_run.measuring.fidelity import Stream, positions
-from coreml_run import open_package
+from coreml_run import inspect_package, open_package
 from coreml_run.mlpackage.package import Package
 from coreml_w8a8.measuring.calibration import Part, token_sample
 from coreml_w8a8.measuring.execution import Runner
@@ -74,6 +74,16 @@ def check_conversion(
         found[length].add(wanted, runner.outputs(token_sample(layouts[length], row, name)))
     worst = max(found.values(), key=OutputLosses.strain)
     return worst.results() | _by_length(found), worst.checks()
+
+
+def check_rules(path: Path) -> Check:
+    """Outputs are float32, so their casts are not counted. Nor is a size that `quantize` halves."""
+    outputs = open_package(path).function().outputs
+    broken = inspect_package(path, target="neural-engine").violations or ()
+    for file in (each for each in broken if each.type == "file"):
+        console.warn(file.message)
+    counted = [each for each in broken if each.type != "file" and each.op not in outputs]
+    return Check.at_most("rule_violations", len(counted), 0)
 
 
 def check_lengths(

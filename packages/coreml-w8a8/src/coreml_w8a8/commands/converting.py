@@ -47,8 +47,7 @@ def convert(asked: Convert) -> Manifest:
     calibration = None if asked.calib is None else read_rows(asked.calib)
     given = [each for each in (calibration, rows) if each is not None]
     source = locate_model(asked.model, asked.revision)
-    plan = plan_encoder(source, asked.task, lengths)
-    plan = _with_prompts(plan, asked)
+    plan = _with_prompts(plan_encoder(source, asked.task, lengths, asked.target), asked)
     checkpoint, tokenizer = plan.checkpoint, _tokenizer(plan, bundled)
     fingerprint = tokenizer_fingerprint(source.folder)
     for each in given:
@@ -65,7 +64,7 @@ def convert(asked: Convert) -> Manifest:
         from coreml_run import package_outputs
         from coreml_run.mlpackage.saving import save_spec
         from coreml_w8a8.bundle.contents import write_bundle
-        from coreml_w8a8.commands.checking import check_conversion
+        from coreml_w8a8.commands.checking import check_conversion, check_rules
         from coreml_w8a8.encoders.probe_rows import probe_rows, rows_to_measure
         from coreml_w8a8.encoders.program import build_program
 
@@ -96,6 +95,7 @@ def convert(asked: Convert) -> Manifest:
             step.results["fidelity"], step.checks = check_conversion(
                 package, reference, rows or probes, asked.max_kl, asked.min_cosine
             )
+            step.checks += [check_rules(package)] if plan.for_engine else []
             step.measure_total(package_outputs(package), own_loss(step.checks))
         if bundled and tokenizer:
             write_bundle(package, name, about, tokenizer, step.draft())
@@ -103,6 +103,7 @@ def convert(asked: Convert) -> Manifest:
         options = {
             "task": plan.task,
             "seq_len": list(plan.lengths) if plan.lengths[1:] else plan.lengths[0],
+            "target": plan.target,
             "max_kl": asked.max_kl,
             "min_cosine": asked.min_cosine,
             "verify": asked.verify,

@@ -18,7 +18,7 @@ from ckpt_run.asking.common import (
 )
 from ckpt_run.asking.flags import Flag, Writing
 from ckpt_run.options import Samples, check_samples
-from coreml_w8a8.encoders.conversion_plan import Task, parse_lengths
+from coreml_w8a8.encoders.conversion_plan import Target, Task, parse_lengths
 from coreml_w8a8.policy import MaxKl, MinCosine, Policy
 from manifest_common.disk.files import StrPath
 
@@ -70,6 +70,13 @@ class Convert(_Checked):
     ] = None
     query_prompt: QueryPrompt = None
     passage_prompt: PassagePrompt = None
+    target: Annotated[
+        Target | None,
+        Flag(
+            "What the graph is laid out for, and the bundle's Swift asks for. W8A8 and palettes "
+            "are for neural-engine. Default: the GPU's layout, on any unit."
+        ),
+    ] = None
     revision: Revision = None
     calib: Annotated[
         StrPath | None,

@@ -5,7 +5,9 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from coreml_export_llm.network.graph import Graph
 from coreml_export_llm.network.ops import Value
@@ -53,7 +55,7 @@ class Attention:
                 square = self.base.encoder.compute_position_bias(torch.empty(1, tokens.longest, 1))
                 # Of rank 3, so that `quantize` does not take it for an embedding table.
                 table = g.constant(floats(_along_distance(square)), "relative_attention_bias")
-                bias = g.add(x=bias, y=g.squeeze(x=tokens.by_distance(table, 2), axes=[2]))
+                bias = g.add(x=bias, y=tokens.by_distance(table, 2))
             self._biases[kind] = bias
         return self._biases[kind]
 
@@ -81,10 +83,20 @@ class Attention:
         project = getattr(own, f"{role}_proj" if own.share_att_key else f"pos_{role}_proj")
         table = floats(project(vectors).unflatten(1, (self.heads, -1)).transpose(0, 1)[None])
         if term == "c2p":
-            scores = g.matmul(x=query, y=g.constant(table, "distance_keys"), transpose_y=True)
+            scores = g.transpose(x=self._against(table, query, "distance_keys"), perm=[0, 1, 3, 2])
             return g.gather_along_axis(x=scores, indices=places, axis=3)
-        scores = g.matmul(x=g.constant(table * scale, "distance_queries"), y=key, transpose_y=True)
+        scores = self._against(table * scale, key, "distance_queries")
         return g.gather_along_axis(x=scores, indices=places, axis=2)
+
+    def _against(self, table: NDArray[np.float32], x: Value, name: str) -> Value:
+        """Each head's stored [1, heads, R, D] times its [1, heads, S, D]: [1, heads, R, S]."""
+        g, (_, heads, count, width) = self.g, table.shape
+        if not g.for_engine:
+            return g.matmul(x=g.constant(table, name), y=x, transpose_y=True)
+        x = g.reshape(x=g.transpose(x=x, perm=[0, 1, 3, 2]), shape=[1, heads * width, 1, -1])
+        weight = g.matrix(table.reshape(-1, width), f"{name}_weight")
+        x = g.conv(x=x, weight=weight, groups=heads, name=name)
+        return g.reshape(x=x, shape=[1, heads, count, -1])
 
     @cached_property
     def _distances(self) -> tuple[torch.Tensor, Value]:
@@ -95,7 +107,7 @@ class Attention:
         buckets = (buckets + len(vectors) // 2).clamp(0, len(vectors) - 1)
         used, rows = buckets.unique(return_inverse=True)
         places = self.tokens.by_distance(rows.numpy(), 0)
-        places = g.tile(x=g.expand_dims(x=places, axes=[1]), reps=[1, self.heads, 1, 1])
+        places = g.tile(x=g.expand_dims(x=places, axes=[0, 1]), reps=[1, self.heads, 1, 1])
         return vectors[used], places
 
 

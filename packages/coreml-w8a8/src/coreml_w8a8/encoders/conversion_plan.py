@@ -23,6 +23,7 @@ from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
 
 Task = Literal["answer", "classify", "classify-tokens", "embed"]
+Target = Literal["gpu", "neural-engine"]
 
 # Every call pays for the whole length, and attention for its square.
 LONGEST_DEFAULT = 2048
@@ -49,6 +50,11 @@ class EncoderPlan:
     pooling: Pooling
     text: TextSettings
     prompts: dict[str, str]
+    target: Target | None
+
+    @property
+    def for_engine(self) -> bool:
+        return self.target == "neural-engine"
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -84,7 +90,9 @@ def parse_lengths(given: int | str | Sequence[int] | None) -> tuple[int, ...]:
     return tuple(lengths)
 
 
-def plan_encoder(source: ModelSource, asked: Task | None, lengths: tuple[int, ...]) -> EncoderPlan:
+def plan_encoder(
+    source: ModelSource, asked: Task | None, lengths: tuple[int, ...], target: Target | None
+) -> EncoderPlan:
     """Weights are fetched only once the config files are found fit."""
     from coreml_w8a8.encoders.config_rules import require_supported  # needs the `convert` extra
 
@@ -118,7 +126,7 @@ def plan_encoder(source: ModelSource, asked: Task | None, lengths: tuple[int, ..
         pooling = Pooling()
     prompts = read_prompts(source)
     return EncoderPlan(
-        checkpoint, family, task, asked == "embed", lengths, types, pooling, text, prompts
+        checkpoint, family, task, asked == "embed", lengths, types, pooling, text, prompts, target
     )
 
 

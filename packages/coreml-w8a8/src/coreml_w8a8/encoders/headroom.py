@@ -15,7 +15,7 @@ import torch
 
 from ckpt_run.running.batches import group_rows, model_inputs
 from ckpt_run.running.loading import StreamedModel
-from coreml_export_llm.network.rescaling import ENGINE_ROOM
+from coreml_export_llm.network.rescaling import ENGINE_LIMIT, ENGINE_ROOM
 from coreml_export_llm.source.tensors import FP16_MAX
 from coreml_w8a8.encoders.families import Family
 from manifest_common import Row, ToolError
@@ -30,6 +30,7 @@ def measure_scales(
     family: Family,
     layers: Iterable[Any],
     rows: Sequence[Row],
+    engine: bool,
 ) -> dict[Any, float]:
     """For each layer, the power of two at which its residual stream and its branches are held."""
     peaks: dict[Any, float] = defaultdict(float)
@@ -44,6 +45,12 @@ def measure_scales(
             raise ToolError(
                 f"{path} computes {peak:.3g} where no norm follows to undo a rescaling, and "
                 "float16 ends at 65,504, so this model cannot be converted"
+            )
+        if engine and peak > ENGINE_LIMIT:
+            raise ToolError(
+                f"{path} computes {peak:.3g} where no norm follows to undo a rescaling, and the "
+                f"Neural Engine's products are reported to end at {ENGINE_LIMIT:,.0f}; "
+                "use --target gpu"
             )
 
     with ExitStack() as hooks:

@@ -20,13 +20,13 @@ from manifest_common import ToolError
 def outputs(g: Graph, plan: EncoderPlan, model: Any, x: Value, tokens: Tokens) -> list[Value]:
     """One value for each of the plan's outputs, from `x` [1, S, hidden]."""
     if plan.task == "embed" or plan.family is None:
-        return [_embedding(g, plan.pooling, x, tokens)]
+        return [g.squeeze(x=_embedding(g, plan.pooling, x, tokens), axes=[1])]
     if plan.task == "classify-tokens":
         return [_head(g, plan.family.token_classifier, model, x)]
     if plan.task == "classify":
         modern = model.config.model_type == "modernbert"
         pooled = _pool(g, x, model.config.classifier_pooling if modern else "cls", tokens)
-        return [_head(g, plan.family.classifier, model, pooled)]
+        return [g.squeeze(x=_head(g, plan.family.classifier, model, pooled), axes=[1])]
     if (labels := model.config.num_labels) != 2:
         raise ToolError(f"the head gives {labels} scores for each token, not a start and an end")
     ends = g.split(x=_head(g, plan.family.answerer, model, x), split_sizes=[1, 1], axis=-1)
@@ -48,32 +48,29 @@ def _embedding(g: Graph, pooling: Pooling, x: Value, tokens: Tokens) -> Value:
     x = parts[0] if len(parts) == 1 else g.concat(values=tuple(parts), axis=-1)
     for index, module in enumerate(pooling.modules[1:]):
         x = _MODULES[module.kind](g, x, module, f"{module.kind.lower()}_{index}")
-    if pooling.width and pooling.width < x.shape[1]:
-        x = g.cut(x, 1, 0, pooling.width)
+    if pooling.width and pooling.width < x.shape[-1]:
+        x = g.cut(x, -1, 0, pooling.width)
     return x
 
 
 def _pool(g: Graph, x: Value, mode: str, tokens: Tokens) -> Value:
-    """[1, S, hidden] to [1, hidden]."""
-    hidden = x.shape[-1]
+    """[1, S, hidden] to [1, 1, hidden]."""
     if mode == "max":
         penalty = g.expand_dims(x=tokens.penalty, axes=[2])
-        return g.reduce_max(x=g.add(x=x, y=penalty), axes=[1], keep_dims=False)
+        return g.reduce_max(x=g.add(x=x, y=penalty), axes=[1], keep_dims=True)
     if mode == "cls":
-        pooled = g.cut(x, 1, 0, 1)
-    elif mode == "lasttoken":
+        return g.cut(x, 1, 0, 1)
+    if mode == "lasttoken":
         last = g.reduce_max(x=g.mul(x=tokens.positions, y=tokens.real), axes=[1], keep_dims=False)
-        pooled = g.gather(x=x, indices=last, axis=1)
-    else:
-        weights, least = tokens.mask, 1.0
-        if mode == "weightedmean":  # by rank, in units that keep their sum inside float16
-            least = 1 / tokens.longest
-            ranks = g.cast(x=g.add(x=tokens.positions, y=1), dtype="fp16")
-            weights = g.mul(x=weights, y=g.mul(x=ranks, y=least))
-        total = g.maximum(x=g.reduce_sum(x=weights, axes=[1], keep_dims=True), y=least)
-        total = g.sqrt(x=total) if mode == "mean_sqrt_len_tokens" else total
-        pooled = g.matmul(x=g.expand_dims(x=g.real_div(x=weights, y=total), axes=[1]), y=x)
-    return g.reshape(x=pooled, shape=[1, hidden])
+        return g.gather(x=x, indices=last, axis=1)
+    weights, least = tokens.mask, 1.0
+    if mode == "weightedmean":  # by rank, in units that keep their sum inside float16
+        least = 1 / tokens.longest
+        ranks = g.cast(x=g.add(x=tokens.positions, y=1), dtype="fp16")
+        weights = g.mul(x=weights, y=g.mul(x=ranks, y=least))
+    total = g.maximum(x=g.reduce_sum(x=weights, axes=[1], keep_dims=True), y=least)
+    total = g.sqrt(x=total) if mode == "mean_sqrt_len_tokens" else total
+    return g.matmul(x=g.expand_dims(x=g.real_div(x=weights, y=total), axes=[1]), y=x)
 
 
 def _stored(module: Module, prefix: str) -> Affine:

@@ -29,8 +29,7 @@ def floats(tensor: torch.Tensor) -> NDArray[np.float32]:
 
 
 def matrix(g: Graph, weight: torch.Tensor, name: str) -> Value:
-    """The weight of every product and lookup comes from here, so this decides its format."""
-    return g.constant(floats(weight), f"{name}_weight")
+    return g.matrix(floats(weight), f"{name}_weight")
 
 
 def linear(
@@ -47,5 +46,6 @@ def norm(g: Graph, x: Value, module: Any, name: str, held: float = 1) -> Value:
     """`x` is `held` times its true size, and the result is not."""
     if isinstance(module, torch.nn.Identity):
         return g.scaled(x, 1 / held)
-    beta = None if module.bias is None else floats(module.bias)
-    return g.norm(x, floats(module.weight), beta, module.eps * held**2, name)
+    # Without a beta, the engine's graph would take this for an RMSNorm.
+    beta = torch.zeros(len(module.weight)) if module.bias is None else module.bias
+    return g.norm(x, floats(module.weight), floats(beta), module.eps * held**2, name)

@@ -21,7 +21,7 @@ def build_program(plan: EncoderPlan, streamed: StreamedModel, probes: Sequence[R
 
     Several lengths are enumerated shapes of one function, so they share all weights.
     """
-    g = new_graph(plan.opset)
+    g = new_graph(plan.opset, engine=plan.for_engine)
     *shorter, longest = plan.lengths
 
     def body(inputs: Mapping[str, Value]) -> dict[str, Value]:

@@ -56,8 +56,8 @@ class Tokens:
         return rows if self.is_fixed else self.g.gather(x=rows, indices=self.positions, axis=0)
 
     def by_distance(self, table: Value, axis: int) -> Value:
-        """`table` runs along `axis` from 1 - longest to longest - 1. [1, S, S] replaces that."""
-        places = self.g.add(x=self.distances, y=self.longest - 1)
+        """`table` runs along `axis` from 1 - longest to longest - 1. [S, S] replaces that."""
+        places = self.g.add(x=self.g.squeeze(x=self.distances, axes=[0]), y=self.longest - 1)
         return self.g.gather(x=table, indices=places, axis=axis)
 
     def beyond(self, reach: int) -> Value:

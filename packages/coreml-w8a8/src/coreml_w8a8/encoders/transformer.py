@@ -30,7 +30,8 @@ class Transformer:
     def hidden_states(self, probes: Sequence[Row]) -> Value:
         """[1, S, hidden]. `probes` show how large the values get."""
         g, family, layers = self.g, self.family, list(self._layers())
-        scales = measure_scales(self.streamed, family, [layer for _, layer in layers], probes)
+        modules = [layer for _, layer in layers]
+        scales = measure_scales(self.streamed, family, modules, probes, g.for_engine)
         x = embedded = self._embed()
         conv = getattr(self.base.encoder, "conv", None) if family.relative else None
         for index, (block, layer) in enumerate(layers):
@@ -62,7 +63,7 @@ class Transformer:
         g, family, tokens, tables = self.g, self.family, self.tokens, self.base.embeddings
 
         def look_up(module: Any, name: str, indices: Value, rows: int | None = None) -> Value:
-            table = matrix(g, self.streamed.read(module.weight)[:rows], name)
+            table = g.constant(floats(self.streamed.read(module.weight)[:rows]), f"{name}_weight")
             return g.lookup(table, indices, name)
 
         x = look_up(self.base.get_submodule(family.words), "word_embeddings", tokens.ids)

@@ -22,7 +22,7 @@ from coreml_w8a8.measuring.execution import Runner
 from coreml_w8a8.measuring.ranges import positions
 from coreml_w8a8.measuring.targets import Target
 from coreml_w8a8.planning.dataflow import Dataflow, key
-from coreml_w8a8.planning.placement import Site
+from coreml_w8a8.planning.placement import Site, is_projection
 from manifest_common.terminal import console
 
 MAX_POSITIONS = 2048  # Kept per site, over all samples.
@@ -151,13 +151,15 @@ def _through_readers(
     runner: Runner, flow: Dataflow, site: Site, gradients: dict[str, Tensor]
 ) -> Tensor:
     """The gradient, less what reaches the tensor by a path that stays float16 (the residual)."""
-    only_linear = site.readers == site.layers and all(op.type == "linear" for op in site.layers)
-    if not only_linear or flow.read_only_by(site.tensor, list(site.readers)):
+    projected = site.readers == site.layers and all(is_projection(flow, op) for op in site.layers)
+    if site.in_block or not projected or flow.read_only_by(site.tensor, list(site.readers)):
         return gradients[site.tensor]
     parts = [
-        gradients[key(op)] @ runner.model.constant(str(op.input("weight"))) for op in site.layers
+        gradients[key(op)].movedim(site.axis, -1)
+        @ runner.model.constant(str(op.input("weight"))).flatten(1)
+        for op in site.layers
     ]
-    return torch.stack(parts).sum(0)
+    return torch.stack(parts).sum(0).movedim(-1, site.axis)
 
 
 def _thin(x: Tensor, quota: int, random: torch.Generator) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from coreml_run.mlpackage.graph import Op
 from coreml_w8a8.planning.dataflow import Dataflow
-from coreml_w8a8.planning.placement import LAYERS, Site
+from coreml_w8a8.planning.placement import LAYERS, Site, is_projection
 from coreml_w8a8.planning.weights import Weight
 from coreml_w8a8.policy import Policy
 
@@ -44,7 +44,7 @@ def find_repeats(
     groups = defaultdict(list)
     for site in sites:
         names = frozenset(str(op.input("weight")) for op in site.layers)
-        linear = all(op.type == "linear" for op in site.layers)
+        linear = all(is_projection(flow, op) for op in site.layers)
         if linear and _only_layers_read(flow, site) and all(weights[n].repeated for n in names):
             groups[names].append(site)
     return [
@@ -68,18 +68,22 @@ def find_fold(
 ) -> tuple[Fold, ...]:
     """The constants that scale the site's tensor and nothing else; empty if there are none."""
     shape = flow.shape(site.tensor)
-    trailing = len(shape) - 1 - site.axis
     others = {other.tensor: other for other in sites if other is not site}
 
-    def search(tensor: str, readers: list[Op], channels: int | None) -> tuple[Fold, ...]:
-        other = others.get(tensor)
+    def search(
+        tensor: str, readers: list[Op], channels: int | None, trailing: int
+    ) -> tuple[Fold, ...]:
+        """`trailing` axes of the tensor follow its channels."""
+        other, axis = others.get(tensor), len(flow.shape(tensor)) - 1 - trailing
         # Another site's grid can follow the factors only if it has the very same channels.
-        if other and (other.axis != site.axis or channels != shape[site.axis]):
+        if other and (other.axis != axis or channels != shape[site.axis]):
             return ()
-        found = step(tensor, readers, channels)
+        found = step(tensor, readers, channels, trailing)
         return tuple(replace(fold, through=(*fold.through, tensor)) for fold in found)
 
-    def step(tensor: str, readers: list[Op], channels: int | None) -> tuple[Fold, ...]:
+    def step(
+        tensor: str, readers: list[Op], channels: int | None, trailing: int
+    ) -> tuple[Fold, ...]:
         op, found = flow.producer(tensor), flow.shape(tensor)
         if op is None or policy.skips(op) or not flow.read_only_by(tensor, readers):
             return ()
@@ -88,19 +92,23 @@ def find_fold(
         x = str(op.input("x"))
         if op.type in _HOMOGENEOUS or (op.type == "cast" and flow.activation(op, "x")):
             pools_channels = op.type.endswith("pool") and trailing != len(found) - 2
-            return () if pools_channels else search(x, [op], channels)
+            return () if pools_channels else search(x, [op], channels, trailing)
+        if (moved := _trailing_before(flow, op, trailing)) is not None:
+            return search(x, [op], channels, moved)
         if op.type == "slice_by_index" and (window := _window(flow, op, -1 - trailing)):
             before, after = window
             return tuple(
                 replace(fold, before=fold.before + before, after=fold.after + after)
-                for fold in search(x, [op], before + channels + after)
+                for fold in search(x, [op], before + channels + after, trailing)
             )
         if op.type == "mul":
             for parameter in ("y", "x"):
                 if flow.constant(op, parameter) is not None:
                     return (Fold(op, parameter, trailing),)
             y = str(op.input("y"))
-            return () if x == y else search(y, [op], channels) or search(x, [op], channels)
+            if x == y:
+                return ()
+            return search(y, [op], channels, trailing) or search(x, [op], channels, trailing)
         if op.type == "layer_norm":
             axes = [axis % len(found) for axis in flow.setting(op, "axes", [])]
             if axes != [len(found) - 1 - trailing] or flow.constant(op, "gamma") is None:
@@ -111,7 +119,19 @@ def find_fold(
             return folds if folds and trailing == folds[0].trailing - 1 else ()
         return ()
 
-    return search(site.tensor, list(site.readers), shape[site.axis])
+    return search(site.tensor, list(site.readers), shape[site.axis], len(shape) - 1 - site.axis)
+
+
+def _trailing_before(flow: Dataflow, op: Op, trailing: int) -> int | None:
+    """How many axes follow the channels in the input of an op that only moves axes."""
+    rank = len(op.outputs[0].type.shape)
+    axis = rank - 1 - trailing
+    if op.type == "transpose":
+        return rank - 1 - int(flow.setting(op, "perm", [])[axis]) % rank
+    if op.type == "expand_dims":
+        added = [each % rank for each in flow.setting(op, "axes", [])]
+        return None if axis in added else trailing - sum(each > axis for each in added)
+    return None
 
 
 def output_fold(flow: Dataflow, layer: Op, weights: Mapping[str, Weight]) -> tuple[Fold, ...]:

@@ -105,6 +105,15 @@ def find_output_sites(flow: Dataflow, sites: Sequence[Site], policy: Policy) -> 
     return found
 
 
+def is_projection(flow: Dataflow, op: Op) -> bool:
+    """A `linear`, or the 1x1 `conv` that stands for one on the Neural Engine."""
+    if op.type != "conv":
+        return op.type == "linear"
+    kernel = flow.function.type_of(op.inputs["weight"][0]).shape[2:]
+    keeps_positions = flow.shape(str(op.input("x")))[2:] == flow.shape(key(op))[2:]
+    return kernel == (1, 1) and keeps_positions and flow.setting(op, "groups", 1) == 1
+
+
 def after_activation(flow: Dataflow, op: Op) -> str:
     """The output of `op`, or of the activation that is fused into it."""
     readers = flow.readers[key(op)]

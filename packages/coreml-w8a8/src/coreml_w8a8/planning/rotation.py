@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ckpt_run.format.tiered_values import hadamard
 from coreml_w8a8.planning.dataflow import Dataflow
-from coreml_w8a8.planning.placement import Site
+from coreml_w8a8.planning.placement import Site, is_projection
 
 _WIDTHS = (64, 16)  # Powers of four, whose matrices are exact in float16.
 _MOST_WORK = 0.25  # A rotation's multiply-adds, over those of the layers that it serves.
@@ -22,10 +22,12 @@ _MOST_WORK = 0.25  # A rotation's multiply-adds, over those of the layers that i
 
 def rotation_width(flow: Dataflow, site: Site) -> int:
     """The block size for a site that can be smoothed; 0 if it cannot be rotated."""
-    *others, channels = flow.shape(site.tensor)
-    # A constant `reshape` can infer only one size.
-    if not channels or others.count(None) > 1 or any(op.type != "linear" for op in site.layers):
+    shape = flow.shape(site.tensor)
+    channels = shape[site.axis]
+    if not channels or site.in_block or not all(is_projection(flow, op) for op in site.layers):
         return 0
+    if site.layers[0].type == "linear" and shape.count(None) > 1:
+        return 0  # A constant `reshape` can infer only one size.
     fits = (w for w in _WIDTHS if channels % w == 0 and rotation_work(flow, site, w) <= _MOST_WORK)
     return next(fits, 0)
 
@@ -43,5 +45,8 @@ def rotation_matrix(width: int) -> Tensor:
 
 
 def rotate(values: Tensor, width: int) -> Tensor:
-    """Along the last axis. Rotating both an input and a weight leaves their product as it was."""
+    """Along axis 1, the last that is not of size 1.
+
+    Rotating both an input and a weight leaves their product as it was.
+    """
     return (values.reshape(-1, width) @ rotation_matrix(width).T).view(values.shape)

@@ -34,7 +34,7 @@ def offer_rotation(
     x = probe.values.float()
     share = probe.position_cost / probe.position_cost.sum().clamp_min(1e-30)
     weights = {
-        op: to_tensor(flow.function.constants[str(op.input("weight"))].array())
+        op: to_tensor(flow.function.constants[str(op.input("weight"))].array()).flatten(1)
         for op in site.layers
     }
 

@@ -115,7 +115,7 @@ class _Rewriter:
         self.restoring = {op: self.even_out(op, c) for op, c in self.outputs.items() if c.fold}
         self.renamed: dict[str, str] = {}
         self.smoothed: dict[Site, str] = {}
-        self.matrices: dict[int, str] = {}
+        self.matrices: dict[torch.Size, str] = {}
 
     def even_out(self, layer: Op, pair: Choice) -> Tensor:
         """Fold the pair's factors into its layer; return those of the `mul` after the pair.
@@ -205,11 +205,28 @@ class _Rewriter:
             self.smoothed[site] = self.scale(site.tensor, site, choice.factors, "smoothed")
         return self.smoothed[site]
 
-    def rotate(self, source: str, name: str, width: int) -> str:
+    def rotation(self, name: str, matrix: Tensor) -> str:
+        if matrix.shape not in self.matrices:
+            array = matrix.numpy().astype(self.float_type(name))
+            self.matrices[matrix.shape] = self.constant(f"rotation_{matrix.shape[1]}", array)
+        return self.matrices[matrix.shape]
+
+    def rotate_channels(self, source: str, name: str, width: int) -> str:
+        """One grouped float16 `conv`, the form that is reported to run on the Neural Engine."""
+        groups = (self.flow.shape(name)[1] or 0) // width
+        weight = self.rotation(name, rotation_matrix(width).repeat(groups, 1)[:, :, None, None])
+        sizes = {"strides": [1, 1], "dilations": [1, 1], "pad": [0] * 4, "groups": groups}
+        settings = {
+            parameter: self.constant(f"{name}_rotation_{parameter}", np.asarray(value, np.int32))
+            for parameter, value in sizes.items()
+        }
+        settings["pad_type"] = self.constant(f"{name}_rotation_pad_type", "valid")
+        declared = self.types[name]
+        return self.emit("conv", f"{name}_rotation", declared, x=source, weight=weight, **settings)
+
+    def rotate_rows(self, source: str, name: str, width: int) -> str:
         """A float16 `linear`, which the int8 share counts like any other."""
-        if width not in self.matrices:
-            matrix = rotation_matrix(width).numpy().astype(self.float_type(name))
-            self.matrices[width] = self.constant(f"rotation_{width}", matrix)
+        weight = self.rotation(name, rotation_matrix(width))
 
         def reshape(x: str, suffix: str, value_type: Message, sizes: Sequence[int | None]) -> str:
             array = np.asarray([size or -1 for size in sizes], np.int32)
@@ -224,7 +241,6 @@ class _Rewriter:
         blocks = messages.tensor_type(declared.dtype, shape)
         x = reshape(source, "blocks", blocks, shape)
         bias = self.constant(f"{name}_rotation_bias", np.zeros(width, self.float_type(name)))
-        weight = self.matrices[width]
         x = self.emit("linear", f"{name}_rotation", blocks, x=x, weight=weight, bias=bias)
         return reshape(x, "rotated", self.types[name], declared.shape)
 
@@ -234,7 +250,8 @@ class _Rewriter:
         name, declared, dtype = site.tensor, self.types[site.tensor], self.float_type(site.tensor)
         source = self.smooth(choice)
         if choice.rotation:
-            source = self.rotate(source, name, choice.rotation)
+            turn = self.rotate_channels if site.layers[0].type == "conv" else self.rotate_rows
+            source = turn(source, name, choice.rotation)
         settings = {"scale": self.constant(f"{name}_scale", np.asarray(grid.scale, dtype))}
         if grid.dtype == "uint8":
             settings["zero_point"] = self.constant(f"{name}_zero_point", np.uint8(grid.zero_point))
