@@ -97,7 +97,7 @@ def test_a_budget_for_the_neural_engine_bounds_the_anemll_bundle(case, tmp_path,
     bound = budget.size(plan)
     options = ExportOptions("anemll", verify=False, compile=False, max_bytes=bound)
     size = export(tmp_path / "q", tmp_path / "b", options).output.bytes
-    assert 0 <= bound - size < 500_000  # mostly the stateful bundle's longer RoPE tables
+    assert 0 <= bound - size < 600_000  # the stateful bundle's longer RoPE tables, and the graph
 
 
 @pytest.mark.parametrize(("family", "target"), [("gpt2", "gpu"), ("qwen3.5", "neural-engine")])

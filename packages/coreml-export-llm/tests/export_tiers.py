@@ -11,6 +11,15 @@ from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
 TABLE = [(64, 8, 1), (96, 6, 32), (128, 4, 16), (96, 3, 8)]
+INFO = {
+    "format_version": 1,
+    "backend": "torchao",
+    "backend_version": "0.18.0",
+    "quantization_type": "int8_coarse",
+    "compute_dtype": "float32",
+    "profile": "full",
+    "quantized_modules": 15,
+}
 
 
 class Layout(NamedTuple):
@@ -67,7 +76,7 @@ def random_weight(random, layout, width, columns):
 
 
 @torch.no_grad()
-def write_tiered(folder, family, tensor_class, choose, shared=False):
+def write_tiered(folder, family, tensor_class, choose, shared=False, info=None):
     """The model with the values of the checkpoint written, and each module's parts and codes.
 
     `choose(number, rows, is_table)` gives a matrix's layout. With `shared`, the matrices of one
@@ -107,6 +116,7 @@ def write_tiered(folder, family, tensor_class, choose, shared=False):
             tensors[name], records[name] = buffer, {"_type": "Tensor"}
     metadata = {name: json.dumps(record) for name, record in records.items()}
     metadata |= {"format": "pt", "tensor_names": json.dumps(list(records))}
+    metadata |= {"torchao_ckpt_json": json.dumps(INFO | info)} if info else {}
     save_file(tensors, folder / "model.safetensors", metadata)
     models.edit_config(folder, quantization_config={"quant_method": "torchao"})
     return model, stored
@@ -152,8 +162,8 @@ def blockwise(folder, family="llama", split=True):
     return write_tiered(folder, family, "BlockwiseTensor", choose)
 
 
-def coarse(folder, family="llama"):
+def coarse(folder, family="llama", **info):
     def choose(number, rows, is_table):
         return Layout([(rows, 8, 1)], "mixing" if is_table else None)
 
-    return write_tiered(folder, family, "CoarseInt8Tensor", choose)
+    return write_tiered(folder, family, "CoarseInt8Tensor", choose, info=info)

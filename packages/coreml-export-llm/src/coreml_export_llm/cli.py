@@ -164,7 +164,7 @@ def _summary(manifest: Manifest) -> dict[str, object]:
             ours, theirs = fidelity["perplexity"], fidelity["reference_perplexity"]
             summary["perplexity"] = f"{ours:.2f} (transformers: {theirs:.2f})"
     if options["zip"]:
-        summary["zip"] = f"{manifest.output.path}.zip"
+        summary["zip"] = f"{manifest.output.path}.zip ({format_size(results['zip_bytes'])})"
     return summary
 
 

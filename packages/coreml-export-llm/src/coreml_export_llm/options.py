@@ -144,12 +144,29 @@ class ExportOptions(Flags):
         ),
     ] = False
 
+    max_download: Annotated[
+        int | str | None,
+        Flag(
+            "Write the zip, and exit with 3 if it is larger, such as 75MB. With --zip alone: the "
+            "size that an int8-coarse checkpoint was made for.",
+            "SIZE",
+            public=True,
+        ),
+    ] = None
+
+    @property
+    def download_limit(self) -> int | None:
+        return None if self.max_download is None else parse_size(str(self.max_download))
+
     @property
     def byte_limit(self) -> int | None:
         return None if self.max_bytes is None else parse_size(str(self.max_bytes))
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "max_bytes", self.byte_limit)
+        object.__setattr__(self, "max_download", self.download_limit)
+        if self.max_download is not None:
+            object.__setattr__(self, "zip", True)
         super().__post_init__()
         if self.logits == "last" and self.interface != "stateful":
             raise UsageError(

@@ -46,6 +46,7 @@ class QuantizationInfo:
     activation_value_lb: float | None = None
     embeddings: str | None = None
     target: str | None = None
+    max_download: int | None = None  # the bytes that its bundle's zip was fitted to
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}

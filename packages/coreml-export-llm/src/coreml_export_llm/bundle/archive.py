@@ -10,6 +10,8 @@ from ckpt_run.format.deflating import weights_compressor
 from manifest_common.disk.hashing import list_files
 
 ZIP_KIND = "bundle-zip"
+ZIP_CHECK = "zip_bytes"
+ZIP_LIMIT = "max_download_bytes"  # in a bundle's results, for a later `compile`
 
 
 def zip_path(bundle: Path) -> Path:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import os
 import platform
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import coreml_run
 from ckpt_run.step import Draft
 from ckpt_run.withholding import publishable
-from coreml_export_llm.bundle.archive import ZIP_KIND, write_zip, zip_path
+from coreml_export_llm.bundle.archive import ZIP_CHECK, ZIP_KIND, ZIP_LIMIT, write_zip, zip_path
 from coreml_export_llm.bundle.contents import KIND
 from coreml_run.publishing.bundles import carry_bundle, model_files
 from coreml_run.publishing.card import renew_card
-from manifest_common import Manifest, Output, ToolError, UsageError
+from manifest_common import Check, CheckFailed, Manifest, Output, ToolError, UsageError
 from manifest_common.artifacts.inputs import describe, resolve_path
 from manifest_common.disk.files import StrPath, member
 from manifest_common.disk.hashing import hash_file, list_files
@@ -89,6 +90,7 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
     if earlier and not all(check.passed for check in earlier.checks):
         raise ToolError(f"{folder} failed its checks; export it again, with a higher limit")
     results = {**(earlier.results if earlier else {}), "compiled": True}
+    checks = list(earlier.checks) if earlier else []
     existing = zip_path(folder)
     own_zip = _is_own_zip(existing)
     with ExitStack() as stack:
@@ -104,6 +106,8 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
         compile_packages(out.staging)
         if archive:
             _zip_as_new(out.staging, archive.staging, before)
+            results["zip_bytes"] = archive.staging.stat().st_size
+            checks = [check for check in checks if check.name != ZIP_CHECK] + _zip_checks(results)
         # Our own export is amended. Another tool's manifest becomes a step of the lineage.
         own = earlier if earlier and earlier.tool.name == TOOL else None
         manifest = out.publish(
@@ -112,12 +116,25 @@ def compile_bundle(bundle: StrPath, *, zip: bool = False, force: bool = False) -
             command=own.command if own else _COMMAND,
             options=own.options if own else {},
             results=results,
-            checks=earlier.checks if earlier else (),
+            checks=checks,
             libraries=own.libraries if own else (),
         )
         if archive:
             publish_zip(archive, manifest)
         return manifest
+
+
+def _zip_checks(results: Mapping[str, Any]) -> list[Check]:
+    """The limit that export had holds for the compiled model too."""
+    size, limit = results["zip_bytes"], results.get(ZIP_LIMIT)
+    if not isinstance(limit, int):
+        return []
+    if size > limit:
+        raise CheckFailed(
+            f"the compiled bundle's zip takes {size:,} bytes, and its --max-download is {limit:,}; "
+            "nothing was changed. Export it again with a larger one"
+        )
+    return [Check.at_most(ZIP_CHECK, size, limit)]
 
 
 def _zip_as_new(folder: Path, path: Path, source: Input) -> None:

@@ -14,7 +14,7 @@ from ckpt_run.asking.flags import takes
 from ckpt_run.running.quiet import quiet_libraries
 from ckpt_run.step import Step
 from coreml_export_llm.bundle import compiling, contents
-from coreml_export_llm.bundle.archive import ZIP_KIND, write_zip, zip_path
+from coreml_export_llm.bundle.archive import ZIP_CHECK, ZIP_KIND, ZIP_LIMIT, write_zip, zip_path
 from coreml_export_llm.bundle.usage import usage
 from coreml_export_llm.network.measuring import measure_peaks
 from coreml_export_llm.network.rescaling import WIDE_SCORES, Scales, choose_scales, unscaled
@@ -71,6 +71,8 @@ def export(asked: Export) -> Manifest:
         if options.zip:
             archive = stack.enter_context(step.companion(zip_path(step.path), ZIP_KIND))
         plan = make_plan(source, options)
+        if (limit := _download_limit(plan, options)) is not None:
+            step.results[ZIP_LIMIT] = limit
         settled = _build(step, plan, options, calib, asked.samples)
         if options.byte_limit is not None:
             size = folder_bytes(step.staging)
@@ -80,7 +82,7 @@ def export(asked: Export) -> Manifest:
         if step.results["compiled"]:
             compiling.compile_packages(step.staging)
         if archive and step.passed:
-            write_zip(step.staging, archive.staging)
+            _zip(step, plan, archive.staging)
         manifest = step.finish(vars(settled))
         if archive:
             compiling.publish_zip(archive, manifest)
@@ -88,6 +90,32 @@ def export(asked: Export) -> Manifest:
         where = step.path if str(output).startswith("-") else output
         console.note(f"To finish, on a Mac: {compiling.TOOL} compile {shlex.quote(str(where))}")
     return manifest
+
+
+def _download_limit(plan: ExportPlan, options: ExportOptions) -> int | None:
+    if options.download_limit is not None:
+        return options.download_limit
+    restored = any(m.stored != "float" and not f.exact for m, f in plan.formats.items())
+    if plan.fitted_download and restored:
+        console.note("The checkpoint's --max-download does not hold for weights in another format.")
+        return None
+    return plan.fitted_download
+
+
+def _zip(step: Step, plan: ExportPlan, path: Path) -> None:
+    write_zip(step.staging, path)
+    step.results["zip_bytes"] = size = path.stat().st_size
+    if (limit := step.results.get(ZIP_LIMIT)) is None:
+        return
+    step.checks.append(Check.at_most(ZIP_CHECK, size, limit))
+    if size > limit:
+        flags = (
+            " --target neural-engine" if plan.is_split else f" --context {plan.signature.context}"
+        )
+        console.note(
+            f"The zip takes {size:,} bytes. Pass a larger --max-download, or fit the model with "
+            f"`torchao-ckpt quantize --type int8-coarse{flags} --max-download {limit}`."
+        )
 
 
 def _build(

@@ -11,6 +11,7 @@ from itertools import chain
 
 import coreml_run
 from ckpt_run.device_memory import DeviceMemory, Widths, device_memory
+from ckpt_run.format.metadata import has_info, read_info
 from ckpt_run.model.opening import open_model
 from ckpt_run.resources import Needs, compared_states_bytes
 from ckpt_run.tokenizer.bundling import bytes_beside_package, refuse_foreign_tokens, tokenizer_files
@@ -101,6 +102,12 @@ class ExportPlan:
         """A bound, a few kilobytes above the folder as it is before compiling."""
         parts = _PART_BYTES * (len(program.files) - 1)
         return program.size + parts + bytes_beside_package(self.tokenizer, self.side_files)
+
+    @property
+    def fitted_download(self) -> int | None:
+        """The size of zip that the checkpoint was made for."""
+        metadata = self.checkpoint.metadata
+        return read_info(metadata).max_download if has_info(metadata) else None
 
     def on_device(self, program: Program) -> DeviceMemory:
         arch, signature, head = self.arch, self.signature, self.tensors.head
