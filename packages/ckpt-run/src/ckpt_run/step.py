@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ckpt_run.asking.flags import Writing
 from ckpt_run.asking.recording import recorded_command
 from ckpt_run.background import in_background
+from ckpt_run.limits import call_checks
 from ckpt_run.withholding import publishable
 from manifest_common import Check, Checkpoint, Manifest, Output, ToolError, open_checkpoint
 from manifest_common.artifacts.inputs import describe
@@ -216,9 +218,7 @@ class Step(Output):
         from ckpt_run.measuring import lineage
 
         if self.total is None:
-            console.warn(f"the total is unknown: {self._skipped}")
-            against = lineage.location(self.source.origin())
-            self.results["total"] = {"against": against, "skipped": self._skipped}
+            self._add_unknown_total()
             return None
         found = self.total.measure(candidate, known)
         figures, checks = self.total.figures(found), self.total.checks(found)
@@ -228,6 +228,30 @@ class Step(Output):
         self.results["total"] = figures
         self.checks += checks
         return found
+
+    def carry_total(self) -> None:
+        """Add the source's total, under this step's limits, for an output that computes alike."""
+        made = self.source.manifest
+        total = (made and made.results.get("total")) or {}
+        if not total.keys() & {"kl", "cosine"}:
+            self.skip_total("the source has none to carry over; make it again, with its check")
+            self._add_unknown_total()
+            return
+        limits = self._asked.limits
+        limits.require_kind("kl" in total)
+        kl = math.nan if total.get("kl", 0) is None else total.get("kl")  # null is not finite
+        checks = limits.checks(kl, total.get("cosine"))
+        if checks and (calls := total.get("calls")):
+            checks += call_checks(calls.get("made") or 0, calls.get("kept") or 0)
+        self.results["total"] = total
+        self.checks += checks
+
+    def _add_unknown_total(self) -> None:
+        from ckpt_run.measuring import lineage
+
+        console.warn(f"the total is unknown: {self._skipped}")
+        against = lineage.location(self.source.origin())
+        self.results["total"] = {"against": against, "skipped": self._skipped}
 
     @property
     def passed(self) -> bool:

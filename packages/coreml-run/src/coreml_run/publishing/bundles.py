@@ -48,23 +48,27 @@ def carry_bundle(bundle: Bundle, folder: Path, changes: Mapping[str, Any], calle
     metadata = {**bundle.metadata, **changes}
     if bundle.tokenizer_dir:
         metadata["tokenizer_dir"] = bundle.tokenizer_dir.relative_to(bundle.path).as_posix()
-    write_bundle(folder, metadata, _carried_tokenizer(bundle))
-    for name in filter(is_licence, list_files(bundle.path)):
-        shutil.copyfile(member(bundle.path, name), folder / name)
+    write_bundle(folder, metadata, carried_tokenizer(bundle))
+    carry_licences(bundle, folder)
     if (bundle.path / README).is_file():
         (folder / README).write_bytes(_carried_card(bundle))
     if foreign := sorted(set(list_files(bundle.path)).difference(_own_files(bundle))):
         console.note(f"Left out of {called}, since no client reads them: {_listed(foreign)}.")
 
 
+def carry_licences(bundle: Bundle, folder: Path) -> None:
+    for name in filter(is_licence, list_files(bundle.path)):
+        shutil.copyfile(member(bundle.path, name), folder / name)
+
+
 def carried_bytes(bundle: Bundle) -> int:
     """The least that `carry_bundle` writes: the tokenizer and the licence files."""
     licences = [bundle.path / name for name in list_files(bundle.path) if is_licence(name)]
-    tokenizer = _carried_tokenizer(bundle).values()
+    tokenizer = carried_tokenizer(bundle).values()
     return sum(path.stat().st_size for path in licences) + sum(map(len, tokenizer))
 
 
-def _carried_tokenizer(bundle: Bundle) -> dict[str, bytes]:
+def carried_tokenizer(bundle: Bundle) -> dict[str, bytes]:
     if bundle.tokenizer_dir is None:
         return {}
     files = tokenizer_files(ModelTokenizer(ModelSource(bundle.tokenizer_dir)))

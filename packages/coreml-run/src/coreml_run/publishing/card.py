@@ -37,9 +37,10 @@ def write_card(
     *,
     source: ModelSource | None,
     title: str,
-    pipeline: str,
+    pipeline: str | None,
     usage: str,
     model_id: str | None = None,
+    library: str = "coreml",
 ) -> None:
     """Finish a bundle: copy the licence files of `source`, and write `README.md`.
 
@@ -70,7 +71,10 @@ def write_card(
     cut = _vocabulary_line(models)
     if languages and not cut:
         front["language"] = languages
-    front |= {"library_name": "coreml", "pipeline_tag": pipeline, "tags": ["coreml", "corefit"]}
+    front["library_name"] = library
+    if pipeline:
+        front["pipeline_tag"] = pipeline
+    front["tags"] = [library, "corefit"]
 
     facts = [f"- Base model: {_named(base, models[-1] if models else None)}"]
     facts += [f"- Adapter, merged: {_named(_hub_id(item), item)}" for item in adapters]
@@ -219,7 +223,7 @@ def _total_line(draft: Draft) -> str:
 
 
 def _size_line(folder: Path) -> str:
-    names = [name for name in list_files(folder) if ".mlpackage/" in name]
+    names = [name for name in list_files(folder) if ".mlpackage/" in name or ".aimodel/" in name]
     size = sum((folder / name).stat().st_size for name in names)
     return f"{_SIZE}{format_size(size)} ({size:,} bytes), without the tokenizer"
 
