@@ -30,6 +30,8 @@ app = typer.Typer(
 
 Bundle = Annotated[str, Flag("A bundle folder, or - for a pipe.", "BUNDLE", argument=True)]
 System = Annotated[str | None, Flag("A system message. Needs a chat template.", "TEXT")]
+Think = Annotated[bool, Flag("Turn the chat template's thinking switch on.")]
+NoThink = Annotated[bool, Flag("Turn it off. With neither flag, the template decides.")]
 
 
 @subcommand(
@@ -74,6 +76,8 @@ def generate(
     sampling: Sampling,
     system: System = None,
     raw: Annotated[bool, Flag("Continue the prompt; no chat template.")] = False,
+    think: Think = False,
+    no_think: NoThink = False,
     backend: Backend = "torch",
     compute_units: ComputeUnits = "auto",
     as_json: Annotated[bool, Flag("Print one JSON object at the end.", names=("--json",))] = False,
@@ -87,6 +91,7 @@ def generate(
         sampling,
         system=system,
         chat=not raw,
+        think=_switch(think, no_think),
         backend=backend,
         compute_units=compute_units,
     )
@@ -99,6 +104,7 @@ def generate(
 @subcommand(
     app,
     'coreml-export-llm chat bundle --system "Answer in one sentence."',
+    "coreml-export-llm chat bundle --tools tools.json --no-think",
     "coreml-export-llm chat bundle --temperature 0 --json < turns.txt",
 )
 def chat(
@@ -106,22 +112,38 @@ def chat(
     sampling: Sampling,
     system: System = None,
     raw: Annotated[bool, Flag("No chat template: each line is added to one running text.")] = False,
+    tools: Annotated[
+        str | None, Flag("A JSON list of the tools that the model may call.", "FILE", role="tools")
+    ] = None,
+    think: Think = False,
+    no_think: NoThink = False,
     backend: Backend = "torch",
     compute_units: ComputeUnits = "auto",
     as_json: Annotated[
-        bool, Flag("Print each turn as a line of JSON, with its token counts.", names=("--json",))
+        bool,
+        Flag(
+            "Print each turn as a line of JSON: text, thought, calls and counts.", names=("--json",)
+        ),
     ] = False,
 ) -> None:
     """Hold a conversation with a bundle: one message on each line, typed or piped in.
 
-    /reset starts again, and /exit or Ctrl-D ends. At a terminal, Ctrl-C stops an answer.
+    /result TEXT answers a tool call, /reset starts again, and /exit or Ctrl-D ends.
+    At a terminal, Ctrl-C stops an answer.
     """
     if bundle == "-":
         raise UsageError("chat reads its messages from stdin, so give the bundle's folder, not -")
     from coreml_export_llm.commands import generation, terminal
 
     conversation = generation.Chat(
-        bundle, sampling, system=system, raw=raw, backend=backend, compute_units=compute_units
+        bundle,
+        sampling,
+        system=system,
+        raw=raw,
+        tools=tools,
+        think=_switch(think, no_think),
+        backend=backend,
+        compute_units=compute_units,
     )
     terminal.converse(conversation, as_json)
 
@@ -137,6 +159,12 @@ def compile_(
     from coreml_export_llm.bundle.compiling import compile_bundle
 
     console.print_manifest(compile_bundle(bundle, zip=zip, force=force), as_json=as_json)
+
+
+def _switch(think: bool, no_think: bool) -> bool | None:
+    if think and no_think:
+        raise UsageError("give --think or --no-think, not both")
+    return think if think or no_think else None
 
 
 def _rows(values: dict[str, Any]) -> Iterable[tuple[str, object]]:

@@ -54,6 +54,15 @@ def test_metadata_comes_from_the_model(run, editable):
         "bos_token_id": 1,
         "eos_token_ids": [7, 2],
         "pad_token_id": 0,
+        "chat": {
+            "takes_tools": False,
+            "thinking_switch": False,
+            "content_parts": False,
+            "closing": "",
+            "thought": None,
+            "calls": None,
+            "mark_token_ids": [],
+        },
     }
     assert coreml_run.open_package("b").metadata["co.huggingface.exporters.name"] == "org/a b"
 

@@ -149,11 +149,12 @@ def test_piped_turns(run, roomy, monkeypatch):
 
 def test_a_full_context_is_said_to_be(run, llama_bundle, monkeypatch):
     calls.dictate(monkeypatch, encode("9") * 99)
-    pipe(monkeypatch, b"Hi\nMore\n")
+    pipe(monkeypatch, b"Hi\nMore\n" + b"9" * 48)
     done = run("chat", llama_bundle)
-    said, refused = done.err.splitlines()
+    said, dropped, _, refused = done.err.splitlines()
     assert done.code == 1 and set(done.out) == {"9", "\n"}
     assert "context is full, at 48" in said and refused.startswith("error: the context is full")
+    assert dropped.startswith("Dropped the oldest turn")
     chat = Chat(llama_bundle)
     for text in ("9" * 48, "9" * 10**7):
         with pytest.raises(ContextFull):

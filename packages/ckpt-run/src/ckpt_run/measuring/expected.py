@@ -8,14 +8,15 @@ from contextlib import suppress
 from typing import Any
 
 from ckpt_run.tokenizer.calls import CALL_KEYS, CALL_TAG, ToolCall, parse_calls
+from ckpt_run.tokenizer.marks import THOUGHTS
 
 # In characters. They bound the decoding that one answer can cost.
 LEAD_IN = 120  # of text before a call, beyond what the expected answer has
 THOUGHT = 1000  # of thinking, beyond twice the expected thought
 SHORT_TEXT = 200  # a longer text is not waited for after a thought that went another way
 
-_THOUGHT_START = re.compile(r"<(?:\w+:)?think>|\[THINK\]|<\|channel\|>analysis|<\|channel>thought")
-_THOUGHT_END = re.compile(r"</(?:\w+:)?think>|\[/THINK\]|<\|start\|>assistant|<channel\|>")
+_THOUGHT_START = re.compile("|".join(re.escape(marks.start) for marks in THOUGHTS))
+_THOUGHT_END = re.compile("|".join(re.escape(marks.end) for marks in THOUGHTS))
 _JSON_CALL = re.compile(r'\{\s*"(?:name|arguments|parameters)"')
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*("?)')
 _BROKEN = "\N{REPLACEMENT CHARACTER}"

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -42,11 +42,16 @@ _TAGGED = [
         r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>",
     ),
 ]
+_TAG_OR_NAME = re.compile(rf"<[^<>]*>|\[TOOL_CALLS\]|{_NAME}")
 _GEMMA_CALL = re.compile(rf">call:{_NAME}(\{{.*?\}})<(?:end_function_call|tool_call\|)>", re.DOTALL)
 _GEMMA_QUOTE = re.compile(r'<escape>|<\|"\|>')
 _JSON_WORDS = {"true": True, "false": False, "null": None}
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 Found = Iterator[tuple[Any, Any]]  # names and arguments
+Form = Callable[[str], Found]
+Call = tuple[str, dict[str, Any]]
+_BROKEN = None, None  # found where a call should be
 
 
 @dataclass(frozen=True, order=True)
@@ -58,24 +63,58 @@ class ToolCall:
 
 def parse_calls(text: str, response_template: Mapping[str, Any] | None = None) -> list[ToolCall]:
     """The well-formed calls. A tokenizer's own `response_template` reads them, if it has one."""
-    forms = list(_FORMS)
-    if response_template and find_spec("transformers"):
-        forms.insert(0, partial(_declared, template=response_template))
-    for form in forms:
-        if calls := _well_formed(form(text)):
-            return calls
+    for form in _any_form(response_template):
+        if calls := list(filter(None, map(_well_formed, form(text)))):
+            return list(map(_comparable, calls))
     return []
 
 
-def _well_formed(found: Found) -> list[ToolCall]:
-    calls = []
-    for name, given in found:
-        arguments = _value(given) if isinstance(given, str) else given
-        if isinstance(name, str) and isinstance(arguments, dict):
-            # Through text, where 2.0 becomes 2 and true stays apart from 1.
-            plain = json.loads(json.dumps(arguments, default=str), parse_float=_number)
-            calls.append(ToolCall(name, json.dumps(plain, ensure_ascii=False, sort_keys=True)))
-    return calls
+def read_section(
+    section: str,
+    format: str,
+    *,
+    text_arguments: Collection[tuple[str, str]] = (),
+    response_template: Mapping[str, Any] | None = None,
+) -> list[Call]:
+    """The calls between a pair of marks, as they were written, or none if any is broken.
+
+    A format that `FORMATS` lacks is tried in every way. `text_arguments` names, by tool and key,
+    those that stay text in a format that has no quotation marks.
+    """
+    if format == "xml":
+        forms: list[Form] = [partial(_in_tags, text_arguments=text_arguments)]
+    else:
+        forms = [FORMATS[format]] if format in FORMATS else _any_form(response_template)
+    for form in forms:
+        if found := list(map(_well_formed, form(section))):
+            return [] if None in found else list(filter(None, found))
+    return []
+
+
+def _any_form(response_template: Mapping[str, Any] | None) -> list[Form]:
+    # Bare JSON is last, since the arguments of another form may look like a call.
+    forms: list[Form] = [_after_headers, _in_tags, _gemma, _python, _objects]
+    if response_template and find_spec("transformers"):
+        forms.insert(0, partial(_declared, template=response_template))
+    return forms
+
+
+def _well_formed(found: tuple[Any, Any]) -> Call | None:
+    name, given = found
+    arguments = _value(given) if isinstance(given, str) else given
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        return None
+    try:  # Python also reads NaN, sets and half a surrogate pair
+        as_json = json.dumps([name, arguments], allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, TypeError, RecursionError):
+        return None
+    return name, json.loads(as_json)[1]
+
+
+def _comparable(call: Call) -> ToolCall:
+    # Through text, where 2.0 becomes 2 and true stays apart from 1.
+    plain = json.loads(json.dumps(call[1]), parse_float=_number)
+    return ToolCall(call[0], json.dumps(plain, ensure_ascii=False, sort_keys=True))
 
 
 def _number(text: str) -> float:
@@ -115,12 +154,28 @@ def _after_headers(text: str) -> Found:
         yield name, _json_at(text[header.end() :].lstrip(), 0)[0]
 
 
-def _in_tags(text: str) -> Found:
+def _named(text: str) -> Found:
+    """A name and then an object, again and again, with any tags around them."""
+    place = 0
+    while word := next((w for w in _TAG_OR_NAME.finditer(text, place) if w[1]), None):
+        if (start := text.find("{", word.end())) < 0:
+            yield _BROKEN
+            return
+        arguments, place = _json_at(text, start)
+        yield word[1], arguments
+
+
+def _in_tags(text: str, text_arguments: Collection[tuple[str, str]] = ()) -> Found:
     for call, argument in _TAGGED:
         for name, body in re.findall(call, text, re.DOTALL):
-            pairs = re.findall(argument, body, re.DOTALL)
-            if pairs or not body.strip():
-                yield name, {key: _value(value.strip("\n")) for key, value in pairs}
+            arguments = {}
+            for key, written in re.findall(argument, body, re.DOTALL):
+                value = written.removeprefix("\n").removesuffix("\n")
+                if (name, key) not in text_arguments:
+                    value = _PYTHON_WORDS.get(value, _value(value))
+                arguments[key] = value
+            left_over = re.sub(argument, "", body, flags=re.DOTALL).strip()
+            yield _BROKEN if left_over else (name, arguments)
 
 
 def _gemma(text: str) -> Found:
@@ -149,6 +204,8 @@ def _from_object(value: Any, tagged: bool) -> Found:
         name = next((value[key] for key in _NAME_KEYS if key in value), None)
         absent: Any = {} if tagged else None
         yield name, next((value[key] for key in _ARGUMENT_KEYS if key in value), absent)
+    else:
+        yield _BROKEN
 
 
 def _python(text: str) -> Found:
@@ -157,9 +214,9 @@ def _python(text: str) -> Found:
     for part in parts[1:] or parts:
         try:
             statements = ast.parse(part.strip()).body
-            nodes = [statement.value for statement in statements if isinstance(statement, ast.Expr)]
+            nodes = [line.value if isinstance(line, ast.Expr) else line for line in statements]
             if len(nodes) == 1 and isinstance(nodes[0], ast.List):
-                nodes = nodes[0].elts
+                nodes = [*nodes[0].elts]
             elif len(parts) == 1:
                 return  # a bare f(a=1) is as likely an answer about code
             found = [_python_call(node) for node in nodes]
@@ -168,8 +225,8 @@ def _python(text: str) -> Found:
         yield from found
 
 
-def _python_call(node: ast.expr) -> tuple[str, dict[str | None, Any]]:
-    if not isinstance(node, ast.Call) or node.args:
+def _python_call(node: ast.AST) -> tuple[str, dict[str | None, Any]]:
+    if not isinstance(node, ast.Call) or node.args or not all(k.arg for k in node.keywords):
         raise ValueError("not a call by keywords")
     words = _JsonWords()
     arguments = {given.arg: ast.literal_eval(words.visit(given.value)) for given in node.keywords}
@@ -181,5 +238,11 @@ class _JsonWords(ast.NodeTransformer):
         return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
 
 
-# Bare JSON is last, since the arguments of another form may look like a call.
-_FORMS: tuple[Callable[[str], Found], ...] = (_after_headers, _in_tags, _gemma, _python, _objects)
+# By the names in a bundle's metadata. Its Swift package reads these too.
+FORMATS: Mapping[str, Form] = {
+    "xml": _in_tags,
+    "gemma": _gemma,
+    "json": _objects,
+    "python": _python,
+    "named": _named,
+}

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ckpt_run.abilities import read_abilities
 from ckpt_run.model.bundles import TOKENIZER_DIR
+from ckpt_run.tokenizer.loading import ModelTokenizer
+from ckpt_run.tokenizer.marks import read_marks
 from coreml_export_llm.bundle import anemll
 from coreml_export_llm.program.assembly import Program
 from coreml_export_llm.program.export_plan import ExportPlan
@@ -44,7 +48,25 @@ def bundle_metadata(plan: ExportPlan, name: str, model_id: str, runtime: str) ->
     }
     if plan.settings:
         metadata["generation"] = plan.settings
+    if chat := _chat_metadata(plan.tokenizer):
+        metadata["chat"] = chat
     return metadata
+
+
+def _chat_metadata(tokenizer: ModelTokenizer) -> dict[str, Any] | None:
+    """What a client needs to know of the chat template, so that it need not probe it."""
+    can = read_abilities(tokenizer)
+    if can.chat is None:
+        return None
+    marks = read_marks(tokenizer, can.tools or can.chat)
+    return {
+        "takes_tools": can.tools is not None,
+        "thinking_switch": can.thinking,
+        "content_parts": can.chat.needs_parts,
+        "closing": can.chat.closing if tokenizer.end_of_turn is None else "",
+        **asdict(marks),
+        "mark_token_ids": list(marks.mark_token_ids),
+    }
 
 
 def package_metadata(plan: ExportPlan, model_id: str) -> dict[str, str]:

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from tokenizers.decoders import DecodeStream
 
 from ckpt_run.tokenizer.loading import ModelTokenizer
+from ckpt_run.tokenizer.replies import certain
 
 
-def pieces(tokenizer: ModelTokenizer, prompt: list[int], tokens: Iterator[int]) -> Iterator[str]:
-    stream, held = DecodeStream(prompt, skip_special_tokens=True), []
+def pieces(
+    tokenizer: ModelTokenizer, prompt: list[int], tokens: Iterator[int], marks: Collection[int]
+) -> Iterator[str]:
+    """Of the special tokens, only ``marks`` are shown."""
+    backend = tokenizer.backend
+    added = backend.get_added_tokens_decoder()
+    hidden = {index for index, token in added.items() if token.special and index not in marks}
+    stream, held = DecodeStream([token for token in prompt if token not in hidden], False), []
     for token in tokens:
+        if token in hidden:
+            continue
         held.append(token)
         try:
-            piece = stream.step(tokenizer.backend, token)
+            piece = stream.step(backend, token)
         except Exception:  # all that it raises, if a stray byte spoils the bytes already shown
-            stream, piece = DecodeStream([token], True), tokenizer.backend.decode(held)
+            stream, piece = DecodeStream([token], False), tokenizer.decode(held)
         if piece:
             held.clear()
             yield piece
-    if rest := tokenizer.backend.decode(held):  # the answer ends inside a character
+    if rest := tokenizer.decode(held):  # the answer ends inside a character
         yield rest
 
 
@@ -31,9 +40,8 @@ def before(marker: str, parts: Iterator[str]) -> Iterator[str]:
         held, found, _ = (held + part).partition(marker)
         if found:
             break
-        sure = next(at for at in range(len(held) + 1) if marker.startswith(held[at:]))
-        if sure:
-            yield held[:sure]
-            held = held[sure:]
+        if sure := certain(held, marker):
+            yield sure
+            held = held[len(sure) :]
     if held:
         yield held

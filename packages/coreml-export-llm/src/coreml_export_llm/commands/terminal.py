@@ -6,71 +6,127 @@ import io
 import json
 import signal
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import TextIO
 
-from coreml_export_llm.commands.generation import Chat, ContextFull
+from coreml_export_llm.commands.generation import Chat
 from manifest_common import ToolError, UsageError
 from manifest_common.terminal import console
 
 _PROMPT = ">>> "
+_RESULT = "/result"
 
 
 def show(pieces: Iterable[str]) -> None:
     for piece in pieces:
-        if sys.stdout.isatty():  # a model's control characters must not steer the terminal
-            piece = "".join(
-                c if c in "\n\t" or c >= "\xa0" else console.printable(c) for c in piece
-            )
-        print(piece, end="", flush=True)
+        _write(piece, sys.stdout)
     print(flush=True)
+
+
+def _write(piece: str, stream: TextIO) -> None:
+    if stream.isatty():  # a model's control characters must not steer the terminal
+        piece = "".join(c if c in "\n\t" or c >= "\xa0" else console.printable(c) for c in piece)
+    print(piece, end="", file=stream, flush=True)
 
 
 def converse(chat: Chat, as_json: bool) -> None:
     """At a terminal, a message that fails is said to, and the talk goes on. A pipe ends there."""
     if sys.stdin is None:
         raise UsageError("chat reads its messages from stdin, which is closed")
-    typed = sys.stdin.isatty()
+    typed, talk = sys.stdin.isatty(), _Talk(chat, as_json)
     if chat.raw:
         console.note("No chat template is in use, so the model continues the text.")
     if typed:
         console.note("/reset starts again, Ctrl-C stops an answer, and Ctrl-D ends.")
     for line in _typed_lines() if typed else _piped_lines(chat):
         if line.strip() == "/exit":
-            return
+            break
+        if line.strip() and typed:
+            talk.take_typed(line)
+        elif line.strip():
+            talk.take(line)
+    if not typed:
+        talk.require_all_results()
+
+
+class _Talk:
+    """Results are collected until each pending call has one."""
+
+    def __init__(self, chat: Chat, as_json: bool) -> None:
+        self._chat, self._as_json = chat, as_json
+        self._results: list[str] = []
+        self._thinking = False
+        if not as_json:
+            chat.on_thought = self._show_thought
+
+    def take(self, line: str) -> None:
+        chat = self._chat
+        command, *rest = line.split(maxsplit=1)
         if line.strip() == "/reset":
             chat.reset()
-        elif line.strip() and typed:
-            _take_typed_turn(chat, line, as_json)
-        elif line.strip():
-            _take_turn(chat, line, as_json)
-
-
-def _take_turn(chat: Chat, line: str, as_json: bool) -> None:
-    with closing(chat.reply(line)) as pieces:
-        if as_json:
-            deque(pieces, maxlen=0)
+            self._results = []
+        elif command == _RESULT:
+            self._results.append("".join(rest))
+            if len(self._results) >= len(chat.pending_calls):
+                results, self._results = self._results, []
+                self._answer(chat.reply_to_results(results))
         else:
-            show(pieces)
-    if as_json:
-        print(json.dumps(vars(chat.last)), flush=True)
-    if chat.last.stop == "context":
-        console.note(f"The context is full, at {chat.context} tokens; /reset starts again.")
-    elif chat.last.stop == "length":
-        console.note(f"Cut off after {chat.last.new_tokens} tokens; --max-new-tokens sets that.")
+            self.require_all_results()
+            self._answer(chat.reply(line))
 
+    def take_typed(self, line: str) -> None:
+        try:
+            with _interruptible():
+                self.take(line)
+        except KeyboardInterrupt:
+            print(json.dumps(vars(self._chat.last)) if self._as_json else "", flush=True)
+        except ToolError as error:
+            console.warn(str(error))
 
-def _take_typed_turn(chat: Chat, line: str, as_json: bool) -> None:
-    try:
-        with _interruptible():
-            _take_turn(chat, line, as_json)
-    except KeyboardInterrupt:
-        print(json.dumps(vars(chat.last)) if as_json else "", flush=True)
-    except ContextFull as error:
-        console.warn(f"{error}; /reset starts again")
-    except ToolError as error:
-        console.warn(str(error))
+    def require_all_results(self) -> None:
+        if self._results:
+            name = self._chat.pending_calls[len(self._results)]["name"]
+            raise UsageError(f"the call of {name!r} still has no {_RESULT} line")
+
+    def _answer(self, pieces: Generator[str, None, None]) -> None:
+        turn, self._thinking = self._chat.last, False
+        with closing(pieces):
+            for piece in pieces:
+                if not self._as_json:
+                    self._end_thought()
+                    _write(piece, sys.stdout)
+        self._end_thought()
+        if self._as_json:
+            print(json.dumps(vars(turn)), flush=True)
+        else:
+            lines = [""] if turn.text else []  # which is already shown
+            lines += [json.dumps(call, ensure_ascii=False) for call in turn.tool_calls]
+            show(["\n".join(lines)])
+        self._remark()
+
+    def _show_thought(self, piece: str) -> None:
+        _write(piece if self._thinking else f"Thinking: {piece}", sys.stderr)
+        self._thinking = True
+
+    def _end_thought(self) -> None:
+        if self._thinking:
+            _write("\n", sys.stderr)
+        self._thinking = False
+
+    def _remark(self) -> None:
+        turn, context = self._chat.last, self._chat.context
+        if turn.dropped_turns:
+            oldest = "turn" if turn.dropped_turns == 1 else f"{turn.dropped_turns} turns"
+            console.note(f"Dropped the oldest {oldest}, to stay within {context} tokens.")
+        if turn.unread_calls:
+            console.warn("the answer holds a tool call that cannot be read; it is left in the text")
+        if turn.tool_calls and sys.stdin.isatty():
+            console.note(f"Answer each call, in order, with a line of {_RESULT} TEXT.")
+        if turn.stop == "context":
+            console.note(f"The context is full, at {context} tokens, so the answer was cut off.")
+        elif turn.stop == "length":
+            console.note(f"Cut off after {turn.new_tokens} tokens; --max-new-tokens sets that.")
 
 
 @contextmanager

@@ -1,0 +1,60 @@
+"""The tools that a chat offers to its model, in the form that chat templates read."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ckpt_run.records import chats
+from ckpt_run.records.errors import BadRow
+from manifest_common import ToolError
+from manifest_common.disk.files import StrPath, read_json
+
+Tools = StrPath | Sequence[Mapping[str, Any]]
+
+_SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's names for `parameters`
+_EXAMPLE = '[{"name": ..., "description": ..., "parameters": {...}}]'
+
+
+def read_tools(given: Tools) -> list[dict[str, Any]]:
+    """From a list, or from a JSON file with a list, one tool, or a list under `tools`."""
+    if isinstance(given, str | os.PathLike):
+        where, listed = os.fspath(given), read_json(Path(given))
+    else:
+        where, listed = "tools", given
+    if isinstance(listed, Mapping):
+        listed = listed.get("tools", [listed])
+    if not isinstance(listed, list | tuple) or not listed:
+        raise ToolError(f"{where} must hold a list of tools, as in {_EXAMPLE}")
+    try:
+        json.dumps(listed, ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError) as error:
+        raise ToolError(f"{where} holds what JSON cannot: {error}") from None
+    tools = [_tool(entry, f"{where}: tool {number}") for number, entry in enumerate(listed, 1)]
+    ((name, count),) = Counter(tool["function"]["name"] for tool in tools).most_common(1)
+    if count > 1:
+        raise ToolError(f"{where} has {count} tools named {name!r}; give each its own name")
+    return tools
+
+
+def _tool(entry: Any, where: str) -> dict[str, Any]:
+    try:
+        (tool,) = chats.normalise([], tools=[entry]).tools or []
+    except BadRow:
+        raise ToolError(f"{where} has no name; write the tools as {_EXAMPLE}") from None
+    function = {
+        "parameters" if key in _SCHEMA_KEYS else key: value
+        for key, value in tool["function"].items()
+        if key != "type"
+    }
+    schema = function.get("parameters", {})
+    if not isinstance(schema, Mapping) or not isinstance(schema.get("properties", {}), Mapping):
+        raise ToolError(
+            f"{where}: its parameters must be a JSON schema, "
+            'as in {"type": "object", "properties": {"city": {"type": "string"}}}'
+        )
+    return {**tool, "function": function}
