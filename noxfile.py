@@ -100,7 +100,7 @@ def installs(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def macos(session: nox.Session) -> None:
-    """Compare Apple's runtime with coreml-run, and print the Neural Engine's share and speed."""
+    """Compare Apple's runtime with coreml-run, and time each format on each compute unit."""
     if sys.platform != "darwin":
         session.skip("Apple's compiler and runtime exist only on macOS")
     install_workspace(session, "test")

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "darwin", reason="Core ML runs o
 EXPORT = "coreml-export-llm export --context 64 --no-compile"
 W8A8 = "coreml-w8a8 quantize -o out"
 PALETTE = "torchao-ckpt quantize $M --type palette --bits 6 --samples 8 -o q"
+BLOCKWISE = "torchao-ckpt quantize $M --type blockwise --bits 4 --samples 8 -o q"
+COARSE = "torchao-ckpt quantize $M --type int8-coarse --max-download 90MB --samples 8 -o q"
 ANEMLL = f"{EXPORT} --interface anemll --chunks 2"
 LLM_PACKAGES = {
     "stateful": f"{EXPORT} $M -o out",
@@ -29,6 +31,9 @@ LLM_PACKAGES = {
     "torchao-int4": f"torchao-ckpt quantize $M --type int4-weight-only -o q | {EXPORT} - -o out",
     "last-logits": f"{EXPORT} $M --logits last -o out",
     "palette": f"{PALETTE} | {EXPORT} - -o out",
+    "blockwise": f"{BLOCKWISE} | {EXPORT} - -o out",
+    "int8-coarse": f"{COARSE} | {EXPORT} - -o out",
+    "int8-coarse-logits": f"{COARSE} | {EXPORT} - --interface logits -o out",
     "anemll": f"{ANEMLL} $M -o out",
     "anemll-int8": f"{ANEMLL} $M --weights int8 -o out",
     "anemll-palette": f"{PALETTE} --target neural-engine | {ANEMLL} - -o out",
@@ -49,11 +54,26 @@ ENCODER_BUNDLES = {
     "float16": f"{ENCODER_BUNDLE} -o out",
     "w8a8": f"{ENCODER_BUNDLE} -o fp16 | {W8A8} - --calib queries.jsonl",
 }
-# Tiny models are not worth the engine's while, so placement and speed are taken on the real one.
-ON_THE_ENGINE = {
+# Tiny models are not worth a GPU's or the engine's while, so speed is taken on the real one.
+FITTED = "torchao-ckpt quantize $M -o q --type {} | coreml-export-llm export -"
+ANYWHERE = {
     "float16": "coreml-export-llm export $M",
     "int8": "coreml-export-llm export $M --weights int8",
-    "palette": f"{PALETTE} --target neural-engine | coreml-export-llm export -",
+    "int8-coarse": FITTED.format("int8-coarse --max-download 73MB"),
+}
+OFF_THE_ENGINE = ANYWHERE | {
+    "int4": "coreml-export-llm export $M --weights int4 --samples 72",
+    "blockwise": FITTED.format("blockwise --max-bytes 95MB"),
+    "palette": FITTED.format("palette --max-bytes 95MB"),
+}
+ON_THE_ENGINE = ANYWHERE | {
+    f"palette-{bits}": FITTED.format(f"palette --target neural-engine --bits {bits}")
+    for bits in (4, 6)
+}
+TIMED = {
+    "cpu-and-gpu": (OFF_THE_ENGINE, "--context 512"),
+    "cpu-only": (OFF_THE_ENGINE, "--context 512 --decompose-attention"),
+    "cpu-and-ne": (ON_THE_ENGINE, "--interface anemll"),
 }
 
 
@@ -133,12 +153,13 @@ def test_encoder_bundles_of_several_lengths(kind, stocked):
     assert_backends_agree("out", "queries.jsonl", stocked)
 
 
-def placement(compiled):
+def placement(compiled, units):
     """How many ops Core ML plans for each device. It plans only a package's default function."""
     ct = coreml_run.import_coremltools()
     from coremltools.models.compute_plan import MLComputePlan
 
-    plan = MLComputePlan.load_from_path(str(compiled), compute_units=ct.ComputeUnit.CPU_AND_NE)
+    allowed = ct.ComputeUnit[units.upper().replace("-", "_")]
+    plan = MLComputePlan.load_from_path(str(compiled), compute_units=allowed)
     functions = plan.model_structure.program.functions.values()
     ops = (op for function in functions for op in function.block.operations)
     usages = filter(None, map(plan.get_compute_device_usage_for_mlprogram_operation, ops))
@@ -146,13 +167,13 @@ def placement(compiled):
     return Counter(name.removeprefix("ML").removesuffix("ComputeDevice") for name in names)
 
 
-def tokens_per_second(bundle):
+def tokens_per_second(bundle, units):
     """For a prompt of 256 tokens, and for 64 steps after it. The first round warms up."""
-    session = coreml_run.Session(coreml_run.load(bundle, backend="coreml"))
+    session = coreml_run.Session(coreml_run.load(bundle, backend="coreml", compute_units=units))
     for _ in range(2):
         session.rewind(0)
         start = time.perf_counter()
-        session.slabs(range(100, 356))  # unread, so the head does not run
+        session.slabs(range(100, 356))  # unread, so anemll's head does not run
         middle = time.perf_counter()
         for token in range(400, 464):
             session.feed([token])
@@ -161,15 +182,19 @@ def tokens_per_second(bundle):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("weights", ON_THE_ENGINE)
-def test_placement_and_speed_are_printed(weights, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("units", "weights"), [(units, name) for units, (made, _) in TIMED.items() for name in made]
+)
+def test_placement_and_speed_are_printed(units, weights, tmp_path, capsys):
     """The export's own check runs on the device too. A virtual Mac has no engine, and shows CPU."""
-    script = f"{ON_THE_ENGINE[weights]} --interface anemll --backend coreml -o out"
+    made, flags = TIMED[units]
+    script = f"{made[weights]} {flags} --backend coreml --compute-units {units} -o out"
     assert sh_json(script, tmp_path, HF_HUB_OFFLINE=0)["results"]["compiled"]
-    plans = {part.stem: placement(part) for part in sorted(tmp_path.glob("out/*.mlmodelc"))}
-    prefill, decoding = tokens_per_second(tmp_path / "out")
+    plans = {part.stem: placement(part, units) for part in sorted(tmp_path.glob("out/*.mlmodelc"))}
+    prefill, decoding = tokens_per_second(tmp_path / "out", units)
     with capsys.disabled():
-        print(f"\n{weights}: prefill {prefill:.0f} tokens/s, decoding {decoding:.1f}, from Python")
+        print(f"\n{weights} on {units}, from Python, in tokens a second:")
+        print(f"  prefill {prefill:.0f}, decoding {decoding:.1f}")
         for name, devices in plans.items():
             print(f"  {name}: {', '.join(f'{n} ops on {d}' for d, n in devices.most_common())}")
-    assert len(plans) == 3 and all(plans.values())
+    assert len(plans) == (3 if "anemll" in flags else 1) and all(plans.values())

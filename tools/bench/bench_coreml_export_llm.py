@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -341,6 +343,30 @@ def last_logits(bench: Bench) -> Iterator[Result]:
     yield Result("first token: last / all", last / every, at_most=0.85, detail=detail)
 
 
+def _fitted(bench: Bench, kind: str, *budget: str) -> Path:
+    checkpoint = bench.work / f"{kind}-{budget[-1]}"
+    if not checkpoint.exists():
+        measure(["torchao-ckpt", "quantize", LM, "--type", kind, *budget, "-o", checkpoint])
+    return checkpoint
+
+
+def _computing_ops(bench: Bench, model: object) -> tuple[int, int]:
+    """In all, and in the largest layer after the first, which also makes what all layers share."""
+    run_export(model, bench.work / "bundle")
+    block = coreml_run.open_package(bench.work / "bundle").function().block
+    names = [op.name for op in block.ops if not op.type.startswith("const")]
+    layers = Counter(found[0] for name in names if (found := re.match(r"layers_[1-9]\d*_", name)))
+    return len(names), max(layers.values())
+
+
+def ops(bench: Bench) -> Iterator[Result]:
+    plain, plain_layer = _computing_ops(bench, LM)
+    blocks, _ = _computing_ops(bench, _fitted(bench, "blockwise", "--max-bytes", "95MB"))
+    _, layer = _computing_ops(bench, _fitted(bench, "palette", "--max-bytes", "95MB"))
+    yield Result("blockwise / float16", blocks / plain, at_most=1.15, detail=f"{blocks} of {plain}")
+    yield Result("palette: ops in a layer", layer, at_most=75, detail=f"float16 has {plain_layer}")
+
+
 def _anemll(bench: Bench, model: object, most_kl: float) -> Iterator[Result]:
     bundle = bench.work / "anemll"
     flags = ("--interface", "anemll", "-o", bundle, "--force", "--no-compile")
@@ -381,6 +407,7 @@ if __name__ == "__main__":
         calibrated,
         families,
         last_logits,
+        ops,
         anemll,
         anemll_palette,
     )

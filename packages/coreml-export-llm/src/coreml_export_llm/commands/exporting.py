@@ -109,12 +109,11 @@ def _zip(step: Step, plan: ExportPlan, path: Path) -> None:
         return
     step.checks.append(Check.at_most(ZIP_CHECK, size, limit))
     if size > limit:
-        flags = (
-            " --target neural-engine" if plan.is_split else f" --context {plan.signature.context}"
-        )
+        target = "neural-engine" if plan.is_split else "gpu"
+        flags = f"--target {target} --context {plan.signature.context} --max-download {limit}"
         console.note(
             f"The zip takes {size:,} bytes. Pass a larger --max-download, or fit the model with "
-            f"`torchao-ckpt quantize --type int8-coarse{flags} --max-download {limit}`."
+            f"`torchao-ckpt quantize --type int8-coarse {flags}`."
         )
 
 
