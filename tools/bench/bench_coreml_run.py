@@ -1,6 +1,8 @@
 """coreml-run against PyTorch: agreement on converted models, and speed."""
 
-import copy
+import csv
+import json
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,9 +13,12 @@ import torch
 import transformers
 from harness import ENCODER, LM, Bench, Result, best_times, main, measure
 
-from coreml_run import Model, Session, cosine, import_coremltools, run_row, token_layout
+from coreml_export_llm import Chat, Sampling
+from coreml_run import Model, Session, cosine, import_coremltools, predict, run_row, token_layout
 
 SAMPLES = 4
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+NEW_TOKENS = 64
 
 
 class Wrapped(torch.nn.Module):
@@ -143,6 +148,73 @@ def speed_encoder(bench: Bench) -> Iterator[Result]:
     )
 
 
+def speed_predict(bench: Bench) -> Iterator[Result]:
+    """From a file of texts to labels. Both sides load their model and tokenize."""
+    bundle = built(bench, "distilbert", "coreml-w8a8", "convert", CLASSIFIER, "--seq-len", 64)
+    with bench.file("banking77-test.csv").open(encoding="utf-8", newline="") as file:
+        texts = [row["text"] for row in csv.DictReader(file)][::3][:1000]
+    path = bench.work / "texts.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    ours, theirs = [], []
+
+    @torch.inference_mode()
+    def in_batches() -> None:
+        model = pretrained(transformers.AutoModelForSequenceClassification, CLASSIFIER)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(CLASSIFIER)
+        padded = {"padding": "max_length", "truncation": True, "max_length": 64}
+        for start in range(0, len(texts), 32):
+            batch = tokenizer(texts[start : start + 32], return_tensors="pt", **padded)
+            theirs.extend(model.config.id2label[int(i)] for i in model(**batch).logits.argmax(1))
+
+    def one_by_one() -> None:
+        ours.extend(answer.outputs["label"] for answer in predict(bundle, path))
+
+    times = best_times(one_by_one, in_batches, repeats=1)
+    detail = f"{times[0]:.1f} s / {times[1]:.1f} s, {torch.get_num_threads()} threads"
+    yield Result("predict / transformers", times[0] / times[1], at_most=0.7, detail=detail)
+    same = np.mean([a == b for a, b in zip(ours, theirs, strict=True)])
+    yield Result("same labels", float(same), at_least=0.995)
+
+
+class Clock:
+    """Notes when each new token arrives. As transformers' streamer, it first gets the prompt."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def speed_generate(bench: Bench) -> Iterator[Result]:
+    """A token of a greedy answer, from the first to the last. `generate` is a chat of one turn."""
+    question = "Tell me a long story about a lighthouse keeper."
+    reference = pretrained(transformers.AutoModelForCausalLM, LM)
+    prompt = transformers.PreTrainedTokenizerFast.from_pretrained(LM).apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+    )
+
+    def theirs() -> float:
+        clock = Clock()
+        reference.generate(**prompt, max_new_tokens=NEW_TOKENS, do_sample=False, streamer=clock)
+        return float(np.diff(clock.times[1:]).mean())
+
+    def ours(chat: Chat) -> float:
+        chat.reset()
+        times = [time.perf_counter() for _ in chat.reply(question)]
+        return (times[-1] - times[0]) / (chat.last.new_tokens - 1)
+
+    for weights in ("fp16", "int4"):
+        export = "coreml-export-llm", "export", LM, "--weights", weights
+        chat = Chat(built(bench, f"smollm2-{weights}", *export), Sampling(NEW_TOKENS, 0))
+        best = np.min([(ours(chat), theirs()) for _ in range(3)], axis=0)
+        detail = " / ".join(f"{1000 * seconds:.1f} ms" for seconds in best)
+        yield Result(f"{weights} / transformers", best[0] / best[1], at_most=0.6, detail=detail)
+
+
 def speed_lm(bench: Bench) -> Iterator[Result]:
     reference = pretrained(transformers.AutoModelForCausalLM, LM)
     ids = bench.lm_windows("test", 1, 128 + 16)[0]
@@ -156,6 +228,7 @@ def speed_lm(bench: Bench) -> Iterator[Result]:
         lambda: Session(models[2048]).feed(prompt),
         lambda: reference(torch.tensor([prompt]), use_cache=True),
         1,
+        limit=0.7,
     )
 
     def decoder(model: Model) -> Callable[[], None]:
@@ -169,16 +242,7 @@ def speed_lm(bench: Bench) -> Iterator[Result]:
 
         return decode
 
-    with torch.inference_mode():
-        prefilled = reference(torch.tensor([prompt]), use_cache=True).cache
-
-    def decode_reference() -> None:
-        cache = copy.deepcopy(prefilled)
-        for token in following:
-            reference(torch.tensor([[token]]), cache=cache, use_cache=True)
-
     short, long = decoder(models[256]), decoder(models[2048])
-    yield ratio("SmolLM2 decoding", long, decode_reference, len(following))
     # Copying the cache for each layer would make the time grow with its size.
     yield ratio("decoding, cache of 2,048", long, short, len(following), "cache of 256", 1.2)
 
@@ -194,6 +258,8 @@ if __name__ == "__main__":
             "vit": agree_vit,
             "whisper": agree_whisper,
             "speed-encoder": speed_encoder,
+            "speed-predict": speed_predict,
             "speed-lm": speed_lm,
+            "speed-generate": speed_generate,
         }
     )

@@ -80,3 +80,12 @@ def test_rough_products_are_bfloat16_only_with_hardware_for_it(monkeypatch):
             result = products.linear(x, weight)
         assert result.dtype == dtype
         assert_near(result, x.double() @ weight.double().T, 1e-2)
+
+
+@pytest.mark.skipif(not products.HAS_FLOAT16, reason="needs AVX2 and F16C")
+def test_a_float16_row_is_summed_in_float32_and_rounded_once():
+    # In float16 the first sum would stall at 2,048, the second overflow, and the third lose its 1.
+    weight = torch.zeros(3, 4096, dtype=torch.half)
+    weight[0], weight[1, :2048], weight[1, 2048:], weight[2, :2049] = 1, 6e4, -6e4, 1
+    result = products.half_row(torch.ones(1, 1, 4096), weight, torch.tensor([0.0, 0.0, -2048.0]))
+    assert result.tolist() == [[[4096, 0, 1]]]

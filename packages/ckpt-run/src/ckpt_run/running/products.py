@@ -17,6 +17,7 @@ from torch.nn import functional
 _CPU = torch.cpu.get_capabilities()
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and bool(_CPU.get("avx512_f"))
 HAS_BFLOAT16 = HAS_ONEDNN and bool(_CPU.get("avx512_bf16") or _CPU.get("amx_bf16"))
+HAS_FLOAT16 = bool(_CPU.get("avx2") and _CPU.get("f16c"))
 
 # In multiplications. Below this, setting oneDNN up takes longer than it saves.
 _LEAST_WORK = 2**21
@@ -39,6 +40,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def matmul(x: Tensor, y: Tensor) -> Tensor:
     """`x @ y`, with its gradients."""
     return linear(x, y.T) if y.dim() == 2 and _suits_onednn(x, y.T) else x @ y
+
+
+def half_row(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` of one row with a float16 weight: summed in float32, then rounded to float16.
+
+    Decoding waits for memory, so half the bytes take half the time. It needs `HAS_FLOAT16`.
+    """
+    return functional.linear(x.half(), weight, None if bias is None else bias.half())
 
 
 def use_in(model: nn.Module) -> None:

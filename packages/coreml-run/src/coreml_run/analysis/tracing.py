@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -73,6 +73,9 @@ class OverflowLog:
 
     def _audit_floats(self, step: Step, arguments: Values, exact: Tensor, rounded: Tensor) -> None:
         op, dtype = step.op, step.op.outputs[0].type.dtype
+        if exact.dtype == torch.half:  # the kernel has rounded it, which hides how large it was
+            weight = replace(arguments["weight"], half=None)
+            exact = step.row.function(**arguments | {"weight": weight})
         fresh = exact[exact.isfinite() & ~rounded.isfinite()]
         if fresh.numel():
             peak = fresh[fresh.abs().argmax()].item()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from coreml_run.engine.opdef import OpDef
 from coreml_run.engine.state import Buffer
-from coreml_run.engine.tensors import Conform, shares_memory
+from coreml_run.engine.tensors import Conform, address, shares_memory
 from coreml_run.errors import RunError
 from coreml_run.mlpackage.graph import Op
 
@@ -24,6 +24,7 @@ Auditor = Callable[["Step", Values, Tensor, Tensor], None]
 """Sees each rounding: the step, its arguments, and its result before and after."""
 
 _OP_FAILURES = (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError, MemoryError)
+_SEEN_THROUGH = (Tensor, Buffer, str)  # a list may hold views that cannot be seen from outside
 
 
 @dataclass(slots=True)
@@ -100,18 +101,19 @@ def _claim(step: Step, values: Values) -> bool:
     """Make the step's `x` safe to overwrite, if it is the memory of the state."""
     name = str(step.op.input("x"))
     target: Tensor = values[name]
+    memory = address(target)
     if (
         name not in step.frees
-        or not shares_memory(target, values[str(step.overwrites)].tensor)
+        or memory != address(values[str(step.overwrites)].tensor)
         or (target.is_inference() and not torch.is_inference_mode_enabled())
         or (target.requires_grad and target.is_leaf)
-        # A list may hold views that cannot be seen from here.
-        or not all(isinstance(value, Tensor | Buffer | str) for value in values.values())
     ):
         return False
-    # Views that are still needed get their own memory, which costs less than copying the state.
     for other, value in values.items():
-        if other != name and shares_memory(value, target):
+        if not isinstance(value, _SEEN_THROUGH):
+            return False
+        # Views that are still needed get their own memory, which costs less than copying the state.
+        if isinstance(value, Tensor) and other != name and address(value) == memory:
             values[other] = value.clone()
     return True
 

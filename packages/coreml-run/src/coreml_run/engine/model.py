@@ -63,7 +63,7 @@ class Model:
         self.streams = bool(self._planner.streamed)
         self._heads: dict[str, tuple[str, BoundBlock, BoundBlock] | None] = {}
         self._shapes_unchecked = True
-        self._plans: dict[tuple[frozenset[str] | None, frozenset[str]], BoundBlock] = {}
+        self._plans: dict[tuple[frozenset[str] | None, frozenset[str], bool], BoundBlock] = {}
 
     def make_state(self) -> State:
         """A fresh state, all zeros."""
@@ -112,10 +112,10 @@ class Model:
         clone one that it keeps, since a view of a state is overwritten later.
         `audit` sees each result before and after its rounding.
         """
-        if self._shapes_unchecked and observe is None and outputs is None:
-            observe, watch = self._check_shape, None
         watched = None if watch is None else frozenset(watch)
-        plan = self._plan(outputs, watched if observe and watched else frozenset())
+        plan = self._plan(outputs, watched if observe else frozenset())
+        if self._shapes_unchecked and observe is None and outputs is None:
+            observe, watched = self._check_shape, None
         buffers = self._buffers(state)
         values: Values = self._inputs(data, observe, watched) | buffers
         execute(plan, values, observe, watched, audit)
@@ -216,16 +216,19 @@ class Model:
             values[name] = tensor
         return values
 
-    def _plan(self, outputs: Collection[str] | None, watched: frozenset[str]) -> BoundBlock:
+    def _plan(self, outputs: Collection[str] | None, watched: frozenset[str] | None) -> BoundBlock:
+        """`watched` is None if every computed value is."""
+        shortcuts = watched is not None and watched.isdisjoint(self._planner.skipped)
+        watched = watched or frozenset()
         wanted = frozenset(outputs) if outputs else None
         if unknown := sorted(watched.union(outputs or ()) - self._names):
             raise InputError(f"{self.package.name} has no value named {unknown[0]!r}")
         exposed = frozenset(name for name in watched if name in self._planner.constants)
-        key = wanted, exposed
+        key = wanted, exposed, shortcuts
         if key not in self._plans:
             if len(self._plans) == _MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
-            self._plans[key] = self._planner.plan(wanted, exposed)
+            self._plans[key] = self._planner.plan(wanted, exposed, shortcuts=shortcuts)
         return self._plans[key]
 
     def _buffers(self, state: State | None) -> dict[str, Buffer]:

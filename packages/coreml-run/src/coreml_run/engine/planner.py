@@ -9,13 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckpt_run.running import products
 from coreml_run.engine import schedule
 from coreml_run.engine.binding import Passing, argument, python_name, signature
 from coreml_run.engine.executor import BoundBlock, Step, Values, execute
 from coreml_run.engine.opdef import Context, OpDef
 from coreml_run.engine.ops import OPS
+from coreml_run.engine.ops.linear import grouped_attention
+from coreml_run.engine.schedule import Binding
 from coreml_run.engine.tensors import Precision, conformer, from_array
-from coreml_run.engine.weights import STREAMING, Binding, Weight, WeightReader
+from coreml_run.engine.weights import STREAMING, Weight, WeightReader
 from coreml_run.mlpackage.graph import Block, Constant, Function, Op
 
 
@@ -36,32 +39,17 @@ _BUILT_IN = {
     "const": OpDef(_const, exact=True),
     "read_state": OpDef(_read_state, exact=True),
     "write_state": OpDef(_write_state),
+    schedule.GROUPED_ATTENTION: OpDef(grouped_attention),
 }
 
 
 # In elements. A smaller constant is always kept.
 _LARGE = 2**18
 _SHARED = 2**12  # a smaller one is not looked for in a pool
+_HALVED = 2**16  # a smaller matrix is kept in float32
 _DECODED_BYTES = 4  # of an element, in float32
 RESIDENT_BYTES = 768 * 2**20
 """The most that decoded weights may take in a model that is allowed to stream."""
-
-
-def _large_constants(block: Block, function: Function) -> tuple[set[Binding], set[Binding]]:
-    """Those that computing ops read, and among them those that are more than looked up."""
-    constants = schedule.constant_ops(block.ops)
-    large: set[Binding] = set()
-    dense: set[Binding] = set()
-    for op in block.ops:
-        if op.outputs and op.outputs[0].name in constants:
-            continue
-        for binding in (b for bindings in op.inputs.values() for b in bindings):
-            fixed = isinstance(binding, Constant) or binding in constants
-            if fixed and function.type_of(binding).size >= _LARGE:
-                large.add(binding)
-                if op.type != "gather":
-                    dense.add(binding)
-    return large, dense
 
 
 class Pool:
@@ -70,7 +58,7 @@ class Pool:
     def __init__(self, functions: Iterable[Function]) -> None:
         self.size = 0
         for function in functions:
-            _, dense = _large_constants(function.block, function)
+            _, dense = schedule.large_constants(function.block, function, _LARGE)
             self.size += sum(function.type_of(binding).size for binding in dense)
         self.decoded: dict[Hashable, Any] = {}
 
@@ -96,18 +84,25 @@ class Planner:
         self._decoded: Values = {}
         self._addresses: set[int] = set()
         self.constants = schedule.constant_ops(block.ops)
+        self._stand_ins, self.skipped = schedule.grouped_attentions(block, function)
+        halves = precision == "declared" and device.type == "cpu" and products.HAS_FLOAT16
+        self._halved = schedule.half_matrices(block, function, _HALVED) if halves else set()
+        self._halves: dict[Hashable, Any] = pool.decoded if pool else {}
         self.streamed = self._too_large() if stream else set()
         """The constants that are decoded by each op that reads them, and then dropped."""
 
     def _too_large(self) -> set[Binding]:
-        large, dense = _large_constants(self._block, self._function)
+        large, dense = schedule.large_constants(self._block, self._function, _LARGE)
         if self._pool:
             return large - dense if _DECODED_BYTES * self._pool.size <= RESIDENT_BYTES else large
         # Looking up a few rows costs little, so tables are the first to stay in the file.
         for kept in (large, dense):
-            if _DECODED_BYTES * sum(map(self._size, kept)) <= RESIDENT_BYTES:
+            if sum(map(self._decoded_bytes, kept)) <= RESIDENT_BYTES:
                 return large - kept
         return large
+
+    def _decoded_bytes(self, binding: Binding) -> int:
+        return self._size(binding) * (2 if binding in self._halved else _DECODED_BYTES)
 
     def _weight(self, binding: Binding) -> Weight | None:
         reader = WeightReader(self.constants, self._evaluate, self._device, self._precision)
@@ -121,14 +116,18 @@ class Planner:
         outputs: Collection[str] | None = None,
         exposed: Collection[str] = (),
         ops: Sequence[Op] | None = None,
+        shortcuts: bool = True,
     ) -> BoundBlock:
         """The steps for the whole block, or for some values. `exposed` constants become steps.
 
-        `ops` stands in for the ops behind the outputs.
+        `ops` stands in for the ops behind the outputs. With `shortcuts`, the values in `skipped`
+        are made only if an output needs them.
         """
         if ops is None:
             ops = self._block.ops if outputs is None else schedule.needed_ops(self._block, outputs)
         keep = self._block.outputs if outputs is None else outputs
+        if shortcuts:
+            ops = schedule.with_stand_ins(ops, self._stand_ins, self.skipped, keep)
         folded = schedule.constant_ops(ops, exposed) if exposed else self.constants
         fixed = folded.keys() - set(exposed)
         ops = [op for op in ops if not (op.outputs and all(v.name in fixed for v in op.outputs))]
@@ -232,6 +231,12 @@ class Planner:
             parameter = python_name(mil_name)
             passing = expected.passing.get(parameter, "value")
             constants = [b for b in bindings if isinstance(b, Constant) or b in fixed]
+            if (
+                constants
+                and op.type in STREAMING
+                and self._bind_half(step, parameter, constants[0])
+            ):
+                continue
             known = {
                 b: self._literal(b) if isinstance(b, Constant) else constant(b)
                 for b in constants
@@ -248,6 +253,19 @@ class Planner:
         if expected.takes_context:
             self._bind_context(step)
         return step
+
+    def _bind_half(self, step: Step, parameter: str, binding: Binding) -> bool:
+        """Whether the argument is a matrix that is kept in float16, and is now bound as one."""
+        sliced, function = STREAMING[step.op.type]
+        if parameter != sliced or binding not in self._halved or binding in self.streamed:
+            return False
+        key = "half", self._package, self._identity(binding) if self._pool else binding
+        if key not in self._halves:
+            if (weight := self._weight(binding)) is None:
+                return False
+            self._halves[key] = weight.in_half()
+        step.row, step.fixed[parameter] = replace(step.row, function=function), self._halves[key]
+        return True
 
     def _bind_streamed(
         self,

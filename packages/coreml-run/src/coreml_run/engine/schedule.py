@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 from coreml_run.engine.ops import OPS
 from coreml_run.mlpackage.graph import Block, Constant, Function, Op
 
+Binding = str | Constant
+
+GROUPED_ATTENTION = "grouped_attention"
 # Constants are evaluated recursively, so a longer chain of them is left to the loop.
 _MAX_FOLDED_DEPTH = 32
 _AFTER_HEAD = frozenset({"add", "cast", "identity", "mul", "real_div", "sub", "tanh"})
@@ -42,6 +47,107 @@ def constant_ops(ops: Sequence[Op], varying: Collection[str] = ()) -> dict[str, 
             for value in op.outputs:
                 depths[value.name], constants[value.name] = depth, op
     return constants
+
+
+def large_constants(
+    block: Block, function: Function, least: int
+) -> tuple[set[Binding], set[Binding]]:
+    """Those that computing ops read, and among them those that are more than looked up."""
+    constants = constant_ops(block.ops)
+    large: set[Binding] = set()
+    dense: set[Binding] = set()
+    for op in block.ops:
+        if op.outputs and op.outputs[0].name in constants:
+            continue
+        for binding in (b for bindings in op.inputs.values() for b in bindings):
+            fixed = isinstance(binding, Constant) or binding in constants
+            if fixed and function.type_of(binding).size >= least:
+                large.add(binding)
+                if op.type != "gather":
+                    dense.add(binding)
+    return large, dense
+
+
+def half_matrices(block: Block, function: Function, least: int) -> set[Binding]:
+    """The float16 constants that are only looked up, and multiplied with float16 values."""
+    constants = constant_ops(block.ops)
+    matrices: set[Binding] = set()
+    others: set[Binding] = set()
+    for op in block.ops:
+        read = [binding for bindings in op.inputs.values() for binding in bindings]
+        weight = op.input("weight")
+        if op.type in ("linear", "conv") and weight is not None:
+            floats = [b for name in ("x", "weight", "bias") for b in op.inputs.get(name, ())]
+            declared = function.type_of(weight)
+            if (
+                (isinstance(weight, Constant) or weight in constants)
+                and declared.size >= least
+                and set(declared.shape[2:]) <= {1}
+                and all(function.type_of(b).dtype == "fp16" for b in (*floats, op.outputs[0].name))
+            ):
+                matrices.add(weight)
+                read.remove(weight)
+        others.update(read if op.type != "gather" else ())
+    return matrices - others
+
+
+def grouped_attentions(block: Block, function: Function) -> tuple[dict[Op, Op], set[str]]:
+    """Stand-ins for attentions that read repeated heads, and the values that those do without.
+
+    MIL has no grouped attention, so a graph copies its cache for each query head, in every step.
+    """
+    stand_ins, skipped = {}, set()
+    for op in block.ops:
+        if op.type == "scaled_dot_product_attention":
+            keys, values = (_repeating(function, op, name) for name in ("key", "value"))
+            if keys and values:
+                unrepeated = {"key": keys[0].inputs["x"], "value": values[0].inputs["x"]}
+                inputs = {**op.inputs, **unrepeated}
+                stand_ins[op] = replace(op, type=GROUPED_ATTENTION, inputs=inputs)
+                skipped |= {each.outputs[0].name for each in (*keys, *values)}
+    return stand_ins, skipped
+
+
+def _repeating(function: Function, attention: Op, parameter: str) -> list[Op]:
+    """The ops that make an argument by repeating each head of [batch, heads, tokens, width]."""
+    ops: list[Op] = []
+    binding = attention.input(parameter)
+    for kind in ("reshape", "tile", "expand_dims"):
+        if (op := function.producers.get(str(binding))) is None or op.type != kind:
+            return []
+        ops.insert(0, op)
+        binding = op.input("x")
+    source, query = (function.types.get(str(b)) for b in (binding, attention.input("query")))
+    if not (source and query and len(source.shape) == len(query.shape) == 4):
+        return []
+    (batch, heads, tokens, width), wanted = source.shape, query.shape[1]
+    axes, reps, shape = map(partial(_numbers, function), ops, ("axes", "reps", "shape"))
+    fits = (
+        heads
+        and wanted
+        and (axes, reps) == ([2], [1, 1, wanted / heads, 1, 1])
+        and shape in ([batch, wanted, -1, width], [batch, wanted, tokens, width])
+    )
+    return ops if fits else []
+
+
+def _numbers(function: Function, op: Op, parameter: str) -> list[int] | None:
+    """None if the argument is not a plain constant."""
+    value = op.input(parameter)
+    value = function.constants.get(value) if isinstance(value, str) else value
+    return list(value.array().ravel().tolist()) if value else None
+
+
+def with_stand_ins(
+    ops: Sequence[Op], stand_ins: Mapping[Op, Op], skipped: Collection[str], keep: Collection[str]
+) -> list[Op]:
+    """The ops, less those behind `skipped` values that nothing else reads."""
+    wanted, kept = set(keep), []
+    for op in (stand_ins.get(op, op) for op in reversed(ops)):
+        if not any(value.name in skipped and value.name not in wanted for value in op.outputs):
+            kept.append(op)
+            wanted.update(op.reads())
+    return kept[::-1]
 
 
 def head_ops(function: Function, output: str, constants: Collection[str]) -> list[Op]:
@@ -83,10 +189,10 @@ def head_ops(function: Function, output: str, constants: Collection[str]) -> lis
 
 def _setting(function: Function, op: Op, parameter: str) -> object:
     """A scalar argument: 0 if it is left out, and None if it is not a plain constant."""
-    if (value := op.input(parameter)) is None:
+    if op.input(parameter) is None:
         return 0
-    value = function.constants.get(value) if isinstance(value, str) else value
-    return value.array().item() if isinstance(value, Constant) and value.type.size == 1 else None
+    numbers = _numbers(function, op, parameter)
+    return numbers[0] if numbers and len(numbers) == 1 else None
 
 
 def _moves_columns(function: Function, op: Op) -> bool:

@@ -76,9 +76,11 @@ def _round_to_half(tensor: Tensor) -> Tensor:
     return tensor.half().float()
 
 
+def address(tensor: Tensor) -> int:
+    """Of its storage, which all of its views share."""
+    return tensor.untyped_storage().data_ptr()
+
+
 def shares_memory(value: Any, tensor: Tensor) -> bool:
     """Whether `value` is a view of the same storage as `tensor`."""
-    return (
-        isinstance(value, Tensor)
-        and value.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
-    )
+    return isinstance(value, Tensor) and address(value) == address(tensor)

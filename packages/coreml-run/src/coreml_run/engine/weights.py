@@ -5,23 +5,23 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ckpt_run.running import products
 from coreml_run.engine.binding import argument, signature
 from coreml_run.engine.opdef import Context
 from coreml_run.engine.ops import OPS
 from coreml_run.engine.ops.convolution import conv
 from coreml_run.engine.ops.indexing import checked_indices
 from coreml_run.engine.ops.linear import linear, matmul
+from coreml_run.engine.schedule import Binding
 from coreml_run.engine.tensors import Precision, borrowed, carrier, conformer
 from coreml_run.mlpackage.graph import Constant, Op, ValueType
-
-Binding = str | Constant
 
 # In elements. A piece is decoded at once, and its temporaries stay in the processor's cache.
 # A slab is multiplied at once, and is large enough for the product to run at full speed.
@@ -41,13 +41,15 @@ _scratch = threading.local()
 
 @dataclass(frozen=True)
 class Weight:
-    """A constant that stays in its file."""
+    """A constant that stays in its file, or in float16, and is widened as it is used."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
     decode: Callable[[int, Tensor], object]
     """`decode(start, out)` fills `out` with the rows from `start` on."""
+    half: Tensor | None = None
+    """All of it as a float16 matrix, for products that are declared float16 throughout."""
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -66,6 +68,16 @@ class Weight:
         for first in range(0, len(out), step):
             self.decode(start + first, out[first : first + step])
         return out
+
+    def in_half(self) -> Weight:
+        """The same weight, decoded once into float16."""
+        with torch.inference_mode(False):
+            values = self.rows(0, len(self), torch.empty(math.prod(self.shape), dtype=torch.half))
+
+        def widen(start: int, out: Tensor) -> None:
+            out.copy_(values[start : start + len(out)])
+
+        return replace(self, decode=widen, half=values.flatten(1))
 
 
 @dataclass(frozen=True)
@@ -201,7 +213,13 @@ def _buffer(size: int, like: Weight) -> Tensor:
     return held
 
 
+def _is_one_row(x: Tensor, weight: Weight) -> bool:
+    return x.numel() == weight.shape[1] and not x.requires_grad
+
+
 def _linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    if weight.half is not None and _is_one_row(x, weight):
+        return products.half_row(x, weight.half, bias)
     offsets = None if bias is None else bias.expand(len(weight))
     return _by_slabs(
         x, weight, lambda slab, rows: linear(x, slab, None if offsets is None else offsets[rows])
@@ -211,6 +229,8 @@ def _linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
 def _conv(x: Tensor, weight: Weight, bias: Tensor | None = None, **settings: Any) -> Tensor:
     if settings.get("groups", 1) != 1:
         return conv(x, weight.rows(0, len(weight)), bias, **settings)
+    if weight.half is not None and _is_one_row(x, weight) and not any(settings.get("pad", ())):
+        return products.half_row(x.movedim(1, -1), weight.half, bias).movedim(-1, 1)
 
     def channels(slab: Tensor, rows: slice) -> Tensor:
         return conv(x, slab, None if bias is None else bias[rows], **settings).movedim(1, -1)

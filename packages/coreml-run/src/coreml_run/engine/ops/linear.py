@@ -42,11 +42,24 @@ def einsum(values: tuple[Tensor, ...], equation: str) -> Tensor:
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None
 ) -> Tensor:
+    return _attend(query, key, value, attn_mask, grouped=False)
+
+
+def grouped_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None
+) -> Tensor:
+    """No op of MIL's: attention in which neighbouring query heads share a key and a value."""
+    return _attend(query, key, value, attn_mask, grouped=True)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, grouped: bool
+) -> Tensor:
     if attn_mask is None:
-        return F.scaled_dot_product_attention(query, key, value)
+        return F.scaled_dot_product_attention(query, key, value, enable_gqa=grouped)
     if attn_mask.dim() < 2:
         attn_mask = attn_mask.reshape(1, -1)
-    result = F.scaled_dot_product_attention(query, key, value, attn_mask)
+    result = F.scaled_dot_product_attention(query, key, value, attn_mask, enable_gqa=grouped)
     # By MIL's formula a query that may see no key gives NaN. PyTorch gives zeros, which would
     # hide a padding fault that shows on a device.
     best = attn_mask.amax(-1, keepdim=True)

@@ -1,0 +1,92 @@
+"""What the engine does for speed alone, against NumPy in float64."""
+
+import numpy as np
+import pytest
+import torch
+from run_packages import build, half, ints, mb
+
+from ckpt_run.running import products
+from coreml_run import Model, find_overflows
+from coreml_run.engine import planner
+
+rng = np.random.default_rng(0)
+WEIGHT, BIAS = rng.normal(size=(300, 256)).astype(np.float16), np.arange(300, dtype=np.float16)
+
+
+def assert_rounded(actual, exact):
+    np.testing.assert_allclose(actual, exact, rtol=2**-10, atol=1e-4)
+
+
+def tied(path, rows):
+    def body(x, ids):
+        weight = mb.const(val=WEIGHT)
+        planes = mb.reshape(x=mb.transpose(x=x, perm=[1, 0]), shape=[1, 256, 1, rows])
+        return (
+            mb.gather(x=weight, indices=ids, name="rows"),
+            mb.linear(x=x, weight=weight, bias=BIAS, name="product"),
+            mb.conv(x=planes, weight=WEIGHT[..., None, None], bias=BIAS, name="planes"),
+        )
+
+    return build(path / "m.mlpackage", body, half(rows, 256), ints(2))
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("hardware", [False, products.HAS_FLOAT16])
+def test_matrices_in_float16_give_the_rounded_product(tmp_path, monkeypatch, rows, hardware):
+    monkeypatch.setattr(products, "HAS_FLOAT16", hardware)
+    model, x = Model(tied(tmp_path, rows)), rng.normal(size=(rows, 256)).astype(np.float16)
+    inputs = {"x": x, "ids": [299, 0]}
+    result, exact = model.predict(inputs), x.astype(np.float64) @ WEIGHT.T + BIAS
+    assert len(model._planner._halves) == 2 * hardware
+    np.testing.assert_array_equal(result["rows"], WEIGHT[[299, 0]])
+    assert_rounded(result["product"], exact)
+    assert_rounded(result["planes"][0, :, 0].T, exact)
+
+    leaf = torch.ones(x.shape, requires_grad=True)
+    model.run(inputs, observe=lambda *_: leaf, watch=["x"])["product"].sum().backward()
+    np.testing.assert_allclose(leaf.grad[0], WEIGHT.astype(np.float64).sum(0), atol=1e-4)
+
+
+def test_one_row_s_overflow_keeps_its_size(tmp_path):
+    inputs = {"x": np.full((1, 256), 8192), "ids": [0, 0]}
+    exact = 8192 * WEIGHT.astype(np.float64).sum(1) + BIAS
+    peaks = [found.peak for found in find_overflows(Model(tied(tmp_path, 1)), [inputs])]
+    assert peaks == pytest.approx([exact[np.abs(exact).argmax()]] * 2, rel=1e-5)
+
+
+def test_float16_matrices_take_half_of_the_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(products, "HAS_FLOAT16", True)
+    monkeypatch.setattr(planner, "_LARGE", 500)
+    monkeypatch.setattr(planner, "RESIDENT_BYTES", 2 * WEIGHT.nbytes)
+    package = tied(tmp_path, 1)
+    assert not Model(package, stream=True).streams
+    assert Model(package, stream=True, precision="float32").streams
+
+
+@pytest.mark.parametrize(("axis", "sources"), [(2, [0, 0, 0, 1, 1, 1]), (1, [0, 1, 0, 1, 0, 1])])
+def test_only_heads_that_repeat_side_by_side_are_grouped(tmp_path, axis, sources):
+    def repeated(x, name):
+        reps = [3 if dimension == axis else 1 for dimension in range(5)]
+        tiled = mb.tile(x=mb.expand_dims(x=x, axes=[axis]), reps=reps)
+        return mb.reshape(x=tiled, shape=[1, 6, -1, 8], name=name)
+
+    def body(q, k, v):
+        key, value = repeated(k, "keys"), repeated(v, "values")
+        return mb.scaled_dot_product_attention(query=q, key=key, value=value, name="y")
+
+    shapes = {"q": (1, 6, 3, 8), "k": (1, 2, 5, 8), "v": (1, 2, 5, 8)}
+    model = Model(build(tmp_path / "m.mlpackage", body, *(half(*s) for s in shapes.values())))
+    inputs = {name: rng.normal(size=shape).astype(np.float16) for name, shape in shapes.items()}
+    q, k, v = (values.astype(np.float64) for values in inputs.values())
+    weights = np.exp(q @ k[:, sources].mT / 8**0.5)
+    exact = weights / weights.sum(-1, keepdims=True) @ v[:, sources]
+    assert_rounded(model.predict(inputs)["y"], exact)
+    assert len(model._plan(None, frozenset()).steps) == (1 if axis == 2 else 7)
+
+    np.testing.assert_array_equal(model.run(inputs, outputs=["y", "keys"])["keys"], k[:, sources])
+    for watch in (None, ["values"]):
+
+        def silence(op, name, value):
+            return value * 0 if name == "values" else None
+
+        assert not model.run(inputs, observe=silence, watch=watch)["y"].any()
