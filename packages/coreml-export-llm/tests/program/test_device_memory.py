@@ -6,7 +6,7 @@ import pytest
 from export_tiers import palettized
 
 import coreml_run
-from ckpt_run.device_memory import Call, cache_bytes
+from ckpt_run.device_memory import Call, Widths, cache_bytes
 from coreml_export_llm import ExportOptions, export
 from coreml_export_llm.program.interfaces import choose_signature
 from coreml_export_llm.source.architecture import read_architecture
@@ -91,7 +91,11 @@ def test_anemlls_chunks_count_twice(llama_model, tmp_path):
 def test_a_config_alone_gives_the_packages_cache_and_call(family):
     """So `torchao-ckpt quantize` tells the same."""
     config = models.make_config(family).to_dict()
-    signature = choose_signature(read_architecture(config), ExportOptions(context=100))
+    arch, widths = read_architecture(config), Widths.of(config)
+    signature = choose_signature(arch, ExportOptions(context=100))
+    for name in ("vocab", "hidden", "heads", "head_dim"):
+        assert getattr(widths, name) == getattr(arch, name)
+    assert arch.shared_mlp <= widths.mlp <= 1.5 * arch.shared_mlp  # LFM2 narrows the stated width
     assert cache_bytes(config, 100) == signature.state_bytes(*signature.states)
     assert Call.of(config, 100) == signature.largest_call
 

@@ -63,6 +63,13 @@ def test_every_family_carries_blockwise_weights(family, tmp_path):
     assert_close(model, ids, calls.stateful(package, ids, SIZES[:4]))
 
 
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "olmo2", "qwen3.5"])
+def test_shared_transforms_behind_each_kind_of_norm(family, tmp_path):
+    (model, _), ids = light_palettes(tmp_path / "m", family), models.tokens(27)
+    package = calls.exported(tmp_path / "m", tmp_path / "b")
+    assert_close(model, ids, calls.stateful(package, ids, SIZES[:4]))
+
+
 @pytest.mark.parametrize("write", [blockwise, coarse, light_palettes])
 def test_the_other_interfaces_and_the_measuring_graph_take_each_format(write, tmp_path):
     folder, ids = tmp_path / "m", models.tokens(48)
@@ -95,7 +102,9 @@ def test_what_each_format_adds_to_the_ops_of_float16(tmp_path):
     lookup_and_head += Counter(expand_dims=2, greater_equal=2, select=2)
     assert added(blockwise) == lookup_and_head + Counter(linear=5, concat=5, gather=5)
     # Seven matrices in each of two layers read four inputs.
-    assert added(light_palettes)["matmul"] == 2 * 4 + 2
+    # A norm applies the column scales of two, and each matrix has row scales, as two tiers do.
+    light = added(light_palettes)
+    assert (light["matmul"], light["mul"]) == (2 * 4 + 2, 2 * (2 + 7) + 2 * 2)
 
 
 @pytest.mark.parametrize("write", [palettized, blockwise])

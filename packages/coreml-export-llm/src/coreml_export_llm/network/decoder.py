@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from coreml_export_llm.network.mixers.attention import attend
 from coreml_export_llm.network.mixers.convolution import gated_convolution
@@ -25,12 +26,12 @@ class _Stream:
     def inner(self) -> float:
         return self.scales[self.g.branch].inner
 
-    def normed(self, module: str | None, gain: float = 1.0) -> Value:
+    def normed(self, module: str | None, readers: Iterable[str]) -> Value:
         """A branch's input, which is the stream itself in a family that has no norm there."""
         if module is None:
             self.g.watch("unscaled", self.value)
-            return self.g.scaled(self.value, gain / self.held)
-        return self.net.norm(self.value, module, self.held, gain)
+            return self.g.scaled(self.value, 1 / self.held)
+        return self.net.norm_for(readers, self.value, module, self.held)
 
     def add(self, x: Value, module: str, bias: bool, post_norm: str | None) -> None:
         """Project ``x``, which is held at ``inner`` times its size, and add it."""
@@ -81,7 +82,7 @@ def run_layers(
             _mix(net, sequence, stream, layer)
             g.branch += 1
             width = arch.shared_mlp if isinstance(layer, Attention) and layer.shared else arch.mlp
-            x = _expand(net, stream.normed(names.mlp_norm), width, stream.inner)
+            x = _expand(net, stream.normed(names.mlp_norm, names.mlp_in), width, stream.inner)
             stream.add(x, names.mlp_out, arch.mlp_bias, names.mlp_post_norm)
             if per_layer is not None:
                 _add_own_input(net, stream, per_layer, index)
@@ -91,13 +92,14 @@ def run_layers(
     if layers.stop < len(arch.layers):
         return stream.value
     # The head is linear, so dividing the logits is free here.
-    return stream.normed(names.final_norm, arch.logit_scale / (arch.logit_cap or 1))
+    gain = arch.logit_scale / (arch.logit_cap or 1)
+    return net.norm(stream.value, names.final_norm, stream.held, gain)
 
 
 def _mix(net: Decoder, sequence: Sequence, stream: _Stream, layer: Layer) -> None:
     """Add the branch that reads other tokens."""
     g, names = net.g, net.arch.family.names
-    x = stream.normed(names.mixer_norm)
+    x = stream.normed(names.mixer_norm, names.qkv if isinstance(layer, Attention) else ())
     if isinstance(layer, Attention):
         x = attend(net, sequence, layer, x, stream.scales[g.branch].wide_scores)
         x = g.scaled(x, stream.inner)

@@ -54,7 +54,8 @@ class Graph(Ops):
     def product(self, x: Value, weight: Value, name: str, bias: Value | None = None) -> Value:
         """A linear layer, whatever the format of its weight [out, in]."""
         if isinstance(weight, Tiered) and self.keeps(weight):
-            return tiers.product(self, self.transformed(x, weight), weight, name, bias)
+            x = x.value if isinstance(x, tiers.Transformed) else self.transformed(x, weight)
+            return tiers.product(self, x, weight, name, bias)
         return self.linear(name=name, x=x, weight=weight, bias=bias)
 
     def transformed(self, x: Value, weight: Tiered) -> Value:

@@ -20,7 +20,7 @@ from coreml_export_llm.network.ops import Value
 from coreml_export_llm.network.rescaling import Peaks, unscaled
 from coreml_export_llm.network.sequence import Packed
 from coreml_export_llm.source.architecture import Architecture
-from coreml_export_llm.source.tensors import ModuleWeight, Tensors, Tier
+from coreml_export_llm.source.tensors import ModuleWeight, Tensors, Tier, Tiered
 from manifest_common import ToolError
 
 _PASS_TOKENS = 512  # enough to outweigh reading the weights, and attention stays small
@@ -136,6 +136,9 @@ class _ShapeGraph(NumpyGraph):
 
     def watch(self, site: str, value: Value) -> None:
         """These values mean nothing."""
+
+    def keeps(self, weight: Tiered) -> bool:
+        return False
 
     def product(self, x: Value, weight: Value, name: str, bias: Value | None = None) -> Value:
         return np.zeros((*x.shape[:-1], weight.shape[0]), np.float32)

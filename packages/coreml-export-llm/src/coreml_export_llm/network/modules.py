@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpt_run.weights import Floats
 from coreml_export_llm.network.graph import Graph
 from coreml_export_llm.network.ops import Value
+from coreml_export_llm.network.tiers import Transformed
 from coreml_export_llm.source.architecture import Architecture
 from coreml_export_llm.source.tensors import Tensors
 
@@ -43,7 +46,16 @@ class Decoder:
     def activate(self, x: Value) -> Value:
         return self.g.activate(x, self.arch.activation)
 
-    def norm(self, x: Value, module: str, held: float = 1.0, gain: float = 1.0) -> Value:
+    def norm_for(self, readers: Iterable[str], x: Value, module: str, held: float) -> Value:
+        """A norm that only ``readers`` project. It applies their column scales, if they agree."""
+        weights = self.tensors.in_tiers(self.g.prefix + reader for reader in readers)
+        agree = all(self.g.keeps(w) and w.transforms_like(weights[0]) for w in weights)
+        if not (weights and agree and weights[0].layout.transform == "columns"):
+            return self.norm(x, module, held)
+        scaled = self.norm(x, module, held, weights[0].transform)
+        return Transformed(self.g.rotated(scaled, weights[0].layout.rotation))
+
+    def norm(self, x: Value, module: str, held: float = 1.0, gain: float | Floats = 1.0) -> Value:
         """The family's norm, times ``gain``, of a value that is held at ``held`` times its size."""
         family, width = self.arch.family, x.shape[-1]
         gamma = (self.vector(f"{module}.weight", width) + family.norm_offset) * gain

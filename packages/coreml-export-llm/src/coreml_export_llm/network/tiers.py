@@ -6,10 +6,24 @@ load a palette that `constexpr_blockwise_shift_scale` scales.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 
 from coreml_export_llm.network.ops import Ops, Value
 from coreml_export_llm.source.tensors import Tiered
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """An input that is ``transformed`` already. Only the products that it was made for take it."""
+
+    value: Value
+
+    @property
+    def shape(self) -> Any:
+        return self.value.shape
 
 
 def transformed(g: Ops, x: Value, weight: Tiered) -> Value:

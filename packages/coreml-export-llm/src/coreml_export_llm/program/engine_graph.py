@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ckpt_run.format.tiered_values import hadamard
 from coreml_export_llm.network.ops import Value
 from coreml_export_llm.program.mil_graph import MilGraph
-from coreml_export_llm.source.tensors import Kernel, ModuleWeight, Tier
+from coreml_export_llm.source.tensors import Kernel, ModuleWeight, Tier, Tiered
 from coreml_run.mlpackage.limits import MAX_WIDTH, SMALLEST_NORMAL
 from manifest_common import ToolError
 
@@ -76,8 +76,8 @@ class EngineGraph(MilGraph):
     def matrix(self, values: NDArray[Any], name: str) -> Value:
         return self.constant(values[:, :, None, None], name)
 
-    def product(self, x: Value, weight: Value, name: str, bias: Value | None = None) -> Value:
-        return super().product(self._channels(x), weight, name, bias)
+    def transformed(self, x: Value, weight: Tiered) -> Value:
+        return super().transformed(self._channels(x), weight)
 
     def linear(
         self, x: Value, weight: Value, bias: Value | None = None, name: str | None = None

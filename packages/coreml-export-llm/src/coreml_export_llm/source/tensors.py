@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -268,6 +268,13 @@ class Tensors:
             return replace(found, name=module, root=self.prefix)
         info = self._floats(f"{module}.weight", shape[::-1] if transposed else shape)
         return ModuleWeight(module, shape, info, transposed=transposed, root=self.prefix)
+
+    def in_tiers(self, modules: Iterable[str]) -> list[Tiered]:
+        """The weights of those modules that the checkpoint has, or none if any is not in tiers."""
+        paths = filter(self._has, (self.prefix + module for module in modules))
+        found = [self._quantized.get(path) for path in paths]
+        tiered = [weight for weight in found if isinstance(weight, Tiered)]
+        return tiered if len(tiered) == len(found) else []
 
     def array(self, name: str, shape: tuple[int, ...]) -> Floats:
         info = self.arrays[self.prefix + name] = self._floats(self.prefix + name, shape)
