@@ -3,6 +3,8 @@
 import json
 
 import numpy as np
+import torch
+import transformers
 from run_packages import build, ct, ints, mb
 from tokenizers.implementations import BertWordPieceTokenizer
 
@@ -14,6 +16,8 @@ WORDS = [
     "met", "bob", "in", "paris", "who", *"0123456789", *(f"##{digit}" for digit in range(10)),
 ]  # fmt: skip
 TABLE = np.random.default_rng(1).normal(0, 0.5, (len(WORDS), 3)).astype(np.float16)
+NAMES = ["cold", "warm", "hot"]
+NOISY = (TABLE + np.random.default_rng(2).normal(0, 0.3, TABLE.shape)).astype(np.float16)
 
 
 def write_tokenizer(folder, words=WORDS, lowercase=True):
@@ -53,3 +57,32 @@ def bundle(folder, task, table=TABLE, words=WORDS, lengths=(4, 12), **settings):
 def summed(tokens, table=TABLE):
     """The output for these tokens between [CLS] and [SEP]."""
     return table[[WORDS.index(t) for t in ("[CLS]", *tokens.split(), "[SEP]")]].astype(float).sum(0)
+
+
+def two(folder, task, width=3, **settings):
+    tables = {"a": TABLE[:, :width].copy(), "b": NOISY[:, :width].copy()}
+    return [bundle(folder / name, task, table, **settings) for name, table in tables.items()]
+
+
+def cosine(a, b):
+    return a @ b / np.sqrt((a @ a) * (b @ b))
+
+
+def checkpoint(tmp_path, task, seed=0):
+    """Saves a BERT as `m`, and returns its output as a function of a text."""
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 3, "num_attention_heads": 1, "num_hidden_layers": 1}
+    names = {"id2label": dict(enumerate(NAMES)), "initializer_range": 1.0}
+    config = transformers.BertConfig(vocab_size=len(WORDS), intermediate_size=4, **sizes, **names)
+    kind = (
+        transformers.BertForSequenceClassification if task == "classify" else transformers.BertModel
+    )
+    (model := kind(config).eval().requires_grad_(False)).save_pretrained(tmp_path / "m")
+    write_tokenizer(tmp_path / "m")
+
+    def run(text):
+        ids = [WORDS.index(token) for token in ("[CLS]", *text.split(), "[SEP]")]
+        output = model(torch.tensor([ids]))[0][0].numpy()
+        return output if task == "classify" else output.mean(0)
+
+    return run

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal, cast
 
-from ckpt_run.asking.common import OUTPUT, Force, Revision
+from ckpt_run.asking.common import OUTPUT, Force, PassagePrompt, QueryPrompt, Revision
 from ckpt_run.asking.flags import Flag, Request
 from ckpt_run.records.options import ReadOptions, unescape
 from manifest_common import UsageError
@@ -68,7 +68,8 @@ class Options(ReadOptions):
     samples: Annotated[
         int | Literal["all"] | None,
         Flag(
-            f"Rows to write. Default: up to {DEFAULT_SAMPLES}, sampled; all with --label-column.",
+            f"Rows to write. Default: up to {DEFAULT_SAMPLES}, sampled; all with --label-column "
+            "or --search.",
             "N|all",
             parse=_parse_samples,
             public=True,
@@ -113,6 +114,8 @@ class Options(ReadOptions):
         StrPath | None,
         Flag("A Jinja file to use in place of the model's.", "FILE", role="chat-template"),
     ] = None
+    query_prompt: QueryPrompt = None
+    passage_prompt: PassagePrompt = None
     max_records: Annotated[
         int | None, Flag("Read only the first N of each source.", "N", least=1)
     ] = None
@@ -128,7 +131,7 @@ class Options(ReadOptions):
             )
         if isinstance(self.exclude, str | os.PathLike):
             object.__setattr__(self, "exclude", (self.exclude,))
-        if self.label_column is not None:
+        if self.label_column is not None or self.search:
             # An accuracy is that of the whole set, unless the caller asks for a part.
             if self.samples is None:
                 object.__setattr__(self, "samples", "all")
@@ -138,11 +141,21 @@ class Options(ReadOptions):
 
     def _check_combinations(self) -> None:
         everything = self.samples == "all" and not self.holdout
+        prompted = self.changed("query_prompt", "passage_prompt")
         conflicts = [
             (self.label_column == "", "--label-column is empty"),
             (
                 self.label_column and self.pack,
                 "--label-column cannot go with --pack, which joins records of different labels",
+            ),
+            (
+                self.search and not everything,
+                "--search keeps every record, or queries would lose their passages; "
+                "to judge on fewer queries, give --samples to compare",
+            ),
+            (
+                self.label_column and not self.search and prompted,
+                "a prompt goes with --search, or with rows that have no --label-column",
             ),
             (self.exact and everything, "--exact needs a number of --samples, or --holdout"),
             (

@@ -7,9 +7,21 @@ from typing import Annotated
 import typer
 
 from ckpt_run.asking.command_line import bar, passing_on, require_passed, subcommand
-from ckpt_run.asking.common import Data, Device, Json, MaxDrop, MaxKl, MinCosine, Model, Revision
+from ckpt_run.asking.common import (
+    Device,
+    Json,
+    MaxDrop,
+    MaxKl,
+    MinCosine,
+    Model,
+    PassagePrompt,
+    QueryPrompt,
+    Revision,
+    SampleLimit,
+)
 from ckpt_run.asking.flags import Flag
 from ckpt_run.options import Merge, Sample
+from manifest_common.disk.files import StrPath
 from manifest_common.errors import require_extra
 from manifest_common.terminal import command, console
 
@@ -25,10 +37,21 @@ def compare(
     candidate: Annotated[
         str, Flag("The checkpoint to judge, given as MODEL is.", "CANDIDATE", argument=True)
     ],
-    data: Data = None,
+    data: Annotated[
+        StrPath | None,
+        Flag(
+            "Rows to measure on, or -. Or queries with their passages, a BEIR folder, or `tokens` "
+            "with `ner_tags`. Default: built-in text.",
+            "FILE",
+            role="evaluation",
+        ),
+    ] = None,
     max_kl: MaxKl = None,
     min_cosine: MinCosine = None,
     max_drop: MaxDrop = None,
+    samples: SampleLimit = None,
+    query_prompt: QueryPrompt = None,
+    passage_prompt: PassagePrompt = None,
     device: Device = "cpu",
     revision: Revision = None,
     as_json: Json = False,
@@ -37,7 +60,15 @@ def compare(
     from ckpt_run.measuring.comparison import compare_checkpoints
 
     found = compare_checkpoints(
-        model, candidate, data, device=device, revision=revision, max_drop=max_drop
+        model,
+        candidate,
+        data,
+        device=device,
+        revision=revision,
+        max_drop=max_drop,
+        samples=samples,
+        query_prompt=query_prompt,
+        passage_prompt=passage_prompt,
     )
     console.print_report(found.to_dict(), lambda: console.format_table(found.table_rows()), as_json)
     require_passed(found.checks(max_kl, min_cosine, max_drop))

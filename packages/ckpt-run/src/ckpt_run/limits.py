@@ -61,6 +61,11 @@ def call_checks(made: int, kept: int) -> list[Check]:
     return [Check.at_least("total_calls", kept, made - may_lose)]
 
 
+def entity_checks(made: int, changed: int) -> list[Check]:
+    """A tenth of the original's entities may change, and two always may."""
+    return [Check.at_most("total_entities_changed", changed, max(made // 10, 2))]
+
+
 def _parse(flag: str, given: Limit, lifted: float, bounds: tuple[float, float]) -> float | None:
     if given is None:
         return None

@@ -91,6 +91,7 @@ def _paired(texts: Sequence[Any], seconds: Sequence[str]) -> Sequence[Any]:
     "coreml-run compare HuggingFaceTB/SmolLM2-135M-Instruct bundle --max-kl 0.1",
     "coreml-run compare fp16.mlpackage w8a8.mlpackage --data rows.jsonl --min-cosine 0.99",
     "coreml-run compare MODEL bundle --data labelled.jsonl --max-drop 0.5",
+    "coreml-run compare MODEL bundle --data beir/scifact --samples 100 --max-drop 1",
     "coreml-run compare bundle --data rows.jsonl",
 )
 def compare(
@@ -108,6 +109,7 @@ def compare(
     reference, data = str(asked.reference), None if asked.data is None else str(asked.data)
     first = inputs.upstream_output() if inputs.is_stdin(reference) else reference
     second = None if asked.candidate is None else inputs.resolve_path(str(asked.candidate))
+    from ckpt_run.measuring.task_files import open_task_file
     from coreml_run.commands import reports
     from coreml_run.engine import backends
     from coreml_run.feeding.samples import read_samples
@@ -120,7 +122,16 @@ def compare(
         asked.refuse("tolerance", "max_error", "resize", because="is for two packages")
         from coreml_run.commands import total
 
-        shared = ("function", "samples", "max_drop", "backend", "device", "compute_units")
+        shared = (
+            "function",
+            "samples",
+            "max_drop",
+            "query_prompt",
+            "passage_prompt",
+            "backend",
+            "device",
+            "compute_units",
+        )
         report = total.compare_with_checkpoint(
             first,
             second,
@@ -146,7 +157,9 @@ def compare(
             raise UsageError("give --data, or a checkpoint and then a package: compare MODEL PKG")
         theirs = package.open_package(inputs.resolve_path(first))
         ours = package.open_package(second) if second else None
-        samples = read_samples(data, theirs, asked.function, resize=asked.resize)
+        samples = open_task_file(data) or read_samples(
+            data, theirs, asked.function, resize=asked.resize
+        )
         from coreml_run.commands import comparison
 
         opened = replace(asked, reference=theirs, candidate=ours, data=samples)

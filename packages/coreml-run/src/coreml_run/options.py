@@ -11,16 +11,20 @@ from ckpt_run.asking.common import (
     MaxDrop,
     MaxKl,
     MinCosine,
+    PassagePrompt,
+    QueryPrompt,
+    SampleLimit,
 )
 from ckpt_run.asking.flags import Flag, Request
 from ckpt_run.records.options import Encoding, IgnoreColumn, Template, TextColumn
 from manifest_common.disk.files import StrPath
 
 if TYPE_CHECKING:
+    from ckpt_run.measuring.task_files import TaskFile
     from coreml_run.feeding.samples import Samples
     from coreml_run.mlpackage.package import PackageLike
 else:  # Python may pass them opened, and a command line gives their paths
-    PackageLike = Samples = str
+    PackageLike = Samples = TaskFile = str
 
 DATA_HELP = "Token rows, .npz, JSON Lines of named inputs, an image, a folder of images, or -."
 
@@ -43,7 +47,6 @@ Resize = Annotated[
         "stretch it, or refuse it."
     ),
 ]
-SampleLimit = Annotated[int | None, Flag("Use only the first N samples.", "N", least=1)]
 
 
 @dataclass(frozen=True)
@@ -133,11 +136,11 @@ class Compare(Request):
     ] = None
     _: KW_ONLY
     data: Annotated[
-        StrPath | Samples | None,
+        StrPath | Samples | TaskFile | None,
         Flag(
             f"{DATA_HELP} For a checkpoint: rows, or else built-in text. Rows from "
-            "`calib-data build --label-column` add both sides' accuracy or rank correlation, and "
-            "chats add the share of their answers that each gets right.",
+            "`calib-data build --label-column` or `--search`, and chats, add a task metric. So do "
+            "a file of queries with their passages, a BEIR folder, and `tokens` with `ner_tags`.",
             "FILE",
             role="evaluation",
         ),
@@ -152,6 +155,8 @@ class Compare(Request):
         float | None, Flag("Exit with 3 above this relative error.", "X", least=0)
     ] = None
     max_drop: MaxDrop = None
+    query_prompt: QueryPrompt = None
+    passage_prompt: PassagePrompt = None
     samples: SampleLimit = None
     resize: Resize = "crop"
     function: Function = None

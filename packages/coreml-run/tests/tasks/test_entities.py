@@ -5,8 +5,8 @@ import re
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from ckpt_run.measuring.tags import read_tags
 from coreml_run.tasks import spans
-from coreml_run.tasks.tags import read_tags
 
 TEXT = "Ada Augusta King Bob met Paris"
 WHOLE = [("Ada Augusta King", "PER"), ("Bob", "PER"), ("Paris", "LOC")]

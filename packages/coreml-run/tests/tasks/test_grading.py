@@ -10,9 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
-import transformers
-from run_bundles import TABLE, WORDS, bundle, summed, write_tokenizer
+from run_bundles import NAMES, NOISY, TABLE, WORDS, bundle, checkpoint, cosine, summed, two
 from run_packages import run_cli, write_lines
 
 from ckpt_run import cli as ckpt_cli
@@ -21,8 +19,6 @@ from ckpt_run.measuring import task_metrics
 from coreml_run import InputError, compare, compare_with_checkpoint
 from coreml_run.feeding.samples import labelled_npz
 
-NAMES = ["cold", "warm", "hot"]
-NOISY = (TABLE + np.random.default_rng(2).normal(0, 0.3, TABLE.shape)).astype(np.float16)
 _random = np.random.default_rng(3)
 TEXTS = [" ".join(_random.choice(WORDS[12:27], 4)) for _ in range(40)]
 CLASSES = [int(summed(text).argmax()) if i % 5 else i % 3 for i, text in enumerate(TEXTS)]
@@ -41,11 +37,6 @@ def rows_of(path, texts, labels, words=WORDS):
     return write_lines(path / "rows.jsonl", *map(record, texts, labels))
 
 
-def two(folder, task, width=3, **settings):
-    tables = {"a": TABLE[:, :width].copy(), "b": NOISY[:, :width].copy()}
-    return [bundle(folder / name, task, table, **settings) for name, table in tables.items()]
-
-
 @pytest.fixture(scope="module")
 def classifiers(tmp_path_factory):
     return two(tmp_path_factory.mktemp("classifiers"), "classify", labels=NAMES)
@@ -54,10 +45,6 @@ def classifiers(tmp_path_factory):
 @pytest.fixture(scope="module")
 def embedders(tmp_path_factory):
     return two(tmp_path_factory.mktemp("embedders"), "embed")
-
-
-def cosine(a, b):
-    return a @ b / np.sqrt((a @ a) * (b @ b))
 
 
 def spearman(a, b):
@@ -234,26 +221,6 @@ def test_neighbours_are_found_a_block_at_a_time(monkeypatch):
     assert found.tolist() == np.where(np.arange(1500) == 5, -1, similar.argmax(1)).tolist()
 
 
-def checkpoint(tmp_path, task, seed=0):
-    """Saves a BERT as `m`, and returns its output as a function of a text."""
-    torch.manual_seed(seed)
-    sizes = {"hidden_size": 3, "num_attention_heads": 1, "num_hidden_layers": 1}
-    names = {"id2label": dict(enumerate(NAMES)), "initializer_range": 1.0}
-    config = transformers.BertConfig(vocab_size=len(WORDS), intermediate_size=4, **sizes, **names)
-    kind = (
-        transformers.BertForSequenceClassification if task == "classify" else transformers.BertModel
-    )
-    (model := kind(config).eval().requires_grad_(False)).save_pretrained(tmp_path / "m")
-    write_tokenizer(tmp_path / "m")
-
-    def run(text):
-        ids = [WORDS.index(token) for token in ("[CLS]", *text.split(), "[SEP]")]
-        output = model(torch.tensor([ids]))[0][0].numpy()
-        return output if task == "classify" else output.mean(0)
-
-    return run
-
-
 @pytest.mark.parametrize("ids", ["the original's", "the cut's"])
 def test_the_original_reads_the_words_that_a_cut_vocabulary_lost(tmp_path, ids):
     run, kept = checkpoint(tmp_path, "embed"), [i for i, w in enumerate(WORDS) if w != "paris"]
@@ -297,7 +264,8 @@ def test_two_checkpoints_are_graded_too(tmp_path, capsys, monkeypatch, task):
     plain_rows = compare_checkpoints(*models, rows_of(tmp_path, texts, [None] * len(texts)))
     found = compare_checkpoints(*models, rows := rows_of(tmp_path, texts, labels))
     metric = found.task_metric
-    assert replace(found, task_metric=None) == plain_rows
+    assert task == "pairs" or replace(found, task_metric=None) == plain_rows
+    assert found.rows == (80 if task == "pairs" else 40)  # an embedder reads each text by itself
     if task == "pairs":
         expected = [spearman(SCORES, [cosine(f(a), f(b)) for a, b in PAIRS]) for f in runs]
         assert [metric.reference, metric.candidate] == pytest.approx(expected, abs=0.003)

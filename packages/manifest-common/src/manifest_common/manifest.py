@@ -30,7 +30,7 @@ _RESULT_TYPES = {
         **dict.fromkeys(("data", "rows", "worst", "lost_most", "skipped"), str),
         "against": dict.fromkeys(("hub_id", "revision", "path", "sha256"), str),
         "kinds": {ANY_KEY: _FIGURES},
-        "calls": {ANY_KEY: int},
+        **{counted: {ANY_KEY: int} for counted in ("calls", "entities")},
         "left_out": [str],
     },
 }

@@ -14,12 +14,14 @@ from calib_data.selection.packing import Packer
 from calib_data.selection.sampling import Draw, Sampler
 from calib_data.selection.scanning import Entry, read_entries
 from calib_data.selection.screening import ChatScreen, TokenScreen
+from calib_data.selection.searching import splitter_for
 from calib_data.tally import NO_ANSWER, Tally, counted
 from calib_data.tokens.chat_template import ChatRenderer
 from calib_data.tokens.encoding import Encoder
 from ckpt_run.model.text_settings import default_length, tokenizer_source
 from ckpt_run.records.chats import Chat, Message
 from ckpt_run.row_marks import MARKS, marks_from_counts
+from ckpt_run.sources.beir import open_sources
 from ckpt_run.sources.resolving import open_source
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.plain_text import plain_text_settings
@@ -54,6 +56,9 @@ def conversations(data: Data, batch_size: int = 1, **options: Any) -> Iterator[l
     for name in (
         "holdout",
         "label_column",
+        "search",
+        "query_prompt",
+        "passage_prompt",
         "min_length",
         "seq_len",
         "pack",
@@ -100,7 +105,9 @@ class Job:
         inputs.one_stdin(model, *(source.data for source in given), *options.exclude)
         self.options, self._tally = options, Tally(options.skip_invalid)
         self.weights = _weights(given, options)
-        self.sources = [open_source(source.data, options) for source in given]
+        self.sources = open_sources([source.data for source in given], options)
+        if self.weights and len(self.weights) != len(self.sources):
+            raise UsageError("--weights takes BEIR's files as one source; give their folder")
         self.tokenizer = ModelTokenizer(tokenizer_source(locate_model(model, revision)))
         self._text_settings = plain_text_settings(self.tokenizer)
         if self._text_settings.lower_case:
@@ -111,6 +118,10 @@ class Job:
                 f"--as-chat needs a chat template, and {self.tokenizer.source.name} has none; "
                 "use the model's instruct tokenizer or --chat-template"
             )
+        self._splitter = splitter_for(self.tokenizer.source, options)
+        # A text that is neither query nor passage gets the first prompt that is given.
+        prompts = options.query_prompt, options.passage_prompt, self._text_settings.prompt
+        self._prompt = next(prompt for prompt in prompts if prompt is not None)
         self.seq_len = self._seq_len()
         self._packer = Packer(self.tokenizer, options, self.seq_len) if options.pack else None
 
@@ -129,12 +140,15 @@ class Job:
     def run(self) -> CalibrationSet:
         options, tally, tokenizer = self.options, self._tally, self.tokenizer
         self._exclusions = Exclusions(
-            options, can_chat=self._renderer.available, vocab_size=tokenizer.vocab_size
+            options,
+            can_chat=self._renderer.available,
+            vocab_size=tokenizer.vocab_size,
+            searches=self._splitter is not None,
         )
         # Any other separator takes the place of a line's break.
         breaks = options.pack and options.separator in (None, "\n")
         length = None if options.pack else self.seq_len
-        encoder = Encoder(tokenizer, self._renderer, length, self._text_settings.prompt, breaks)
+        encoder = Encoder(tokenizer, self._renderer, length, self._prompt, breaks)
         screen = TokenScreen(encoder, self._packer, self._exclusions, options, tally)
         per_row = self._packer.capacity if self._packer else 1
         wanted = options.wanted_rows
@@ -146,6 +160,7 @@ class Job:
             tally,
             can_chat=self._renderer.available,
             vocab_size=tokenizer.vocab_size,
+            splitter=self._splitter,
         )
         sampler.fill(console.track(entries, "Reading"))
         if sampler.pools:

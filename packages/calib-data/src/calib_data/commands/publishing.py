@@ -58,6 +58,8 @@ def run_build(asked: Build) -> tuple[CalibrationSet, Manifest | None]:
     kinds = set(writer_of.values())
     if output is None:
         kinds.add(writers.write_jsonl)
+    if options.search and kinds != {writers.write_jsonl}:
+        raise UsageError("--search needs a .jsonl output, which holds the text")
     if options.pad and kinds == {writers.write_text}:
         raise UsageError("--pad does nothing to a .txt output")
     if options.padding_side and not options.pad and writers.write_npz not in kinds:
@@ -66,7 +68,7 @@ def run_build(asked: Build) -> tuple[CalibrationSet, Manifest | None]:
     job = Job(asked.weighted_sources(), asked.tokenizer, asked.revision, options)
     model = job.tokenizer.source
     protected = [
-        *(source.path for source in job.sources),
+        *(path for source in job.sources for path in source.paths),
         *options.exclude,
         options.chat_template,
         *(model.folder / name for name in model.side_files((CONFIG, *TOKENIZER_FILES))),

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from calib_data.options import Options
 from calib_data.selection.scanning import read_entries
+from calib_data.selection.searching import Splitter
 from calib_data.tally import Tally
+from ckpt_run.model.searching import Prompts
 from ckpt_run.records import chats
 from ckpt_run.records.chats import Chat
 from ckpt_run.records.recognition import Content, Record
 from ckpt_run.records.token_ids import IdArray, ReadyIds
-from ckpt_run.sources.resolving import open_source
+from ckpt_run.sources.beir import open_sources
 from manifest_common import ToolError
 from manifest_common.artifacts import inputs
 from manifest_common.disk.files import StrPath
@@ -31,7 +33,11 @@ def ids_digest(ids: IdArray) -> bytes:
 class Exclusions:
     """Holds digests only, so that a large evaluation set costs little memory."""
 
-    def __init__(self, options: Options, *, can_chat: bool, vocab_size: int) -> None:
+    def __init__(
+        self, options: Options, *, can_chat: bool, vocab_size: int, searches: bool = False
+    ) -> None:
+        """With `searches`, an excluded query and each of its passages count by themselves."""
+        self._splitter = Splitter("embedder", Prompts(), Prompts(), False) if searches else None
         self._digests: set[bytes] = set()
         self._vocab_size, self.holds_ids = vocab_size, False
         self.applied: set[str] = set()
@@ -72,9 +78,15 @@ class Exclusions:
         return self._read(spec, plain, can_chat=True)
 
     def _read(self, spec: StrPath, options: Options, can_chat: bool) -> Input:
-        source, tally = open_source(spec, options), Tally(options.skip_invalid)
+        source, tally = open_sources([spec], options)[0], Tally(options.skip_invalid)
+        splitter = None if options.text_column or options.template else self._splitter
         for entry in read_entries(
-            [source], options, tally, can_chat=can_chat, vocab_size=self._vocab_size
+            [source],
+            options,
+            tally,
+            can_chat=can_chat,
+            vocab_size=self._vocab_size,
+            splitter=splitter,
         ):
             self._digests.update(_marks(entry.record))
             self.holds_ids |= isinstance(entry.record.content, ReadyIds)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from calib_data.options import Options
+from calib_data.selection.searching import Labelled, Splitter
 from calib_data.tally import Tally, counted
 from calib_data.tokens.encoding import Encoded
 from ckpt_run.records import columns, labels, recognition
 from ckpt_run.records.errors import BadRow
 from ckpt_run.records.recognition import Record
 from ckpt_run.records.token_ids import ReadyIds
-from ckpt_run.row_marks import MARKS, marks_of
+from ckpt_run.row_marks import MARKS, REARRANGED, marks_of
 from ckpt_run.sources.resolving import OpenSource, Part
 from manifest_common import ToolError
 from manifest_common.artifacts import inputs
@@ -48,6 +49,13 @@ def repeats_freely(entry: Entry, options: Options) -> bool:
     return entry.record.line is not None and options.text_unit != "file"
 
 
+def _labelled(records: list[Record], row: Any, options: Options) -> list[Labelled]:
+    if not (options.label_column and records):
+        return [(record, None) for record in records]
+    fields = labels.labelled_fields(row, options.label_column, records, options.label_names)
+    return [(records[0], fields)]
+
+
 def read_entries(
     sources: Sequence[OpenSource],
     options: Options,
@@ -55,9 +63,9 @@ def read_entries(
     *,
     can_chat: bool,
     vocab_size: int,
+    splitter: Splitter | None = None,
 ) -> Iterator[Entry]:
     position, stratify = itertools.count(), tuple(options.stratify)
-    label = options.label_column
     for index, source in enumerate(sources):
         if source.passed_over:
             files = counted(len(source.passed_over), "file")
@@ -77,26 +85,29 @@ def read_entries(
                 if left is not None:
                     left -= 1
                 try:
-                    found = parser.parse(row)
+                    search = parser.as_search(row) if splitter else None
+                    if splitter and search:
+                        found = splitter.records(search)
+                        if len(found) > 1:
+                            tally.marks.add(REARRANGED)
+                    else:
+                        found = _labelled(parser.parse(row), row, options)
                     stratum = columns.stratum_of(row, stratify) if stratify and found else ""
                     recognition.utf8(stratum)
-                    labelled = (
-                        labels.labelled_fields(row, label, found) if label and found else None
-                    )
                 except BadRow as problem:
                     tally.read[index] += 1
                     tally.invalid(part.where(line), problem)
                     continue
                 except RecursionError:
                     raise ToolError(f"{part.where(line)} is nested too deeply") from None
-                if found and isinstance(found[0].content, ReadyIds):
+                if found and isinstance(found[0][0].content, ReadyIds):
                     has_ids = True
                     if isinstance(row, Mapping):
                         tally.marks.update(mark for mark in MARKS if row.get(mark) is True)
                 tally.read[index] += len(found) or 1
                 if not found:
                     tally.dropped["empty"] += 1
-                for record in found:
+                for record, labelled in found:
                     yield Entry(record, index, part, line, stratum, next(position), labelled)
             for remark in parser.remarks:
                 tally.note(f"{source.name}: {remark}")

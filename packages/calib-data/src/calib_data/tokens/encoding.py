@@ -111,7 +111,7 @@ class Encoder:
         texts = [content] if isinstance(content, str) else list(content)
         if not all(unicodedata.is_normalized("NFC", text) for text in texts):
             notes = (*notes, "decomposed_accents")
-        texts[0] = self._prompt + texts[0]
+        texts[0] = (self._prompt if record.prompt is None else record.prompt) + texts[0]
         if record.line and self._line_breaks:
             return _Texts((texts[0] + record.line.ending,), notes, True, record.line.continues)
         if record.joined and len(texts) == 2 and not self._tokenizer.pair.specials[1]:

@@ -36,6 +36,7 @@ MaxDrop = Annotated[
         liftable=True,
     ),
 ]
+SampleLimit = Annotated[int | None, Flag("Use only the first N samples, or queries.", "N", least=1)]
 _PROMPT_HELP = "What an embedder reads before each {}, such as E5's '{}: '. Default: its own."
 QueryPrompt = Annotated[
     str | None, Flag(_PROMPT_HELP.format("query", "query"), "TEXT", public=True)
@@ -46,7 +47,7 @@ PassagePrompt = Annotated[
 MaxTotalKl = Annotated[
     Limit,
     Flag(
-        _TOTAL_HELP.format("KL", "higher, or over a third of its tool calls are lost", MAX_KL),
+        _TOTAL_HELP.format("KL", "higher, or too many tool calls or entities are lost", MAX_KL),
         "X",
         public=True,
     ),

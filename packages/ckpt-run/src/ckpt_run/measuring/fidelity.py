@@ -3,12 +3,12 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from ckpt_run.limits import call_checks
+from ckpt_run.limits import call_checks, entity_checks
 from ckpt_run.measuring.kept_calls import Calls
 from ckpt_run.measuring.scoring import scored, targets
 from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
@@ -24,7 +24,21 @@ Candidate = Callable[[Sequence[Row]], Iterable[Array]]
 Observer = Callable[[int, int, Array, Array], None]
 
 SLAB_POSITIONS = 256
+_COUNTS = ("calls", "entities", "task_metric")
 _RUNS = 8  # that a lone row is split into, for its standard error
+
+
+@dataclass(frozen=True)
+class Entities:
+    """Of those that the original `made`, the model `kept` some with their span and type, and it
+    `added` others. One whose span or type changed is both lost and added."""
+
+    made: int
+    kept: int
+    added: int
+
+    def checks(self) -> list[Check]:
+        return entity_checks(self.made, max(self.made - self.kept, self.added))
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,8 @@ class Fidelity:
     not merely `reported`. `calls` are those of the kind that has any, and the kinds `left_out`
     could not be measured. Labelled rows give a `task_metric`.
 
-    After a vocabulary cut, `kl` is the larger of `kl_over_kept` and `cross_entropy_rise`.
+    After a vocabulary cut, `kl` is the larger of `kl_over_kept` and `cross_entropy_rise`. A
+    tagger's is then a mean over words, and its `entities` are those of all kinds that judge.
     """
 
     rows: int
@@ -51,6 +66,7 @@ class Fidelity:
     cross_entropy_rise: float | None = None
     probability_lost: float | None = None
     calls: Calls | None = None
+    entities: Entities | None = None
     cosine: float | None = None
     stderr: float | None = None
     worst: str | None = None
@@ -63,19 +79,17 @@ class Fidelity:
         figures = {name: value for name, value in vars(self).items() if value is not None}
         if self.kinds:
             figures["kinds"] = {kind: each.to_dict() for kind, each in self.kinds.items()}
-        if self.calls:
-            figures["calls"] = asdict(self.calls)
-        if self.task_metric:
-            figures["task_metric"] = asdict(self.task_metric)
-        return figures
+        return figures | {name: asdict(figures[name]) for name in _COUNTS if name in figures}
 
     def table_rows(self) -> list[tuple[str, object]]:
         rows: list[tuple[str, object]] = []
         if self.calls:
             rows.append(("tool calls kept", f"{self.calls.kept} of {self.calls.made}"))
+        if self.entities:
+            rows.append(("entities kept", f"{self.entities.kept} of {self.entities.made}"))
         if self.worst:
             rows.append(("worst", self.worst))
-        apart = ("calls", "worst", "kinds", "task_metric")
+        apart = (*_COUNTS, "worst", "kinds")
         rows += [(name, value) for name, value in self.to_dict().items() if name not in apart]
         for kind, each in (self.kinds or {}).items():
             rows.append((f"on {kind}", each.cosine if each.kl is None else each.kl))
@@ -92,9 +106,14 @@ class Fidelity:
         if max_drop is not None and self.task_metric is None:
             raise UsageError("--max-drop needs a task metric, which labelled rows give")
         checks = limit_checks([vars(self)], {"kl": max_kl, "cosine": min_cosine})
-        if self.calls and max_kl is not None:
-            checks += call_checks(self.calls.made, self.calls.kept)
+        if max_kl is not None:
+            checks += self.count_checks()
         return [*checks, *drop_checks(self.task_metric, max_drop)]
+
+    def count_checks(self) -> list[Check]:
+        """These go with any limit on the KL."""
+        calls = call_checks(self.calls.made, self.calls.kept) if self.calls else []
+        return calls + (self.entities.checks() if self.entities else [])
 
 
 def limit_checks(
@@ -118,11 +137,13 @@ def worst_of(
 ) -> Fidelity:
     judges = {kind: each for kind, each in kinds.items() if kind not in reported}
     worst = max(judges, key=lambda kind: judges[kind].loss)
+    counted = [astuple(each.entities) for each in judges.values() if each.entities]
     return replace(
         kinds[worst],
         rows=sum(each.rows for each in judges.values()),
         tokens=sum(each.tokens for each in judges.values()),
         calls=next((each.calls for each in judges.values() if each.calls), None),
+        entities=Entities(*map(sum, zip(*counted, strict=True))) if counted else None,
         worst=worst,
         kinds=kinds,
         reported=list(reported) or None,

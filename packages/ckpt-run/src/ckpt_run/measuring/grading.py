@@ -4,24 +4,32 @@ import math
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, islice
 
 import numpy as np
 
 from ckpt_run.measuring.answering import Answerer, grade_answers
-from ckpt_run.measuring.heads import Head
+from ckpt_run.measuring.fidelity import Candidate, rows_digest
+from ckpt_run.measuring.heads import Head, class_names, is_nameless
+from ckpt_run.measuring.labelled_rows import Labelled, built_length, has_labels, tokenized
 from ckpt_run.measuring.labels import HOW_TO_LABEL, Labels, label_name, right_classes
+from ckpt_run.measuring.searches import Searches, is_search
+from ckpt_run.measuring.tagging import Sentences
+from ckpt_run.measuring.task_files import TaskFile
 from ckpt_run.measuring.task_metrics import (
+    Grader,
+    Reading,
     TaskMetric,
     nearest_others,
     rank_correlation,
     share_right,
 )
 from ckpt_run.metrics import Array, cosine
+from ckpt_run.model.searching import Prompts, SearchSettings
 from ckpt_run.records.labels import NO_LABEL
 from ckpt_run.tokenizer.loading import NoTokenizer
-from manifest_common.artifacts.rows import Rows
+from ckpt_run.tokenizer.texts import TextEncoder
+from manifest_common.artifacts.rows import Row, Rows
 from manifest_common.errors import InputError, UsageError
 from manifest_common.terminal.console import warn
 
@@ -44,12 +52,30 @@ class Vectors:
         return np.memmap(self._file, np.float32, "r").reshape(self._count, -1)
 
 
-@dataclass(frozen=True)
-class Grader:
-    grade: Callable[[Array, Array], TaskMetric]
-    """From the reference's and the candidate's [rows, width] outputs."""
-    apart: bool = False
-    """Whether each text of a pair is a row of its own."""
+def remembering(model: Candidate) -> Candidate:
+    """So that the metric and the total share one run, wherever they have the same rows."""
+    known: dict[str, Array] = {}
+
+    def outputs(rows: Sequence[Row]) -> list[Array]:
+        if (key := rows_digest(rows)) not in known:
+            known[key] = Vectors(model(rows)).array()
+        return [known[key]]
+
+    return outputs
+
+
+def grade_readings(
+    grader: Grader, readings: Sequence[Reading], models: Sequence[Candidate]
+) -> TaskMetric:
+    """Each of the two models reads its own rows."""
+    sides = zip(readings, models, strict=True)
+    return grader.grade(*(own.graded(Vectors(model(own.rows)).array()) for own, model in sides))
+
+
+def readings_for(grader: Grader, encoders: Sequence[TextEncoder], length: int) -> list[Reading]:
+    assert grader.read
+    made = {encoder: grader.read(encoder, length) for encoder in dict.fromkeys(encoders)}
+    return [made[encoder] for encoder in encoders]
 
 
 def answer_metric(
@@ -72,18 +98,46 @@ def _require_points(max_drop: float | None) -> None:
 
 
 def grader_for(
-    rows: Rows | None, count: int | None, heads: Sequence[Head], max_drop: float | None
+    rows: Labelled | None,
+    count: int | None,
+    heads: Sequence[Head],
+    max_drop: float | None,
+    prompts: Prompts,
+    settings: Callable[[], list[SearchSettings]],
 ) -> Grader | None:
-    """For the first `count` rows, with all labels checked; None if there are no labels."""
+    """For the first `count` rows or queries, with all labels checked; None if there are no labels.
+
+    `prompts` are those that the user gave, and `settings` gives both models' own.
+    """
     _require_points(max_drop)
-    if rows is None or not rows.labelled:
+    searches = rows is not None and is_search(rows)
+    if prompts != Prompts() and not (searches and heads[0].task == "embed"):
+        raise UsageError("--query-prompt and --passage-prompt are for an embedder's search metrics")
+    if rows is None or not has_labels(rows):
         if max_drop is not None:
             raise UsageError(
                 "--max-drop needs --data rows with labels, or of chats with answers; "
-                f"{HOW_TO_LABEL}, or from the chats"
+                f"{HOW_TO_LABEL} or --search, or from the chats"
             )
         return None
-    if (task := heads[0].task) not in ("classify", "embed"):
+    task = heads[0].task
+    if task != "embed" and len({len(head.names) for head in heads}) > 1:
+        raise InputError("the two models have different numbers of classes")
+    if searches and task == "embed":
+        return Searches(rows, count).for_embedder(settings(), prompts)
+    if searches and task == "classify" and len(heads[0].names) == 1:
+        return Searches(rows, count).for_reranker()
+    if searches:
+        raise InputError(
+            f"the queries of {rows.name} judge only an embedder, or a reranker with one score"
+        )
+    if isinstance(rows, TaskFile) and task != "classify-tokens":
+        raise InputError(f"the tags of {rows.name} judge only a token classifier")
+    if isinstance(rows, TaskFile) or (
+        task == "classify-tokens" and isinstance(rows[0].label, list)
+    ):
+        return Sentences(rows, count, heads).grader()
+    if task not in ("classify", "embed"):
         reason = f"the labels of {rows.name} judge only a text classifier, an embedder or a ranker"
         if max_drop is not None:
             raise UsageError(f"--max-drop does not apply: {reason}")
@@ -91,12 +145,9 @@ def grader_for(
         return None
     labels = Labels(rows, count)
     if task == "embed":
-        return _similarity(labels) if any(labels.pairs) else _neighbours(labels)
-    widths = {len(head.names) for head in heads}
-    if len(widths) > 1:
-        raise InputError("the two models have different numbers of classes")
+        return _similarity(rows, labels) if any(labels.pairs) else _neighbours(labels)
     regression = any(head.regression for head in heads)
-    if widths == {1}:
+    if len(heads[0].names) == 1:
         if not (regression or any(labels.pairs)) and set(labels.scores().tolist()) <= {0, 1}:
             truth = labels.scores() == 1
             return _shares("accuracy", lambda logits, _: (logits[:, 0] > 0) == truth, slice(None))
@@ -118,7 +169,7 @@ def _shares(name: str, right: Callable[[Array, int], Array], judged: Array | sli
     return Grader(grade)
 
 
-def _similarity(labels: Labels) -> Grader:
+def _similarity(rows: Rows, labels: Labels) -> Grader:
     if not all(labels.spelled):
         raise labels.error(
             labels.spelled.index(False),
@@ -130,7 +181,12 @@ def _similarity(labels: Labels) -> Grader:
         found = np.array([cosine(a, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)])
         return found if np.isfinite(vectors.sum(1)).all() else np.full_like(found, math.nan)
 
-    return Grader(lambda a, b: rank_correlation(scores, cosines(a), cosines(b)), apart=True)
+    def apart(encoder: TextEncoder, length: int) -> Reading:
+        length = built_length(rows, length)
+        texts = (text for row in islice(rows, len(scores)) for text in row.texts)
+        return Reading(tokenized((encoder.row([text], length) for text in texts), rows, encoder))
+
+    return Grader(lambda a, b: rank_correlation(scores, cosines(a), cosines(b)), apart)
 
 
 def _neighbours(labels: Labels) -> Grader:
@@ -157,15 +213,9 @@ def _neighbours(labels: Labels) -> Grader:
 
 
 def _classes(labels: Labels, heads: Sequence[Head]) -> Grader:
-    """A model whose classes have no names of their own goes by the other's."""
-    numbers = list(map(str, range(len(heads[0].names))))
-    nameless = [numbers, [f"LABEL_{number}" for number in numbers]]
-    named = [head.names for head in heads if head.names not in nameless]
-    # Failing real names, a file may still spell its labels as LABEL_0 and so on.
-    fallback = named[0] if named else max(head.names for head in heads)
-    names = [fallback if head.names in nameless else head.names for head in heads]
+    names = class_names(heads)
     multi = any(head.multi_label for head in heads)
-    truths = [right_classes(labels, each, multi, each in nameless) for each in names]
+    truths = [right_classes(labels, each, multi, is_nameless(each)) for each in names]
 
     def right(logits: Array, side: int) -> Array:
         rows = zip(logits, truths[side], strict=True)

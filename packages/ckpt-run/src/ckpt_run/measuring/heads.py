@@ -1,5 +1,6 @@
 """What a model's outputs mean: its task, its classes and how its scores are read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,6 +30,19 @@ class Head:
     @property
     def regression(self) -> bool:
         return self.scoring == "regression"
+
+
+def is_nameless(names: list[str]) -> bool:
+    numbers = list(map(str, range(len(names))))
+    return names in (numbers, [f"LABEL_{number}" for number in numbers])
+
+
+def class_names(heads: Sequence[Head]) -> list[list[str]]:
+    """A model whose classes have no names of their own goes by the other's."""
+    named = [head.names for head in heads if not is_nameless(head.names)]
+    # Failing real names, a file may still spell its labels as LABEL_0 and so on.
+    fallback = named[0] if named else max(head.names for head in heads)
+    return [fallback if is_nameless(head.names) else head.names for head in heads]
 
 
 def head_from_config(config: Any, task: str) -> Head:

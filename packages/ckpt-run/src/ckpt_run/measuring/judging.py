@@ -12,6 +12,7 @@ import numpy as np
 
 from ckpt_run.measuring.fidelity import Candidate, Fidelity, Observer, compare_outputs
 from ckpt_run.measuring.kept_calls import CallCounter
+from ckpt_run.measuring.respelled import by_words
 from ckpt_run.measuring.scoring import scored, targets, with_answers
 from ckpt_run.measuring.texts import TOOLS
 from ckpt_run.measuring.vocabulary import VocabularyCut
@@ -31,6 +32,8 @@ def judge(
     observe: Observer | None = None,
 ) -> Fidelity:
     """`observe` is as for `compare_outputs`, and is for a language model."""
+    if original.labels_respelled_words:
+        return by_words(original, rows, candidate)
     if original.task != "causal":
         return original.measure(rows, candidate)
     rows, cut = with_answers(rows), original.cut

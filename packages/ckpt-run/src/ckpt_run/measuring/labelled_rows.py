@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ckpt_run.measuring.task_files import TaskFile
 from manifest_common.artifacts.rows import TEXT_KEYS, Row, Rows
 from manifest_common.errors import InputError
 from manifest_common.manifest import Input
@@ -14,6 +16,13 @@ from manifest_common.terminal.console import note
 
 if TYPE_CHECKING:
     from ckpt_run.tokenizer.texts import TextEncoder
+
+
+Labelled = Rows | TaskFile
+
+
+def has_labels(rows: Labelled | None) -> bool:
+    return isinstance(rows, TaskFile) or bool(rows and rows.labelled)
 
 
 def has_texts(rows: Rows) -> bool:
@@ -42,22 +51,31 @@ def _wrote(encoder: TextEncoder, row: Row) -> bool:
     return encoder.row(row.texts, room).input_ids == row.input_ids
 
 
-def from_texts(rows: Rows, encoder: TextEncoder, length: int, apart: bool = False) -> Rows:
-    """No longer than `length` or the rows' `--seq-len`. `apart` makes two rows of a pair."""
-    built = rows.source.manifest.results.get("seq_len") if rows.source.manifest else None
-    length = min(length, built) if isinstance(built, int) else length
+def from_texts(rows: Rows, encoder: TextEncoder, length: int) -> Rows:
+    length = built_length(rows, length)
 
-    def record(texts: tuple[str, ...], given: Row) -> dict[str, Any]:
-        row = encoder.row(texts, length)
-        ids = {"input_ids": row.input_ids, "token_type_ids": row.token_type_ids}
+    def again(given: Row) -> Row:
         labels = {"label": given.label, "label_number": given.label_number}
-        return ids | labels | dict(zip(TEXT_KEYS, texts, strict=False))
+        return replace(encoder.row(given.texts, length), texts=given.texts, **labels)
 
-    if apart:
-        records = (record((text,), row) for row in rows for text in row.texts)
-    else:
-        records = (record(row.texts, row) for row in rows)
-    made = spooled_rows(records, rows.name, rows.source)
+    return tokenized(map(again, rows), rows, encoder)
+
+
+def built_length(rows: Labelled, length: int) -> int:
+    """No more than the rows' `--seq-len`."""
+    built = rows.source.manifest.results.get("seq_len") if rows.source.manifest else None
+    return min(length, built) if isinstance(built, int) else length
+
+
+def tokenized(rows: Iterable[Row], origin: Labelled, encoder: TextEncoder) -> Rows:
+    """Rows that `encoder` has made of the text in `origin`, kept in a file."""
+
+    def record(row: Row) -> dict[str, Any]:
+        ids = {"input_ids": row.input_ids, "token_type_ids": row.token_type_ids}
+        labels = {"label": row.label, "label_number": row.label_number}
+        return ids | labels | dict(zip(TEXT_KEYS, row.texts, strict=False))
+
+    made = spooled_rows(map(record, rows), origin.name, origin.source)
     made.fingerprint = encoder.tokenizer.fingerprint
     return made
 

@@ -147,7 +147,7 @@ def _by_file_classes(
     """
     numbers = dict(in_file)
     exact = _matching(numbers, names, str)
-    by_name = {name: set() if nameless else exact[name] or _alike(name, names) for name in numbers}
+    by_name = {name: set() if nameless else exact[name] or alike(name, names) for name in numbers}
     if all(by_name.values()):
         return by_name
     places = _matching(numbers.values(), list(map(str, range(len(names)))), str)
@@ -164,7 +164,7 @@ def _by_file_classes(
     return by_number
 
 
-def _alike(given: str, names: list[str]) -> set[int]:
+def alike(given: str, names: list[str]) -> set[int]:
     """The classes of that name in any spelling, or the one that it is short or long for."""
 
     def letters(name: str) -> str:

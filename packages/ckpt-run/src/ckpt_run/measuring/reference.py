@@ -118,6 +118,16 @@ class Reference:
     def vocabulary(self) -> int | None:
         return self.cut.size if self.cut else facts.vocabulary(self.model.config.to_dict())
 
+    @property
+    def scores_vocabulary(self) -> bool:
+        return self.task == "causal" or type(self.model).__name__.endswith("ForMaskedLM")
+
+    @property
+    def labels_respelled_words(self) -> bool:
+        """Whether its outputs are about words, which its `cut` may spell with other tokens."""
+        by_token = self.task in ("classify-tokens", "answer") and not self.scores_vocabulary
+        return by_token and self.cut is not None
+
     def counterpart(self, checkpoint: Checkpoint) -> "Reference":
         """Another checkpoint, run alike. One that was converted to float16 gets that type's range,
         since whoever loads it will compute in it."""
@@ -145,7 +155,7 @@ class Reference:
             return self._outputs(rows)
         own_tokenizer = self.task in ("classify", "embed")
         found = self._outputs([self.cut.for_original(row, own_tokenizer) for row in rows])
-        if self.task == "causal" or type(self.model).__name__.endswith("ForMaskedLM"):
+        if self.scores_vocabulary:
             return map(partial(np.take, indices=np.array(self.cut.kept), axis=1), found)
         return found
 

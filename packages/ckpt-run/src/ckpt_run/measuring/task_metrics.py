@@ -1,13 +1,18 @@
 """The arithmetic of task metrics: two models on the same rows, with standard errors."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from ckpt_run.metrics import Array
 from manifest_common import Check
+from manifest_common.artifacts.rows import Rows
+
+if TYPE_CHECKING:
+    from ckpt_run.tokenizer.texts import TextEncoder
 
 _BLOCK = 2048  # rows of each side of a block of similarities
 _RESAMPLES = 400
@@ -21,7 +26,8 @@ class TaskMetric:
     """
 
     name: str
-    """accuracy, exact_match, nearest_neighbour_accuracy, spearman or right_answers."""
+    """accuracy, exact_match, nearest_neighbour_accuracy, spearman, right_answers, ndcg@10 or
+    entity_f1."""
     rows: int
     reference: float
     candidate: float
@@ -33,12 +39,53 @@ class TaskMetric:
     unit: ClassVar[str] = "row"
 
     def table_rows(self) -> list[tuple[str, object]]:
+        name = self.name.replace("_", " ")
+        return [(name, f"{self.both()} ({self.counted()})"), ("drop", self.points())]
+
+    def both(self) -> str:
         style = ".4f" if self.name == "spearman" else ".2%"
         ours = f"{self.candidate:{style}} ± {self.candidate_stderr:{style}}"
         theirs = f"{self.reference:{style}} ± {self.reference_stderr:{style}}"
-        both = f"{ours} against the reference's {theirs} ({self.rows:,} {self.unit}s)"
-        drop = f"{100 * self.drop:.2f} ± {100 * self.drop_stderr:.2f} points"
-        return [(self.name.replace("_", " "), both), ("drop", drop)]
+        return f"{ours} against the reference's {theirs}"
+
+    def points(self) -> str:
+        return f"{100 * self.drop:.2f} ± {100 * self.drop_stderr:.2f} points"
+
+    def counted(self) -> str:
+        return f"{self.rows:,} {self.unit}s"
+
+
+@dataclass(frozen=True)
+class LeadingMetric(TaskMetric):
+    """The one that --max-drop limits, with others that are only shown."""
+
+    others: dict[str, TaskMetric]
+
+    def table_rows(self) -> list[tuple[str, object]]:
+        rest = [(name, f"{m.both()}, a drop of {m.points()}") for name, m in self.others.items()]
+        return [*super().table_rows(), *rest]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The rows that one model reads of a task's texts."""
+
+    rows: Rows
+    picked: Array | None = None
+    """Which of all its output positions are graded, if not each. -1 stands for none."""
+
+    def graded(self, outputs: Array) -> Array:
+        if self.picked is None:
+            return outputs
+        return np.where(self.picked[:, None] < 0, np.nan, outputs[self.picked])
+
+
+@dataclass(frozen=True)
+class Grader:
+    grade: Callable[[Array, Array], TaskMetric]
+    """From the reference's and the candidate's [rows, width] outputs."""
+    read: "Callable[[TextEncoder, int], Reading] | None" = None
+    """Makes rows of at most that length from the text, where the given rows do not serve."""
 
 
 def drop_checks(metric: TaskMetric | None, max_drop: float | None) -> tuple[Check, ...]:
@@ -48,7 +95,7 @@ def drop_checks(metric: TaskMetric | None, max_drop: float | None) -> tuple[Chec
 
 
 def share_right(name: str, reference: Array, candidate: Array) -> TaskMetric:
-    """From whether each model got each row right."""
+    """From whether each model got each row right, or how nearly."""
     sides = np.array([reference, candidate], np.float64)
     each = np.array([*sides, sides[0] - sides[1]])  # the reference, the candidate and the drop
     count = len(reference)
@@ -63,10 +110,10 @@ def nearest_others(vectors: Array) -> Array:
     """
     nearest = np.full(len(vectors), -1)
     for start in range(0, len(vectors), _BLOCK):
-        asking = _unit(vectors[start : start + _BLOCK])
+        asking = unit_vectors(vectors[start : start + _BLOCK])
         best, found = np.full(len(asking), -np.inf), nearest[start : start + _BLOCK]
         for other in range(0, len(vectors), _BLOCK):
-            similar = asking @ _unit(vectors[other : other + _BLOCK]).T
+            similar = asking @ unit_vectors(vectors[other : other + _BLOCK]).T
             similar[np.isnan(similar)] = -np.inf
             if other == start:
                 np.fill_diagonal(similar, -np.inf)
@@ -77,7 +124,7 @@ def nearest_others(vectors: Array) -> Array:
     return nearest
 
 
-def _unit(vectors: Array) -> Array:
+def unit_vectors(vectors: Array) -> Array:
     with np.errstate(all="ignore"):
         return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
 

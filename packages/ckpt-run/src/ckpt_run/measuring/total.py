@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ckpt_run.limits import TotalLimits, call_checks
+from ckpt_run.limits import TotalLimits
 from ckpt_run.measuring import lineage
 from ckpt_run.measuring.fidelity import Candidate, Fidelity, rows_digest
 from ckpt_run.measuring.judging import judge
@@ -63,6 +63,4 @@ class Total:
 
     def checks(self, found: Fidelity) -> list[Check]:
         checks = self._limits.checks(found.kl, found.cosine)
-        if checks and found.calls:
-            checks += call_checks(found.calls.made, found.calls.kept)
-        return checks
+        return checks and checks + found.count_checks()

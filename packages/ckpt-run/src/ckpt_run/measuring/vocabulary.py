@@ -1,7 +1,7 @@
 """Comparing a model with one whose vocabulary was cut from its own.
 
-Rows are always in the cut's ids. A model with one output for a row, as an embedder or a classifier
-has, reads the text with its own tokenizer. One with an output for each token reads the same tokens.
+Rows are always in the cut's ids. An encoder with a task reads the text with its own tokenizer.
+A model that scores its vocabulary, or gives hidden states, reads the same tokens.
 """
 
 import sys

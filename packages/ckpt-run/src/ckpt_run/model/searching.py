@@ -47,6 +47,16 @@ class Prompts:
         return found if any(found.values()) else {}
 
 
+@dataclass(frozen=True)
+class SearchSettings:
+    prompts: Prompts
+    similarity: str
+
+    @classmethod
+    def of(cls, source: ModelSource) -> "SearchSettings":
+        return cls(search_prompts(source), read_similarity(source))
+
+
 def search_prompts(source: ModelSource) -> Prompts:
     return Prompts.among(read_prompts(source), read_text_settings(source).prompt)
 

@@ -1,15 +1,21 @@
 """Find a value in a row by column name or by a path such as `instances[0].input`."""
 
+import ast
 import functools
 import json
 import math
 import re
 import string
+import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ckpt_run.records.errors import BadRow
 from manifest_common import UsageError
+
+_ITEM = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|-?\d[\d.]*+|True|False"""
+_PYTHON_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM}),?\s*+)*\]")
 
 
 def fold(name: object) -> str:
@@ -72,6 +78,21 @@ def as_text(value: Any) -> str:
     if isinstance(value, list | tuple | Mapping):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value)
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """A list, or a table's cell that spells one: as JSON, as Python, or as numpy with no commas."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return list(value)
+    if not isinstance(value, str) or not (text := value.strip()).startswith("["):
+        return None
+    with suppress(ValueError, RecursionError):
+        return list(json.loads(text))
+    with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+        if _PYTHON_LIST.fullmatch(text):
+            return list(ast.literal_eval(f"[{','.join(re.findall(_ITEM, text))}]"))
+    return None
 
 
 def stratum_of(row: Any, paths: tuple[str, ...]) -> str:

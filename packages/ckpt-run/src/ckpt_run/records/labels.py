@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ckpt_run.records import columns
+from ckpt_run.records import columns, words
 from ckpt_run.records.errors import BadRow
 from ckpt_run.records.recognition import Record, utf8
 from manifest_common.artifacts.rows import TEXT_KEYS
@@ -43,18 +43,25 @@ def label_from_cell(cell: str) -> Any:
     return value if is_number or isinstance(value, list) else text
 
 
-def labelled_fields(row: Any, column: str, records: Sequence[Record]) -> dict[str, Any]:
-    """What a labelled row holds beside its ids. With the text, any tokenizer can be judged."""
+def labelled_fields(
+    row: Any, column: str, records: Sequence[Record], names: Sequence[str] = ()
+) -> dict[str, Any]:
+    """What a labelled row holds beside its ids. With the text, any tokenizer can be judged.
+
+    `names` are those of the class numbers.
+    """
     if len(records) > 1:
         raise BadRow("this row gives several records and one label; name one with --text-column")
     value = columns.lookup(row, column)
     value = value.tolist() if hasattr(value, "tolist") else value
+    if records[0].words:
+        value = words.tags_of(value, records[0].words)
     label = label_from_cell(value) if isinstance(value, str) else value
     if columns.is_missing(label) or label == "":
         raise BadRow(f"the label in {column!r} is blank")
     if not all(map(_is_plain, label if isinstance(label, list | tuple) else [label])):
         raise BadRow(f"a label is a name, a number or a list of them, not {value!r:.40}")
-    fields = _label_fields(label)
+    fields = _label_fields(_named(label, names) if names else label)
     utf8(json.dumps(fields["label"], ensure_ascii=False))
     content = records[0].content
     if isinstance(content, str):
@@ -62,6 +69,14 @@ def labelled_fields(row: Any, column: str, records: Sequence[Record]) -> dict[st
     if isinstance(content, tuple):
         return fields | dict(zip(TEXT_KEYS, content, strict=True))
     return fields
+
+
+def _named(label: Any, names: Sequence[str]) -> Any:
+    if isinstance(label, list):
+        return [_named(each, names) for each in label]
+    if isinstance(label, str) or label != int(label):
+        raise BadRow(f"--label-names is for class numbers, and this label is {label!r:.40}")
+    return ClassNumber(int(label), names)
 
 
 def _label_fields(label: Any) -> dict[str, Any]:

@@ -112,6 +112,12 @@ class Layouts:
             self._known[key] = self._decide(row, used)
         return self._known[key]
 
+    def other_texts(self, row: Mapping[str, Any], taken: Collection[str]) -> list[str]:
+        """The columns beside `taken` that hold text, or may."""
+        profiles = {name: self._profile(name, row[name]) for name in row if name not in taken}
+        worded = {n: p for n, p in profiles.items() if p.lettered and n not in self._labels}
+        return [n for n, p in worded.items() if _is_text(n, p) or _may_be_text(n, p)]
+
     def _decide(self, row: Mapping[str, Any], used: tuple[str, ...]) -> Layout | None:
         # In a table of mixed rows, the columns that a row does not use are null or empty.
         fits = (found for have in (used, row) for found in _LAYOUTS if set(found[1]) <= set(have))

@@ -17,7 +17,7 @@ _NEEDS = {
     "encoding": "text, JSON and tables",
     "text_unit": "plain text files, and --format text reads any file as one",
     "config": "hf: sources that name no config",
-    "split": "hf: sources that name no split, and saved DatasetDicts",
+    "split": "hf: sources that name no split, saved DatasetDicts and BEIR folders",
     "text_column": "rows with columns, and --format csv reads a text file as a table",
     "template": "rows with columns, and a line of a text file is {text}",
     "as_chat": "text, not token ids",
@@ -59,11 +59,26 @@ class ReadOptions(Flags):
     label_column: Annotated[
         str | None,
         Flag(
-            "Carry this column's class or score, and the text, for the accuracy that "
+            "Carry this column's class, score or words' tags, and the text, for the metric that "
             "coreml-run compare reports. Repeated records stay, except under --holdout.",
             "COL",
         ),
     ] = None
+    label_names: Annotated[
+        str | Sequence[str],
+        Flag(
+            "What the label's numbers stand for, from 0, as in O,B-PER,I-PER.",
+            "NAME,...",
+            parse=str,
+        ),
+    ] = ()
+    search: Annotated[
+        bool,
+        Flag(
+            "Carry every query, its passages and their relevance, for the nDCG that coreml-run "
+            "compare reports: from pairs, triplets, or BEIR's folder or three files."
+        ),
+    ] = False
     stratify: Annotated[
         str | Sequence[str], Flag("Keep these columns' proportions.", "COL,...", parse=str)
     ] = ()
@@ -76,12 +91,19 @@ class ReadOptions(Flags):
     encoding: Encoding = None
     text_unit: Annotated[TextUnit, Flag("What one record is in a text file.")] = "line"
     config: Annotated[str | None, Flag("Config of a Hub data set.", "NAME")] = None
-    split: Annotated[str, Flag("Split of a Hub or save_to_disk data set.", "NAME")] = "train"
+    split: Annotated[
+        str | None,
+        Flag(
+            "Split of a Hub, save_to_disk or BEIR data set. Default: train, but BEIR's test "
+            "under --search.",
+            "NAME",
+        ),
+    ] = None
     pack: Annotated[bool, Flag("Join and split records into rows of exactly --seq-len.")] = False
 
     def __post_init__(self) -> None:
         # A lone string is a Sequence too, and would be taken letter by letter.
-        for name in ("text_column", "ignore_column", "stratify"):
+        for name in ("text_column", "ignore_column", "stratify", "label_names"):
             value = getattr(self, name)
             names = value.split(",") if isinstance(value, str) else value
             object.__setattr__(self, name, tuple(n.strip() for n in names if n.strip()))
@@ -105,6 +127,12 @@ class ReadOptions(Flags):
             )
         if self.template == "":
             raise UsageError("--template is empty")
+        if not self.label_column or self.search:
+            self.refuse("label_names", because="needs a --label-column of classes")
+        if self.search:
+            self.refuse("template", "as_chat", "pack", because="cannot go with --search")
+            if len(self.text_column) == 1:
+                raise UsageError("under --search, --text-column takes two: QUERY,PASSAGE")
 
     def require_applied(self, applied: Collection[str]) -> None:
         """Refuse an option that none of the data, now read, had a use for."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ckpt_run.records import chats, columns, layouts
+from ckpt_run.records import chats, columns, layouts, search, words
 from ckpt_run.records.chats import Chat
 from ckpt_run.records.errors import BadRow
 from ckpt_run.records.layouts import Layout
@@ -48,6 +48,8 @@ class Record:
     line: Line | None = None
     joined: bool = False  # from several columns, so a pair needs a gap if the tokenizer has none
     subjects: set[bytes] | None = None  # kept in place of a long record's content
+    words: tuple[str, ...] = ()  # of a sentence whose label is a tag for each
+    prompt: str | None = None  # in place of the model's default one
 
 
 class Parser:
@@ -60,7 +62,9 @@ class Parser:
         self._template = columns.Template(options.template) if options.template else None
         self._ignored = frozenset(map(columns.fold, options.ignore_column))
         self._label = options.label_column and columns.fold(options.label_column)
+        self._tagged = words.names_tags(self._label)
         self._layouts = layouts.Layouts(head, options.stratify)
+        self._searches: dict[tuple[str, ...], search.SearchColumns | None] = {}
         self.applied: set[str] = set()  # the options that have met a row they are for
         self.remarks: dict[str, None] = {}  # what a user may not expect
 
@@ -78,6 +82,70 @@ class Parser:
         if isinstance(row, Mapping):
             return self._mapping(row)
         return self._value(row, {})
+
+    def as_search(self, row: Any) -> search.Search | None:
+        """The row as a query with its passages. Under --search, any other row is a bad one."""
+        if isinstance(row, BadRow):
+            raise row
+        asked = self._options.search
+        if asked and isinstance(row, list | tuple):
+            row = {str(number): cell for number, cell in enumerate(row, 1)}
+        found = None
+        if isinstance(row, Mapping):
+            row = self._kept(dict(zip(_folded(tuple(row)), row.values(), strict=True)))
+            if (key := tuple(row)) not in self._searches:
+                self._searches[key] = self._search_columns(row)
+            found = self._searches[key]
+        if found is None and asked:
+            has = columns.listing(row) if isinstance(row, Mapping) else "no columns"
+            raise BadRow(
+                "--search reads `query` with `positive` and perhaps `negative`, or BEIR's files, "
+                f"and this row has {has}; name others with --text-column QUERY,PASSAGE"
+            )
+        try:
+            read = found.read(row, self._string) if found else None
+        except BadRow:
+            if asked:
+                raise
+            return None
+        return read if asked or (read and read.passages) else None
+
+    def _search_columns(self, row: Mapping[str, Any]) -> search.SearchColumns | None:
+        asked, grades = self._options.search, self._options.label_column
+        if named := self._options.text_column:
+            self.applied.add("text_column")
+            passages: dict[str, float | None] = {named[1]: None}
+            return search.SearchColumns(named[0], passages, grades or search.grade_column(row))
+        if (found := search.find_columns(row, asked, grades)) is None:
+            return None
+        others = self._layouts.other_texts(row, found.names)
+        if not asked and (others or "answer" in found.passages):  # it may well be a chat
+            return None
+        if unknown := [name for name in others if name not in layouts.ANSWERS]:
+            raise BadRow(
+                f"the column {unknown[0]!r} holds text too; leave it out with --ignore-column"
+            )
+        if others or found.grades:
+            self.remarks[f"the search is read from {columns.listing(found.names)}"] = None
+        return found
+
+    def _kept(self, folded: dict[str, Any]) -> dict[str, Any]:
+        for name in self._ignored.intersection(folded) if self._ignored else ():
+            self.applied.add(f"ignore_column {name}")
+            del folded[name]
+        return folded
+
+    def _words(self, cell: Any) -> list[Record] | None:
+        tagged = self._tagged or self._label in words.TAGS
+        if (found := words.words_in(cell, tagged)) is None:
+            return None
+        records = self._text(words.sentence(found))
+        if records and tagged:
+            text = records[0].content
+            if not isinstance(text, str) or text.count(" ") + 1 != sum(map(bool, found)):
+                raise BadRow("--clean or --as-chat changes these words, which have a tag each")
+            records[0].words = tuple(found)
+        return records
 
     def _plain(self, text: str) -> list[Record]:
         # A template written for another source's columns leaves plain lines alone.
@@ -117,14 +185,19 @@ class Parser:
                 return self._pair(*values)
             if columns.fold(named[0]) == "input_ids":
                 return self._ids(values[0], folded)
+            is_split = self._tagged or columns.fold(named[0]) in words.WORDS
+            if is_split and (records := self._words(values[0])) is not None:
+                return records
             if isinstance(values[0], str) and _HOLDS_MESSAGES.match(values[0]):
                 return self._chat(values[0], folded)
             return self._value(values[0], folded)
-        for name in self._ignored.intersection(folded) if self._ignored else ():
-            self.applied.add(f"ignore_column {name}")
-            del folded[name]
+        folded = self._kept(folded)
         if self._label:
             folded.pop(self._label, None)
+        for name in words.WORDS:
+            is_text = name in folded and (self._tagged or layouts.KNOWN_COLUMNS.isdisjoint(folded))
+            if is_text and (records := self._words(folded[name])) is not None:
+                return records
         used = tuple(name for name, value in folded.items() if not _is_blank(value))
         layout = self._layouts.of(folded, used)
         return self._read(layout, folded) if layout else []
@@ -139,8 +212,8 @@ class Parser:
             return []
         if self._options.as_chat:
             self.applied |= {"as_chat", "chat_template"}
-            return [_record(Chat([{"role": "user", "content": text}]))]
-        return [_record(text)]
+            return [record_of(Chat([{"role": "user", "content": text}]))]
+        return [record_of(text)]
 
     def _string(self, value: Any) -> str:
         if columns.is_missing(value):
@@ -156,14 +229,14 @@ class Parser:
         pair = self._string(first), self._string(second)
         if self._options.as_chat or not all(pair):
             return self._text("\n\n".join(filter(None, pair)))
-        return [_record(pair)]
+        return [record_of(pair)]
 
     def _ids(self, ids: Any, row: Mapping[str, Any]) -> list[Record]:
         if _is_blank(ids):
             return []
         mask, types = row.get("attention_mask"), row.get("token_type_ids")
         found = ready_ids(ids, mask, types, self._vocab_size, row.get(ANSWER_SPANS))
-        return [_record(ready) for ready in found if ready.ids.size]
+        return [record_of(ready) for ready in found if ready.ids.size]
 
     def _chat(
         self,
@@ -192,10 +265,10 @@ class Parser:
             self.applied |= {"as_chat", "chat_template"}
             if self._options.clean:
                 chats.rewrite(chat, self._string)
-            return [_record(chat)]
+            return [record_of(chat)]
         plain = "" if joint is None else chats.joined(chat, joint)
         if text := self._string(whole) or self._string(plain):
-            record = _record(text, ("text_fallback",))
+            record = record_of(text, ("text_fallback",))
             return [dataclasses.replace(record, parts=tuple(said[:1]))]
         raise BadRow(
             "this is a chat, the tokenizer has no chat template and the row has no 'text'; "
@@ -298,7 +371,7 @@ def _is_blank(value: Any) -> bool:
     return columns.is_missing(value) or (isinstance(value, list) and not value)
 
 
-def _record(content: Content, notes: tuple[str, ...] = ()) -> Record:
+def record_of(content: Content, notes: tuple[str, ...] = ()) -> Record:
     if isinstance(content, ReadyIds):
         data = b"\0ids" + content.ids.astype("<i4").tobytes()
     elif isinstance(content, str):

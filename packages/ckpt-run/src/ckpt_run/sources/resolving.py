@@ -73,6 +73,11 @@ class OpenSource(ABC):
     @abstractmethod
     def parts(self) -> Iterator[Part]: ...
 
+    @property
+    def paths(self) -> list[Path]:
+        """What an output must not replace."""
+        return [self.path] if self.path else []
+
     def describe(self, role: str) -> Input:
         return Input(role)
 
@@ -92,7 +97,7 @@ def open_source(data: StrPath | Iterable[Any], options: ReadOptions) -> OpenSour
             name,
             revision,
             config or options.config,
-            split or options.split,
+            split or options.split or "train",
             bool(options.label_column),
         )
         if not config or config == options.config:
@@ -100,7 +105,7 @@ def open_source(data: StrPath | Iterable[Any], options: ReadOptions) -> OpenSour
         if not split or split == options.split:
             hub.applied.add("split")
         return hub
-    could_be_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", spec) and not _format_of(path)
+    could_be_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", spec) and not format_of(path)
     hint = f"; for the Hub data set of that name, write hf:{spec}" if could_be_hub else ""
     raise ToolError(f"{spec or repr(spec)} does not exist{hint}")
 
@@ -224,7 +229,7 @@ class _Files(OpenSource):
         self.path, self.name, self._options = path, absolute(path).name, options
         self._files = [path]
         if path.is_dir():
-            saved = arrow.saved_dataset_files(path, options.split)
+            saved = arrow.saved_dataset_files(path, options.split or "train")
             self._files = self._data_files() if saved is None else saved
             if (path / "dataset_dict.json").is_file():
                 self.applied.add("split")
@@ -246,13 +251,13 @@ class _Files(OpenSource):
         return [self.path / name for name in names if wanted[name]]
 
     def _is_data(self, file: Path) -> bool:
-        known, forced = _format_of(file), self._options.format
+        known, forced = format_of(file), self._options.format
         readable = known in (None, forced) if forced else known is not None
         return readable and file.is_file() and file.name.lower() not in _NOT_DATA
 
     def parts(self) -> Iterator[Part]:
         for file in self._files:
-            kind = self._options.format or _format_of(file)
+            kind = self._options.format or format_of(file)
             if kind == "npz":
                 rows = npz.read_npz(file, bool(self._options.label_column))
                 yield Part(str(file), "row", enumerate(rows, 1))
@@ -279,7 +284,7 @@ def _suffix(path: Path) -> str:
     return (Path(name.stem) if name.suffix in _COMPRESSED else name).suffix
 
 
-def _format_of(path: Path) -> Format | None:
+def format_of(path: Path) -> Format | None:
     return _FORMATS.get(_suffix(path))
 
 
@@ -290,7 +295,7 @@ def _read_stream(
     try:
         file = TextFile(stream, name, options.encoding)
         known = _column_names(options)
-        kind = options.format or _format_by_content(file, _format_of(Path(name)), known, options)
+        kind = options.format or _format_by_content(file, format_of(Path(name)), known, options)
         if kind == "text":
             applied.add("text_unit")
             if options.every_record:
@@ -344,4 +349,4 @@ def _column_names(options: ReadOptions) -> frozenset[str]:
     template = columns.Template(options.template).columns if options.template else ()
     named = (options.text_column, options.ignore_column, options.stratify, template)
     asked = itertools.chain(*named, filter(None, [options.label_column]))
-    return KNOWN_COLUMNS | set(map(columns.fold, asked))
+    return KNOWN_COLUMNS | {"anchor", "ner_tags", "query-id"} | set(map(columns.fold, asked))

@@ -1,7 +1,8 @@
 """A text or a pair as an encoder's row, with the place of each token in its text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile, zip_longest
 
 from ckpt_run.model.text_settings import TextSettings
 from ckpt_run.tokenizer.framing import kept_spans
@@ -31,6 +32,12 @@ class Framed:
     starts: list[int]
     """Where each of those begins in the row."""
     cut: bool
+
+
+def window_starts(count: int, size: int) -> range:
+    """Of windows of `size` that overlap by half, and together hold `count` tokens."""
+    step = max(size // 2, 1)
+    return range(0, max(count - size, 0) + step, step) if count else range(0)
 
 
 class TextEncoder:
@@ -77,6 +84,21 @@ class TextEncoder:
                 Token(token, *place) for token, place in zip(ids.tolist(), places, strict=True)
             ]
         return self._bare(found)
+
+    def windows(self, tokens: list[Token], length: int) -> Iterator[tuple[Row, list[int]]]:
+        """Rows that overlap by half, each with the positions in it that stand for the next of
+        `tokens`. A token counts in the row where it has the most text on both sides."""
+        room = length - self.tokenizer.single.size
+        prompt = list(takewhile(lambda token: token.end <= 0, tokens[: room // 2]))
+        body, size = tokens[len(prompt) :], max(room - len(prompt), 1)
+        starts, done = window_starts(len(body), size), 0
+        for at, following in zip_longest(starts, starts[1:]):
+            framed = self.frame([prompt + body[at : at + size]])
+            seam = len(body) if following is None else (following + at + size) // 2
+            first = framed.starts[0] + len(prompt)
+            of_prompt = range(framed.starts[0], first) if at == 0 else ()
+            yield framed.row, [*of_prompt, *range(first + done - at, first + seam - at)]
+            done = seam
 
     def _bare(self, tokens: list[Token]) -> list[Token]:
         """Without the special tokens that a text may already spell out at its ends."""

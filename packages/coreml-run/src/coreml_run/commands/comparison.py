@@ -13,11 +13,13 @@ from ckpt_run.measuring.answering import Answerer, has_answers
 from ckpt_run.measuring.choices import Choices
 from ckpt_run.measuring.differences import OutputDifference
 from ckpt_run.measuring.fidelity import limit_checks
-from ckpt_run.measuring.grading import Grader, Vectors, answer_metric, grader_for
-from ckpt_run.measuring.labelled_rows import from_texts, has_texts
+from ckpt_run.measuring.grading import Vectors, answer_metric, grader_for, readings_for
+from ckpt_run.measuring.labelled_rows import from_texts, has_labels, has_texts
 from ckpt_run.measuring.scoring import scored, with_answers
-from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
+from ckpt_run.measuring.task_files import TaskFile, open_task_file
+from ckpt_run.measuring.task_metrics import Grader, Reading, TaskMetric, drop_checks
 from ckpt_run.metrics import Array
+from ckpt_run.model.searching import Prompts
 from ckpt_run.running.following import top_choices
 from coreml_run.analysis.tracing import Divergence, Overflow, OverflowLog, first_divergence
 from coreml_run.engine.backends import check_backend, load
@@ -26,14 +28,14 @@ from coreml_run.engine.runner import Runner
 from coreml_run.engine.split_model import SplitModel
 from coreml_run.feeding.answers import answer_logits
 from coreml_run.feeding.outputs import DECODE_STEPS, row_vector
-from coreml_run.feeding.samples import Sample, Samples, as_samples
+from coreml_run.feeding.samples import Sample, Samples, as_samples, read_samples
 from coreml_run.feeding.session import Session, run_calls
 from coreml_run.feeding.tokenizing import text_encoder
 from coreml_run.feeding.tokens import Call, token_layout
 from coreml_run.mlpackage.package import Package, open_package
 from coreml_run.options import Compare
-from coreml_run.tasks.heads import read_head, scoring_of
-from manifest_common.artifacts.rows import Row
+from coreml_run.tasks.heads import read_head, scoring_of, search_settings
+from manifest_common.artifacts.rows import Row, Rows
 from manifest_common.errors import InputError, UsageError
 from manifest_common.manifest import Check
 from manifest_common.terminal.console import track
@@ -84,15 +86,31 @@ def compare(asked: Compare) -> Comparison:
         raise UsageError("give --data, or a checkpoint and then a package: compare MODEL PKG")
     first = open_package(asked.reference)
     second = first if asked.candidate is None else open_package(asked.candidate)
-    data = as_samples(asked.data, first, function, asked.resize)
-    pairs = _paired_outputs(first, second, function)
-    count = min(len(data), asked.samples or len(data))
-    packages = first, second
-    heads = [read_head(p, function) for p in packages] if data.rows and data.rows.labelled else []
-    answered = has_answers(data.rows) and token_layout(first, function).is_language_model
-    grader = None if answered else grader_for(data.rows, count, heads, asked.max_drop)
-    given, same_ids = _samples_for_each(data, packages, function, grader)
-    runs = 2 if grader and grader.apart else 1
+    pairs, packages = _paired_outputs(first, second, function), (first, second)
+    data = _open_data(asked, first)
+    rows = data.rows if isinstance(data, Samples) else data
+    heads = [read_head(package, function) for package in packages if has_labels(rows)]
+    chatted = rows if isinstance(rows, Rows) and has_answers(rows) else None
+    answered = chatted is not None and token_layout(first, function).is_language_model
+    grader = grader_for(
+        None if answered else rows,
+        asked.samples,
+        heads,
+        None if answered else asked.max_drop,
+        Prompts(asked.query_prompt, asked.passage_prompt),
+        lambda: list(map(search_settings, packages)),
+    )
+    readings = _readings(grader, packages, function) if grader and grader.read else []
+    if readings:
+        given = [
+            read_samples(own.rows, p, function) for own, p in zip(readings, packages, strict=True)
+        ]
+        data, count = given[0], len(given[0])
+    else:
+        assert isinstance(data, Samples)
+        given = _samples_for_each(data, packages, function, grader)
+        count = min(len(data), asked.samples or len(data))
+    same_ids = not data.tokens or _share_tokenizer(packages, function)
 
     options: dict[str, Any] = {"backend": backend, "device": asked.device}
     options |= {"compute_units": asked.compute_units, "stream": True, "every_token": True}
@@ -119,7 +137,7 @@ def compare(asked: Compare) -> Comparison:
         with_answers(chats)  # for its warning, or its refusal if there is none
         for side in sides:
             side.expect(chats)
-    for index in track(range(runs * count), "Comparing", runs * count):
+    for index in track(range(count), "Comparing", count):
         sample, other_sample = (_fitted(own[index], sides) for own in given)
         expected, actual = sides[0].evaluate(sample), sides[1].evaluate(other_sample)
         if answered and not scored(chats[index]).any():
@@ -128,7 +146,11 @@ def compare(asked: Compare) -> Comparison:
             for kept, side, head, outputs in zip(
                 vectors, sides, heads, (expected, actual), strict=True
             ):
-                kept.add(row_vector(side.function, head.output, outputs[head.output])[None])
+                value = outputs[head.output]
+                per_token = head.task == "classify-tokens"
+                kept.add(
+                    value if per_token else row_vector(side.function, head.output, value)[None]
+                )
         for name, other in pairs.items():
             error = differences[name].add(expected[name], actual[other], sides[0].row(sample, name))
             worst = max(worst, (error, index), key=lambda pair: pair[0])
@@ -142,15 +164,17 @@ def compare(asked: Compare) -> Comparison:
             "--tolerance is for the op-by-op trace, and these packages have no values to match; "
             "to limit the error of the outputs, use --max-error"
         )
-    metric = grader.grade(*(kept.array() for kept in vectors)) if grader else None
-    if data.rows and answered:
-        rows = data.rows[:count]
-        metric = answer_metric(lambda: _answerers(sides, rows), asked.max_drop)
+    arrays = [kept.array() for kept in vectors]
+    if readings:
+        arrays = list(map(Reading.graded, readings, arrays))
+    metric = grader.grade(*arrays) if grader else None
+    if chatted and answered:
+        metric = answer_metric(lambda: _answerers(sides, chatted[:count]), asked.max_drop)
     return Comparison(
         *names,
         samples=count,
         outputs={name: difference.as_dict() for name, difference in differences.items()},
-        worst_sample=data.label(worst[1] // runs),
+        worst_sample=f"a text of {data.name}" if readings else data.label(worst[1]),
         matched_values=matched,
         divergence=divergence,
         overflows={"reference": sides[0].log.overflows, "candidate": sides[1].log.overflows},
@@ -251,25 +275,51 @@ def _paired_outputs(first: Package, second: Package, function: str | None) -> di
     return {name: pairs[name] for name in ours}
 
 
+def _open_data(asked: Compare, package: Package) -> Samples | TaskFile:
+    assert asked.data is not None
+    if isinstance(asked.data, TaskFile):
+        return asked.data
+    return open_task_file(asked.data) or as_samples(
+        asked.data, package, asked.function, asked.resize
+    )
+
+
+def _share_tokenizer(packages: Sequence[Package], function: str | None) -> bool:
+    return len({token_layout(package, function).fingerprint for package in packages} - {None}) <= 1
+
+
+def _shared_length(packages: Sequence[Package], function: str | None) -> int:
+    return min(token_layout(package, function).context for package in packages)
+
+
+def _readings(grader: Grader, packages: Sequence[Package], function: str | None) -> list[Reading]:
+    encoders = [text_encoder(packages[0])] * 2
+    if not _share_tokenizer(packages, function):
+        if read_head(packages[0], function).task == "classify-tokens":
+            raise InputError(
+                f"{packages[0].name} and {packages[1].name} use different tokenizers, so their "
+                "tokens cannot be paired; compare each with the checkpoint"
+            )
+        encoders[1] = text_encoder(packages[1])
+    return readings_for(grader, encoders, _shared_length(packages, function))
+
+
 def _samples_for_each(
     data: Samples, packages: Sequence[Package], function: str | None, grader: Grader | None
-) -> tuple[Sequence[Sequence[Sample]], bool]:
-    """Each package's samples, and whether they are the same. Text can serve two tokenizers."""
-    layouts = [token_layout(package, function) for package in packages] if data.tokens else []
-    same = len({layout.fingerprint for layout in layouts} - {None}) <= 1
-    if same and not (grader and grader.apart):
-        return (data, data), True
+) -> list[Samples]:
+    """Text can serve two tokenizers."""
+    if not data.tokens or _share_tokenizer(packages, function):
+        return [data, data]
     if not (grader and data.rows and has_texts(data.rows)):
         raise InputError(
             f"{packages[0].name} and {packages[1].name} use different tokenizers, so the same "
             "rows cannot serve both; encoders can share the .jsonl rows of "
             "`calib-data build --label-column`, which hold their text"
         )
-    length = min(layout.context for layout in layouts)
-    if same:
-        shared = from_texts(data.rows, text_encoder(packages[0]), length, grader.apart)
-        return (shared, shared), True
-    return [from_texts(data.rows, text_encoder(p), length, grader.apart) for p in packages], False
+    length = _shared_length(packages, function)
+    return [
+        read_samples(from_texts(data.rows, text_encoder(p), length), p, function) for p in packages
+    ]
 
 
 def _fitted(sample: Sample, sides: tuple[_Side, _Side]) -> Sample:

@@ -11,12 +11,21 @@ from typing import TYPE_CHECKING, Any
 from ckpt_run.limits import Limit, TotalLimits
 from ckpt_run.measuring.answering import Answerer, has_answers
 from ckpt_run.measuring.choices import Watcher
-from ckpt_run.measuring.comparison import reference_answerer
-from ckpt_run.measuring.fidelity import Candidate, Task, require_limits_apply
-from ckpt_run.measuring.grading import Grader, Vectors, answer_metric, grader_for
+from ckpt_run.measuring.comparison import encoders_for, reference_answerer, require_samples
+from ckpt_run.measuring.fidelity import Task, require_limits_apply
+from ckpt_run.measuring.grading import (
+    Vectors,
+    answer_metric,
+    grade_readings,
+    grader_for,
+    readings_for,
+    remembering,
+)
 from ckpt_run.measuring.heads import head_from_config
 from ckpt_run.measuring.judging import judge
-from ckpt_run.measuring.labelled_rows import from_texts, own_rows
+from ckpt_run.measuring.labelled_rows import Labelled, has_labels, own_rows
+from ckpt_run.measuring.searches import is_search
+from ckpt_run.measuring.task_files import open_task_file
 from ckpt_run.measuring.task_metrics import TaskMetric, drop_checks
 from ckpt_run.measuring.texts import given_rows, standing_rows
 from ckpt_run.measuring.total import Total
@@ -24,6 +33,7 @@ from ckpt_run.measuring.vocabulary import VocabularyCut, cut_between
 from ckpt_run.model import facts
 from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.model.opening import open_model
+from ckpt_run.model.searching import Prompts, SearchSettings
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.texts import TextEncoder
 from coreml_run.engine.backends import check_backend, load
@@ -35,8 +45,8 @@ from coreml_run.feeding.tokens import TokenLayout, token_layout
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Function
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
-from coreml_run.tasks.heads import read_head
-from manifest_common import Check, Checkpoint, UsageError, read_rows
+from coreml_run.tasks.heads import read_head, search_settings
+from manifest_common import Check, Checkpoint, read_rows
 from manifest_common.artifacts.rows import Row, Rows
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import InputError, require_extra
@@ -77,6 +87,8 @@ def compare_with_checkpoint(
     max_kl: Limit = None,
     min_cosine: Limit = None,
     max_drop: float | None = None,
+    query_prompt: str | None = None,
+    passage_prompt: str | None = None,
 ) -> CheckpointComparison:
     """The package's loss against a checkpoint in float32, on token rows or the built-in text.
 
@@ -84,13 +96,13 @@ def compare_with_checkpoint(
     points.
     """
     check_backend(backend, device, compute_units)
-    if samples is not None and (data is None or samples < 1):
-        raise UsageError("--samples needs --data, and must be at least 1")
+    require_samples(samples, data)
     limits = TotalLimits.parse(*("none" if x is None else x for x in (max_kl, min_cosine)))
     require_extra("coreml-run", "total", "comparing with a checkpoint", "transformers")
     package = open_package(package)
     layout = token_layout(package, function)
-    rows = None if data is None else _read(data)
+    given = None if data is None else _read(data)
+    rows = given if isinstance(given, Rows) and not is_search(given) else None
     checkpoint = open_model(model, revision)
     fingerprint = tokenizer_fingerprint(checkpoint.source.folder)
     cut = _cut(checkpoint, package, fingerprint, layout)
@@ -104,14 +116,22 @@ def compare_with_checkpoint(
     named = (None if str(limit).lower() == "none" else limit for limit in (max_kl, min_cosine))
     require_limits_apply(reference.gives_kl, not reference.gives_kl, *named)
     heads = []
-    if rows and rows.labelled:
+    if has_labels(given):
         heads.append(head_from_config(reference.model.config, reference.task))
         heads.append(read_head(package, function, reference.task, output))
     answered = reference.task == "causal" and has_answers(rows)
-    grader = None if answered else grader_for(rows, samples, heads, max_drop)
-    if rows and grader and grader.apart:
-        rows = from_texts(rows, encoder(), layout.context, apart=True)
-        samples = samples and 2 * samples
+    grader = grader_for(
+        None if answered else rows or given,
+        samples,
+        heads,
+        None if answered else max_drop,
+        Prompts(query_prompt, passage_prompt),
+        lambda: [SearchSettings.of(checkpoint.source), search_settings(package)],
+    )
+    readings = None
+    if grader and grader.read:
+        readings = readings_for(grader, encoders_for(encoder(), cut), layout.context)
+        rows, samples = readings[0].rows, None
     runner = load(
         package,
         function,
@@ -124,13 +144,18 @@ def compare_with_checkpoint(
     if rows is None:
         kinds = standing_rows(reference, cut, layout.context, lenient=True)
     else:
-        given = given_rows(rows, reference, cut, layout.context)
-        kinds = {"data": given[:samples] if samples else given}
+        fitted = given_rows(rows, reference, cut, layout.context)
+        kinds = {"data": fitted[:samples] if samples else fitted}
     total = Total(checkpoint.describe(), reference, cut, kinds, limits)
     candidate = package_outputs(runner, output=output, steps=DECODE_STEPS)
     metric, known = None, {}
-    if grader:
-        metric, candidate = _graded(grader, total.kinds["data"], total.reference.outputs, candidate)
+    if grader and readings:
+        candidate = remembering(candidate)
+        metric = grade_readings(grader, readings, (reference.outputs, candidate))
+    elif grader:
+        candidate = remembering(candidate)
+        sides = total.reference.outputs, candidate
+        metric = grader.grade(*(Vectors(side(kinds["data"])).array() for side in sides))
     elif rows and answered:
         seen = Watcher(kinds["data"])
         known["data"] = judge(total.reference, "data", kinds["data"], candidate, seen)
@@ -142,8 +167,12 @@ def compare_with_checkpoint(
     return CheckpointComparison(*names, output, reference.task, figures, tuple(checks), metric)
 
 
-def _read(data: StrPath) -> Rows:
-    return labelled_npz(Path(data), "evaluation") or read_rows(data, "evaluation")
+def _read(data: StrPath) -> Labelled:
+    return (
+        open_task_file(data)
+        or labelled_npz(Path(data), "evaluation")
+        or read_rows(data, "evaluation")
+    )
 
 
 def _cut(
@@ -173,14 +202,6 @@ def _answerers(
     return theirs, Answerer(Session(runner), tokenizer, rows, seen.candidate)
 
 
-def _graded(
-    grader: Grader, rows: Sequence[Row], reference: Candidate, candidate: Candidate
-) -> tuple[TaskMetric, Candidate]:
-    """The metric, and a candidate that does not run the package on these rows again."""
-    theirs, ours = (Vectors(side(rows)).array() for side in (reference, candidate))
-    return grader.grade(theirs, ours), lambda asked: [ours] if asked is rows else candidate(asked)
-
-
 def _matched(
     checkpoint: Checkpoint,
     package: Package,
@@ -199,7 +220,7 @@ def _matched(
 
     saved, graph = Reference(checkpoint, device), package.function(function)
     config = saved.model.config.get_text_config()
-    words = saved.task == "causal" or type(saved.model).__name__.endswith("ForMaskedLM")
+    words = saved.scores_vocabulary
     vocabulary = cut.size if cut else facts.vocabulary(config.to_dict())
     scores = vocabulary if words else saved.model.config.num_labels
     has_head = saved.task != "embed"

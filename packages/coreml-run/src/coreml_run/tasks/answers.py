@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import takewhile, zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ckpt_run.metrics import cosine
+from ckpt_run.measuring.ranking import SIMILARITIES
+from ckpt_run.measuring.tags import read_tags
 from coreml_run.engine.runner import Runner
 from coreml_run.errors import PackageError, RunError
 from coreml_run.feeding.outputs import row_vector
@@ -20,8 +20,8 @@ from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Array
 from coreml_run.mlpackage.package import Package
 from coreml_run.tasks import spans
-from coreml_run.tasks.heads import distinct, read_head
-from coreml_run.tasks.tags import read_tags
+from coreml_run.tasks.heads import distinct, read_head, similarity_of
+from manifest_common import Row
 from manifest_common.disk.files import StrPath
 from manifest_common.errors import InputError, UsageError
 from manifest_common.terminal.console import note
@@ -32,12 +32,6 @@ if TYPE_CHECKING:
 
 Answer = dict[str, Any]
 
-_SIMILARITIES: dict[str, Callable[[Array, Array], Any]] = {
-    "cosine": cosine,
-    "dot": np.dot,
-    "euclidean": lambda a, b: -np.linalg.norm(a - b),
-    "manhattan": lambda a, b: -np.abs(a - b).sum(),
-}
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
     "tanh": np.tanh,
@@ -69,9 +63,7 @@ class Answerer:
             raise UsageError(f"on text, --top-k is for classes, and {package.name} ranks none")
         self.encoder = text_encoder(package, tokenizer)
         self._prompts = self._chosen(prompts)
-        self._similarity = package.metadata.get(metadata.SIMILARITY, "cosine")
-        if self._similarity not in _SIMILARITIES:
-            raise PackageError(f"{package.name} has the unknown similarity {self._similarity!r}")
+        self._similarity = similarity_of(package)
         self._activation = package.metadata.get(metadata.ACTIVATION)
         if self._activation not in (None, *_ACTIVATIONS):
             raise PackageError(f"{package.name} has the unknown activation {self._activation!r}")
@@ -120,7 +112,7 @@ class Answerer:
         cut = {"cut": any(each.cut for each in framed)}
         if not all(each.row.input_ids for each in framed):
             return cut
-        outputs = [self._run(model, each) for each in framed]
+        outputs = [self._run(model, each.row) for each in framed]
         if task not in ("embed", "classify"):
             return outputs[0] | cut
         name = self.head.output
@@ -128,7 +120,8 @@ class Answerer:
         if task == "classify":
             return self._classes(vectors[0]) | cut
         if len(vectors) == 2:
-            return {"score": float(_SIMILARITIES[self._similarity](*vectors))} | cut
+            first, second = (vector[None].astype(np.float64) for vector in vectors)
+            return {"score": SIMILARITIES[self._similarity](first, second).item()} | cut
         return {"embedding": vectors[0]} | cut
 
     def _framed(self, record: TextRecord) -> list[Framed]:
@@ -144,8 +137,8 @@ class Answerer:
             texts = texts[0] + "\n\n", texts[1]
         return [encode(texts, self.length, self._prompts[0])]
 
-    def _run(self, model: Runner, framed: Framed) -> dict[str, Any]:
-        return run_calls(model, self._layout.calls(framed.row), model.make_state())
+    def _run(self, model: Runner, row: Row) -> dict[str, Any]:
+        return run_calls(model, self._layout.calls(row), model.make_state())
 
     def _scores(self, logits: Array) -> Array:
         if self._activation:
@@ -169,23 +162,12 @@ class Answerer:
         return {"label": self._names[order[0]], "score": float(scores[order[0]])} | ranked
 
     def _tagged(self, model: Runner, text: str) -> Answer:
-        """A token is labelled in the window where it has the most text on both sides."""
         encoder = self.encoder
         tokens = encoder.all_tokens(text, self._prompts[0])
-        room = self.length - encoder.tokenizer.single.size
-        prompt = list(takewhile(lambda token: token.end <= 0, tokens[: room // 2]))
-        body, size = tokens[len(prompt) :], max(room - len(prompt), 1)
-        logits: list[Array] = []
-        done = 0
-        starts = _window_starts(len(body), size)
-        for at, following in zip_longest(starts, starts[1:]):
-            framed = encoder.frame([prompt + body[at : at + size]])
-            values = _finite(self._run(model, framed)[self.head.output])[framed.starts[0] :]
-            if at == 0:
-                logits.append(values[: len(prompt)])
-            seam = len(body) if following is None else (following + at + size) // 2
-            logits.append(values[len(prompt) :][done - at : seam - at])
-            done = seam
+        logits = [
+            _finite(self._run(model, row)[self.head.output])[positions]
+            for row, positions in encoder.windows(tokens, self.length)
+        ]
         if not logits:
             return {"entities": [], "tokens": [], "cut": False}
         scores = _softmax(np.concatenate(logits))
@@ -200,15 +182,18 @@ class Answerer:
 
     def _span(self, model: Runner, question: str, context: str) -> Answer:
         """A context that does not fit is read in windows that overlap by half."""
+        from ckpt_run.tokenizer.texts import window_starts
+
         encoder = self.encoder
         asked, tokens = encoder.tokens(question, self._prompts[0]), encoder.all_tokens(context, "")
         room = self.length - encoder.tokenizer.pair.size
         kept = asked[: max(room // 2, room - len(tokens))]
         size = max(room - len(kept), 1)
         best, found, none = -np.inf, spans.place(context, 0, 0) | {"score": 0.0}, 1.0
-        for at in _window_starts(len(tokens), size):
+        for at in window_starts(len(tokens), size):
             window = tokens[at : at + size]
-            outputs = self._run(model, framed := encoder.frame([kept, window]))
+            framed = encoder.frame([kept, window])
+            outputs = self._run(model, framed.row)
             # As in transformers, the row's first token stands for no answer.
             places = [0, *range(framed.starts[1], framed.starts[1] + len(window))]
             starts, ends = (_finite(outputs[name])[places] for name in metadata.ANSWER_OUTPUTS)
@@ -221,12 +206,6 @@ class Answerer:
                 found["score"] = float(chances[0][first + 1] * chances[1][last + 1])
         cut = len(kept) < len(asked) or not encoder.reads_all(question)
         return {"answer": found.pop("text"), **found, "no_answer_score": none, "cut": cut}
-
-
-def _window_starts(count: int, size: int) -> range:
-    """Of windows of `size` that overlap by half, and together hold `count` tokens."""
-    step = max(size // 2, 1)
-    return range(0, max(count - size, 0) + step, step) if count else range(0)
 
 
 def _finite(values: Array) -> Array:

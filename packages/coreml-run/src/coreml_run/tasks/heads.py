@@ -6,8 +6,11 @@ import json
 from collections import Counter
 
 from ckpt_run.measuring.heads import PROBLEM_TYPES, Head, Scoring
+from ckpt_run.measuring.ranking import SIMILARITIES
+from ckpt_run.model.searching import Prompts, SearchSettings
 from coreml_run.errors import PackageError
 from coreml_run.feeding.outputs import classes, is_per_token
+from coreml_run.feeding.tokenizing import saved_prompts
 from coreml_run.feeding.tokens import token_layout
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.package import Package
@@ -46,6 +49,17 @@ def scoring_of(package: Package, function: str | None, output: str) -> Scoring |
             f"not one of {', '.join(PROBLEM_TYPES)}"
         )
     return PROBLEM_TYPES.get(declared or "")
+
+
+def similarity_of(package: Package) -> str:
+    if (name := package.metadata.get(metadata.SIMILARITY, "cosine")) not in SIMILARITIES:
+        raise PackageError(f"{package.name} has the unknown similarity {name!r}")
+    return name
+
+
+def search_settings(package: Package) -> SearchSettings:
+    prompts = Prompts.among(saved_prompts(package), package.metadata.get(metadata.PROMPT, ""))
+    return SearchSettings(prompts, similarity_of(package))
 
 
 def saved_labels(package: Package) -> list[str]:

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ckpt_run.measuring.tags import Tag, entities_of, in_word
 from coreml_run.mlpackage.graph import Array
-from coreml_run.tasks.tags import UNTYPED, Tag
 
 if TYPE_CHECKING:
     from ckpt_run.tokenizer.texts import Token
 
 MAX_ANSWER_TOKENS = 30
 _SPACES = ("▁", "Ġ", " ")  # as SentencePiece, byte-level and plain vocabularies spell one
-# Thai, Lao, Tibetan, Burmese, Khmer and the scripts of East Asia have no spaces to mark a word.
-_UNSPACED = re.compile(
-    r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]"
-)
 
 
 def place(text: str, start: int, end: int) -> dict[str, Any]:
@@ -55,7 +49,7 @@ def labelled_words(
             continue
         start = token["start"]
         end_of_last = words[-1]["end"] if words else -1
-        if start < end_of_last or (start == end_of_last and _in_word(text, start)):
+        if start < end_of_last or (start == end_of_last and in_word(text, start)):
             words[-1]["end"] = token["end"]
             continue
         follows_space = index > 0 and pieces[index - 1] in _SPACES
@@ -70,22 +64,11 @@ def labelled_words(
 def entities(
     text: str, words: Sequence[dict[str, Any]], tags: Mapping[str, Tag]
 ) -> list[dict[str, Any]]:
-    """Runs of words, as their tags mark them. An inner tag that names no type continues any."""
-    runs: list[tuple[str, list[dict[str, Any]]]] = []
-    open_type = None
-    for word in words:
-        if (tag := tags.get(word["label"])) is None:
-            open_type = None
-            continue
-        if open_type is None or tag.opens or tag.type not in (open_type, UNTYPED):
-            runs.append((tag.type, []))
-        kind, run = runs[-1]
-        run.append(word)
-        open_type = None if tag.closes else kind
+    found = entities_of(tags.get(word["label"]) for word in words)
     return [
-        place(text, run[0]["start"], run[-1]["end"])
-        | {"label": kind, "score": np.mean([word["score"] for word in run])}
-        for kind, run in runs
+        place(text, words[start]["start"], words[stop - 1]["end"])
+        | {"label": kind, "score": np.mean([word["score"] for word in words[start:stop]])}
+        for start, stop, kind in found
     ]
 
 
@@ -93,16 +76,11 @@ def whole_words(text: str, start: int, end: int) -> dict[str, Any]:
     """The place, widened where it would begin or end inside a word."""
     found = place(text, start, end)
     start, end = found["start"], found["end"]
-    while 0 < start < len(text) and _in_word(text, start):
+    while 0 < start < len(text) and in_word(text, start):
         start -= 1
-    while 0 < end < len(text) and _in_word(text, end):
+    while 0 < end < len(text) and in_word(text, end):
         end += 1
     return place(text, start, end)
-
-
-def _in_word(text: str, at: int) -> bool:
-    around = text[at - 1 : at + 1]
-    return all(unicodedata.category(c)[0] in "LMN" for c in around) and not _UNSPACED.search(around)
 
 
 def best_span(starts: Array, ends: Array) -> tuple[int, int]:

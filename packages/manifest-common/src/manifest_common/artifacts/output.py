@@ -29,7 +29,7 @@ from manifest_common.terminal.console import format_check, format_total, note
 
 _FOLDER_SUFFIXES = (".mlpackage", ".mlmodelc")
 _TOTAL_FLAGS = {"total_kl": "--max-total-kl", "total_cosine": "--min-total-cosine"}
-_TOTAL_FLAGS["total_calls"] = _TOTAL_FLAGS["total_kl"]
+_TOTAL_FLAGS |= dict.fromkeys(("total_calls", "total_entities_changed"), _TOTAL_FLAGS["total_kl"])
 
 
 class Output:

@@ -130,9 +130,10 @@ def format_total(total: Mapping[str, Any] | None) -> str:
     line = f"{_figures(total)} against {name}"
     if total.get("worst") and len(total.get("kinds") or ()) > 1:
         line = f"worst on {total['worst']}: {line}"
-    if calls := total.get("calls"):
-        kept = f"keeps {calls.get('kept')} of {calls.get('made')} tool calls"
-        line = f"{kept if calls.get('made') else 'no tool calls to count'}; {line}"
+    if counts := total.get("calls") or total.get("entities"):
+        things = "tool calls" if total.get("calls") else "entities"
+        kept = f"keeps {counts.get('kept')} of {counts.get('made')} {things}"
+        line = f"{kept if counts.get('made') else f'no {things} to count'}; {line}"
     measured = [f"{format_value(total['tokens'])} tokens"] if total.get("tokens") else []
     measured += [total["data"]] if total.get("data") else []
     measured += [f"{kind} not measured" for kind in total.get("left_out") or ()]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 UNTYPED = "ENTITY"
@@ -21,6 +22,14 @@ _OUTSIDE = ("O", "o")
 _OUTSIDE_IN_WORDS = re.compile(r"other|out|outside|none|_|-", re.IGNORECASE)
 # Older training scripts give padding, special tokens and a word's later pieces labels of their own.
 _FILLER = re.compile(r"0|X|_?PAD|\[\w+\]|</?\w+>", re.IGNORECASE)
+
+# Thai, Lao, Tibetan, Burmese, Khmer and the scripts of East Asia have no spaces to mark a word.
+_UNSPACED = re.compile(
+    r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]"
+)
+
+Entity = tuple[int, int, str]
+"""Its first word, the word after its last, and its type."""
 
 
 @dataclass(frozen=True)
@@ -60,3 +69,25 @@ def _is_scheme(matches: Sequence[re.Match[str]], labels: int) -> bool:
         return True
     telling = any(kind or letter in "BI" for letter, kind in found)
     return telling and 2 * len(matches) > labels
+
+
+def entities_of(tags: Iterable[Tag | None]) -> list[Entity]:
+    """Runs of words, as their tags mark them. An inner tag that names no type continues any."""
+    found: list[Entity] = []
+    open_type = None
+    for at, tag in enumerate(tags):
+        if tag is None:
+            open_type = None
+            continue
+        if open_type is None or tag.opens or tag.type not in (open_type, UNTYPED):
+            found.append((at, at, tag.type))
+        start, _, kind = found[-1]
+        found[-1] = start, at + 1, kind
+        open_type = None if tag.closes else kind
+    return found
+
+
+def in_word(text: str, at: int) -> bool:
+    """Whether the characters on both sides of a place belong to one word."""
+    around = text[at - 1 : at + 1]
+    return all(unicodedata.category(c)[0] in "LMN" for c in around) and not _UNSPACED.search(around)
