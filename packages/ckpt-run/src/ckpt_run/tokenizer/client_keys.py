@@ -61,10 +61,15 @@ def model_config(stored: Config) -> dict[str, Any]:
     return kept
 
 
-def tokenizer_json(data: bytes) -> bytes:
-    """The same bytes, unless they hold a key that the `tokenizers` library passes over."""
+def tokenizer_json(data: bytes, rules: Config) -> bytes | None:
+    """The same bytes, unless they hold a key that the `tokenizers` library passes over.
+
+    None if they do not name their algorithm, or say other than `rules`, padding and cutting aside.
+    """
     stored = json.loads(data)
     understood = json.loads(Tokenizer.from_buffer(data).to_str())
+    if "type" not in stored["model"] or understood | {"padding": None, "truncation": None} != rules:
+        return None
     kept = _shared_keys(stored, understood)
     return data if kept == stored else json.dumps(kept, ensure_ascii=False).encode()
 

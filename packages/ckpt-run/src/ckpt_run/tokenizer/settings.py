@@ -4,6 +4,7 @@ Only a setting that a file states counts. Where transformers' class would put it
 place of the file's, the file wins.
 """
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
+from ckpt_run.tokenizer.swift_rules import ACCENTS, SECOND_SPACE
 from manifest_common import ToolError
 from manifest_common.model.source import ModelSource
 
@@ -33,10 +35,17 @@ _PIECE_PREFIX = (
     "xlmroberta", "xlnet",
 )  # fmt: skip
 _PIECE_RULES = ("albert", "debertav2", "fnet", "rembert", "xlnet")
-_USUAL_TOKENS = {
+USUAL_TOKENS = {
     **dict.fromkeys(WORDPIECE, ("[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]")),
     **dict.fromkeys(BYTE_LEVEL, ("<s>", "</s>", "<unk>", "<pad>", "<mask>")),
     "gpt2": ("<|endoftext|>",),
+}
+# Class names under which transformers 5 reads tokenizer.json as it is, and swift-transformers takes
+# the right algorithm. Only the latter knows the last two.
+AS_IN_THE_FILE = {
+    "BPE": "PreTrainedTokenizerFast",
+    "WordPiece": "DistilbertTokenizer",
+    "Unigram": "Xlm-RobertaTokenizer",
 }
 ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -128,6 +137,8 @@ def _text(token: Any) -> str | None:
 
 def family_of(config: Config, model_config: Config) -> str:
     named = config.get("tokenizer_class") or model_config.get("tokenizer_class")
+    if named in (AS_IN_THE_FILE["WordPiece"], AS_IN_THE_FILE["Unigram"]):
+        return ""
     name = str(named or model_config.get("model_type") or "").lower()
     return re.sub(r"[-_]|tokenizer(fast)?$", "", name)
 
@@ -137,7 +148,7 @@ def add_tokens(backend: Tokenizer, source: ModelSource, config: Config, family: 
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     special = [config.get(name, text) for name, text in named_tokens(config).items()]
     special += extra if isinstance(extra, list) else []
-    special += [t for t in _USUAL_TOKENS.get(family, ()) if backend.token_to_id(t) is not None]
+    special += [t for t in USUAL_TOKENS.get(family, ()) if backend.token_to_id(t) is not None]
     try:
         if "added_tokens_decoder" in config:
             listed = {int(i): token for i, token in config["added_tokens_decoder"].items()}
@@ -181,7 +192,7 @@ def apply_rules(backend: Tokenizer, source: ModelSource, config: Config, family:
         if "do_lower_case" in config:
             set_lowercase(backend, config["do_lower_case"])
         in_file = {
-            "keep_accents": not _has(backend.normalizer, normalizers.StripAccents),
+            "keep_accents": not _strips_accents(backend),
             "split_by_punct": _has(backend.pre_tokenizer, pre_tokenizers.Punctuation),
         }
         name = "split_by_punct" if family == "debertav2" else "keep_accents"
@@ -197,6 +208,18 @@ def apply_rules(backend: Tokenizer, source: ModelSource, config: Config, family:
         spaced = isinstance(step, pre_tokenizers.Metaspace) and step.prepend_scheme != "never"
         if spaced and family == "llama" and "legacy" in config:
             step.prepend_scheme = "always" if config["legacy"] else "first"
+
+
+def _strips_accents(backend: Tokenizer) -> bool:
+    """A bundle's file does it with a pattern."""
+    by_pattern = any(_pattern(step).startswith(ACCENTS) for step in _steps(backend.normalizer))
+    return by_pattern or _has(backend.normalizer, normalizers.StripAccents)
+
+
+def _pattern(step: Any) -> str:
+    if not isinstance(step, normalizers.Replace):
+        return ""
+    return str(json.loads(step.__getstate__())["pattern"].get("Regex", ""))
 
 
 def set_lowercase(backend: Tokenizer, wanted: bool) -> None:
@@ -224,6 +247,7 @@ def set_prefix_space(backend: Tokenizer, wanted: bool) -> None:
             step.prepend_scheme = "always" if wanted else "never"
     if wanted != adds_prefix_space(backend):  # Llama's older files do it in the normalizer
         others = _without(backend.normalizer, normalizers.Prepend)
+        others = [step for step in others if _pattern(step) != SECOND_SPACE]
         first = [normalizers.Prepend("▁")] if wanted else []
         backend.normalizer = normalizers.Sequence([*first, *others])
 

@@ -69,10 +69,10 @@ def _chat_metadata(tokenizer: ModelTokenizer) -> dict[str, Any] | None:
     }
 
 
-def package_metadata(plan: ExportPlan, model_id: str) -> dict[str, str]:
+def package_metadata(plan: ExportPlan, tokenizer_id: str) -> dict[str, str]:
     """What a package says about itself once it is taken out of its bundle."""
     values = {
-        "co.huggingface.exporters.name": model_id,  # where swift-transformers finds the tokenizer
+        "co.huggingface.exporters.name": tokenizer_id,
         "corefit.weights": plan.policy.weights,
         keys.INTERFACE: plan.signature.interface,
         keys.LOGITS: "last" if plan.signature.logits == "last" else None,
@@ -86,10 +86,10 @@ def package_metadata(plan: ExportPlan, model_id: str) -> dict[str, str]:
 
 
 def write_packages(
-    plan: ExportPlan, program: Program, folder: Path, name: str, model_id: str
+    plan: ExportPlan, program: Program, folder: Path, name: str, tokenizer_id: str
 ) -> None:
     """The one package, or the parts and ``meta.yaml``."""
-    files, shared = program.files, package_metadata(plan, model_id)
+    files, shared = program.files, package_metadata(plan, tokenizer_id)
     stems, described = [name], [shared]
     if program.meta:
         meta = anemll.named(program.meta, name)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import coreml_run
 from ckpt_run.asking.flags import takes
+from ckpt_run.measuring.vocabulary import cut_step
 from ckpt_run.running.quiet import quiet_libraries
 from ckpt_run.step import Step
 from coreml_export_llm.bundle import compiling, contents
@@ -142,11 +143,16 @@ def _build(
         step.expect_total(task="causal", length=plan.signature.context, reference=reference)
     model_id = options.model_id or names.model_id(step.source)
     name = options.name or names.bundle_name(model_id)
+    # swift-transformers fetches a tokenizer by this id, or by the file's name if there is none.
+    tokenizer_id = model_id
+    if cut_step(step.source) and not options.model_id:
+        tokenizer_id = f"{name}-with-a-cut-vocabulary"
     with tempfile.NamedTemporaryFile(dir=step.staging) as spool:
         calibrated = calibration.run(step, spool) if calibration else {}
         program = build_program(plan, scales, calibrated)
         plan.require_within(program, options.byte_limit)
-        metadata = _write(plan, program, step.staging, name, model_id, options.runtime)
+        metadata = contents.bundle_metadata(plan, name, model_id, options.runtime)
+        _write(plan, program, step.staging, metadata, tokenizer_id)
     step.results |= {"total": {"skipped": _UNCHECKED}, **_results(plan, program)}
     step.results["activations"] = activations
     step.libraries |= {"coremltools", "numpy"}
@@ -241,15 +247,13 @@ def _measure(plan: ExportPlan, given: list[Rows]) -> tuple[list[Scales], dict[st
 
 
 def _write(
-    plan: ExportPlan, program: Program, folder: Path, name: str, model_id: str, runtime: str
-) -> dict[str, Any]:
+    plan: ExportPlan, program: Program, folder: Path, metadata: dict[str, Any], tokenizer_id: str
+) -> None:
     plan.tokenizer.source.refuse_pickles()
-    contents.write_packages(plan, program, folder, name, model_id)
+    contents.write_packages(plan, program, folder, metadata["bundle_name"], tokenizer_id)
     if rounded := program.count(lambda conversion: conversion.rounded_scales):
         console.note(f"The scales of {rounded} matrices do not fit float16, and are rounded to it.")
-    metadata = contents.bundle_metadata(plan, name, model_id, runtime)
     write_bundle(folder, metadata, plan.side_files)
-    return metadata
 
 
 def _results(plan: ExportPlan, program: Program) -> dict[str, Any]:

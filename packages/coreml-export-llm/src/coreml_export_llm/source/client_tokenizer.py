@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from tokenizers import Tokenizer
-
+from ckpt_run.model.fingerprint import APPENDED_IDS
 from ckpt_run.tokenizer.bundling import tokenizer_files
 from ckpt_run.tokenizer.chat import load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common.model.layout import CONFIG
 
 _KEPT_SETTINGS = (
+    APPENDED_IDS,
     "add_prefix_space",
     "clean_up_tokenization_spaces",
     "model_max_length",
@@ -33,7 +33,7 @@ def client_files(tokenizer: ModelTokenizer, stop_tokens: Sequence[int]) -> dict[
     own = tokenizer_files(tokenizer)
     first = tokenizer.end_of_turn, tokenizer.token_id("eos")
     stops = sorted(stop_tokens, key=lambda token: (token != first[0], token != first[1]))
-    config, stored = json.loads(own[CONFIG]), json.loads(own.get("tokenizer_config.json", "{}"))
+    config, stored = json.loads(own[CONFIG]), json.loads(own["tokenizer_config.json"])
     settings = {key: stored[key] for key in _KEPT_SETTINGS if stored.get(key) is not None}
     # The one class that transformers 4 and 5 both know, and that leaves tokenizer.json as it is.
     settings |= {**tokenizer.named_tokens, "tokenizer_class": "PreTrainedTokenizerFast"}
@@ -53,8 +53,5 @@ def client_files(tokenizer: ModelTokenizer, stop_tokens: Sequence[int]) -> dict[
         settings["chat_template"] = texts["chat_template.jinja"] = text
     for name, values in (("tokenizer_config.json", settings), (CONFIG, config)):
         texts[name] = json.dumps(values, indent=2) + "\n"
-    # The model's own file, unless its class or its other files add rules, which would be lost.
-    vocabulary, whole = own["tokenizer.json"], tokenizer.backend.to_str()
-    if Tokenizer.from_buffer(vocabulary).to_str() != whole:
-        vocabulary = whole.encode()
-    return {"tokenizer.json": vocabulary} | {name: text.encode() for name, text in texts.items()}
+    files = {name: text.encode() for name, text in texts.items()}
+    return {"tokenizer.json": own["tokenizer.json"], **files}

@@ -1,5 +1,6 @@
 """Writing the files around a bundle's package, and choosing those that a later step passes on."""
 
+import json
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from ckpt_run.model.bundles import METADATA, is_licence
 from ckpt_run.tokenizer.bundling import BUNDLED_FILES, TOKEN_DECODER, tokenizer_files
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.settings import foreign_tokens
+from ckpt_run.tokenizer.swift_rules import still_different
 from coreml_run.mlpackage.layout import Bundle
 from coreml_run.mlpackage.parts import META
 from coreml_run.publishing.swift import literal
@@ -29,6 +31,11 @@ def write_bundle(folder: Path, metadata: Mapping[str, Any], tokenizer: Mapping[s
         path = folder / metadata["tokenizer_dir"] / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
+        if name == "tokenizer.json" and (kinds := still_different(json.loads(data))):
+            console.warn(
+                f"in Swift, text with {' or '.join(kinds)} may get other ids than in Python; "
+                "the usual rewrite of tokenizer.json would change this model's ids"
+            )
 
 
 def _without_watermark_key(metadata: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from ckpt_run.model.bundles import TOKENIZER_DIR
 from ckpt_run.step import Draft
 from ckpt_run.tokenizer.bundling import TOKEN_DECODER, tokenizer_files
@@ -47,12 +45,6 @@ def write_bundle(
 
 
 def _tokenizer_files(tokenizer: ModelTokenizer) -> dict[str, bytes]:
-    """An app reads `tokenizer.json` alone, so that is rewritten if other files overrule it."""
-    files, whole = tokenizer_files(tokenizer), tokenizer.backend.to_str()
+    files = tokenizer_files(tokenizer)
     del files[TOKEN_DECODER]  # an encoder gives no tokens
-    stored = Tokenizer.from_buffer(files["tokenizer.json"])
-    stored.no_padding()
-    stored.no_truncation()
-    if stored.to_str() != whole:
-        files["tokenizer.json"] = whole.encode()
     return files

@@ -61,6 +61,7 @@ def convert(asked: Convert) -> Manifest:
     ) as step:
         step.read_checkpoint()
         from ckpt_run.measuring.reference import Reference
+        from ckpt_run.measuring.vocabulary import cut_step
         from coreml_run import package_outputs
         from coreml_run.mlpackage.saving import save_spec
         from coreml_w8a8.bundle.contents import write_bundle
@@ -85,7 +86,9 @@ def convert(asked: Convert) -> Manifest:
         if plan.task == "embed":
             width = file.spec.description.output[0].type.multiArrayType.shape[-1]
             about |= description.describe_embedding(plan, width)
-        metadata = description.package_metadata(about, fingerprint, step.source.origin().hub_id)
+        # swift-transformers fetches a tokenizer by this id, and a cut model's is not there.
+        hub_id = None if cut_step(step.source) else step.source.origin().hub_id
+        metadata = description.package_metadata(about, fingerprint, hub_id)
         file.spec.description.metadata.userDefined.update(metadata)
         save_spec(file.spec, package, file.weights)
         del file
