@@ -112,6 +112,13 @@ class Step(Output):
         assert self._described
         return self._described.result()
 
+    def hash_of(self, checkpoint: Checkpoint) -> str | None:
+        """Where the step knows it: of its own model, or of the original."""
+        if isinstance(self._model, Checkpoint) and checkpoint.source == self._model.source:
+            return self.source.sha256
+        is_original = self._original and checkpoint.source == self._original.source
+        return self.source.origin().sha256 if is_original else None
+
     def _pointed(self, source: Input) -> Input:
         if self._asked.original is None:
             return source

@@ -27,15 +27,16 @@ from torchao_ckpt.selection.recipe import Skip, summarize_skips
 
 app = typer.Typer(
     **command.app_settings(
-        "Quantize safetensors checkpoints to palettes or torchao's types, without loading them.",
-        "torchao-ckpt quantize MODEL -o small --type palette --max-bytes 95MB",
+        "Quantize safetensors checkpoints to a size or to torchao's types, without loading them.",
+        "torchao-ckpt quantize MODEL -o small --type blockwise --max-bytes 95MB",
     )
 )
 
 
 @subcommand(
     app,
-    "torchao-ckpt quantize MODEL -o small --type palette --max-bytes 95MB",
+    "torchao-ckpt quantize MODEL -o small --type blockwise --max-bytes 95MB",
+    "torchao-ckpt quantize MODEL -o download --type int8-coarse --max-download 73MB",
     "torchao-ckpt quantize HuggingFaceTB/SmolLM2-135M-Instruct -o int8",
     "torchao-ckpt quantize MODEL -o int4 --type int4-weight-only --calib calib.jsonl",
     "torchao-ckpt quantize tts.safetensors --exclude 'speaker_*' --dry-run",

@@ -47,6 +47,7 @@ class QuantizationInfo:
     embeddings: str | None = None
     target: str | None = None
     max_download: int | None = None  # the bytes that its bundle's zip was fitted to
+    context: int | None = None  # at which its bundle was fitted, if one was named
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}

@@ -1,4 +1,4 @@
-"""A bounded store of an original's hidden states, so that a chain of steps computes them once."""
+"""A bounded store of what is slow to compute of a model: hidden states, rows and sensitivities."""
 
 import hashlib
 import io
@@ -7,8 +7,12 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import IO, cast
+
+from manifest_common.disk.sizes import format_size
+from manifest_common.terminal import console
 
 MAX_BYTES = 2**30
 
@@ -18,10 +22,22 @@ def folder() -> Path:
     return Path(os.environ.get("COREFIT_CACHE") or Path(home, "corefit")) / "states"
 
 
-def cached(key: str | None, write: Callable[[IO[bytes]], None]) -> IO[bytes]:
+def key_of(*parts: object) -> str:
+    """Of all that changes an entry. The libraries that run a model always do."""
+    versions = [version(name) for name in ("ckpt-run", "torch", "transformers")]
+    return hashlib.sha256(repr((*parts, versions)).encode()).hexdigest()
+
+
+def cached(
+    key: str | None,
+    write: Callable[[IO[bytes]], None],
+    scratch: Path | None = None,
+    title: str | None = None,
+) -> IO[bytes]:
     """An open file of what `write` gives. A store that is damaged or unwritable only costs time.
 
-    An entry is named by its key and by the hash of its contents.
+    An entry is named by its key and by the hash of its contents. It is first written in `scratch`.
+    With a `title`, the user is told if it is reused or cannot be kept.
     """
     for path in folder().glob(f"{key}-*") if key else ():
         with suppress(OSError):
@@ -29,16 +45,34 @@ def cached(key: str | None, write: Callable[[IO[bytes]], None]) -> IO[bytes]:
             if path.name == f"{key}-{_digest(file)}":
                 with suppress(OSError):
                     path.touch()
+                if title:
+                    console.note(f"{title} are reused from the cache")
                 return file
             file.close()
             path.unlink()
-    file = tempfile.TemporaryFile()  # noqa: SIM115
-    write(file)
-    if key and file.seek(0, os.SEEK_END) <= MAX_BYTES // 2:
-        with suppress(OSError):
-            _store(f"{key}-{_digest(file)}", file)
+    file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+    try:
+        write(file)
+    except BaseException:
+        with suppress(OSError):  # on a full disk, closing tries the failed write again
+            file.close()
+        raise
+    if key and (problem := _keep(key, file)) and title:
+        console.note(f"{title} are not kept for another run: {problem}")
     file.seek(0)
     return file
+
+
+def _keep(key: str, file: IO[bytes]) -> str | None:
+    """Store it, or say why not."""
+    size, most = file.seek(0, os.SEEK_END), MAX_BYTES // 2
+    if size > most:
+        return f"they take {format_size(size)}, and the cache keeps up to {format_size(most)}"
+    try:
+        _store(f"{key}-{_digest(file)}", file)
+    except OSError as error:
+        return f"cannot write to {folder()}: {error.strerror}"
+    return None
 
 
 def _digest(file: IO[bytes]) -> str:
@@ -49,7 +83,7 @@ def _digest(file: IO[bytes]) -> str:
 
 
 def _store(name: str, file: IO[bytes]) -> None:
-    # Hidden states can be turned back into their text, so they are for this user alone.
+    # States and statistics can be turned back into their text, so they are for this user alone.
     folder().mkdir(0o700, parents=True, exist_ok=True)
     handle, partial = tempfile.mkstemp(dir=folder(), prefix="partial-")
     try:

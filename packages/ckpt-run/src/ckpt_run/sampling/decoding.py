@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ckpt_run.resources import Needs
+from ckpt_run.running import products
 from ckpt_run.running.footprint import FLOAT, Footprint
 from ckpt_run.running.loading import StreamedModel
 from ckpt_run.sampling.leads import Lead
@@ -46,7 +47,9 @@ def write_rows(
     scratch: Path | None,
 ) -> Iterator[list[int]]:
     """Each lead, filled up to `length` tokens."""
-    streamed = StreamedModel(checkpoint, device)
+    # Any likely text will do, so the faster type is taken where there is one.
+    rough = products.HAS_BFLOAT16 and str(device) == "cpu"
+    streamed = StreamedModel(checkpoint, device, dtype=torch.bfloat16 if rough else torch.float32)
     chance, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     scripts = [make_script(lead, words, stops, chance) for lead in leads if len(lead.ids) < length]
     parts = (scripts[at : at + _ROWS_AT_ONCE] for at in range(0, len(scripts), _ROWS_AT_ONCE))
@@ -71,7 +74,7 @@ def _decode(
     cache, banned = new_cache(streamed.model, streamed.device, scratch), None
     for _ in console.track(range(length - 1), "Writing calibration text"):
         ids = torch.tensor([row[-1:] for row in rows], device=streamed.device)
-        logits = streamed.model(input_ids=ids, cache=cache, use_cache=True).logits[:, -1]
+        logits = streamed.model(input_ids=ids, cache=cache, use_cache=True).logits[:, -1].float()
         if banned is None:
             banned = torch.full_like(logits[0], -torch.inf)
             banned[words] = 0

@@ -54,7 +54,7 @@ class Leads:
         self._length, self._longest = length, longest
         self._room = max(1, 2 * length // 3)  # the rest of a row is the model's to write
         self._chance = random.Random(seed)
-        self._texts = _read("leads.toml")
+        self._texts = read_texts("leads.toml")
         self._markers = self._read_markers(abilities.chat) if abilities.chat else None
 
     def take(self, count: int, words: Sequence[int]) -> list[Lead]:
@@ -86,7 +86,7 @@ class Leads:
         foreign = self._foreign("questions", abilities.languages[::-1])
         kinds = {"foreign question": self._prompts([text] for text in foreign)}
         if abilities.tools:
-            chats = self._shuffled(_read("tool_chats.toml")["chats"])
+            chats = self._shuffled(read_texts("tool_chats.toml")["chats"])
             kinds["tools"] = self._whole_chats(abilities.tools, map(_tool_chat, chats), False)
         if abilities.chat and abilities.thinking:
             thoughts = map(_thinking_chat, self._shuffled(self._texts["thoughts"]))
@@ -166,7 +166,7 @@ class Leads:
         return ids[:1] + ids[1 + skipped :]
 
 
-def _read(name: str) -> dict[str, Any]:
+def read_texts(name: str) -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath(name).read_text("utf-8"))
 
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
+from ckpt_run.measuring.cache import cached, key_of
 from ckpt_run.model import facts
 from ckpt_run.options import MAX_SEQ_LEN, SAMPLES, SEQ_LEN, TOOL_SEQ_LEN
 from ckpt_run.resources import Needs
@@ -74,8 +75,17 @@ class OwnRows:
         ):
             yield json.dumps({"input_ids": ids, "attention_mask": [1] * len(ids)}) + "\n"
 
-    def write(self, device: object, output: Path | None = None) -> Rows:
-        data = "".join(self.lines(device, output)).encode()
+    def write(self, device: object, output: Path | None = None, author: str | None = None) -> Rows:
+        """Given the hash of the checkpoint as `author`, they are kept in the cache."""
+        from ckpt_run.running.products import HAS_BFLOAT16
+
+        def save(file: IO[bytes]) -> None:
+            file.writelines(line.encode() for line in self.lines(device, output))
+
+        asked = self.leads, self.length, self.words, self.stops, self.seed
+        key = author and key_of("rows", author, asked, str(device), HAS_BFLOAT16)
+        with cached(key, save, output.parent if output else None, "the model's own rows") as file:
+            data = file.read()
         source = Input(OWN_ROWS, sha256=hashlib.sha256(data).hexdigest())
         return Rows(io.BytesIO(data), "the model's own rows", source)
 
@@ -85,7 +95,7 @@ class OwnRows:
 
     def write_for(self, step: Step, device: object) -> Rows:
         """Write them, as an input of the step."""
-        rows = self.write(device, step.path)
+        rows = self.write(device, step.path, step.hash_of(self.checkpoint))
         step.other_inputs.append(rows.source)
         return rows
 

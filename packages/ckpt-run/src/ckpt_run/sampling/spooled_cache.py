@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ckpt_run.running.spool import scratch_file
+from ckpt_run.running.tensor_files import bytes_of
 
 
 class _SpooledLayer(DynamicLayer):  # type: ignore[misc]
@@ -23,13 +24,13 @@ class _SpooledLayer(DynamicLayer):  # type: ignore[misc]
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
         new = torch.cat([keys, values], dim=-1).permute(2, 0, 1, 3).contiguous()  # [T, B, H, D]
-        self._file.write(new.numpy().data)
+        self._file.write(bytes_of(new))
         self._length += len(new)
         size = self._length * new[0].numel()
         if len(self._buffer[0]) < size:  # shared by all layers, and seldom made anew
-            self._buffer[0] = torch.empty(size * 5 // 4)
+            self._buffer[0] = new.new_empty(size * 5 // 4)
         self._file.seek(0)
-        self._file.readinto(self._buffer[0][:size].numpy().data)
+        self._file.readinto(bytes_of(self._buffer[0][:size]))
         both = self._buffer[0][:size].view(-1, *new.shape[1:]).permute(1, 2, 0, 3)
         return tuple(both.split([keys.shape[-1], values.shape[-1]], dim=-1))
 

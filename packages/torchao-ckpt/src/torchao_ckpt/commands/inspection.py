@@ -52,7 +52,8 @@ def inspect_checkpoint(model: StrPath, *, revision: str | None = None) -> Inspec
         size = sum(stored[name].nbytes for name in weight.parts.values())
         storage = weight.scheme.type.name
         if weight.tiered:
-            storage += f" {'/'.join(str(tier.bits) for tier in weight.tiered.tiers)}-bit"
+            widths = dict.fromkeys(str(tier.bits) for tier in weight.tiered.tiers)
+            storage += f" {'/'.join(widths)}-bit"
         tensors.append(TensorReport(weight.name, storage, weight.shape, size))
     tensors.sort(key=lambda tensor: natural_order(tensor.name))
     sizes: Counter[str] = Counter()

@@ -16,7 +16,7 @@ from ckpt_run.asking.common import (
     ShardSize,
 )
 from ckpt_run.asking.flags import Flag, Writing
-from ckpt_run.format.schemes import INT4, PALETTE
+from ckpt_run.format.schemes import INT4, INT8_COARSE
 from ckpt_run.model.shards import DEFAULT_MAX_SHARD_SIZE
 from ckpt_run.options import check_samples
 from manifest_common import UsageError
@@ -53,7 +53,7 @@ class Quantize(Writing):
     calib: Annotated[
         StrPath | None,
         Flag(
-            "int4, palette: rows to calibrate on, beside the model's own; or -.",
+            "Rows to calibrate on, beside the model's own; or -. Not for int8 or float8 rounding.",
             "FILE",
             role="calibration",
         ),
@@ -76,7 +76,7 @@ class Quantize(Writing):
     max_error: Annotated[
         float | None,
         Flag(
-            "Limit on a weight's relative error. Default: 0.1; int4 0.5; palettes 0.75.",
+            "Limit on a weight's relative error. Default: 0.1; int4 0.5; with a budget 0.75.",
             "X",
             least=0,
             liftable=True,
@@ -85,10 +85,23 @@ class Quantize(Writing):
     max_bytes: Annotated[
         int | str | None,
         Flag(
-            "Such as 95MB. palette: the size to fill, which the exported bundle fits too. "
-            "Otherwise, exit with 3 past it.",
+            "Such as 95MB. blockwise, palette: the size to fill, which the exported bundle fits "
+            "too. Otherwise, exit with 3 past it.",
             "SIZE",
             public=True,
+        ),
+    ] = None
+    max_download: Annotated[
+        int | str | None,
+        Flag("int8-coarse: the size to fill, of the exported bundle's zip.", "SIZE", public=True),
+    ] = None
+    context: Annotated[
+        int | None,
+        Flag(
+            "Most tokens in a text: the bundle fits its budget, and its memory is shown, at this "
+            "context, which export then takes. Default: export's.",
+            "N",
+            least=4,
         ),
     ] = None
     verify: Annotated[bool, Flag("Do not read the tensors back.")] = True
@@ -96,7 +109,7 @@ class Quantize(Writing):
     device: Annotated[
         str | None,
         Flag(
-            "cpu, cuda, cuda:N or mps. Default: cpu; for palettes, a GPU if one works.",
+            "cpu, cuda, cuda:N or mps. Default: cpu; with a budget, a GPU if one works.",
             "NAME",
             recorded=False,
         ),
@@ -108,12 +121,17 @@ class Quantize(Writing):
     def __post_init__(self) -> None:
         super().__post_init__()
         recipe = self.recipe
-        if recipe.type not in (INT4.name, PALETTE.name):
-            types = f"{INT4.name} and {PALETTE.name}"
-            only = f"applies only to --type {types}; 8-bit types need no rows"
+        if not recipe.is_solved and recipe.type != INT4.name:
+            types = f"{INT4.name}, blockwise, palette and int8-coarse"
+            only = f"applies only to --type {types}; this one needs no rows"
             self.refuse("calib", "samples", "seed", because=only)
-        if recipe.is_palette and (self.byte_limit is None) == (recipe.bits is None):
-            raise UsageError(f"--type {PALETTE.name} takes either --max-bytes SIZE or --bits N")
+        if recipe.type == INT8_COARSE.name:
+            if self.download_limit is None:
+                raise UsageError(f"--type {recipe.type} takes --max-download SIZE")
+        else:
+            self.refuse("max_download", because=f"applies only to --type {INT8_COARSE.name}")
+            if recipe.is_solved and (self.byte_limit is None) == (recipe.bits is None):
+                raise UsageError(f"--type {recipe.type} takes either --max-bytes SIZE or --bits N")
         check_samples(recipe.samples, self.calib)
         if not self.calibrates:
             self.refuse("seed", because="needs --calib or --samples")
@@ -124,11 +142,15 @@ class Quantize(Writing):
 
     @property
     def calibrates(self) -> bool:
-        return self.recipe.is_palette or self.calib is not None or bool(self.recipe.samples)
+        return self.recipe.is_solved or self.calib is not None or bool(self.recipe.samples)
 
     @property
     def byte_limit(self) -> int | None:
         return None if self.max_bytes is None else parse_size(str(self.max_bytes))
+
+    @property
+    def download_limit(self) -> int | None:
+        return None if self.max_download is None else parse_size(str(self.max_download))
 
     @property
     def shard_bytes(self) -> int:

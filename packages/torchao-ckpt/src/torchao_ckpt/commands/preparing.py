@@ -1,20 +1,23 @@
 """All that `quantize` decides or refuses before it reads a weight, which is also `--dry-run`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ckpt_run.format.metadata import has_info
 from ckpt_run.limits import TotalLimits
+from ckpt_run.model import facts
 from ckpt_run.model.foreign import require_layout
 from ckpt_run.model.opening import open_model
 from ckpt_run.resources import Needs
 from ckpt_run.sampling.own_rows import OwnRows, plan_for_step
 from ckpt_run.step import Step
-from manifest_common import Checkpoint, ToolError, read_rows
+from manifest_common import Checkpoint, Row, ToolError, UsageError, read_rows
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.files import StrPath
 from torchao_ckpt.commands.options import TOOL, Quantize
 from torchao_ckpt.selection.recipe import Recipe
+from torchao_ckpt.selection.shapes import ENGINE
 
 if TYPE_CHECKING:
     import torch
@@ -27,7 +30,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Job:
-    """With a `budget`, the widths of `plan` are still to be chosen."""
+    """With a `budget`, the layouts of `plan` are still to be chosen.
+
+    A language model writes its `own` rows, and an encoder gets `written` ones.
+    """
 
     plan: "Plan"
     recipe: Recipe
@@ -36,23 +42,24 @@ class Job:
     budget: "Budget | None"
     calib: Rows | None
     own: OwnRows | None
+    written: Sequence[Row]
     data: Rows | None
 
     def measures_total(self, limits: TotalLimits) -> bool:
-        return bool(self.calib or self.own or self.data or limits.named)
+        return bool(self.budget or self.calib or self.own or self.data or limits.named)
 
     def needs(self, limits: TotalLimits) -> Needs:
         """The most that any stage takes."""
         from ckpt_run.rounding.calibration import calibration_needs
         from ckpt_run.running.footprint import Footprint, RowSizes
-        from torchao_ckpt.palettes.solving import solving_needs
+        from torchao_ckpt.solver.solving import solving_needs
         from torchao_ckpt.streaming.writing import streaming_needs
 
         output = Needs(self.budget.largest_folder() if self.budget else self.plan.folder_bytes)
         needs = output + streaming_needs(self.plan, self.device)
         if self.skeleton is None or not self.measures_total(limits):
             return needs
-        model, rows = Footprint(self.skeleton), RowSizes.of(self.calib)
+        model, rows = Footprint(self.skeleton), RowSizes.of(self.calib) + RowSizes.of(self.written)
         if self.own:
             needs = needs.then(self.own.needs(self.device))
             rows += self.own.sizes
@@ -64,13 +71,13 @@ class Job:
 
     def write(self, step: Step) -> "Written":
         """Round every weight, and fill the step's staging folder."""
-        from torchao_ckpt.streaming.palette_writing import write_palettes
+        from torchao_ckpt.streaming.solved_writing import write_solved
         from torchao_ckpt.streaming.writing import write_uniform
 
         own = self.own.write_for(step, self.device) if self.own else ()
-        rows = [*own, *(self.calib or ())]
+        rows = [*own, *self.written, *(self.calib or ())]
         if self.budget:
-            return write_palettes(self.budget, rows, self.recipe.seed or 0, step, self.device)
+            return write_solved(self.budget, rows, self.recipe.seed or 0, step, self.device)
         return write_uniform(self.plan, rows, step, self.device)
 
 
@@ -79,11 +86,12 @@ def plan_quantization(model: StrPath, recipe: Recipe | None = None, **flags: Any
     asked = Quantize(model, None, recipe or Recipe(), **flags)
     calib, data = open_rows(asked)
     job = prepare(asked, open_source(model, asked.revision), calib, data)
-    plan, smallest = job.plan, None
-    if job.budget:
-        _, plan = job.budget.choose({})
-        smallest = None if asked.byte_limit is None else job.budget.smallest
-    return replace(plan, smallest_bytes=smallest, needs=job.needs(asked.limits))
+    plan = job.plan
+    if budget := job.budget:
+        plan = budget.choose({})
+        smallest = None if asked.recipe.bits else budget.smallest
+        plan = replace(plan, smallest_bytes=smallest, on_device=budget.bundle.on_device(plan))
+    return replace(plan, needs=job.needs(asked.limits))
 
 
 def open_rows(asked: Quantize) -> tuple[Rows | None, Rows | None]:
@@ -99,21 +107,28 @@ def prepare(asked: Quantize, checkpoint: Checkpoint, calib: Rows | None, data: R
     from torchao_ckpt.numerics import backend, devices
     from torchao_ckpt.streaming import file_plan
     from torchao_ckpt.streaming.budget import Budget
+    from torchao_ckpt.streaming.package_size import BundleSize, generates
 
     recipe, device = asked.recipe, asked.device
-    automatic = device is None and recipe.is_palette
+    automatic = device is None and recipe.is_solved
     target = devices.best_device() if automatic else devices.find_device(device or "cpu")
     skeleton, budget = file_plan.find_skeleton(checkpoint), None
-    if recipe.is_palette and not (skeleton and _is_causal(skeleton)):
-        raise ToolError(
-            "--type palette needs a causal language model that transformers can build, "
-            f"and {checkpoint.source.name} is not one"
-        )
+    if recipe.is_solved:
+        _require_solvable(recipe, checkpoint, skeleton)
+    _check_bundle_flags(asked, checkpoint, skeleton)
     plan = file_plan.make_plan(
         checkpoint, skeleton, recipe, asked.dtype, asked.shard_bytes, asked.calibrates
     )
-    if recipe.is_palette and skeleton:
-        budget = Budget(skeleton, plan, recipe, asked.byte_limit)
+    info = replace(plan.info, context=asked.context, max_download=asked.download_limit)
+    plan = replace(plan, info=info)
+    if skeleton and (recipe.is_solved or asked.context):
+        bundle = BundleSize(skeleton, plan, recipe.target == ENGINE, asked.context)
+        if asked.download_limit is not None:  # --max-bytes is then only checked
+            budget = Budget(plan, recipe, bundle, download=asked.download_limit)
+        elif recipe.is_solved:
+            budget = Budget(plan, recipe, bundle, asked.byte_limit)
+        else:
+            plan = replace(plan, on_device=bundle.on_device(plan))
     backend.require_device(plan.selection.scheme, target, plan.dtype)
     for given in filter(None, (calib, data)):
         if skeleton is None:
@@ -122,14 +137,48 @@ def prepare(asked: Quantize, checkpoint: Checkpoint, calib: Rows | None, data: R
                 f"and {checkpoint.source.name} is not one"
             )
         batches.require_rows_fit(given, checkpoint, skeleton.model)
-    own = None
-    if asked.calibrates:
+    own, written = None, []
+    if budget and skeleton and not generates(skeleton, checkpoint):
+        written = _rows_for_encoder(asked, checkpoint, skeleton)
+    elif asked.calibrates:
         own = plan_for_step(lambda: checkpoint, recipe.samples, bool(calib), seed=recipe.seed or 0)
-    return Job(plan, recipe, skeleton, target, budget, calib, own, data)
+    return Job(plan, recipe, skeleton, target, budget, calib, own, written, data)
 
 
-def _is_causal(skeleton: "Skeleton") -> bool:
-    return bool(skeleton.model.can_generate() and not skeleton.model.config.is_encoder_decoder)
+def _require_solvable(recipe: Recipe, checkpoint: Checkpoint, skeleton: "Skeleton | None") -> None:
+    from ckpt_run.running.batches import require_token_input
+
+    if skeleton is None:
+        raise ToolError(
+            f"--type {recipe.type} needs a language model or an encoder that transformers "
+            f"can build, and {checkpoint.source.name} is not one"
+        )
+    require_token_input(skeleton.model)
+
+
+def _check_bundle_flags(
+    asked: Quantize, checkpoint: Checkpoint, skeleton: "Skeleton | None"
+) -> None:
+    from torchao_ckpt.streaming.package_size import generates
+
+    if skeleton is None or not generates(skeleton, checkpoint):
+        why = f"is for a language model, and {checkpoint.source.name} is not one"
+        asked.refuse("context", "max_download", because=why)
+        return
+    most = facts.positions(skeleton.model.config.to_dict())
+    if asked.context and most and asked.context > most:
+        raise UsageError(f"--context {asked.context:,} is more than the model's {most:,} positions")
+
+
+def _rows_for_encoder(asked: Quantize, checkpoint: Checkpoint, skeleton: "Skeleton") -> list[Row]:
+    from ckpt_run.measuring.reference import task_of
+    from ckpt_run.sampling.written_rows import written_rows
+
+    if asked.recipe.samples:
+        raise UsageError(f"leave out --samples: {checkpoint.source.name} writes no text")
+    if asked.calib is not None:
+        return []
+    return written_rows(checkpoint, pairs=task_of(skeleton.model) == "classify")
 
 
 def open_source(model: StrPath, revision: str | None) -> Checkpoint:

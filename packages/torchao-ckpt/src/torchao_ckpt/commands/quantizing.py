@@ -34,7 +34,7 @@ def quantize_checkpoint(asked: Quantize) -> Manifest:
 
     With `calib` or `samples`, int4 uses GPTQ. With `eval_data`, the result is also compared with
     its source.
-    With any of them, with palettes or with a limit on it, the total is measured too.
+    With any of them, with a budget or with a limit on it, the total is measured too.
     Raises `CheckFailed`, keeping the result under a `.rejected` name, if it misses a limit.
     """
     require_folder_name(asked.destination)
@@ -72,6 +72,7 @@ def quantize_checkpoint(asked: Quantize) -> Manifest:
         step.libraries |= {"torch", "torchao", "transformers"}
         settled: dict[str, object] = {"dtype": asked.dtype, "device": job.device.type}
         settled["max_shard_size"] = asked.shard_bytes
+        settled |= {"context": asked.context} if asked.context else {}
         return step.finish(asdict(asked.recipe) | settled, digests.result())
 
 

@@ -1,10 +1,11 @@
 """Results as text for a terminal."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ckpt_run.device_memory import DeviceMemory
 from ckpt_run.format.schemes import find_type
 from ckpt_run.resources import Needs
 from manifest_common.disk.sizes import format_size
@@ -13,34 +14,42 @@ from manifest_common.terminal.console import format_table
 if TYPE_CHECKING:
     from torchao_ckpt.commands.inspection import Inspection
 
+_LAYER = re.compile(r".*\.\d+\.")
+
 
 def quantized(results: Mapping[str, Any]) -> dict[str, object]:
     info = results["quantization"]
     kind = find_type(info["quantization_type"]).name
     if "group_size" in info:
         kind += f", groups of {info['group_size']}, {info['packing_format']}, {info['algorithm']}"
-    if "bits" in results:
+    if "max_download" in info:
+        kind += f" for a zip of {format_size(info['max_download'])}"
+    elif "bits" in results:
         kind += f" for the {info['target']}, {results['bits']} bits a weight"
     layers = _shrink(results["quantized_source_bytes"], results["quantized_bytes"])
+    memory = results.get("device_memory")
     return {
         "type": kind,
         "quantized": f"{info['quantized_modules']} layers, {layers}",
         "all weights": _shrink(results["source_bytes"], results["bytes"]),
         **results.get("fidelity", {}),
         **_widths(results.get("widths", {})),
+        **dict(DeviceMemory(**memory).table_rows() if memory else ()),
     }
 
 
 def _widths(widths: Mapping[str, list[list[int]]]) -> dict[str, str]:
-    """A line for each kind of matrix, with a digit for each layer."""
+    """A line for each kind of matrix, with a digit for each layer: its mean width."""
     lines: dict[str, str] = defaultdict(str)
     for name, tiers in widths.items():
-        kind = re.sub(r".*\.\d+\.", "", name.removesuffix(".weight"))
-        if len(tiers) > 1:
-            shown = ", ".join(f"{bits} for {rows:,} rows" for rows, bits in tiers)
+        kind = _LAYER.sub("", name.removesuffix(".weight"))
+        by_width: Counter[int] = Counter()
+        for rows, bits in tiers:
+            by_width[bits] += rows
+        if len(by_width) > 1 and not _LAYER.match(name):
+            shown = ", ".join(f"{bits} for {rows:,} rows" for bits, rows in by_width.items())
         else:
-            ((_, bits),) = tiers
-            shown = str(bits)
+            shown = str(round(sum(rows * bits for rows, bits in tiers) / by_width.total()))
         lines[f"bits of {kind}"] += shown
     return lines
 
@@ -52,7 +61,8 @@ def _shrink(before: int, after: int) -> str:
 def plan(summary: Mapping[str, Any]) -> str:
     rows: list[tuple[object, ...]] = [*quantized(summary).items(), ("files", summary["shards"])]
     if smallest := summary.get("smallest_bytes"):
-        rows.append(("smallest --max-bytes", f"{smallest:,}"))
+        flag = "--max-download" if "max_download" in summary["quantization"] else "--max-bytes"
+        rows.append((f"smallest {flag}", f"{smallest:,}"))
     tables = [format_table([*rows, *Needs(**summary["needs"]).table_rows()])]
     if skipped := summary["skipped"]:
         rows = [(skip["name"], format_size(skip["bytes"]), skip["reason"]) for skip in skipped]

@@ -33,8 +33,10 @@ def quantize_model(model: nn.Module, recipe: Recipe | None = None) -> list[str]:
 
     What is left as it is, and why, is logged at INFO level to the `corefit` logger.
     """
-    if recipe and recipe.is_palette:
-        raise UsageError("palettes are made from a checkpoint; save the model, and quantize that")
+    if recipe and recipe.is_solved:
+        raise UsageError(
+            f"--type {recipe.type} is made from a checkpoint; save the model, and quantize that"
+        )
     if state_dicts.is_quantized(dict(model.named_parameters())):
         raise SelectionError("the model is already quantized")
     selection = select(layers_of_module(model), recipe or Recipe())

@@ -4,27 +4,22 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ckpt_run.format.errors import SelectionError
-from ckpt_run.format.schemes import PALETTE, PORTABLE_TENSOR, Scheme
+from ckpt_run.format.schemes import PORTABLE_TENSOR, TIERED, Scheme
 from torchao_ckpt.numerics import backend
 from torchao_ckpt.selection.layers import Layer, Role, module_of
 
 # torchao raises on a class that it does not know, and quotes the name. An unknown `quant_method`
 # would only draw a warning from transformers, and a model with random weights.
-PORTABLE_CONFIG = "PortableInt4Config (load this checkpoint with torchao_ckpt.load)"
-PALETTE_CONFIG = "PaletteConfig (load this checkpoint with torchao_ckpt.load)"
+_OUR_CONFIG = "{}Config (load this checkpoint with torchao_ckpt.load)"
 
 
 def quantization_config(
     scheme: Scheme, layers: Sequence[Layer], quantized: Collection[str]
 ) -> dict[str, Any]:
-    if scheme.tensor_class == PORTABLE_TENSOR:
-        config = {
-            "_type": PORTABLE_CONFIG,
-            "_version": 1,
-            "_data": {"group_size": scheme.group_size},
-        }
-    elif scheme.type is PALETTE:
-        config = {"_type": PALETTE_CONFIG, "_version": 1, "_data": {}}
+    if scheme.tensor_class in (PORTABLE_TENSOR, *TIERED):
+        name = _OUR_CONFIG.format(scheme.tensor_class.removesuffix("Tensor"))
+        data = {"group_size": scheme.group_size} if scheme.group_size else {}
+        config = {"_type": name, "_version": 1, "_data": data}
     else:
         config = backend.encode_config(scheme)
         _refuse_computed_buffers([layer for layer in layers if layer.name in quantized])

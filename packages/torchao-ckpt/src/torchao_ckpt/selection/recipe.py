@@ -14,8 +14,9 @@ from ckpt_run.format.schemes import (
     GROUP_SIZES,
     INT4,
     INT8,
+    INT8_COARSE,
     PACKINGS,
-    PALETTE,
+    TIERED,
     TYPES,
     Scheme,
     find_type,
@@ -24,10 +25,10 @@ from ckpt_run.options import MAX_SEED, Samples
 from manifest_common import UsageError
 from manifest_common.disk.sizes import format_size
 from torchao_ckpt.selection.layers import CONV1D, Layer, Role
-from torchao_ckpt.selection.palette_shapes import TARGETS, Target
+from torchao_ckpt.selection.shapes import ENGINE, GPU, MENUS, Menu
 
 PROFILES = {"core": {Role.CORE}, "all-linear": {Role.CORE, Role.LINEAR, Role.HEAD}}
-_SMALLEST_PALETTE = 32
+_SMALLEST_SOLVED = 32
 _DEFAULT_GROUPS = (128, 64, 32)
 
 
@@ -63,10 +64,15 @@ class Recipe(Flags):
     ] = "portable"
     bits: Annotated[
         int | None,
-        Flag("palette: one width for all, in place of --max-bytes: 3 (gpu only), 4, 6 or 8.", "N"),
+        Flag(
+            "One width for all, in place of --max-bytes. blockwise: 4 or 8. "
+            "palette: 3 (gpu only), 4, 6 or 8.",
+            "N",
+        ),
     ] = None
     target: Annotated[
-        str | None, Flag("palette: gpu (default) or neural-engine.", "NAME", public=True)
+        str | None,
+        Flag("palette, int8-coarse: gpu (default) or neural-engine.", "NAME", public=True),
     ] = None
     samples: Samples = None
     seed: Annotated[
@@ -80,7 +86,7 @@ class Recipe(Flags):
             "profile": _choice("--profile", self.profile, list(PROFILES)),
             "int4_layout": _choice("--int4-layout", self.int4_layout, list(PACKINGS)),
             "embeddings": self.embeddings and _choice("--embeddings", self.embeddings, ["int8"]),
-            "target": self.target and _choice("--target", self.target, list(TARGETS)),
+            "target": self.target and _choice("--target", self.target, [GPU, ENGINE]),
             "include": (self.include,) if isinstance(self.include, str) else tuple(self.include),
             "exclude": (self.exclude,) if isinstance(self.exclude, str) else tuple(self.exclude),
         }
@@ -90,25 +96,37 @@ class Recipe(Flags):
             raise UsageError(f"--group-size must be 32, 64, 128 or 256, not {self.group_size}")
         if self.type != INT4.name:
             self.refuse("group_size", "int4_layout", because=f"applies only to --type {INT4.name}")
-        if self.is_palette:
-            self.refuse(
-                "profile", "include", "embeddings", because="does not apply to --type palette"
-            )
+        if self.is_solved:
+            self._check_solved()
         else:
-            self.refuse("bits", "target", because="applies only to --type palette")
-        if self.bits is not None and self.bits not in (widths := self.palette_target.widths):
+            self.refuse("bits", because="applies only to --type blockwise and palette")
+            self.refuse("target", because="applies only to --type palette and int8-coarse")
+
+    def _check_solved(self) -> None:
+        needless = f"does not apply to --type {self.type}"
+        self.refuse("profile", "include", "embeddings", because=needless)
+        if self.type == INT8_COARSE.name:
+            self.refuse("bits", because=needless)
+        target = self.target or GPU
+        if (self.type, target) not in MENUS:
             raise UsageError(
-                f"--bits must be one of {', '.join(map(str, widths))} for "
-                f"--target {self.target or 'gpu'}, not {self.bits}"
+                f"--type {self.type} is a format for the GPU; for --target {target}, "
+                "use --type palette"
+            )
+        if self.bits is not None and self.bits not in self.menu.widths:
+            raise UsageError(
+                f"--bits must be one of {', '.join(map(str, self.menu.widths))} for "
+                f"--type {self.type} on the {target}, not {self.bits}"
             )
 
     @property
-    def is_palette(self) -> bool:
-        return self.type == PALETTE.name
+    def is_solved(self) -> bool:
+        """Whether the type fills a budget, from the model's measured sensitivities."""
+        return find_type(self.type) in TIERED.values()
 
     @property
-    def palette_target(self) -> Target:
-        return TARGETS[self.target or "gpu"]
+    def menu(self) -> Menu:
+        return MENUS[self.type, self.target or GPU]
 
     @property
     def tile_packed(self) -> bool:
@@ -209,16 +227,16 @@ def _in_profile(layer: Layer, recipe: Recipe) -> bool:
 
 
 def _reason_to_leave(layer: Layer, recipe: Recipe) -> str:
-    if layer.role is Role.OTHER and not (recipe.is_palette and layer.obstacle == CONV1D):
+    if layer.role is Role.OTHER and not (recipe.is_solved and layer.obstacle == CONV1D):
         return layer.obstacle
     if 0 in layer.shape:
         return "empty"
     if _matches(layer, recipe.exclude):
         return "matches --exclude"
-    if recipe.is_palette:
+    if recipe.is_solved:
         if layer.role in (Role.LINEAR, Role.CUSTOM):
             return "not an attention or MLP linear that the model calls"
-        return "too small to gain from a palette" if min(layer.shape) < _SMALLEST_PALETTE else ""
+        return "too small to gain from this type" if min(layer.shape) < _SMALLEST_SOLVED else ""
     if recipe.embeddings and layer.role in (Role.TABLE, Role.HEAD):
         return ""
     if layer.role is Role.TABLE:

@@ -1,79 +1,110 @@
-"""Widths for a palette plan, such that its folder and its exported bundle both fit a size."""
+"""Grids for a plan, such that its folder and its exported bundle both fit a size."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ckpt_run.running.skeleton import Skeleton
+from ckpt_run.format.tiers import INT8_BITS
 from manifest_common import ToolError
 from manifest_common.disk.sizes import format_size
-from torchao_ckpt.palettes.widths import Options, choose_widths
-from torchao_ckpt.selection.palette_shapes import Part, parts_of, shape_of
 from torchao_ckpt.selection.recipe import Recipe
+from torchao_ckpt.selection.shapes import Choice, Part, parts_of, shape_of
+from torchao_ckpt.solver.matrices import Losses
+from torchao_ckpt.solver.pricing import least_bytes
+from torchao_ckpt.solver.widths import Options, choose_sparingly
 from torchao_ckpt.streaming.file_plan import Plan
-from torchao_ckpt.streaming.package_size import BundleSize
+from torchao_ckpt.streaming.package_size import ALLOWANCE, BundleSize
 
-Losses = dict[Part, dict[int, float]]
+# The ops that a package spends beyond float16's, which has about seven for each linear. Splits are
+# kept to one op a linear in all, so that the graph grows by under 15%.
+_SPLIT_OPS, _TABLE_TIER_OPS = 3, 7
 
 
 class Budget:
-    """`plan` has no widths yet. `limit` is in bytes, or None for the recipe's one width."""
+    """`plan` has no layouts yet. `limit` bounds the files and `download` the zip, in bytes.
 
-    def __init__(self, skeleton: Skeleton, plan: Plan, recipe: Recipe, limit: int | None) -> None:
-        self.checkpoint, self._plan, self.limit = plan.source, plan, limit
-        self._bundle = BundleSize(skeleton, plan, recipe.target == "neural-engine")
-        self.shapes = [shape_of(layer, recipe.palette_target) for layer in plan.selection.chosen]
+    With neither, every part gets the recipe's one width.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        recipe: Recipe,
+        bundle: BundleSize,
+        limit: int | None = None,
+        download: int | None = None,
+    ) -> None:
+        self.checkpoint, self._plan, self.bundle = plan.source, plan, bundle
+        self.limit, self.download = limit, download
+        self.shapes = [shape_of(layer, recipe.menu) for layer in plan.selection.chosen]
         self._parts = parts_of(self.shapes)
         self.narrowest = {part: self._narrowest(part, recipe.bits) for part in self._parts}
-        self._narrowest_plan = self.with_widths(self.narrowest)
-        self.smallest = self.size(self._narrowest_plan)
-        if limit is not None and limit < self.smallest:
+        self._narrowest_plan = least = self.with_choices(self.narrowest)
+        if download is None:
+            self.smallest, flag, asked = self.size(least), "--max-bytes", limit
+        else:
+            values = sum(bundle.copies(n) * least_bytes(m) for n, m in least.layouts.items())
+            self.smallest = bundle.zipped_beside_values(least) + values
+            flag, asked = "--max-download", download
+        if asked is not None and asked < self.smallest:
             raise ToolError(
-                f"--max-bytes {limit:,} cannot be met: the smallest that can is {self.smallest:,} "
+                f"{flag} {asked:,} cannot be met: the smallest that can is {self.smallest:,} "
                 f"({format_size(self.smallest)})"
             )
 
-    def _narrowest(self, part: Part, asked: int | None) -> int:
-        shape, number = self._parts[part], part[1]
-        if asked is not None and asked in shape.widths(number):
-            return asked
-        return min(shape.widths(number), key=lambda bits: shape.bytes(number, bits))
+    def _narrowest(self, part: Part, bits: int | None) -> Choice:
+        shape = self._parts[part]
+        choices = [choice for choice in shape.choices(part[1]) if len(choice) == 1]
+        if bits is None:
+            return min(choices, key=shape.bytes)
+        return next(choice for choice in choices if choice[0].bits in (bits, INT8_BITS))
 
-    def with_widths(self, widths: Mapping[Part, int]) -> Plan:
-        layouts = {shape.name: shape.layout(widths) for shape in self.shapes}
-        return replace(self._plan, palettes=layouts)
+    def with_choices(self, chosen: Mapping[Part, Choice]) -> Plan:
+        return replace(self._plan, layouts={s.name: s.layout(chosen) for s in self.shapes})
 
     def size(self, plan: Plan) -> int:
         """The checkpoint's folder or its bundle, whichever is larger."""
-        return max(plan.folder_bytes, self._bundle.of(plan))
+        return max(plan.folder_bytes, self.bundle.of(plan))
 
     def largest_folder(self) -> int:
         """The most that the checkpoint can take, whatever is measured."""
         if self.limit is None:
             return self._narrowest_plan.folder_bytes
-        widest = {part: max(shape.widths(part[1])) for part, shape in self._parts.items()}
-        return min(self.limit, self.size(self.with_widths(widest)))
+        widest = {part: max(s.choices(part[1]), key=s.bytes) for part, s in self._parts.items()}
+        return min(self.limit, self.size(self.with_choices(widest)))
 
-    def choose(self, losses: Losses) -> tuple[dict[Part, int], Plan]:
-        """The widths that lose least. With no `losses`, every weight is taken to matter alike."""
+    def choose(self, losses: Losses) -> Plan:
+        """The plan that loses least. With no `losses`, every weight is taken to matter alike."""
         if self.limit is None:
-            return self.narrowest, self._narrowest_plan
+            return self._narrowest_plan
         options = {part: self._options(part, losses.get(part)) for part in self._parts}
-        # More tiers need a longer header and an order, which the parts' own sizes leave out.
+        # A table's tiers need a longer header and an order, which its parts' sizes leave out.
         spare = self.limit - self.smallest
         while spare > 0:
-            widths = choose_widths(options, spare)
-            plan = self.with_widths(widths)
+            chosen = choose_sparingly(options, spare, _is_split, self._has_few_ops)
+            plan = self.with_choices(chosen)
             excess = self.size(plan) - self.limit
             if excess <= 0:
-                return widths, plan
+                return plan
             spare -= max(excess, 1024)
-        return self.narrowest, self._narrowest_plan
+        return self._narrowest_plan
 
-    def _options(self, part: Part, losses: Mapping[int, float] | None) -> Options:
-        shape, number = self._parts[part], part[1]
-        copies = 2 if shape.name in self._bundle.stored_twice else 1
-        options = {}
-        for bits in shape.widths(number):
-            loss = losses[bits] if losses else shape.bytes(number, 8) / 4**bits
-            options[bits] = copies * shape.bytes(number, bits), loss
+    def _has_few_ops(self, chosen: Mapping[Part, Choice]) -> bool:
+        splits = sum(map(_is_split, chosen.values()))
+        tables = [shape for shape in self.shapes if shape.is_table]
+        tiers = sum(len(shape.layout(chosen).tiers) for shape in tables)
+        ops = _SPLIT_OPS * splits + _TABLE_TIER_OPS * tiers
+        return not splits or ops <= len(self.shapes) - len(tables)
+
+    def _options(self, part: Part, losses: Mapping[Choice, float] | None) -> Options[Choice]:
+        shape, options = self._parts[part], {}
+        for choice in shape.choices(part[1]):
+            size = self.bundle.copies(shape.name) * shape.bytes(choice)
+            if losses:
+                options[choice] = size + ALLOWANCE * _is_split(choice), losses[choice]
+            elif not _is_split(choice):
+                options[choice] = size, choice[0].rows * shape.widest.width / 4 ** choice[0].bits
         return options
+
+
+def _is_split(choice: Choice) -> bool:
+    return len(choice) > 1

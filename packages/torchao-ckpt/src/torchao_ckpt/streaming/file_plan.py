@@ -47,9 +47,10 @@ class Plan:
     config: dict[str, Any] | None
     shard_bytes: int
     # A `Budget` gives these, and the files follow from them.
-    palettes: Mapping[str, TieredLayout] = field(default_factory=dict)
-    smallest_bytes: int | None = None  # the least budget that palettes can meet
+    layouts: Mapping[str, TieredLayout] = field(default_factory=dict)
+    smallest_bytes: int | None = None  # the least budget that can be met
     needs: Needs = field(default_factory=Needs)
+    on_device: Mapping[str, Any] = field(default_factory=dict)  # its memory there, as computed
 
     @cached_property
     def _names(self) -> list[str]:
@@ -62,8 +63,8 @@ class Plan:
     def _stored_as(self, name: str) -> list[TensorSpec]:
         if name in self.copied:
             return [self.copied[name]]
-        if name in self.palettes:
-            parts = self.palettes[name].parts()
+        if name in self.layouts:
+            parts = self.layouts[name].parts()
         else:
             parts = self.quantized[name].parts(self.source.tensors[name].shape)
         return [TensorSpec(records.stored_name(name, part), *spec) for part, spec in parts.items()]
@@ -79,8 +80,8 @@ class Plan:
     def _record(self, name: str) -> dict[str, Any]:
         if name in self.copied:
             return records.PLAIN
-        if name in self.palettes:
-            return self.palettes[name].record(
+        if name in self.layouts:
+            return self.layouts[name].record(
                 self.quantized[name].tensor_class, dtype_name(self.dtype)
             )
         return backend.new_record(self.quantized[name], self.source.tensors[name].shape, self.dtype)
@@ -106,7 +107,7 @@ class Plan:
         return size + self.bytes
 
     def _mean_bits(self) -> float:
-        sizes = [(layout.bits, layout.rows * layout.width) for layout in self.palettes.values()]
+        sizes = [(layout.bits, layout.rows * layout.width) for layout in self.layouts.values()]
         return round(sum(bits * size for bits, size in sizes) / sum(size for _, size in sizes), 2)
 
     def summary(self) -> dict[str, Any]:
@@ -119,11 +120,15 @@ class Plan:
             "quantized_bytes": self.bytes - copied,
             "shards": len(self.shards),
         }
-        if self.palettes:
+        if self.layouts:
             summary["bits"] = self._mean_bits()
         if self.smallest_bytes:
             summary["smallest_bytes"] = self.smallest_bytes
-        return summary | {"skipped": [asdict(skip) for skip in self.selection.skipped]}
+        return (
+            summary
+            | dict(self.on_device)
+            | {"skipped": [asdict(skip) for skip in self.selection.skipped]}
+        )
 
 
 def find_skeleton(checkpoint: Checkpoint) -> Skeleton | None:
@@ -163,7 +168,7 @@ def make_plan(
         for name, tensor in checkpoint.tensors.items()
         if name not in quantized and name not in duplicates
     }
-    aliases = loaded_names(skeleton, list(quantized)) if skeleton and not recipe.is_palette else {}
+    aliases = loaded_names(skeleton, list(quantized)) if skeleton and not recipe.is_solved else {}
 
     info = metadata.describe(
         selection.scheme,
@@ -174,7 +179,7 @@ def make_plan(
         embeddings=bool(recipe.embeddings),
         algorithm="gptq" if calibrated else "rtn",
     )
-    if recipe.is_palette:
+    if recipe.is_solved:
         info = replace(info, algorithm="gptq", target=recipe.target or "gpu")
     config = checkpoint.config
     if config is not None and config.keys() & {"model_type", "_class_name"}:
@@ -203,7 +208,7 @@ def _find_layers(checkpoint: Checkpoint, skeleton: Skeleton | None, recipe: Reci
     if skeleton:
         layers = []
         for layer in stored_layers(skeleton, checkpoint):
-            if recipe.is_palette and re.search(skeleton.towers, skeleton.target(layer.name) or ""):
+            if recipe.is_solved and re.search(skeleton.towers, skeleton.target(layer.name) or ""):
                 obstacle = "outside the text model, so no text measures it"
                 layer = replace(layer, role=Role.OTHER, obstacle=obstacle)
             layers.append(layer)

@@ -42,7 +42,7 @@ def streaming_needs(plan: Plan, device: torch.device) -> Needs:
 
 
 def write_uniform(plan: Plan, rows: Sequence[Row], out: Output, device: torch.device) -> Written:
-    """Any type but palettes. With `rows`, int4 uses GPTQ."""
+    """A type that fills no budget. With `rows`, int4 uses GPTQ."""
     if not rows:
         write_checkpoint(plan, out.staging, device, ())
         return Written(plan, {})

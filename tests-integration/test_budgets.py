@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from itertools import cycle
 
 import export_calls as calls
 import export_models as models
@@ -18,6 +17,7 @@ from coreml_export_llm.network.rescaling import Scales
 from manifest_common import open_checkpoint
 from manifest_common.model.headers import encode_header
 from torchao_ckpt.selection.recipe import Recipe
+from torchao_ckpt.selection.shapes import parts_of
 from torchao_ckpt.streaming.budget import Budget
 from torchao_ckpt.streaming.file_plan import find_skeleton, make_plan
 from torchao_ckpt.streaming.package_size import ALLOWANCE, BundleSize
@@ -64,50 +64,86 @@ def rescale_everything(arch, peaks, engine):
     return [Scales(2.0 ** -(1 + n % 2), 2.0**-n, not engine) for n in range(2 * len(arch.layers))]
 
 
-def blank_checkpoint(case, folder, target, widths):
+def blank_checkpoint(case, folder, target, kind="palette", context=None):
     family, own = CASES[case]
     model = models.make_model(family, **LONG, **own)
     if case == "large key bias":
         model.model.layers[1].self_attn.k_proj.bias.data[0] = 100
     checkpoint = open_checkpoint(models.save(model, folder / "m"))
-    recipe = Recipe("palette", bits=4, target=target)
+    recipe = Recipe(kind, bits=4, target=target)
     skeleton = find_skeleton(checkpoint)
-    budget = Budget(
-        skeleton, make_plan(checkpoint, skeleton, recipe, None, 2**30, True), recipe, None
+    plan = make_plan(checkpoint, skeleton, recipe, None, 2**30, True)
+    budget = Budget(plan, recipe, BundleSize(skeleton, plan, target != "gpu", context))
+    menus = {part: shape.choices(part[1]) for part, shape in parts_of(budget.shapes).items()}
+    plan = budget.with_choices(
+        {p: each[-n % len(each)] for n, (p, each) in enumerate(menus.items())}
     )
-    plan = budget.with_widths(dict(zip(budget.narrowest, cycle(widths))))
     write_blank(plan, folder / "m", folder / "q")
-    return skeleton, budget, plan
+    return budget, plan
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_the_bound_is_true_and_close(case, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("case", "kind", "context"),
+    [
+        *((case, "palette", None) for case in CASES),
+        *((case, "blockwise", 4096) for case in ("gpt2", "deep", "mixed table", "large key bias")),
+    ],
+)
+def test_the_bound_is_true_and_close(case, kind, context, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "choose_scales", rescale_everything)
-    skeleton, _, plan = blank_checkpoint(case, tmp_path, "gpu", (8, 6, 4, 3))
-    export(tmp_path / "q", tmp_path / "b", ExportOptions(verify=False, compile=False))
-    bound = BundleSize(skeleton, plan, engine=False).packages(plan)
-    tiers = sum(len(layout.tiers) for layout in plan.palettes.values())
+    budget, plan = blank_checkpoint(case, tmp_path, "gpu", kind, context)
+    options = ExportOptions(context=context, verify=False, compile=False)
+    export(tmp_path / "q", tmp_path / "b", options)
+    bound = budget.bundle.packages(plan)
+    tiers = sum(len(layout.tiers) for layout in plan.layouts.values())
     assert 0 <= bound - package_bytes(tmp_path / "b") < ALLOWANCE * tiers
 
 
 @pytest.mark.parametrize("case", ["olmo3", "deep", "untied table", "wide head"])
 def test_a_budget_for_the_neural_engine_bounds_the_anemll_bundle(case, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "choose_scales", rescale_everything)
-    _, budget, plan = blank_checkpoint(case, tmp_path, "neural-engine", (8, 6, 4))
+    budget, plan = blank_checkpoint(case, tmp_path, "neural-engine")
     bound = budget.size(plan)
     options = ExportOptions("anemll", verify=False, compile=False, max_bytes=bound)
     size = export(tmp_path / "q", tmp_path / "b", options).output.bytes
     assert 0 <= bound - size < 600_000  # the stateful bundle's longer RoPE tables, and the graph
 
 
-@pytest.mark.parametrize(("family", "target"), [("gpt2", "gpu"), ("qwen3.5", "neural-engine")])
-def test_a_quantized_model_exports_within_its_budget_and_unchanged(family, target, tmp_path):
+def write_rows(path):
+    path.write_text("".join(json.dumps({"input_ids": models.tokens(32, n)}) + "\n" for n in (1, 2)))
+    return path
+
+
+@pytest.mark.parametrize("interface", ["stateful", "anemll"])
+def test_a_coarse_models_zip_nearly_fills_its_download(interface, tmp_path):
+    sizes = {"vocab_size": 9000, "intermediate_size": 2048, "tie_word_embeddings": True}
+    source = models.save(models.make_model("llama", **LONG, **sizes), tmp_path / "m")
+    target = "gpu" if interface == "stateful" else "neural-engine"
+    recipe = Recipe("int8-coarse", target=target, samples=0)
+    asked = {"calib": write_rows(tmp_path / "rows.jsonl"), "context": 64, "max_total_kl": "none"}
+    limit = torchao_ckpt.plan_quantization(
+        source, recipe, max_download="1GB", **asked
+    ).smallest_bytes
+    limit += 200_000
+    torchao_ckpt.quantize_checkpoint(source, tmp_path / "q", recipe, max_download=limit, **asked)
+    options = ExportOptions(interface, context=64, verify=False, compile=False, zip=True)
+    export(tmp_path / "q", tmp_path / "b", options)
+    assert 0.8 * limit < (tmp_path / "b.zip").stat().st_size <= limit
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "target"),
+    [
+        ("gpt2", "palette", "gpu"),
+        ("gpt2", "blockwise", "gpu"),
+        ("qwen3.5", "palette", "neural-engine"),
+    ],
+)
+def test_a_quantized_model_exports_within_its_budget_and_unchanged(family, kind, target, tmp_path):
     model = models.make_model(family)
     source = models.save(model, tmp_path / "m")
-    recipe = Recipe("palette", target=target, samples=0)
-    rows = tmp_path / "rows.jsonl"
-    rows.write_text("".join(json.dumps({"input_ids": models.tokens(32, n)}) + "\n" for n in (1, 2)))
-    asked = {"calib": rows, "max_bytes": "1GB"}
+    recipe = Recipe(kind, target=target, samples=0)
+    asked = {"calib": write_rows(tmp_path / "rows.jsonl"), "max_bytes": "1GB"}
     limit = torchao_ckpt.plan_quantization(source, recipe, **asked).smallest_bytes + 20_000
     asked["max_bytes"] = str(limit)
     torchao_ckpt.quantize_checkpoint(source, tmp_path / "q", recipe, max_total_kl="none", **asked)

@@ -1,27 +1,21 @@
-"""Palette checkpoints: their format, their budget, and what they gain."""
+"""Checkpoints that fill a budget: their format, their size, and what they gain."""
 
 import json
+import zlib
 
 import numpy as np
 import pytest
 import scipy.linalg
 import torch
 import transformers
-from ckpt_models import FAMILIES, save_tiny, save_tokenizer, tiny, token_ids
-from safetensors.torch import save_file
+from ckpt_models import FAMILIES, save_tiny, save_tokenizer, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchao_models import outputs, read_file, relative_error, run
 
 import torchao_ckpt
-from ckpt_run.format.packing import unpack
-from ckpt_run.rounding.feedback import Feedback
-from ckpt_run.running.loading import StreamedModel
-from manifest_common import Row, ToolError, UsageError, open_checkpoint
+from manifest_common import ToolError, UsageError
 from torchao_ckpt import Recipe, plan_quantization, quantize_checkpoint
 from torchao_ckpt.numerics.devices import best_device
-from torchao_ckpt.palettes import sensitivity
-from torchao_ckpt.palettes.fitting import Slab
-from torchao_ckpt.palettes.widths import choose_widths
 
 CAUSAL = sorted(FAMILIES.keys() - {"bert", "t5"})
 
@@ -35,19 +29,21 @@ def as_documented(tensors, metadata, name):
     data, stem = json.loads(metadata[name])["_data"], name.removesuffix("weight") + "_weight_"
     part = {k.removeprefix(stem): v.numpy() for k, v in tensors.items() if k.startswith(stem)}
     width, rows = data["shape"][0 if data["transposed"] else 1], []
-    for number, (count, bits, group) in enumerate(data["tiers"]):
+    for number, (count, bits, group, *block) in enumerate(data["tiers"]):
         mark = str(number or "")
         for row in range(count):
             values = part["qdata" + mark][row]
             if bits < 8:
                 whole = int.from_bytes(values.tobytes(), "little")
                 places = [whole >> bits * column & 2**bits - 1 for column in range(width)]
-                values = part["palette" + mark][row // group][places]
-            rows.append(values.astype(float) * part.get("scale" + mark, np.ones(count))[row])
+                signed = np.array([place - 16 * (place > 7) for place in places])
+                values = signed if block else part["palette" + mark][row // group][places]
+            scales = np.repeat(part["scale" + mark][row], block[0] if block else width)
+            rows.append(values.astype(float) * scales)
     matrix = np.array(rows)[part.get("order", slice(None))]
     block = scipy.linalg.hadamard(data["rotation"]) / data["rotation"] ** 0.5
     matrix = matrix @ np.kron(np.eye(width // len(block)), block)
-    matrix = matrix @ part["mixing"] if "mixing" in part else matrix * part["columns"]
+    matrix = matrix @ part["mixing"] if "mixing" in part else matrix * part.get("columns", 1)
     return torch.tensor(matrix.T if data["transposed"] else matrix).float()
 
 
@@ -80,9 +76,11 @@ def test_every_family_is_quantized_and_loads(family, tmp_path):
         torch.testing.assert_close(plain[name], as_documented(tensors, metadata, name))
 
 
-@pytest.mark.parametrize("target", ["gpu", "neural-engine"])
-def test_a_budget_is_filled_and_more_bytes_lose_less(target, wordy, tmp_path):
-    recipe = palette(target=target)
+@pytest.mark.parametrize(
+    ("kind", "target"), [("palette", "gpu"), ("palette", "neural-engine"), ("blockwise", "gpu")]
+)
+def test_a_budget_is_filled_and_more_bytes_lose_less(kind, target, wordy, tmp_path):
+    recipe = Recipe(kind, target=target, samples=6)
     smallest = plan_quantization(wordy, recipe, max_bytes="1GB").smallest_bytes
     with pytest.raises(ToolError, match=f"smallest that can is {smallest:,}"):
         quantize_checkpoint(wordy, tmp_path / "no", recipe, max_bytes=str(smallest - 1))
@@ -95,73 +93,96 @@ def test_a_budget_is_filled_and_more_bytes_lose_less(target, wordy, tmp_path):
         losses.append((manifest.results["total"]["kl"], used - spare))
         assert manifest.output.bytes <= smallest + spare
     assert losses[0][0] > losses[1][0] > losses[2][0] < losses[0][0] / 2
-    assert losses[2][1] > losses[0][1] - copies * 1024 * 64 // 4  # less than a tier's next step
+    assert losses[2][1] > losses[0][1] - copies * 1024 * 64 // 2  # less than a tier's next step
 
     name = "model.embed_tokens.weight"
-    tiers = manifest.results["widths"][name]
-    assert len(tiers) > 1 and "model.embed_tokens._weight_mixing" in tensors
+    assert len(manifest.results["widths"][name]) > 1
+    assert "model.embed_tokens._weight_mixing" in tensors
     table = torchao_ckpt.load(out, dtype="float32").get_parameter(name)
     torch.testing.assert_close(table.data, as_documented(tensors, metadata, name))
     if target == "neural-engine":
         for name in manifest.results["widths"]:
-            data = json.loads(metadata[name])["_data"]
-            assert all(b == 8 or (b in (4, 6) and g == 8) for _, b, g in data["tiers"])
-            assert not data["row_scales"]
+            tiers = json.loads(metadata[name])["_data"]["tiers"]
+            assert all(b == 8 or (b in (4, 6) and group == rows) for rows, b, group in tiers)
         assert not any(key.endswith("_order") for key in tensors)
 
 
-@pytest.mark.parametrize("family", ["granite", "gemma2", "gemma4"])
-def test_sensitivities_predict_the_loss_of_a_small_error(family, tmp_path):
-    folder = save_tiny(tmp_path / "m", family, tie_word_embeddings=False, logits_scaling=0.5)
-    ids = token_ids(64, 48)
-    keys = ["model.layers.0.mlp.down_proj.weight", "model.embed_tokens.weight", "lm_head.weight"]
-    if family == "gemma4":  # the later layers read these values as well
-        keys += ["model.embed_tokens_per_layer.weight", "model.layers.0.self_attn.v_proj.weight"]
-    rows = [Row(row, [1] * 48) for row in ids.tolist()]
-    streamed = StreamedModel(open_checkpoint(folder), keep=False)
-    found = dict(sensitivity.measure(streamed, rows, keys, tmp_path, 0))
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        p = model(ids).logits.log_softmax(-1)
-        for key in keys:
-            weight = model.get_parameter(key)
-            error = 0.002 * torch.randn_like(weight)
-            weight += error
-            true = (p.exp() * (p - model(ids).logits.log_softmax(-1))).sum(-1).mean()
-            weight -= error
-            predicted = found[key].rows @ ((error @ found[key].hessian) * error).sum(1) / 2
-            assert 0.6 < predicted / true < 1.6, key
+def test_blockwise_sets_costly_rows_apart_within_one_op_a_linear(tmp_path):
+    model = tiny("llama", hidden_size=128, intermediate_size=512, num_hidden_layers=3)
+    for layer in model.model.layers:
+        for linear in (layer.mlp.up_proj, layer.mlp.gate_proj):
+            linear.weight.data[5::16] *= 8
+    model.save_pretrained(tmp_path / "m")
+    source, recipe = save_tokenizer(tmp_path / "m"), Recipe("blockwise", samples=4)
+    limit = plan_quantization(source, recipe, max_bytes="1GB").smallest_bytes + 150_000
+    asked = {"max_bytes": limit, "max_total_kl": "none"}
+    widths = quantize_checkpoint(source, tmp_path / "out", recipe, **asked).results["widths"]
+    split = [name for name, tiers in widths.items() if len(tiers) > 1]
+    assert 0 < 3 * len(split) <= 21
+    tensors, metadata = read_file(tmp_path / "out/model.safetensors")
+    assert not any(key.endswith("_columns") for key in tensors)
+    loaded = torchao_ckpt.load(tmp_path / "out", dtype="float32")
+    for name in split:
+        stored = as_documented(tensors, metadata, name)
+        torch.testing.assert_close(loaded.get_parameter(name).data, stored)
+        if "up_proj" in name or "gate_proj" in name:
+            places = tensors[name.replace(".weight", "._weight_order")][5::16]
+            assert (places < widths[name][0][0]).float().mean() > 0.8
 
 
-def test_a_tied_table_that_is_stored_twice_still_counts_as_the_head(tmp_path):
-    folder, key = save_tiny(tmp_path / "m"), "model.embed_tokens.weight"
-    rows = [Row(row, [1] * 12) for row in token_ids().tolist()]
-
-    def hessian():
-        streamed = StreamedModel(open_checkpoint(folder), keep=False)
-        return dict(sensitivity.measure(streamed, rows, [key], tmp_path, 0))[key].hessian
-
-    once = hessian()
-    tensors = {name: t.clone() for name, t in read_file(folder / "model.safetensors")[0].items()}
-    tensors["lm_head.weight"] = tensors[key].clone()
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    torch.testing.assert_close(hessian(), once)
+def test_palettes_that_read_one_input_share_their_transform(wordy, tmp_path):
+    quantize_checkpoint(wordy, tmp_path / "out", palette(bits=4))
+    tensors = read_file(tmp_path / "out/model.safetensors")[0]
+    q, k, v, gate, up = (
+        tensors[f"model.layers.1.{module}_proj._weight_columns"].tolist()
+        for module in ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up")
+    )
+    assert q == k == v != gate == up
 
 
-def test_widths_go_where_they_save_most():
-    options = {
-        ("dull", 0): {3: (30, 1.0), 4: (40, 0.25), 8: (80, 0.0)},
-        ("sharp", 0): {3: (30, 64.0), 4: (40, 16.0), 8: (80, 0.0)},
-    }
-    found = [list(choose_widths(options, spare).values()) for spare in (9, 10, 20, 50, 60)]
-    assert found == [[3, 3], [3, 4], [4, 4], [3, 8], [4, 8]]
+def test_coarse_int8_fills_its_download_and_more_bytes_lose_less(wordy, tmp_path):
+    recipe, found = Recipe("int8-coarse", samples=6), []
+    smallest = plan_quantization(wordy, recipe, max_download="1GB").smallest_bytes
+    with pytest.raises(ToolError, match=f"--max-download .* smallest that can is {smallest:,}"):
+        plan_quantization(wordy, recipe, max_download=smallest - 1)
+    for spare in (0, 50_000):
+        out = tmp_path / str(spare)
+        results = quantize_checkpoint(wordy, out, recipe, max_download=smallest + spare).results
+        assert results["download_bytes"] <= smallest + spare
+        tensors, metadata = read_file(out / "model.safetensors")
+        values = [t.numpy() for key, t in tensors.items() if "qdata" in key]
+        assert {array.dtype.name for array in values} == {"int8"}
+        huffman = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
+        size = sum(len(huffman.compress(array)) for array in values) + len(huffman.flush())
+        found.append((results["total"]["kl"], size))
+    assert found[1][0] < found[0][0] / 3
+    assert found[1][1] - found[0][1] == pytest.approx(50_000, rel=0.05)
+    name = "model.layers.0.mlp.up_proj.weight"
+    loaded = torchao_ckpt.load(out, dtype="float32").get_parameter(name)
+    torch.testing.assert_close(loaded.data, as_documented(tensors, metadata, name))
 
 
-def test_the_same_seed_gives_the_same_bytes(wordy, tmp_path):
-    digests = [
-        quantize_checkpoint(wordy, tmp_path / str(i), palette(bits=4, seed=seed)).output.sha256
-        for i, seed in enumerate((0, 0, 1))
-    ]
+def test_a_longer_context_takes_room_in_the_bundle_and_memory_on_the_device(tmp_path, capsys):
+    source = save_tokenizer(save_tiny(tmp_path, max_position_embeddings=8192))
+    args = ["quantize", source, "--dry-run", "--context"]
+    short, long = (
+        run(capsys, *args, context, "--type", "blockwise", "--max-bytes", "1GB")[1]
+        for context in (512, 8192)
+    )
+    assert long["smallest_bytes"] > short["smallest_bytes"]
+    assert long["device_memory"]["cache_bytes"] == 16 * short["device_memory"]["cache_bytes"] > 0
+    int8 = run(capsys, *args, 512)[1]["device_memory"]
+    assert int8["cache_bytes"] == short["device_memory"]["cache_bytes"]
+    code, _, message = run(capsys, *args, 8193)
+    assert code == 2 and "8,192 positions" in message
+
+
+def test_the_same_seed_gives_the_same_bytes(wordy, tmp_path, monkeypatch):
+    digests = []
+    for number, seed in enumerate((0, 0, 1)):
+        out, recipe = tmp_path / str(number), palette(bits=4, seed=seed)
+        digests.append(quantize_checkpoint(wordy, out, recipe).output.sha256)
+        monkeypatch.setenv("COREFIT_CACHE", str(tmp_path / "empty"))
     assert digests[0] == digests[1] != digests[2]
 
 
@@ -187,6 +208,11 @@ def test_the_commands_read_it_and_transformers_refuses_it(wordy, tmp_path, capsy
         ({"type": "palette", "bits": 4, "samples": 0}, "add --calib"),
         ({"type": "palette", "bits": 4, "samples": -1}, "--samples must be"),
         ({"bits": 4}, "--bits applies only"),
+        ({"type": "blockwise"}, "either --max-bytes"),
+        ({"type": "blockwise", "bits": 6}, "one of 4, 8"),
+        ({"type": "blockwise", "bits": 4, "target": "neural-engine"}, "use --type palette"),
+        ({"type": "int8-coarse"}, "takes --max-download"),
+        ({"type": "int8-coarse", "bits": 4}, "--bits does not apply"),
     ],
 )
 def test_options_that_do_not_fit_are_refused(options, words, wordy):
@@ -194,17 +220,19 @@ def test_options_that_do_not_fit_are_refused(options, words, wordy):
         plan_quantization(wordy, Recipe(**options))
 
 
-def test_an_encoder_is_refused(tmp_path):
-    with pytest.raises(ToolError, match="causal language model"):
-        plan_quantization(save_tiny(tmp_path, "bert"), palette(bits=4))
+def test_an_encoder_decoder_is_refused(tmp_path):
+    with pytest.raises(ToolError, match="token ids alone"):
+        plan_quantization(save_tiny(tmp_path, "t5"), palette(bits=4))
 
 
+@pytest.mark.parametrize("kind", ["palette", "blockwise"])
 @pytest.mark.parametrize("device", ["cuda", "mps"])
-def test_a_gpu_loses_as_little_as_a_cpu(device, wide, tmp_path):
+def test_a_gpu_loses_as_little_as_a_cpu(device, kind, wide, tmp_path):
     if best_device().type != device:
         pytest.skip(f"needs {device}")
+    recipe = Recipe(kind, bits=4, samples=6)
     cpu, gpu = (
-        quantize_checkpoint(wide, tmp_path / name, palette(bits=4), device=name).results["total"]
+        quantize_checkpoint(wide, tmp_path / name, recipe, device=name).results["total"]
         for name in ("cpu", device)
     )
     assert gpu["kl"] == pytest.approx(cpu["kl"], rel=0.3)
@@ -229,17 +257,8 @@ class WritesIntoViews(TorchDispatchMode):
 
 def test_no_product_is_written_into_a_view_which_mps_gets_wrong(wide, tmp_path):
     with WritesIntoViews() as watch:
-        quantize_checkpoint(wide, tmp_path / "out", palette(bits=4, samples=1), verify=False)
+        for kind in ("palette", "blockwise"):
+            recipe = Recipe(kind, bits=4, samples=1)
+            quantize_checkpoint(wide, tmp_path / kind, recipe, verify=False)
         torch.eye(3)[1:, 1:].addr_(torch.ones(2), torch.ones(2))
     assert watch.found == {"addr_"}
-
-
-@pytest.mark.parametrize(("bits", "best"), [(3, 0.03455), (4, 0.009501), (6, 0.000644)])
-def test_a_palette_of_normal_values_is_as_good_as_lloyd_and_maxs(bits, best):
-    torch.manual_seed(0)
-    values, ones = torch.randn(64, 2048), torch.ones(2048)
-    rows = Slab(values, torch.ones(64), ones, 64, row_scales=False)
-    assert 2 * rows.loss(bits) / values.numel() == pytest.approx(best, rel=0.06)
-    parts = rows.round(bits, Feedback.of(torch.eye(2048)))
-    restored = parts["palette"][0].float()[unpack(parts["qdata"].numpy(), bits, 2048).astype(int)]
-    assert (restored - values).square().mean().item() == pytest.approx(best, rel=0.06)

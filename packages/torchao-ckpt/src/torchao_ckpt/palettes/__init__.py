@@ -1,1 +1,0 @@
-"""The best palettes for a byte budget: sensitivities, widths, then rounding."""
