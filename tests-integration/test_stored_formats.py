@@ -20,6 +20,8 @@ import coreml_export_llm
 import coreml_run
 import coreml_w8a8
 import torchao_ckpt
+from ckpt_run.measuring.heads import Head
+from ckpt_run.measuring.tagging import Sentences
 from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.row_marks import marks_of
 from manifest_common import read_rows, verify
@@ -90,6 +92,25 @@ def test_rows_with_answers(stored, expected):
 def test_rows_with_the_class_names_of_their_file():
     rows = read_rows(STORED / "class-names.jsonl")
     assert [(row.label, row.label_number) for row in rows] == [("lamp", 1), ("door", 0)]
+
+
+def test_rows_of_a_search_judge_as_their_source_does(tmp_path):
+    rows, encoder = STORED / "search-rows.jsonl", STORED / "release-0.2/encoder"
+    source = tmp_path / "source.csv"
+    source.write_text(
+        "query,positive,negative\na red door,the door is red,the lamp is on\n"
+        "a lamp,the lamp is on,\n"
+    )
+    metric = coreml_run.compare(encoder, data=rows).task_metric
+    assert (metric.rows, metric.passages, metric.prompts.query) == (2, 2, "ask ")
+    assert metric == coreml_run.compare(encoder, data=source, query_prompt="ask ").task_metric
+
+
+def test_rows_with_a_tag_for_each_word():
+    head = Head("classify-tokens", "logits", ["I-PER", "B-PER", "O"])
+    grader = Sentences(read_rows(STORED / "tagged-rows.jsonl"), None, [head, head]).grader()
+    metric = grader.grade(np.eye(3)[[1, 0, 2]], np.eye(3)[[1, 2, 2]])
+    assert (metric.entities, metric.reference, metric.candidate) == (1, 1, 0)
 
 
 @pytest.mark.parametrize("name", ["int8", "int4"])

@@ -47,6 +47,9 @@ def build(folder):
     for name, part in (("train.csv", queries[::2]), ("test.csv", queries[1::2])):
         (folder / name).write_text("".join([header, *part]))
     paragraphs = (folder / "notes.txt").read_text().strip().split("\n\n")
+    pairs = (dict(zip(("query", "positive"), p.split(". ", 1), strict=False)) for p in paragraphs)
+    lines = (json.dumps(pair) + "\n" for pair in pairs if "positive" in pair)
+    (folder / "pairs.jsonl").write_text("".join(lines))
     chats = (
         {"messages": [{"role": "user", "content": first}, {"role": "assistant", "content": rest}]}
         for first, _, rest in (paragraph.partition(". ") for paragraph in paragraphs)

@@ -104,6 +104,7 @@ def test_beir_as_a_folder_or_as_three_files(embedder, tmp_path, qrels):
         ({"text": "lost"}, {}, "this row has 'text'"),
         ({"query": "a", "passage": "b", "label": "high"}, {}, "relevance is a number"),
         ({"query": "a", "docs": ["b", "c"], "labels": [1]}, {}, "1 values in 'labels' for 2"),
+        ({"query": " ", "positive": "b"}, {}, "the query in 'query' is blank"),
         ({"query": "a", "positive": 7}, {}, "expected text"),
         ({"query": "a", "positive": "b", "wrong": "this one is not right"}, {}, "'wrong' holds"),
         ({"query": "a", "positive": "b"}, {"samples": 1}, "give --samples to compare"),

@@ -101,6 +101,13 @@ def test_tags_that_cannot_judge_are_refused(taggers, tmp_path):
         data = write_lines(tmp_path / "t.jsonl", {"tokens": ["ada", "met"], "ner_tags": tags})
         with pytest.raises(InputError, match=message):
             compare(*taggers, data=data)
+    for table, message in (
+        ("tokens,NER tags\n\"['ada', met']\",O B-PER\n", "line 2: the list .* is damaged"),
+        ("tokens,pos\nada,NOUN\n", "is a table, with 'tokens', 'pos'"),
+    ):
+        (tmp_path / "t.csv").write_text(table)
+        with pytest.raises(InputError, match=message):
+            compare(*taggers, data=tmp_path / "t.csv")
     with pytest.raises(InputError, match="only a token classifier"):
         compare(bundle(tmp_path / "e", "embed"), data=lines(tmp_path))
 

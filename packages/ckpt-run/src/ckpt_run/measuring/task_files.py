@@ -64,10 +64,17 @@ def open_task_file(spec: object) -> TaskFile | None:
     row = _first_row(path)
     if "input_ids" in row:
         return None
-    if row.keys() & words.WORDS and (tags := [name for name in words.TAGS if name in row]):
+    tags = [name for known in words.TAGS for name in row if name.replace(" ", "_") == known]
+    if tags and row.keys() & words.WORDS:
         return TaskFile(path, ReadOptions(label_column=tags[0]))
     if search.find_columns(row, asked=False, grades=None):
         return TaskFile(path, ReadOptions(search=True))
+    if path.is_file() and format_of(path) in ("csv", "tsv", "parquet", "arrow"):
+        raise InputError(
+            f"{path} is a table, with {columns.listing(row) if row else 'no rows'}. Only one with "
+            "`query` and `positive`, or `tokens` and `ner_tags`, is read as it is; of another, "
+            "make rows with `calib-data build`"
+        )
     return None
 
 

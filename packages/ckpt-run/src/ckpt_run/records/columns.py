@@ -92,6 +92,8 @@ def as_list(value: Any) -> list[Any] | None:
     with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
         if _PYTHON_LIST.fullmatch(text):
             return list(ast.literal_eval(f"[{','.join(re.findall(_ITEM, text))}]"))
+    if re.match(r"""\[['"\u2018\u2019\u201c]""", text) and text.endswith("]"):
+        raise BadRow(f"the list {text!r:.40} is damaged; write it as JSON")
     return None
 
 

@@ -11,11 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ckpt_run.records import chats, columns, layouts, search, words
+from ckpt_run.records import chats, columns, layouts, words
 from ckpt_run.records.chats import Chat
 from ckpt_run.records.errors import BadRow
 from ckpt_run.records.layouts import Layout
 from ckpt_run.records.options import ReadOptions
+from ckpt_run.records.search import Search, SearchReader
 from ckpt_run.records.token_ids import ReadyIds, ready_ids
 from manifest_common.artifacts.rows import ANSWER_SPANS
 
@@ -64,9 +65,9 @@ class Parser:
         self._label = options.label_column and columns.fold(options.label_column)
         self._tagged = words.names_tags(self._label)
         self._layouts = layouts.Layouts(head, options.stratify)
-        self._searches: dict[tuple[str, ...], search.SearchColumns | None] = {}
         self.applied: set[str] = set()  # the options that have met a row they are for
         self.remarks: dict[str, None] = {}  # what a user may not expect
+        self._searches = SearchReader(options, self._layouts, self.remarks)
 
     def parse(self, row: Any) -> list[Record]:
         """No records for a blank row, and several for a batch of ids or for candidate answers."""
@@ -83,51 +84,19 @@ class Parser:
             return self._mapping(row)
         return self._value(row, {})
 
-    def as_search(self, row: Any) -> search.Search | None:
+    def as_search(self, row: Any) -> Search | None:
         """The row as a query with its passages. Under --search, any other row is a bad one."""
         if isinstance(row, BadRow):
             raise row
-        asked = self._options.search
-        if asked and isinstance(row, list | tuple):
+        if not self._options.search and not isinstance(row, Mapping):
+            return None
+        if isinstance(row, list | tuple):
             row = {str(number): cell for number, cell in enumerate(row, 1)}
-        found = None
-        if isinstance(row, Mapping):
-            row = self._kept(dict(zip(_folded(tuple(row)), row.values(), strict=True)))
-            if (key := tuple(row)) not in self._searches:
-                self._searches[key] = self._search_columns(row)
-            found = self._searches[key]
-        if found is None and asked:
-            has = columns.listing(row) if isinstance(row, Mapping) else "no columns"
-            raise BadRow(
-                "--search reads `query` with `positive` and perhaps `negative`, or BEIR's files, "
-                f"and this row has {has}; name others with --text-column QUERY,PASSAGE"
-            )
-        try:
-            read = found.read(row, self._string) if found else None
-        except BadRow:
-            if asked:
-                raise
-            return None
-        return read if asked or (read and read.passages) else None
-
-    def _search_columns(self, row: Mapping[str, Any]) -> search.SearchColumns | None:
-        asked, grades = self._options.search, self._options.label_column
-        if named := self._options.text_column:
+        if self._options.text_column:
             self.applied.add("text_column")
-            passages: dict[str, float | None] = {named[1]: None}
-            return search.SearchColumns(named[0], passages, grades or search.grade_column(row))
-        if (found := search.find_columns(row, asked, grades)) is None:
-            return None
-        others = self._layouts.other_texts(row, found.names)
-        if not asked and (others or "answer" in found.passages):  # it may well be a chat
-            return None
-        if unknown := [name for name in others if name not in layouts.ANSWERS]:
-            raise BadRow(
-                f"the column {unknown[0]!r} holds text too; leave it out with --ignore-column"
-            )
-        if others or found.grades:
-            self.remarks[f"the search is read from {columns.listing(found.names)}"] = None
-        return found
+        named = row if isinstance(row, Mapping) else {}
+        folded = dict(zip(_folded(tuple(named)), named.values(), strict=True))
+        return self._searches.read(self._kept(folded), self._string)
 
     def _kept(self, folded: dict[str, Any]) -> dict[str, Any]:
         for name in self._ignored.intersection(folded) if self._ignored else ():

@@ -3,11 +3,14 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from ckpt_run.records import columns
 from ckpt_run.records.errors import BadRow
+from ckpt_run.records.layouts import ANSWERS, Layouts
+from ckpt_run.records.options import ReadOptions
 
 QUERIES = ("query", "question", "anchor")
 _PASSAGES = (
@@ -66,7 +69,10 @@ class SearchColumns:
                     title, text = item.get("title"), _text_of(item)
                 if text := titled(as_text(title), as_text(text)):
                     found.append((text, grade))
-        return Search(as_text(columns.lookup(row, self.query)), found)
+        query = as_text(columns.lookup(row, self.query))
+        if not query and any(grade for _, grade in found):
+            raise BadRow(f"the query in {self.query!r} is blank")
+        return Search(query, found)
 
     def _grades(self, row: Mapping[str, Any], items: list[Any]) -> list[float]:
         if self.grades is None:
@@ -76,6 +82,50 @@ class SearchColumns:
         if items and len(given) != len(items):
             raise BadRow(f"{len(given):,} values in {self.grades!r} for {len(items):,} passages")
         return list(map(relevance_of, given[: len(items)]))
+
+
+class SearchReader:
+    """Reads the rows of one file. Unless --search asks for it, a row in doubt is left to others."""
+
+    def __init__(self, options: ReadOptions, layouts: Layouts, remarks: dict[str, None]) -> None:
+        self._options, self._layouts, self._remarks = options, layouts, remarks
+        self._known: dict[tuple[str, ...], SearchColumns | None] = {}
+
+    def read(self, row: Mapping[str, Any], as_text: Callable[[Any], str]) -> Search | None:
+        if (key := tuple(row)) not in self._known:
+            if len(self._known) > 1024:
+                self._known.clear()
+            self._known[key] = self._columns(row)
+        found = self._known[key]
+        if not self._options.search:
+            with suppress(BadRow):
+                if found and (search := found.read(row, as_text)).passages:
+                    return search
+            return None
+        if found is None:
+            raise BadRow(
+                "--search reads `query` with `positive` and perhaps `negative`, or BEIR's files, "
+                f"and this row has {columns.listing(row)}; name others with "
+                "--text-column QUERY,PASSAGE"
+            )
+        return found.read(row, as_text)
+
+    def _columns(self, row: Mapping[str, Any]) -> SearchColumns | None:
+        asked, grades = self._options.search, self._options.label_column
+        if named := self._options.text_column:
+            return SearchColumns(named[0], {named[1]: None}, grades or grade_column(row))
+        if (found := find_columns(row, asked, grades)) is None:
+            return None
+        others = self._layouts.other_texts(row, found.names)
+        if not asked and (others or "answer" in found.passages):  # that may well be a chat
+            return None
+        if unknown := [name for name in others if name not in ANSWERS]:
+            raise BadRow(
+                f"the column {unknown[0]!r} holds text too; leave it out with --ignore-column"
+            )
+        if others or found.grades:
+            self._remarks[f"the search is read from {columns.listing(found.names)}"] = None
+        return found
 
 
 def find_columns(row: Mapping[str, Any], asked: bool, grades: str | None) -> SearchColumns | None:

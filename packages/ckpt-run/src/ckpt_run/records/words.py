@@ -29,8 +29,8 @@ def tags_of(cell: Any, words: tuple[str, ...]) -> list[Any]:
     """One for each word of the `sentence`."""
     tags = columns.as_list(cell)
     if tags is None:
-        named = columns.as_text(cell).split()
-        tags = [int(tag) if tag.isdecimal() else tag for tag in named]
+        tags = columns.as_text(cell).split()
+    tags = [int(tag) if isinstance(tag, str) and tag.isdecimal() else tag for tag in tags]
     if len(tags) != len(words):
         raise BadRow(f"{len(tags):,} tags for {len(words):,} words")
     return [tag for tag, word in zip(tags, words, strict=True) if word]
@@ -38,5 +38,5 @@ def tags_of(cell: Any, words: tuple[str, ...]) -> list[Any]:
 
 def names_tags(column: str | None) -> bool:
     """Whether a label's column can only be meant for words. `tags` may be a text's topics."""
-    name = columns.fold(column)
+    name = columns.fold(column).replace(" ", "_")
     return name in TAGS[:3] or name.endswith("_tags")
