@@ -62,6 +62,13 @@ def unigram(*steps):
     return made
 
 
+def llama(scheme):
+    made = Tokenizer(models.BPE(numbered([*ROBERTA, "▁", "▁▁", *ALPHABET]), [("▁", "▁")]))
+    made.add_special_tokens(ROBERTA)
+    made.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    return made
+
+
 def albert():
     return unigram(normalizers.NFKD(), normalizers.StripAccents(), normalizers.Lowercase())
 
@@ -126,6 +133,14 @@ def test_a_step_that_swift_gets_wrong_no_longer_matters(make, config, step, in_s
     assert encoded(Tokenizer.from_str(source.backend.to_str().replace(step, in_swift))) != wanted
     assert encoded(Tokenizer.from_str(text.replace(step, in_swift))) == wanted
     assert encoded(bundle.backend) == wanted and not still_different(json.loads(text))
+
+
+@pytest.mark.parametrize("scheme", ["always", "never", "first"])
+def test_a_run_of_spaces_stays_whole_or_is_named(scheme, tmp_path):
+    source, bundle, text = bundled(tmp_path, llama(scheme))
+    assert all(bundle.encode(text) == source.encode(text) for text in [*TEXTS, "a    b"])
+    assert ("Metaspace" in text) == (scheme == "first")
+    assert still_different(json.loads(text)) == (["runs of spaces"] if scheme == "first" else [])
 
 
 def test_a_bundles_prefix_space_can_still_be_turned_off(tmp_path):

@@ -21,13 +21,13 @@ def each(argument):
 
 def marks_of(folder, call, special=(), **config):
     made = Tokenizer(models.BPE())
-    made.add_special_tokens(["<|end|>", "<|image|>", *special])
+    made.add_special_tokens(["<|end_of_text|>", "<|image|>", *special])
     made.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     source = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}{% for c in m.tool_calls %}"
         + call
-        + "{% endfor %}<|end|>{% endfor %}"
+        + "{% endfor %}<|end_of_text|>{% endfor %}"
     )
     return read_marks(ModelTokenizer(ModelSource(folder)), ChatTemplate(source, {}))
 

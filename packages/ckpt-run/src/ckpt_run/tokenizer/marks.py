@@ -59,7 +59,7 @@ _USUAL_CALLS = (
 )
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may open a call with it, though its template does not
 _RESULT_TAG = re.compile("response|result|output", re.IGNORECASE)
-_TOOL, _ARGUMENTS = f"f{PROBE}", {"key": "text"}
+_TOOL, _ARGUMENTS = f"f{PROBE}", {"key": f"v{PROBE}"}
 _QUESTION = {"role": "user", "content": f"?{PROBE}?"}
 
 

@@ -24,6 +24,7 @@ _HARD_TEXTS = (
     "",
     " ",
     "  two spaces, and one after ",
+    "▁marked ▁▁ as in SentencePiece",
     "\tA tab\nand lines\r\n\n  indented",
     "Where's my café order, no. 42? It's ``late''!",
     "cafe\u0301 NAÏVE Ångström İstanbul Straße ΟΔΟΣ",
@@ -116,10 +117,28 @@ def _prefix_space(rules: Rules) -> None:
     for step in steps(rules, "pre_tokenizer"):
         if step["type"] == "ByteLevel" and step["add_prefix_space"] and step.get("use_regex", True):
             step["add_prefix_space"] = False
-            unless_there = [{"type": "Prepend", "prepend": " "}, _replace(SECOND_SPACE)]
-            _set(rules, "normalizer", steps(rules, "normalizer") + unless_there)
-            for token in rules["added_tokens"]:
-                token["normalized"] = False  # or it would be sought with a space before it
+            _prepend_space(rules)
+
+
+def _unsplit_spaces(rules: Rules) -> None:
+    """Swift's `Metaspace` always splits. No other step can prepend to a text's first part alone."""
+    step, *others = steps(rules, "pre_tokenizer") or [{}]
+    if step.get("type") == "Metaspace" and not step.get("split", True) and not others:
+        rules["pre_tokenizer"] = None
+        _append(rules, _replace(rf"\x{{{ord(step['replacement']):X}}}", " "))
+        if step["prepend_scheme"] != "never":
+            _prepend_space(rules)
+        _append(rules, _replace(" ", step["replacement"]))
+
+
+def _prepend_space(rules: Rules) -> None:
+    _append(rules, {"type": "Prepend", "prepend": " "}, _replace(SECOND_SPACE))
+    for token in rules["added_tokens"]:
+        token["normalized"] = False  # or it would be sought with a space before it
+
+
+def _append(rules: Rules, *last: Step) -> None:
+    _set(rules, "normalizer", [*steps(rules, "normalizer"), *last])
 
 
 def _accents(rules: Rules) -> None:
@@ -176,6 +195,7 @@ def _removed_by(kind: str) -> str:
 # By the kind of text that each mends.
 _REWRITES: Mapping[str, Callable[[Rules], None]] = {
     "punctuation": _prefix_space,
+    "runs of spaces": _unsplit_spaces,
     "accents": _accents,
     "invisible characters": _invisible_characters,
     "numerals such as ½": _numerals,

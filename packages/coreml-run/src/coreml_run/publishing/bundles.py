@@ -33,8 +33,8 @@ def write_bundle(folder: Path, metadata: Mapping[str, Any], tokenizer: Mapping[s
         path.write_bytes(data)
         if name == "tokenizer.json" and (kinds := still_different(json.loads(data))):
             console.warn(
-                f"in Swift, text with {' or '.join(kinds)} may get other ids than in Python; "
-                "the usual rewrite of tokenizer.json would change this model's ids"
+                f"swift-transformers may give text with {' or '.join(kinds)} other ids than "
+                "Python does, and no rewrite of this tokenizer.json avoids that"
             )
 
 
