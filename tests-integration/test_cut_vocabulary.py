@@ -13,6 +13,7 @@ import transformers
 
 import calib_data
 import ckpt_prune
+import coreml_run
 from manifest_common import Output, ToolError
 
 KEPT = made.texts(made.LATIN, 60, words=slice(20))
@@ -82,6 +83,8 @@ def test_a_language_model(tool, tmp_path):
     assert {total["worst"] for total in (quantized, exported, compared)} == {"held-out"}
     assert 0 < quantized["kl"] < 0.01 and exported["kl"] < 0.01
     assert compared["kl"] == pytest.approx(exported["kl"], rel=0.5)
+    fetched = coreml_run.open_package("bundle").metadata["co.huggingface.exporters.name"]
+    assert fetched == "in-with-a-cut-vocabulary"
 
 
 @torch.no_grad()

@@ -29,6 +29,13 @@ def roots(archive):
         return {name.partition("/")[0] for name in file.namelist()}
 
 
+def test_a_tokenizer_that_swift_reads_otherwise_is_named(run, editable):
+    spaces = {"type": "Metaspace", "replacement": "a", "prepend_scheme": "first", "split": False}
+    models.edit_json(editable / "tokenizer.json", pre_tokenizer=spaces)
+    done = run("export", editable, "-o", "b", "--no-verify")
+    assert done.code == 0 and done.err.count("runs of spaces") == 1
+
+
 def test_metadata_comes_from_the_model(run, editable):
     (editable / "generation_config.json").write_text('{"eos_token_id": [7, 2]}')
     run("export", editable, "-o", "b", *QUICK, "--runtime", "mine", "--model-id", "org/a b")

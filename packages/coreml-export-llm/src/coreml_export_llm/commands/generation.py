@@ -276,7 +276,11 @@ class Chat:
         # SentencePiece's space before a first word belongs to the template.
         if self._template and self._tokenizer.backend.decode(tokens)[:1] != " ":
             message["content"] = parts.text.removeprefix(" ")
-        if parts.thought:
+        thinking = self._reader.marks.thought
+        if thinking and parts.thought and not (parts.text or parts.calls):
+            # Mistral's templates refuse an empty answer.
+            message["content"] = thinking.start + parts.thought + thinking.end
+        elif parts.thought:
             message["reasoning_content"] = parts.thought
         for name, arguments in parts.calls:
             self._calls_made += 1
