@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from run_packages import build, half, ints, mb
+from PIL import Image
+from run_packages import build, classifier, half, ints, mb
 
 from ckpt_run.running import products
-from coreml_run import Model, find_overflows
-from coreml_run.engine import planner
+from coreml_run import Model, RunError, find_overflows
+from coreml_run.engine import batching, planner
 
 rng = np.random.default_rng(0)
 WEIGHT, BIAS = rng.normal(size=(300, 256)).astype(np.float16), np.arange(300, dtype=np.float16)
@@ -90,3 +91,53 @@ def test_only_heads_that_repeat_side_by_side_are_grouped(tmp_path, axis, sources
             return value * 0 if name == "values" else None
 
         assert not model.run(inputs, observe=silence, watch=watch)["y"].any()
+
+
+def mixer(path):
+    """Its ops reach across the first axis, where a batch would go wrong first."""
+
+    def body(x, ids):
+        rows = mb.add(x=mb.gather(x=WEIGHT, indices=ids), y=x)
+        rows = mb.sub(x=rows, y=mb.reduce_mean(x=rows, axes=[0]))
+        grid = {"scale": np.float16(0.05), "zero_point": np.uint8(128)}
+        rows = mb.dequantize(input=mb.quantize(input=rows, output_dtype="uint8", **grid), **grid)
+        heads = mb.reshape(x=rows, shape=[1, 2, 4, 64])
+        mask = np.triu(np.full((4, 4), -np.inf, np.float16), 1)
+        seen = mb.scaled_dot_product_attention(query=heads, key=heads, value=heads, attn_mask=mask)
+        return (
+            mb.linear(x=rows, weight=WEIGHT, bias=BIAS),
+            mb.matmul(x=rows, y=WEIGHT, transpose_y=True),
+            mb.matmul(x=rows, y=WEIGHT[:2], transpose_x=True),
+            mb.gather(x=rows, indices=[7, 0], axis=1),
+            mb.conv(x=seen, weight=WEIGHT[:3, :18].reshape(3, 2, 3, 3)),
+        )
+
+    return Model(build(path / "m.mlpackage", body, half(2, 256), ints(2)))
+
+
+def test_calls_in_one_pass_give_what_each_gives_alone(tmp_path, monkeypatch):
+    model, passes = mixer(tmp_path), []
+    calls = [{"x": rng.normal(size=(2, 256)), "ids": np.array([n, 9])} for n in range(7)]
+    alone = [model.predict(call) for call in calls]
+    monkeypatch.setattr(batching, "_MOST_CALLS", 4)
+    monkeypatch.setattr(model, "run", lambda *_, **__: pytest.fail("a call ran alone"))
+    results = model.predict_each(passes.append(call) or call for call in calls)
+    for number, (result, expected) in enumerate(zip(results, alone, strict=True)):
+        assert len(passes) == (4 if number < 4 else 7)
+        for name, value in expected.items():
+            np.testing.assert_allclose(result[name], value, rtol=2**-9, atol=1e-3)
+
+
+def test_a_faulty_call_fails_in_its_turn(tmp_path):
+    calls = [{"x": np.ones((2, 256)), "ids": np.array([0, n])} for n in (1, 2, 300, 3)]
+    results = mixer(tmp_path).predict_each(calls)
+    assert next(results) and next(results)
+    with pytest.raises(RunError, match="index 300 is out of bounds"):
+        next(results)
+
+
+def test_what_cannot_share_a_pass_runs_alone(tmp_path):
+    model = Model(classifier(tmp_path / "m.mlpackage"))
+    ((name, feature),) = model.function.inputs.items()
+    calls = [{name: Image.new("RGB", feature.shape[::-1], color)} for color in ("red", "blue")]
+    assert [result["classLabel"] for result in model.predict(calls)] == ["red", "blue"]

@@ -164,13 +164,12 @@ def test_a_remark_on_a_pair_shows_both_texts(embedder, capsys):
 
 
 def test_the_shortest_length_is_used_and_a_cut_is_reported(embedder, capsys, monkeypatch):
-    shapes, original = [], Model.predict
+    shapes, original = [], Model.predict_each
 
-    def noting(self, data, state=None):
-        shapes.append(data["input_ids"].shape[1])
-        return original(self, data, state)
+    def noting(self, calls):
+        return original(self, (shapes.append(c["input_ids"].shape[1]) or c for c in calls))
 
-    monkeypatch.setattr(Model, "predict", noting)
+    monkeypatch.setattr(Model, "predict_each", noting)
     texts = ["ada met", "ada met bob", "ada " * 10 + "paris"]
     found, err = answers(capsys, embedder, *(f"--text={text}" for text in texts))
     assert shapes == [4, 12, 12] and [a["cut"] for a in found] == [False, False, True]

@@ -27,7 +27,7 @@ from coreml_run.engine.backends import check_backend, load
 from coreml_run.engine.runner import Runner
 from coreml_run.errors import RunError
 from coreml_run.feeding.samples import DataLike, Samples, as_samples, read_samples
-from coreml_run.feeding.session import run_calls
+from coreml_run.feeding.session import run_rows
 from coreml_run.feeding.texts import SpooledRecords, given_texts, open_texts
 from coreml_run.feeding.tokens import takes_tokens, token_layout
 from coreml_run.mlpackage.graph import Function
@@ -219,16 +219,15 @@ def _outputs(
     labels = distinct(saved_labels(model.package)) if top_k else []
     kept = model.make_state() if keep_state else None
     tokens = any(source.tokens for source in sources)
-    layout = token_layout(model.package, model.function.name) if tokens else None
     places = ((source, index) for source in sources for index in range(len(source)))
+    samples = islice((source[i] for source in sources for i in range(len(source))), count)
+    of_rows = run_rows(model, (s for s in samples if isinstance(s, Row))) if tokens else iter(())
     for source, index in islice(places, count):
-        sample, state = source[index], kept or model.make_state()
         try:
-            if isinstance(sample, Row):
-                assert layout is not None
-                outputs = run_calls(model, layout.calls(sample), state)
+            if isinstance(sample := source[index], Row):
+                outputs = next(of_rows)
             else:
-                outputs = model.predict(sample, state)
+                outputs = model.predict(sample, kept or model.make_state())
         except RunError as error:
             raise RunError(f"{source.label(index)}: {error}") from error
         if top_k:
@@ -251,12 +250,12 @@ def _checked_records(
 def _answers(
     loaded: Callable[[], Runner], answerer: Answerer, records: SpooledRecords
 ) -> Iterator[Prediction]:
-    model = loaded()
+    answers = answerer.answers(loaded(), records)
     counts: Counter[str] = Counter()
     first: dict[str, str] = {}
     for record in records:
         try:
-            answer = answerer.answer(model, record)
+            answer = next(answers)
         except RunError as error:
             raise RunError(f"{record.where}: {error}") from error
         remarks = []

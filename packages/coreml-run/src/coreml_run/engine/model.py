@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from ckpt_run.running.devices import require_device
-from coreml_run.engine import schedule
+from coreml_run.engine import batching, schedule
 from coreml_run.engine.binding import check_supported
 from coreml_run.engine.executor import Auditor, BoundBlock, Observer, Values, execute
 from coreml_run.engine.features import check_inputs, present_output
@@ -20,7 +20,7 @@ from coreml_run.engine.tensors import Precision, conformer, from_array, shares_m
 from coreml_run.errors import RunError
 from coreml_run.mlpackage.graph import Array, Op
 from coreml_run.mlpackage.package import PackageLike, open_package
-from manifest_common.errors import InputError
+from manifest_common.errors import InputError, ToolError
 from manifest_common.terminal.console import warn
 
 _MAX_PLANS = 16
@@ -63,6 +63,7 @@ class Model:
         self.streams = bool(self._planner.streamed)
         self._heads: dict[str, tuple[str, BoundBlock, BoundBlock] | None] = {}
         self._shapes_unchecked = True
+        self._can_batch = not self.function.states
         self._plans: dict[tuple[frozenset[str] | None, frozenset[str], bool], BoundBlock] = {}
 
     def make_state(self) -> State:
@@ -78,7 +79,7 @@ class Model:
         if isinstance(data, list):
             if state is not None:
                 raise InputError("a state serves one prediction at a time, not a batch")
-            return [self.predict(item) for item in data]
+            return list(self.predict_each(data))
         return self.predict_with(data, state)
 
     def predict_with(
@@ -86,7 +87,43 @@ class Model:
     ) -> dict[str, Any]:
         """`predict`, with the `observe`, `watch` and `audit` arguments of `run`."""
         with torch.inference_mode():
-            results = self.run(data, state, **hooks)
+            return self._presented(self.run(data, state, **hooks))
+
+    def predict_each(self, calls: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+        """`predict` without a state for each call, lazily. Several share a pass where they can."""
+        return map(self._presented, self.run_each(calls))
+
+    def run_each(
+        self, calls: Iterable[Mapping[str, Any]], outputs: Collection[str] | None = None
+    ) -> Iterator[Values]:
+        """`predict_each`, with the tensors and the `outputs` of `run`."""
+        for window in batching.windows(calls, self.function, self._planner.constants):
+            if self._can_batch and len(window) > 1:
+                try:
+                    results = self._run_together(window, outputs)
+                except (ToolError, RuntimeError, ValueError):
+                    self._can_batch = False  # and if a call is at fault, it fails below in its turn
+                else:
+                    yield from results
+                    continue
+            for call in window:
+                with torch.inference_mode():
+                    result = self.run(call, outputs=outputs)
+                yield result
+
+    @torch.inference_mode()
+    def _run_together(
+        self, calls: list[Mapping[str, Any]], outputs: Collection[str] | None
+    ) -> list[Values]:
+        inputs = [self._inputs(call, None, None) for call in calls]
+        plan, names = self._plan(outputs, frozenset()), outputs or self.function.outputs
+        observe = self._check_shape if self._shapes_unchecked and outputs is None else None
+        results = batching.run_together(plan, self.function, inputs, names, observe)
+        if observe:
+            self._shapes_unchecked = False
+        return results
+
+    def _presented(self, results: Values) -> dict[str, Any]:
         return {
             name: present_output(
                 self.function.outputs[name], to_array(value) if isinstance(value, Tensor) else value

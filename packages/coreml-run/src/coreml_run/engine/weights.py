@@ -108,7 +108,7 @@ class WeightReader:
         return self._weight(constant.type, decode)
 
     def _compressed(self, op: Op) -> Weight | None:
-        _keep_freed_memory()
+        keep_freed_memory()
         row, declared = OPS[op.type], op.outputs[0].type
         passing = signature(row.function).passing
         data_name, *varying = _BY_ROW[op.type]
@@ -169,7 +169,7 @@ class WeightReader:
 
 
 @cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Stop glibc from returning each piece's temporaries to the system, which doubles the time.
 
     It keeps twice the largest block freed so far, counting blocks under 32 MiB.

@@ -13,7 +13,7 @@ from ckpt_run.metrics import as_logits
 from coreml_run.engine.backends import load
 from coreml_run.engine.runner import Runner
 from coreml_run.feeding.answers import answer_logits
-from coreml_run.feeding.session import row_slabs, run_calls
+from coreml_run.feeding.session import row_slabs, run_rows
 from coreml_run.feeding.tokens import TokenLayout, token_layout
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Array, Constant, Function
@@ -53,10 +53,7 @@ def package_outputs(
     per_token = is_per_token(graph, layout, name)
     writes = per_token and layout.is_language_model and name == layout.output
 
-    def one_row(row: Row) -> Iterator[Array]:
-        if per_token:
-            return row_slabs(runner, row, steps, name)
-        values = run_calls(runner, layout.calls(row), runner.make_state())
+    def one_row(values: dict[str, Any]) -> Iterator[Array]:
         if answers:
             return iter([np.stack([values[end] for end in metadata.ANSWER_OUTPUTS], 1)])
         value = values[name]
@@ -69,8 +66,10 @@ def package_outputs(
             )
         if writes and any(row.answers for row in rows):
             each = answer_logits(runner, rows, steps)
+        elif per_token:
+            each = (row_slabs(runner, row, steps, name) for row in rows)
         else:
-            each = map(one_row, rows)
+            each = map(one_row, run_rows(runner, rows))
         for slabs in track(each, "Running the package", len(rows)):
             for values in slabs:
                 yield as_logits(values, activation) if activation else values

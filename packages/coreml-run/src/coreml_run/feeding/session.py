@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, tee
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -140,13 +140,27 @@ def run_row(model: Runner, row: RowLike) -> Array:
     return np.asarray(run_calls(model, layout.calls(row), model.make_state())[layout.output])
 
 
+def run_rows(model: Runner, rows: Iterable[RowLike]) -> Iterator[dict[str, Any]]:
+    """`run_calls` for each row, lazily. Several share a pass where the backend can do that."""
+    layout, predict_each = _layout_of(model), getattr(model, "predict_each", None)
+    if predict_each is None or model.function.states:
+        return (run_calls(model, layout.calls(row), model.make_state()) for row in rows)
+    ahead, calls = tee(call for row in rows for call in layout.calls(row))
+    outputs = predict_each(call.inputs for call in ahead)
+    return (_joined(model, [pair]) for pair in zip(calls, outputs, strict=True))
+
+
 def run_calls(model: Runner, calls: Iterable[Call], state: Any) -> dict[str, Any]:
     """Every output over a row's calls, without the batch axis and the padded positions."""
+    return _joined(model, ((call, model.predict(call.inputs, state)) for call in calls))
+
+
+def _joined(model: Runner, made: Iterable[tuple[Call, dict[str, Any]]]) -> dict[str, Any]:
     results: dict[str, Any] = {}
     per_token: dict[str, list[Array]] = {}
     layout = _layout_of(model)
-    for call in calls:
-        for name, value in model.predict(call.inputs, state).items():
+    for call, outputs in made:
+        for name, value in outputs.items():
             results[name] = value
             if isinstance(value, np.ndarray):
                 results[name], over_tokens = layout.trim(name, value, call)

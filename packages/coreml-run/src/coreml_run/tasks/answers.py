@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, tee
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ckpt_run.measuring.tags import read_tags
 from coreml_run.engine.runner import Runner
 from coreml_run.errors import PackageError, RunError
 from coreml_run.feeding.outputs import row_vector
-from coreml_run.feeding.session import run_calls
+from coreml_run.feeding.session import run_calls, run_rows
 from coreml_run.feeding.tokenizing import saved_prompts, text_encoder
 from coreml_run.feeding.tokens import token_layout
 from coreml_run.mlpackage import metadata
@@ -99,20 +100,25 @@ class Answerer:
             raise InputError(f"{record.where}: {problem}")
         return record
 
-    def answer(self, model: Runner, record: TextRecord) -> Answer:
+    def answers(self, model: Runner, records: Iterable[TextRecord]) -> Iterator[Answer]:
         """Every answer has `cut`. One to a text that gives no token at all has nothing else."""
-        task, texts = self.head.task, record.texts
-        if task == "answer":
-            return self._span(model, *texts)
-        if task == "classify-tokens":
+        if self.head.task == "answer":
+            return (self._span(model, *record.texts) for record in records)
+        if self.head.task == "classify-tokens":
             # Places count in a text that the file does not hold as such.
-            shown = {"text": texts[0]} if record.joined else {}
-            return self._tagged(model, texts[0]) | shown
-        framed = self._framed(record)
-        cut = {"cut": any(each.cut for each in framed)}
-        if not all(each.row.input_ids for each in framed):
+            return (
+                self._tagged(model, r.texts[0]) | ({"text": r.texts[0]} if r.joined else {})
+                for r in records
+            )
+        ahead, framed = tee(map(self._framed, records))
+        outputs = run_rows(model, chain.from_iterable(map(_rows_to_run, ahead)))
+        return (self._whole(model, each, outputs) for each in framed)
+
+    def _whole(self, model: Runner, framed: list[Framed], made: Iterator[dict[str, Any]]) -> Answer:
+        """The answer to one record, whose rows' outputs come next in `made`."""
+        task, cut = self.head.task, {"cut": any(each.cut for each in framed)}
+        if not (outputs := [next(made) for _ in _rows_to_run(framed)]):
             return cut
-        outputs = [self._run(model, each.row) for each in framed]
         if task not in ("embed", "classify"):
             return outputs[0] | cut
         name = self.head.output
@@ -206,6 +212,11 @@ class Answerer:
                 found["score"] = float(chances[0][first + 1] * chances[1][last + 1])
         cut = len(kept) < len(asked) or not encoder.reads_all(question)
         return {"answer": found.pop("text"), **found, "no_answer_score": none, "cut": cut}
+
+
+def _rows_to_run(framed: list[Framed]) -> list[Row]:
+    rows = [each.row for each in framed]
+    return rows if all(row.input_ids for row in rows) else []
 
 
 def _finite(values: Array) -> Array:

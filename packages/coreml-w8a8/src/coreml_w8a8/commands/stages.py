@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -65,13 +65,20 @@ class Builder:
         """Compare the saved package with the one that the user gave."""
         layout, fidelity = self.plan.source.layout, self._fidelity(self.targets)
         reference, candidate = self._runner(original), self._runner(open_package(self.path))
-        for number, sample in enumerate(console.track(samples, "Verifying", len(samples))):
-            ids = None
-            if layout and layout.is_language_model and sample.row:
-                ids = layout.fit(sample.row).input_ids
-                if number < _DECODED_ROWS:
-                    sample = token_sample(layout, sample.row, sample.name, _DECODED_TOKENS)
-            fidelity.add(reference.finite_outputs(sample), candidate.outputs(sample), ids)
+        writes = layout if layout and layout.is_language_model else None
+
+        def cases() -> Iterator[Sample]:
+            for number, sample in enumerate(samples):
+                if writes and sample.row and number < _DECODED_ROWS:
+                    yield token_sample(writes, sample.row, sample.name, _DECODED_TOKENS)
+                else:
+                    yield sample
+
+        both = zip(reference.each_outputs(cases()), candidate.each_outputs(cases()), strict=True)
+        tracked = console.track(cases(), "Verifying", len(samples))
+        for sample, (expected, actual) in zip(tracked, both, strict=True):
+            ids = writes.fit(sample.row).input_ids if writes and sample.row else None
+            fidelity.add(reference.require_finite(sample, expected), actual, ids)
         return fidelity
 
     def _search(self, samples: Part) -> Tuned:
@@ -86,9 +93,10 @@ class Builder:
         def measure(concessions: Sequence[Concession], correct_biases: bool) -> float:
             self._write(select(stand_ins, concessions), correct_biases)
             candidate, strains, sizes = self._runner(open_package(self.path)), [], []
-            for sample, expected in console.track(references.values(), "Trying a candidate"):
+            made = candidate.each_outputs(sample for sample, _ in references.values())
+            for _, expected in console.track(references.values(), "Trying a candidate"):
                 fidelity = self._fidelity(targets)
-                fidelity.add(expected, candidate.outputs(sample))
+                fidelity.add(expected, next(made))
                 strains.append(fidelity.strain())
                 sizes.append(len(expected[0]))
             return with_margin(strains, sizes)
@@ -102,9 +110,11 @@ class Builder:
         count = min(max(len(samples) // 4, 1), _TRIAL_SAMPLES)
         references = {}
         vectors = elements = 0
-        for index in shuffled(samples, self.plan.policy.seed)[::-1][:count]:
+        order = shuffled(samples, self.plan.policy.seed)[::-1][:count]
+        made = runner.each_outputs(map(samples.data.read, order))
+        for index in order:
             sample = samples.data.read(index)
-            outputs = [output.clone() for output in runner.finite_outputs(sample)]
+            outputs = [output.clone() for output in runner.require_finite(sample, next(made))]
             references[index] = (sample, outputs)
             vectors += min(len(output) for output in outputs)
             elements += sum(output.numel() for output in outputs)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import tee
 from typing import Any, NoReturn
 
 import torch
@@ -52,8 +53,25 @@ class Runner:
         ]
         return [torch.cat(parts) if parts[1:] else parts[0] for parts in zip(*steps, strict=True)]
 
+    def each_outputs(self, samples: Iterable[Sample]) -> Iterator[list[Tensor]]:
+        """`outputs` of each sample, lazily. Several share a pass if the model has no state."""
+        if self.model.function.states:
+            yield from map(self.outputs, samples)
+            return
+        ahead, samples = tee(samples)
+        names = [target.tensor for target in self.targets]
+        made = self.model.run_each((sample.steps[0].inputs for sample in ahead), names)
+        for sample in samples:
+            try:
+                values = next(made)
+            except ToolError as error:
+                raise ToolError(f"{sample.name}: {error}") from error
+            yield [t.vectors(values[t.tensor].cpu(), sample.steps[0].real) for t in self.targets]
+
     def finite_outputs(self, sample: Sample) -> list[Tensor]:
-        results = self.outputs(sample)
+        return self.require_finite(sample, self.outputs(sample))
+
+    def require_finite(self, sample: Sample, results: list[Tensor]) -> list[Tensor]:
         for target, result in zip(self.targets, results, strict=True):
             # Among logits, -infinity only rules a class out.
             lowest = result.amax(1) if target.metric == "kl" else result

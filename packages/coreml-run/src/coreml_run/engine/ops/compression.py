@@ -25,15 +25,15 @@ def quantize(
 ) -> Tensor:
     levels = (input / along(scale, axis, input.dim())).round_()
     if zero_point is not None:
-        levels += along(zero_point, axis, input.dim())
-    return levels.clamp_(*choose("output_dtype", output_dtype, _RANGES))
+        levels += along(zero_point.float(), axis, input.dim())
+    return levels.clamp(*choose("output_dtype", output_dtype, _RANGES))
 
 
 def _shift_scale(data: Tensor, offset: Tensor | None, scale: Tensor) -> Tensor:
     # In place on one copy, since the data may be a model's largest tensor.
     values = data.to(torch.float32, copy=True)
     if offset is not None:
-        values -= offset
+        values -= offset.float()
     return values.mul_(scale)
 
 

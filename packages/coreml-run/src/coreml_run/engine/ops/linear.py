@@ -64,7 +64,7 @@ def _attend(
     # hide a padding fault that shows on a device.
     best = attn_mask.amax(-1, keepdim=True)
     blind = ~best if best.dtype == torch.bool else best.isneginf()
-    return result.masked_fill(blind, math.nan) if blind.any() else result
+    return result.masked_fill(blind, math.nan)
 
 
 TABLE = {
