@@ -95,9 +95,10 @@ def ids(bench: Bench) -> Iterator[Result]:
 
 def speed(bench: Bench) -> Iterator[Result]:
     """Our whole process, start-up and writing included, against the bare batch call."""
-    folder, corpus = locate_model(LM).folder, bench.work / "wikitext-x10.txt"
+    folder, corpus = locate_model(LM).folder, bench.work / "wikitext-13mb.txt"
     splits = (bench.file(f"wikitext2-raw-{split}.txt") for split in ("valid", "test"))
-    corpus.write_bytes(b"".join(path.read_bytes() for path in splits) * 10)
+    text = b"".join(path.read_bytes() for path in splits) * 6
+    corpus.write_bytes(text[: text.index(b"\n", 13 * 10**6) + 1])
     flags = ["--samples", "all", "--pack", "--seq-len", SEQ_LEN, "--force"]
     ours = [*BUILD, corpus, "--tokenizer", folder, *flags, "-o", bench.work / "packed.jsonl"]
 
@@ -114,7 +115,7 @@ def speed(bench: Bench) -> Iterator[Result]:
     best, bare = min(our_times), min(bare_times)
     detail = f"{tokens:,} tokens in {best:.2f} s on {os.cpu_count()} threads"
     yield Result("tokens per second", tokens / best, detail=detail)
-    yield Result("speed / encode_batch_fast", bare / best, at_least=0.75, detail=f"{bare:.2f} s")
+    yield Result("time / encode_batch_fast", best / bare, at_most=1.33, detail=f"{bare:.2f} s")
 
 
 def memory(bench: Bench) -> Iterator[Result]:

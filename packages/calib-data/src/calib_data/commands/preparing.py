@@ -148,10 +148,10 @@ class Job:
         # Any other separator takes the place of a line's break.
         breaks = options.pack and options.separator in (None, "\n")
         length = None if options.pack else self.seq_len
-        encoder = Encoder(tokenizer, self._renderer, length, self._prompt, breaks)
+        wanted = options.wanted_rows
+        encoder = Encoder(tokenizer, self._renderer, length, self._prompt, breaks, wanted is None)
         screen = TokenScreen(encoder, self._packer, self._exclusions, options, tally)
         per_row = self._packer.capacity if self._packer else 1
-        wanted = options.wanted_rows
         demand = None if wanted is None else (wanted + options.holdout) * per_row
         sampler = Sampler(options, self.weights, screen, tally, demand)
         entries = read_entries(

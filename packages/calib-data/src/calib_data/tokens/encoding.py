@@ -1,6 +1,7 @@
 """Tokenize records so that special tokens appear once and survive truncation."""
 
 import functools
+import os
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from calib_data.tokens.chat_template import ChatRenderer
+from calib_data.tokens.words import MOST_CORES, WordCache, words_are_independent
 from ckpt_run.records.chats import Chat
 from ckpt_run.records.errors import BadRow
 from ckpt_run.records.recognition import Record
@@ -46,7 +48,7 @@ class _Texts:
 class Encoder:
     """`seq_len` is None when the records will be packed. `prompt` goes before each plain text.
 
-    With `line_breaks`, a line of a text file keeps what ends it.
+    With `line_breaks`, a line of a text file keeps what ends it. `in_bulk` is for a whole corpus.
     """
 
     def __init__(
@@ -56,9 +58,13 @@ class Encoder:
         seq_len: int | None,
         prompt: str = "",
         line_breaks: bool = False,
+        in_bulk: bool = False,
     ) -> None:
         self._tokenizer, self._renderer, self._seq_len = tokenizer, renderer, seq_len
         self._prompt = prompt
+        by_words = in_bulk and (os.cpu_count() or 1) <= MOST_CORES
+        by_words = by_words and words_are_independent(tokenizer.backend)
+        self._words = WordCache(tokenizer.backend) if by_words else None
         self._opening, self._closing = tokenizer.single.specials
         self._with_types = tokenizer.makes_type_ids and seq_len is not None
         # To BERT's and T5's tokenizers a line break is a space, which they put between texts.
@@ -70,8 +76,8 @@ class Encoder:
         good = [found for found in texts if isinstance(found, _Texts)]
         starting = [text for found in good if not found.continues for text in found.texts]
         continuing = [text for found in good if found.continues for text in found.texts]
-        starting_ids = _ids(self._tokenizer.backend, starting)
-        continuing_ids = _ids(self._unspaced, continuing) if continuing else iter(())
+        starting_ids = _ids(self._tokenizer.backend, starting, self._words)
+        continuing_ids = _ids(self._unspaced, continuing, self._words) if continuing else iter(())
         encoded: list[Encoded | BadRow] = []
         for found in texts:
             if isinstance(found, BadRow):
@@ -177,11 +183,14 @@ class Encoder:
         return np.array(ids, np.int32), np.array(types, np.int32), trimmed
 
 
-def _ids(tokenizer: Tokenizer, texts: list[str]) -> Iterator[IdArray]:
+def _ids(
+    tokenizer: Tokenizer, texts: list[str], words: WordCache | None = None
+) -> Iterator[IdArray]:
     short = [text for text in texts if len(text) <= WINDOW_CHARS]
-    encodings = iter(tokenizer.encode_batch_fast(short, add_special_tokens=False))
+    if words:
+        found = words.ids(short)
+    else:
+        encodings = tokenizer.encode_batch_fast(short, add_special_tokens=False)
+        found = (np.array(encoding.ids, np.int32) for encoding in encodings)
     for text in texts:
-        if len(text) > WINDOW_CHARS:
-            yield encode_long(tokenizer, text)
-        else:
-            yield np.array(next(encodings).ids, np.int32)
+        yield encode_long(tokenizer, text) if len(text) > WINDOW_CHARS else next(found)
