@@ -1,0 +1,1 @@
+"""The files around the asset: metadata, tokenizer and card."""

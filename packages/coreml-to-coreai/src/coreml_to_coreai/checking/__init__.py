@@ -1,0 +1,1 @@
+"""The saved asset on Apple's runtime, against its source on coreml-run."""

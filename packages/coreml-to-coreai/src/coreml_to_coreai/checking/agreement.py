@@ -1,0 +1,106 @@
+"""Running the cases on both sides, and judging the difference."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import coreml_run
+from ckpt_run.measuring.differences import OutputDifference
+from ckpt_run.measuring.fidelity import limit_checks
+from coreml_run.mlpackage.graph import Array
+from coreml_run.mlpackage.package import Package
+from coreml_to_coreai import child, options
+from coreml_to_coreai.checking.cases import Case
+from coreml_to_coreai.planning.calls import Arrays
+from coreml_to_coreai.planning.source import is_language_model
+from manifest_common import Check, ToolError, UsageError
+
+_STEP_ALLOWANCE = 4  # a mean over so few tokens is noisy
+
+Figures = dict[str, float]
+
+
+def check_asset(
+    package: Package, asset: Path, cases: Sequence[Case], asked: options.Convert
+) -> tuple[dict[str, Any], list[Check]]:
+    """The manifest's `fidelity`, and its checks."""
+    found = child.call(
+        "running:run_widened",
+        asset,
+        [case.asset for case in cases],
+        doing="running the asset",
+        scratch=asset.parent,
+    )
+    outputs: dict[str, OutputDifference] = {}
+    steps = OutputDifference("logits")
+    for case, actual in zip(cases, found, strict=True):
+        pairs = zip(_expected(package, case), actual, strict=True)
+        for index, (theirs, ours) in enumerate(pairs):
+            for name in theirs:
+                a, b = _judged(package, case, name, theirs[name], ours[name])
+                outputs.setdefault(name, OutputDifference(name)).add(a, b)
+                if index and is_language_model(package):
+                    steps.add(a, b)
+
+    each = {name: difference.as_dict() for name, difference in outputs.items()}
+    max_kl, min_cosine = _limits(package, asked)
+    checks = _checks(list(each.values()), max_kl, min_cosine)
+    if is_language_model(package):  # a fault in decoding would hide in the mean over a prefill
+        checks.append(Check.at_most("kl_steps", steps.as_dict()["kl"], _STEP_ALLOWANCE * max_kl))
+    _require_limits_apply(checks, asked)
+    return {check.name: check.value for check in checks} | {"outputs": each}, checks
+
+
+def _expected(package: Package, case: Case) -> Iterator[Arrays]:
+    model = coreml_run.load(package, case.asset.function, stream=True, every_token=True)
+    state = model.make_state()
+    return (model.predict(inputs, state) for inputs in case.source)
+
+
+def _judged(
+    package: Package, case: Case, name: str, theirs: Array, ours: Array
+) -> tuple[Array, Array]:
+    """An output of both sides, without the positions of padding."""
+    if ours.ndim == 0:  # Core ML has no scalars
+        ours = ours.reshape(1)
+    if theirs.shape != ours.shape:
+        raise ToolError(
+            f"the asset gives {name!r} the shape {list(ours.shape)}, and its source "
+            f"{list(theirs.shape)}, so the translation is wrong"
+        )
+    if case.tokens is None:
+        return theirs, ours
+    layout = coreml_run.token_layout(package, case.asset.function)
+    call = layout.call([0] * case.tokens)
+    return layout.trim(name, theirs, call)[0], layout.trim(name, ours, call)[0]
+
+
+def _limits(package: Package, asked: options.Convert) -> tuple[float, float]:
+    ops = (op for name in package.functions for op in package.function(name).block.ops)
+    kl, cosine = options.MAX_KL, options.MIN_COSINE
+    if any(op.type == "quantize" for op in ops):
+        kl, cosine = options.MAX_KL_W8A8, options.MIN_COSINE_W8A8
+    return (
+        kl if asked.max_kl is None else asked.max_kl,
+        cosine if asked.min_cosine is None else asked.min_cosine,
+    )
+
+
+def _checks(outputs: list[Figures], max_kl: float, min_cosine: float) -> list[Check]:
+    """Logits are judged by KL, and other values by cosine and, since that sees no scale, error.
+
+    The error may be twice that of vectors of one length at the least cosine.
+    """
+    logits = [figures for figures in outputs if "kl" in figures]
+    others = [figures for figures in outputs if "kl" not in figures]
+    limits = {"cosine": min_cosine, "relative_error": 2 * math.sqrt(2 - 2 * min_cosine)}
+    return limit_checks(logits, {"kl": max_kl}) + limit_checks(others, limits)
+
+
+def _require_limits_apply(checks: Sequence[Check], asked: options.Convert) -> None:
+    names = {check.name for check in checks}
+    if asked.max_kl is not None and "kl" not in names:
+        raise UsageError("--max-kl applies to no output of this package; use --min-cosine")
+    if asked.min_cosine is not None and "relative_error" not in names:
+        raise UsageError("--min-cosine applies to no output of this package; use --max-kl")

@@ -1,0 +1,1 @@
+"""What the asset will compute, still as MIL ops. Nothing here imports Core AI."""
