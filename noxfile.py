@@ -7,6 +7,7 @@ from pathlib import Path
 import nox
 import nox.command
 import nox.project
+from packaging.tags import platform_tags
 
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
@@ -16,6 +17,7 @@ TORCH = "torch==2.13.0"  # held under --upgrade: torchao and coremltools are che
 PACKAGES = sorted(path.parent for path in Path(__file__).parent.glob("packages/*/pyproject.toml"))
 # Each test worker gets one core; libraries that spread over all of them would only collide.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+CORE_AI_WHEELS = {"manylinux_2_34_x86_64", "macosx_26_0_arm64"}
 
 
 def install(session: nox.Session, *arguments: str) -> None:
@@ -30,6 +32,10 @@ def install_workspace(session: nox.Session, *groups: str) -> None:
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     editables = []
     for package in PACKAGES:
+        if package.name == "coreml-to-coreai" and CORE_AI_WHEELS.isdisjoint(platform_tags()):
+            # Its siblings bring all that it needs but coreai-core, without which its tests skip.
+            install(session, "--no-deps", "-e", f"packages/{package.name}")
+            continue
         project = nox.project.load_toml(package / "pyproject.toml")["project"]
         extras = ",".join(project.get("optional-dependencies", ()))
         editables += ["-e", f"packages/{package.name}" + (f"[{extras}]" if extras else "")]

@@ -1,6 +1,7 @@
 """Each tool alone, installed as users install it. Run by `tools/nox -s install`."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -11,7 +12,7 @@ from itertools import chain
 
 import pytest
 from packaging.requirements import Requirement
-from shell import ROOT, TOOLS, sh
+from shell import ROOT, TOOLS, sh, skip_without_core_ai
 
 JOBS = {
     "manifest-common": "manifest-common verify int8",
@@ -31,6 +32,8 @@ JOBS = {
     "\nfor b in last phone; do echo Hello | coreml-export-llm chat $b --max-new-tokens 2; done",
     "coreml-w8a8": "coreml-w8a8 quantize fp16.mlpackage --calib queries.jsonl -o out.mlpackage"
     "\ncoreml-w8a8 quantize encoder --calib queries.jsonl -o out",
+    "coreml-to-coreai": "coreml-to-coreai convert encoder -o out"
+    "\ncoreml-to-coreai convert fp16.mlpackage --data queries.jsonl -o alone",
 }
 EXTRA_JOBS = {
     "ckpt-run": "ckpt-run sample $M --samples 4 | ckpt-run compare $M int8 --data -"
@@ -127,6 +130,7 @@ def test_the_files_of_a_release(tool, dist):
 @pytest.mark.parametrize("source", ["wheels", "git"])
 @pytest.mark.parametrize("tool", TOOLS)
 def test_pip(tool, source, dist, repository, venv, stocked):
+    skip_without_core_ai(JOBS[tool])
     wanted = [
         built(dist, name, ".whl") if source == "wheels" else git_url(repository, name)
         for name in with_siblings(tool)
@@ -138,6 +142,7 @@ def test_pip(tool, source, dist, repository, venv, stocked):
 
 @pytest.mark.parametrize("tool", TOOLS)
 def test_uv_tool(tool, repository, stocked, tmp_path):
+    skip_without_core_ai(JOBS[tool])
     places = {"UV_TOOL_DIR": tmp_path / "tools", "UV_TOOL_BIN_DIR": tmp_path / "bin"}
     install = ("uv", "tool", "install", "--python", sys.executable, *PINNED)
     call(tmp_path, *install, git_url(repository, tool), **places)
@@ -148,6 +153,7 @@ def test_uv_tool(tool, repository, stocked, tmp_path):
 
 @pytest.mark.parametrize("tool", TOOLS)
 def test_lower_bounds(tool, dist, venv, stocked):
+    skip_without_core_ai(JOBS[tool])
     siblings = with_siblings(tool, extras=True)
     # Naming each dependency makes it direct, which is what uv takes at its lowest version.
     lines = [line for name in siblings for line in project(name)["dependencies"]]
@@ -156,7 +162,7 @@ def test_lower_bounds(tool, dist, venv, stocked):
     for wanted in map(Requirement, list(lines)):
         for extra in wanted.extras if wanted.name in TOOLS else ():
             lines += project(wanted.name)["optional-dependencies"][extra]
-    assert all(">=" in line for line in lines), "every dependency needs a lower bound"
+    assert all(re.search("[>=]=", line) for line in lines), "every dependency needs a lower bound"
     wheels = [built(dist, name, ".whl") for name in siblings]
     outside = [line for line in lines if Requirement(line).name not in TOOLS]
     (venv / "declared.txt").write_text("\n".join(outside))

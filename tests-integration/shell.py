@@ -4,13 +4,21 @@ import json
 import os
 import subprocess
 import sysconfig
+from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parent.parent
 TOOLS = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
 LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 QWEN = "Qwen/Qwen3.5-0.8B"
+
+
+def skip_without_core_ai(script):
+    if "coreml-to-coreai convert" in script and find_spec("coreai") is None:
+        pytest.skip("coreai-core has no wheel for this system")
 
 
 def environment(**extra):
@@ -21,6 +29,7 @@ def environment(**extra):
 
 
 def start(script, folder, **env):
+    skip_without_core_ai(script)
     return subprocess.Popen(
         ["bash", "-euo", "pipefail", "-c", script],
         cwd=folder,

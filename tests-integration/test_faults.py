@@ -20,6 +20,7 @@ WRITERS = {
     "coreml-export-llm export": ("$M --context 32 --no-verify --no-compile --zip", ""),
     "coreml-w8a8 convert": ("$ENCODER --no-verify", ".mlpackage"),
     "coreml-w8a8 quantize": ("fp16.mlpackage --recipe weights-only --no-verify", ".mlpackage"),
+    "coreml-to-coreai convert": ("encoder --no-verify", ""),
     "coreml-run predict": ("fp16.mlpackage --data queries.jsonl", ".npz"),
 }
 

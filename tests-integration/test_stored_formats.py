@@ -24,6 +24,7 @@ from ckpt_run.measuring.heads import Head
 from ckpt_run.measuring.tagging import Sentences
 from ckpt_run.model.fingerprint import tokenizer_fingerprint
 from ckpt_run.row_marks import marks_of
+from coreml_to_coreai.planning.calls import Calls
 from manifest_common import read_rows, verify
 
 STORED = Path(__file__).parent / "stored"
@@ -181,3 +182,16 @@ def test_cut_vocabularies(stored, expected):
     assert total["worst"] == "held-out"
     total = coreml_w8a8.convert(stored / "cut-encoder", stored / "small").results["total"]
     assert total["worst"] == "held-out"
+
+
+@pytest.mark.parametrize("stored", ["coreai-0.1"], indirect=True)
+def test_a_core_ai_bundle(stored, expected):
+    from coreai_runs import run_widened  # which skips without Core AI
+
+    about = json.loads((stored / "palette-coreai/metadata.json").read_text())
+    ids = np.int32([token_ids(stored / "palette-coreai", expected["text"])])
+    inputs = {"input_ids": ids, "position_ids": np.arange(ids.size, dtype=np.int32)[None]}
+    states = dict.fromkeys(("keyCache", "valueCache"), (expected["cache_shape"], "float16"))
+    asset = stored / "palette-coreai" / about["assets"]["main"]
+    ((found,),) = run_widened(asset, [Calls("main", [inputs], states)])
+    np.testing.assert_allclose(found["logits"][0, -1, :8], expected["palette-coreai"], atol=1e-2)

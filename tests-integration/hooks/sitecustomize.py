@@ -29,4 +29,4 @@ def pause_once_written(gate):
 if "FAULT_GATE" in os.environ:
     # A test run started in the background inherits an ignored SIGINT, which the tools respect.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    pause_once_written(Path(os.environ["FAULT_GATE"]))
+    pause_once_written(Path(os.environ.pop("FAULT_GATE")))  # and not again in a child process

@@ -16,7 +16,7 @@ from manifest_common.terminal.console import format_total
 
 Status = Literal["ok", "changed", "missing", "recorded"]
 
-_MODEL_KINDS = ("checkpoint", "mlpackage", "bundle")
+_MODEL_KINDS = ("checkpoint", "mlpackage", "bundle", "coreai-bundle")
 
 
 @dataclass(frozen=True)
