@@ -13,7 +13,6 @@ from coreml_run.mlpackage.layout import Bundle
 from coreml_run.mlpackage.package import Package
 from coreml_run.publishing.bundles import carried_tokenizer
 from coreml_run.publishing.names import bundle_name
-from coreml_run.publishing.swift import TOKENIZER_CLASSES
 from coreml_to_coreai.planning.source import is_language_model
 from manifest_common import ToolError
 from manifest_common.disk.files import read_json_object
@@ -61,24 +60,21 @@ def tokenizer_files(package: Package) -> dict[str, bytes]:
         return {}
     files = carried_tokenizer(package.bundle)
     if is_language_model(package):
-        files[_CONFIG] = _config_for_engine(package.bundle, files)
+        files[_CONFIG] = _with_stop_tokens(package.bundle, files)
     files.pop(TOKEN_DECODER, None)
     return files
 
 
-def _config_for_engine(bundle: Bundle, files: dict[str, bytes]) -> bytes:
-    """Apple's engine takes its settings from this file alone.
+def _with_stop_tokens(bundle: Bundle, files: dict[str, bytes]) -> bytes:
+    """Apple's engine ends a reply at each of the `additional_special_tokens`.
 
-    It ends a reply at each of the `additional_special_tokens`, and knows no other stop tokens than
-    those and a few usual ones. So they become the model's own, and no mark of a tool call.
+    Beside those it knows only a few usual ones. So the list must have each of the model's stop
+    tokens, and no mark of a tool call or a thought.
     """
     tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])
     stops = map(tokenizer.id_to_token, bundle.metadata.get("eos_token_ids") or ())
-    config = json.loads(files.get(_CONFIG, b"{}")) | {
-        "additional_special_tokens": [token for token in stops if token is not None],
-        "clean_up_tokenization_spaces": False,
-        "tokenizer_class": TOKENIZER_CLASSES[type(tokenizer.model).__name__],
-    }
+    config = json.loads(files[_CONFIG])
+    config["additional_special_tokens"] = [token for token in stops if token is not None]
     return json.dumps(config, indent=2).encode() + b"\n"
 
 
