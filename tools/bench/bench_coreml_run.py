@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import release_times
 import torch
 import transformers
 from harness import ENCODER, LM, Bench, Result, best_times, main, measure
@@ -261,5 +262,7 @@ if __name__ == "__main__":
             "speed-predict": speed_predict,
             "speed-lm": speed_lm,
             "speed-generate": speed_generate,
+            "encoder-guide": release_times.encoder_guide,
+            "demo": release_times.demo,
         }
     )
