@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import budgets
 import chart
-import palettes
 import tool_calls
 from harness import LM, MIB, Bench, Result, Run, main, measure
 
@@ -181,7 +181,7 @@ if __name__ == "__main__":
             "int4": int4,
             "other-types": other_types,
             "speed": speed,
-            **palettes.CASES,
+            **budgets.CASES,
             **tool_calls.CASES,
             "chart": chart.size_against_loss,
         }

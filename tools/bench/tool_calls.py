@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from budgets import BLOCKWISE, PALETTE, quantize
 from harness import MIB, Bench, Result, measure
-from palettes import PALETTE, quantize
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 _CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
@@ -103,4 +103,12 @@ def calls_palette(bench: Bench) -> Iterator[Result]:
     return calls_kept(bench, "calls-palette", *PALETTE, "250MB")
 
 
-CASES = {"calls-int4": calls_int4, "calls-palette": calls_palette}
+def calls_blockwise(bench: Bench) -> Iterator[Result]:
+    return calls_kept(bench, "calls-blockwise", *BLOCKWISE, "250MB")
+
+
+CASES = {
+    "calls-int4": calls_int4,
+    "calls-palette": calls_palette,
+    "calls-blockwise": calls_blockwise,
+}
