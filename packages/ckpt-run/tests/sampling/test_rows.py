@@ -9,16 +9,18 @@ from ckpt_models import save_tiny, save_tokenizer, tiny, token_ids
 from tokenizers import Tokenizer
 
 from ckpt_run import cli, sample, sample_rows
+from ckpt_run.sampling.attending import StackedQueries
 from ckpt_run.sampling.spooled_cache import new_cache
 from manifest_common import ToolError, open_checkpoint, read_rows
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "gpt2", "bloom", "qwen3.5"])
 @torch.no_grad()
-def test_the_cache_on_disk_changes_no_logit(family):
+def test_the_cache_on_disk_and_stacked_queries_change_no_logit(family):
     model, ids = tiny(family, torch.float32), token_ids(3, 9)
     cache = new_cache(model, torch.device("cpu"))
-    steps = [model(input_ids=ids[:, [i]], cache=cache, use_cache=True).logits for i in range(9)]
+    with StackedQueries():
+        steps = [model(input_ids=ids[:, [i]], cache=cache, use_cache=True).logits for i in range(9)]
     torch.testing.assert_close(torch.cat(steps, 1), model(ids).logits, atol=1e-4, rtol=0)
     assert any(type(layer).__name__ == "_SpooledLayer" for layer in cache.layers)
 

@@ -11,6 +11,7 @@ from ckpt_run.resources import Needs
 from ckpt_run.running import products
 from ckpt_run.running.footprint import FLOAT, Footprint
 from ckpt_run.running.loading import StreamedModel
+from ckpt_run.sampling.attending import StackedQueries
 from ckpt_run.sampling.leads import Lead
 from ckpt_run.sampling.scripts import Script, make_script
 from ckpt_run.sampling.spooled_cache import new_cache
@@ -74,7 +75,9 @@ def _decode(
     cache, banned = new_cache(streamed.model, streamed.device, scratch), None
     for _ in console.track(range(length - 1), "Writing calibration text"):
         ids = torch.tensor([row[-1:] for row in rows], device=streamed.device)
-        logits = streamed.model(input_ids=ids, cache=cache, use_cache=True).logits[:, -1].float()
+        with StackedQueries():
+            output = streamed.model(input_ids=ids, cache=cache, use_cache=True)
+        logits = output.logits[:, -1].float()
         if banned is None:
             banned = torch.full_like(logits[0], -torch.inf)
             banned[words] = 0
