@@ -221,7 +221,7 @@ def _failure(manifest: Manifest) -> str:
     parts = [", ".join(f"{check.name} is {format_check(check)}" for check in failed)]
     if flags := [_TOTAL_FLAGS[check.name] for check in failed if check.name in _TOTAL_FLAGS]:
         total = manifest.results.get("total") or {}
-        parts.append(f"the total is {format_total(total)}")
+        parts.append(f"total: {format_total(total)}")
         if total.get("lost_most"):
             parts.append(f"the step that lost most is {total['lost_most']}")
         parts.append(f"{flags[0]} X moves the limit on the loss, and {flags[0]} none lifts all")
