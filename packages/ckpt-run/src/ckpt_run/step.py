@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -238,6 +238,8 @@ class Step(Output):
 
     def carry_total(self) -> None:
         """Add the source's total, under this step's limits, for an output that computes alike."""
+        from ckpt_run.measuring.fidelity import Entities
+
         made = self.source.manifest
         total = (made and made.results.get("total")) or {}
         if not total.keys() & {"kl", "cosine"}:
@@ -250,6 +252,9 @@ class Step(Output):
         checks = limits.checks(kl, total.get("cosine"))
         if checks and (calls := total.get("calls")):
             checks += call_checks(calls.get("made") or 0, calls.get("kept") or 0)
+        if checks and (entities := total.get("entities")):
+            counts = (entities.get(field.name) or 0 for field in fields(Entities))
+            checks += Entities(*counts).checks()
         self.results["total"] = total
         self.checks += checks
 

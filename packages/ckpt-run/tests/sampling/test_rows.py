@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from ckpt_models import save_tiny, save_tokenizer, tiny, token_ids
+from ckpt_run.sampling.attending import StackedQueries
 from tokenizers import Tokenizer
 
 from ckpt_run import cli, sample, sample_rows
-from ckpt_run.sampling.attending import StackedQueries
 from ckpt_run.sampling.spooled_cache import new_cache
 from manifest_common import ToolError, open_checkpoint, read_rows
 

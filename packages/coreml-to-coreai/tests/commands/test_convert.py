@@ -14,7 +14,9 @@ from w8a8_encoders import checkpoint, letter_tokenizer
 from w8a8_models import image_classifier, write_rows
 
 import coreml_w8a8
+from ckpt_run.step import Step
 from coreml_to_coreai import child, cli, convert
+from coreml_to_coreai.options import Convert
 from coreml_to_coreai.planning import engine
 from coreml_to_coreai.translating import writing
 from manifest_common import CheckFailed, ToolError, read_manifest, verify
@@ -129,6 +131,24 @@ def test_the_total_has_a_limit(bundle, scaling, refused, capsys):
     assert cli.main(["convert", scaling, "-o", "out"]) == 0
     assert "warning: the total is unknown" in capsys.readouterr().err
     assert "skipped" in convert(bundle, "quick", verify=False).results["total"]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "failed"),
+    [
+        ({"calls": {"made": 9, "kept": 2}}, "total_calls"),
+        ({"entities": {"made": 9, "kept": 9, "added": 5}}, "total_entities_changed"),
+        ({"kl": None}, "total_kl"),
+    ],
+)
+def test_each_check_of_the_total_carries_over(recorded, failed, bundle):
+    shutil.copytree(bundle, "bundle")
+    made = read_manifest(bundle).to_json(bundle.parent)
+    made["results"]["total"] |= recorded
+    Path("bundle.manifest.json").write_text(json.dumps(made))
+    with Step(Convert("bundle", "out"), Path("bundle"), kind="bundle") as step:
+        step.carry_total()
+    assert [check.name for check in step.checks if not check.passed] == [failed]
 
 
 def test_an_encoder_in_w8a8_on_given_rows():

@@ -1,8 +1,7 @@
 """What Core AI's public API lacks. Its private names are touched only here."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import coreai.authoring as ai
@@ -63,12 +62,6 @@ class Program:
     def __init__(self) -> None:
         self.module = ai.Module.create()
         self._composites: dict[tuple[str, ...], Any] = {}
-
-    @contextmanager
-    def building(self) -> Iterator[None]:
-        """Leaving the block runs Apple's optimizer. No op records a file of this machine."""
-        with self.module, ai.DebugInfo.unknown().activate():
-            yield
 
     def add_function(
         self,

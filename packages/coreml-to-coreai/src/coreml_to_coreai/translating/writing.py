@@ -44,7 +44,7 @@ def translate(package: Package) -> ai.AIProgram:
     _require_rules(package, functions)
     program = Program()
     try:
-        with program.building():
+        with program.module:  # leaving the block runs Apple's optimizer
             for function in functions:
                 _Translation(package, function, program).add()
     except RuntimeError as error:
