@@ -138,6 +138,7 @@ def test_palettes_that_read_one_input_share_their_transform(wordy, tmp_path):
         for module in ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up")
     )
     assert q == k == v != gate == up
+    assert "model.layers.1.mlp.down_proj._weight_columns" not in tensors
 
 
 def test_coarse_int8_fills_its_download_and_more_bytes_lose_less(wordy, tmp_path):

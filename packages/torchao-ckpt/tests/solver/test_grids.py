@@ -31,7 +31,7 @@ def test_a_palette_of_normal_values_is_as_good_as_lloyd_and_maxs(bits, best):
     assert parts["scale"].min() >= 1
 
 
-@pytest.mark.parametrize("block", [16, 32, 64])
+@pytest.mark.parametrize("block", [32, 64, 128])
 def test_int4_errs_as_predicted_and_less_than_a_scale_from_the_peak(block):
     slab, grid = normal_slab(), Int4(block)
     parts = grid.round(slab, Feedback.of(torch.eye(2048), block=block))

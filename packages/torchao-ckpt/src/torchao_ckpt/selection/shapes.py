@@ -1,6 +1,7 @@
 """The parts of a model that each get a grid, and the layouts that follow. From headers."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, pairwise
@@ -22,6 +23,7 @@ _FIRST_TIER = 1024
 _LAST_TIER = 512
 # A table is mixed if that costs its weights under a bit each.
 _ROWS_TO_MIX = 24
+_AFTER_NO_NORM = re.compile(r"\.(o|out|down|c)_proj\.")
 _SPLIT_ROWS = 32  # a linear's tiers are multiples of this, as a GPU's tiles are
 _SPLIT_SHARES = (1 / 32, 1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8)
 
@@ -50,6 +52,7 @@ class Menu:
 
     precisions: tuple[Precision, ...]
     rotates: bool = False  # columns are scaled and rotated, for a few ops at each input
+    spares_ops: bool = False  # they are not scaled where no norm could take the scales in
     reorders: bool = False  # rows may be stored in another order than their own
     splits: bool = False  # a linear may have two tiers
 
@@ -58,12 +61,16 @@ class Menu:
         return sorted({precision.bits for precision in self.precisions})
 
 
+# Smaller blocks would lose a little less, but the GPU's speed is reported only from 32 columns up.
 MENUS = {
     (BLOCKWISE.name, GPU): Menu(
-        (Precision(4, 32), Precision(4, 16), Precision(4, 64), INT8), reorders=True, splits=True
+        (Precision(4, 32), Precision(4, 64), Precision(4, 128), INT8), reorders=True, splits=True
     ),
     (PALETTE.name, GPU): Menu(
-        (Precision(3), Precision(4), Precision(6), INT8), rotates=True, reorders=True
+        (Precision(3), Precision(4), Precision(6), INT8),
+        rotates=True,
+        spares_ops=True,
+        reorders=True,
     ),
     (PALETTE.name, ENGINE): Menu((Precision(4), Precision(6), INT8), rotates=True),
     (INT8_COARSE.name, GPU): Menu((INT8,)),
@@ -118,10 +125,11 @@ def shape_of(layer: Layer, menu: Menu) -> Shape:
     cuts = _table_cuts(rows, menu) if is_table and len(menu.precisions) > 1 else [0, rows]
     mixed = is_table and rows >= _ROWS_TO_MIX * width
     rotated = menu.rotates and not mixed
+    scaled = rotated and not (menu.spares_ops and _AFTER_NO_NORM.search(layer.name))
     widest = TieredLayout(
         width,
         tuple(INT8.tier(stop - start) for start, stop in pairwise(cuts)),
-        transform="mixing" if mixed else "columns" if rotated else None,
+        transform="mixing" if mixed else "columns" if scaled else None,
         ordered=menu.reorders and (is_table or menu.splits),
         transposed=transposed,
         rotation=math.gcd(width, max(ROTATIONS)) if rotated else 1,

@@ -79,7 +79,7 @@ def _parameter_name(stack: Stack, module: nn.Module) -> str:
 class _LanguageEnds:
     """A token's row counts as often as the token is likely."""
 
-    coherence = 0.0
+    coherence = 0.3
 
     def __init__(self, stack: Stack, generator: torch.Generator) -> None:
         self._streamed = streamed = stack.streamed

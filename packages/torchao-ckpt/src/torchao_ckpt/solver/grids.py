@@ -21,7 +21,7 @@ _SCALE_RANGE = 64.0
 # The steps from zero to a block's largest value that are tried. Past 8, that value is clipped.
 _PEAK_STEPS = (6.8, 7.2, 7.6, 8.0, 8.35, 8.7, 9.1, 9.6)
 # An int4 value's squared error, over the square of its block's largest value.
-_INT4_ERROR = {16: 0.00100, 32: 0.00108, 64: 0.00112}
+_INT4_ERROR = {32: 0.00108, 64: 0.00115, 128: 0.00120}
 # A step of twice its row's RMS would round most of the row to zero.
 _COARSEST_STEP = 1.5
 

@@ -20,7 +20,7 @@ from torchao_ckpt.solver.sums import Sensitivity
 SLAB_VALUES = 2**22
 _SAMPLE_VALUES = 2**18  # to fit a palette on
 # More than GPTQ's usual 0.01: the rows are few, and other text will come.
-_DAMPING, _TABLE_DAMPING = 0.05, 0.15
+_DAMPING, _TABLE_DAMPING = 0.05, 0.1
 _COLUMN_RANGE = 32.0
 # The model's own text uses fewer rare tokens than real text does.
 _FLATTENING = 0.6
@@ -168,7 +168,7 @@ class Matrix:
         diagonal = hessian.diagonal()
         damping = _TABLE_DAMPING if self.shape.is_table else _DAMPING
         diagonal.copy_(diagonal + damping * diagonal.mean())
-        if self._transform is not None:
+        if self._transform is not None or self._layout.rotation > 1:
             hessian.copy_(self._input_transformed(hessian).T)
             hessian.copy_(self._input_transformed(hessian))
         feedback = Feedback.of(hessian, 1e-5, block)
@@ -177,11 +177,14 @@ class Matrix:
         return _Costs(rows, feedback.importance * hessian.diagonal().mean(), feedback)
 
     def _input_transformed(self, x: Tensor) -> Tensor:
-        assert self._transform is not None
-        transform = self._transform.to(self._device, torch.float32)
-        return (
-            products.linear(x, transform) if transform.ndim == 2 else self._rotated(x * transform)
-        )
+        if self._layout.transform == "mixing":
+            return products.linear(x, self._factors)
+        return self._rotated(x * self._factors)
+
+    @property
+    def _factors(self) -> Tensor:
+        transform = torch.ones(()) if self._transform is None else self._transform
+        return transform.to(self._device, torch.float32)
 
     def _sample(self, ids: Tensor, costs: _Costs) -> Sample:
         stride = -(-len(ids) * self._layout.width // _SAMPLE_VALUES)
@@ -194,8 +197,8 @@ class Matrix:
         values = self._weight.read(ids)
         if self._layout.transform == "mixing":
             values = products.matmul(values, self._unmix)
-        elif self._transform is not None:
-            values = self._rotated(values / self._transform.to(self._device))
+        elif self._layout.rotation > 1 or self._transform is not None:
+            values = self._rotated(values / self._factors)
         return Slab(values, costs.rows[ids.to(self._device)], costs.columns)
 
     @cached_property

@@ -61,8 +61,8 @@ def measure(
         streamed.release()
         while watch.sums:
             key, sums = watch.sums.popitem()
-            if sums.weight:
-                found = Sensitivity(sums.products().div_(sums.weight), sums.rows / tokens)
+            if (hessian := sums.hessian()) is not None:
+                found = Sensitivity(hessian, sums.rows / tokens)
                 yield key, found.checked(key), watch.first_readers[key]
 
     for batch, gradient in zip(batches, gradients, strict=True):

@@ -8,7 +8,7 @@ from torch import Tensor
 from ckpt_run.rounding.feedback import add_products, mirror
 from manifest_common import ToolError
 
-# A token counts for at most this many average ones, so that a few cannot decide the rounding.
+# A token counts for at most this many usual ones, so that a few cannot decide the rounding.
 _CLIP = 5.0
 
 
@@ -29,7 +29,8 @@ class Sensitivity:
 
 class Sums:
     def __init__(self) -> None:
-        self.tokens, self.weight = 0, 0.0
+        self.tokens = 0
+        self._energy = torch.zeros(3, dtype=torch.float64)  # see `hessian`
         self._products = self.rows = torch.zeros(())
 
     def add(self, inputs: Tensor, weights: Tensor, rows: Tensor) -> None:
@@ -41,7 +42,7 @@ class Sums:
         if not self.tokens:
             self._products = weights.new_zeros(inputs.shape[-1], inputs.shape[-1])
         self.rows = self.rows + rows
-        self.tokens, self.weight = self.tokens + len(weights), self.weight + float(weights.sum())
+        self.tokens += len(weights)
 
     def add_linear(self, inputs: Tensor, coherence: float, gradient: Tensor) -> None:
         """A linear's inputs, and the gradient at its outputs.
@@ -50,16 +51,20 @@ class Sums:
         the share of those terms between tokens that counts.
         """
         inputs, squares = inputs.to(gradient.dtype), gradient.flatten(0, -2).float().square()
-        weights = squares.sum(1)
-        clipped = weights.clamp(max=_CLIP * weights.mean())
+        # A gradient is one random draw, so its size predicts other text better than its square.
+        costs = squares.sum(1)
+        weights = costs.sqrt()
+        sizes = torch.linalg.vector_norm(inputs.flatten(0, -2), dim=1).float().square()
+        sizes = sizes.minimum(_CLIP * sizes.median() + 1e-30)
+        self._energy += torch.stack([costs.sum(), costs @ sizes, weights @ sizes]).cpu()
         if not coherence or inputs.ndim != 3:
-            self.add(inputs.flatten(0, -2), clipped, squares.sum(0))
+            self.add(inputs.flatten(0, -2), weights, squares.sum(0))
             return
-        self._count(inputs, clipped, squares.sum(0))
-        shrink = (clipped / weights).nan_to_num(0).sqrt().view(*inputs.shape[:2], 1)
+        self._count(inputs, weights, squares.sum(0))
+        shrink = weights.rsqrt().nan_to_num(0, 0).view(*inputs.shape[:2], 1)
         gradient = gradient * shrink.to(gradient.dtype)
         pairs = gradient @ gradient.mT * coherence
-        pairs = pairs.diagonal_scatter(clipped.view(len(pairs), -1).to(pairs.dtype), 0, 1, 2)
+        pairs = pairs.diagonal_scatter(weights.view(len(pairs), -1).to(pairs.dtype), 0, 1, 2)
         add_products(self._products, inputs.flatten(0, 1), (pairs @ inputs).flatten(0, 1))
 
     def add_lookup(self, gradient: Tensor) -> None:
@@ -67,6 +72,13 @@ class Sums:
         flat = gradient.flatten(0, -2)
         sizes = flat.square().sum(1).clamp(min=1e-30)
         self.add(flat, (_CLIP * sizes.mean() / sizes).clamp(max=1), torch.zeros(()))
+
+    def hessian(self) -> Tensor | None:
+        """A linear's, if any gradient reached it, at the size that the squares would give it."""
+        cost, true, weighted = self._energy.tolist()
+        if not cost:
+            return None
+        return self.products().mul_(true / cost / (weighted or 1))
 
     def products(self) -> Tensor:
         """XᵀX, once all is added."""
