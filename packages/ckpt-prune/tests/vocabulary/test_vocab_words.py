@@ -86,6 +86,14 @@ def test_text_that_the_cut_cannot_spell_stays_in_step(tmp_path):
     assert found.entities.kept < found.entities.made and 0 < found.kl < 1
 
 
+def test_classes_without_names_are_counted_beside_the_commonest(tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "TAGS", ["LABEL_0", "LABEL_1", "LABEL_2"])
+    rows = start(tmp_path, "wordpiece")
+    classes = of_words(tmp_path / "in").argmax(1)
+    found = compare_checkpoints(tmp_path / "in", tmp_path / "cut", rows)
+    assert 0 < found.entities.made <= (classes != classes.mode().values).sum()
+
+
 def test_an_answers_place_is_compared_by_words(tmp_path):
     rows = start(tmp_path, "wordpiece", transformers.BertForQuestionAnswering)
     assert compare_checkpoints(tmp_path / "in", tmp_path / "cut", rows).kl > 0.01

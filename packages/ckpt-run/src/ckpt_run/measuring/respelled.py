@@ -54,9 +54,11 @@ def by_words(original: Reference, rows: Sequence[Row], candidate: Candidate) -> 
     theirs, ours = of_words(0, original.through(None).outputs), of_words(1, candidate)
     found = compare_outputs(sizes, original.task, theirs, ours)
     found = replace(found, rows=len(rows), tokens=sum(len(row.input_ids) for _, row in pairs))
-    names = head_from_config(original.model.config, original.task).names
-    if answers or is_nameless(names):
+    if answers:
         return found
+    names = head_from_config(original.model.config, original.task).names
+    if is_nameless(names):  # most words are outside any entity
+        names[np.bincount(np.concatenate(classes[0])).argmax()] = "O"
     return replace(found, entities=_count(class_tags(names), *classes))
 
 

@@ -173,7 +173,7 @@ def _fields(row: Any) -> dict[str, Any]:
         return {str(number): cell for number, cell in enumerate(cells, 1)}
     if not isinstance(cells, Mapping):
         raise BadRow(f"expected columns, found {row!r:.40}")
-    return {columns.fold(name): cell for name, cell in cells.items()}
+    return {columns.fold(name).replace(" ", "-"): cell for name, cell in cells.items()}
 
 
 def _cell(row: Mapping[str, Any], names: Sequence[str]) -> Any:
@@ -183,8 +183,9 @@ def _cell(row: Mapping[str, Any], names: Sequence[str]) -> Any:
 
 
 def _id(value: Any) -> str:
-    """One file may have as a number what another has as text."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    """One file may have as a number, even as 7.0, what another has as text."""
+    text = str(value).strip()
+    return text[:-2] if text.endswith(".0") and text[:-2].isdecimal() else text
 
 
 def _entry(row: Any) -> tuple[str, str]:
