@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from coreai_runs import predict
-from w8a8_encoders import checkpoint
+from w8a8_encoders import checkpoint, sentence_transformer
 
 from coreml_run import open_package
 from coreml_w8a8 import convert
@@ -36,3 +36,15 @@ def test_at_each_length(family, task, lengths, target, tmp_path):
         assert found.keys() == expected.keys()
         for name, values in expected.items():
             np.testing.assert_allclose(found[name][0, : values.shape[1]], values[0], atol=0.03)
+
+
+@pytest.mark.parametrize("target", ["gpu", "neural-engine"])
+def test_a_decoder_as_an_embedder_of_two_lengths(target, tmp_path):
+    model = checkpoint(tmp_path / "m", "qwen3", num_hidden_layers=1)
+    sentence_transformer(tmp_path / "m", {"pooling_mode": "lasttoken"})
+    package = tmp_path / "x.mlpackage"
+    convert(tmp_path / "m", package, seq_len=[8, 12], target=target, verify=False)
+    with torch.no_grad():
+        expected = model(torch.tensor([IDS])).last_hidden_state[:, -1]
+    (found,) = predict(package, {"input_ids": [[*IDS, 0]], "attention_mask": [[1] * 7 + [0]]})
+    np.testing.assert_allclose(found["embedding"], expected, atol=0.03)

@@ -71,6 +71,8 @@ def moving(x, y):
     yield mb.reshape(x=mb.transpose(x=x, perm=[0, -1, 1, 2]), shape=shape)
     yield mb.add(x=x, y=mb.fill(shape=shape, value=np.float16(2)))
     yield mb.tile(x=mb.expand_dims(x=y, axes=[-1, 0]), reps=[2, 1, 3])
+    yield mb.concat(values=(x, mb.abs(x=x)), axis=2, interleave=True)
+    yield mb.concat(values=(mb.reduce_max(x=y), np.float16(2)), axis=0)
     yield mb.stack(values=(y, mb.abs(x=y)), axis=-1)
     yield mb.concat(values=mb.split(x=x, split_sizes=[1, 3, 2], axis=-2)[::-1], axis=2)
     yield from (mb.pad(x=x, pad=[1, 2, 0, 1], mode=m) for m in ("constant", "reflect", "replicate"))
@@ -171,7 +173,6 @@ def test_states_and_several_functions(tmp_path):
     ("body", "words"),
     [
         (lambda x: mb.argsort(x=mb.floor(x=x)), "no translation to Core AI: argsort, floor$"),
-        (lambda x: mb.concat(values=(x, x), axis=0, interleave=True), "concat .* has interleave"),
         (lambda x: mb.gelu(x=x, mode="SIGMOID_APPROXIMATION"), "gelu .* SIGMOID_APPROXIMATION"),
         (lambda x: mb.slice_by_index(x=x, begin=[3], end=[0], stride=[-1]), "negative stride"),
         (lambda x: mb.tile(x=x, reps=mb.cast(x=mb.reduce_sum(x=x, keep_dims=True), dtype="int32")),

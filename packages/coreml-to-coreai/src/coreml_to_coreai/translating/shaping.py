@@ -24,12 +24,20 @@ from coreml_to_coreai.translating.values import (
 Mask = list[bool] | None
 
 
+def _known(shape: list[Index]) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in shape]
+
+
 def identity(x: Value) -> Value:
     return x
 
 
 def reshape(site: Site, x: Value, shape: list[Index]) -> Value:
     declared, wanted = site.outputs[0].shape, list(shape)
+    added = len(declared) - x.type.rank
+    if added > 0 and declared.count(None) == 1 and list(declared) == [1] * added + sizes(x):
+        # The optimizer moves such a reshape past an op that broadcasts, where its -1 is wrong.
+        return expand_dims(x, list(range(added)))
     for axis, size in enumerate(shape):
         if (known := declared[axis]) is not None:
             wanted[axis] = known
@@ -53,9 +61,16 @@ def tile(x: Value, reps: list[int]) -> Value:
 
 
 def concat(values: list[Value], axis: int, interleave: bool = False) -> Value:
-    if interleave:
-        raise Unsupported("interleave")
-    return ai.concat(axis % values[0].type.rank, values)
+    values = [x if x.type.rank else expand_dims(x, [0]) for x in values]
+    first = values[0]
+    axis %= first.type.rank
+    if not interleave:
+        return ai.concat(axis, values)
+    if (size := sizes(first)[axis]) is None:
+        raise Unsupported("interleave along an axis of unknown size")
+    shape = [size_of(first, other) for other in range(first.type.rank)]
+    shape[axis] = size * len(values)
+    return with_sizes(ai.reshape(stack(values, axis + 1), vector(shape)), _known(shape))
 
 
 def stack(values: list[Value], axis: int) -> Value:
@@ -71,8 +86,7 @@ def pad(x: Value, pad: list[int], mode: str = "constant", constant_val: float = 
 
 def fill(shape: list[Index], value: Array) -> Value:
     ones = literal(value.reshape([1] * len(shape)))
-    known = [size if isinstance(size, int) else None for size in shape]
-    return with_sizes(ai.broadcast_to(ones, ai.cast(vector(shape), np.uint32)), known)
+    return with_sizes(ai.broadcast_to(ones, ai.cast(vector(shape), np.uint32)), _known(shape))
 
 
 def range_1d(start: Value, end: Value, step: Value) -> Value:
