@@ -1,6 +1,7 @@
 """Every development task. `tools/nox` runs `lint` and `tests`; `tools/nox -l` lists the rest."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -111,6 +112,17 @@ def macos(session: nox.Session) -> None:
         session.skip("Apple's compiler and runtime exist only on macOS")
     install_workspace(session, "test")
     session.run("pytest", "-v", "tests-integration/test_macos.py", *session.posargs)
+
+
+@nox.session(default=False)
+def swift(session: nox.Session) -> None:
+    """Build and test the Swift package: on a Mac with Core ML, elsewhere over coreml-run."""
+    if not shutil.which("swift"):
+        # A runner that has lost its Swift must not pass.
+        stop = session.error if os.environ.get("GITHUB_ACTIONS") else session.skip
+        stop("swift is not on the path, so the Swift package is neither built nor tested")
+    install_workspace(session, "test")
+    session.run("pytest", "-v", "tests-swift/check_swift.py", *session.posargs, env=ONE_THREAD)
 
 
 @nox.session(default=False)

@@ -28,7 +28,7 @@ jobs:
       matrix:
         os: [ubuntu-24.04, macos-15, macos-26]
         python: ["3.11"]
-        sessions: [lint tests, install, demo macos]
+        sessions: [lint tests, install, demo macos, swift]
         include:
           - { os: ubuntu-24.04, python: "3.13", sessions: tests }
     steps:

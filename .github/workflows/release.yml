@@ -21,6 +21,11 @@ jobs:
         run: tools/nox -s tests -- "packages/${TAG%-v*}"
         env:
           UV_TORCH_BACKEND: cpu
+      - name: Build and test the Swift package that bundles carry
+        if: startsWith(github.ref_name, 'coreml-')
+        run: tools/nox -s swift
+        env:
+          UV_TORCH_BACKEND: cpu
       - name: Install it alone, in each way, and run its jobs
         run: tools/nox -s install -- -k "${TAG%-v*}"
         env:

@@ -56,6 +56,7 @@ def test_metadata_comes_from_the_model(run, editable):
         "state_names": ["keyCache", "valueCache"],
         "output_name": "logits",
         "logits_width": 384,
+        "special_tokens": [[1], []],
         "vocab_size": 380,
         "tokenizer_dir": "tokenizer",
         "bos_token_id": 1,
@@ -91,7 +92,7 @@ def test_the_vocabulary_is_unchanged(llama, llama_bundle):
         ("logits", {"input_ids": [], "attention_mask": []}),
     ],
 )
-def test_declared_shapes_and_the_readme_that_calls_them(run, llama, interface, inputs):
+def test_declared_shapes_and_the_names_in_the_readme(run, llama, interface, inputs):
     run("export", llama, "-o", "b", *QUICK, "--interface", interface, "--name", "my model")
     described = coreml_run.open_package("b").spec.description
     ranges = {i.name: i.type.multiArrayType.shapeRange.sizeRanges[1:] for i in described.input}
@@ -100,10 +101,7 @@ def test_declared_shapes_and_the_readme_that_calls_them(run, llama, interface, i
     states = [list(state.type.stateType.arrayType.shape) for state in described.state]
     assert states == ([] if interface == "logits" else [[2, 1, 2, 48, 32]] * 2)  # 16, padded
     readme = Path("b/README.md").read_text()
-    assert (
-        '"my model.mlmodelc"' in readme and "'my model.mlpackage'" in readme and "$" not in readme
-    )
-    assert interface == "swift-transformers" or all(f'"{name}"' in readme for name in inputs)
+    assert "`my model.mlmodelc`" in readme and "'my model.mlpackage'" in readme
 
 
 def test_the_delta_rules_bound_and_states_are_stated(run, tmp_path):
@@ -191,7 +189,7 @@ def test_an_existing_output_is_safe(run, editable, monkeypatch):
     run("export", editable, "-o", "b", *QUICK).refused("--force")
     run("export", editable, "-o", editable, *QUICK, "--force").refused("input")
 
-    def full(*args):
+    def full(*args, **options):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
@@ -223,7 +221,7 @@ def test_export_compiles_where_it_can(run, llama, monkeypatch):
     pretend_mac(monkeypatch)
     done = run("export", llama, "-o", "b", *QUICK, "--zip")
     assert done.json["results"]["compiled"] and "on a Mac" not in done.err
-    assert roots("b.zip") == {"tiny.mlmodelc", "tokenizer", "metadata.json", "README.md"}
+    assert roots("b.zip") == {"tiny.mlmodelc", "tokenizer", "swift", "metadata.json", "README.md"}
     assert Path("b/tiny.mlpackage").is_dir() and verify("b")
 
 
@@ -250,7 +248,14 @@ def test_what_a_user_added_stays_in_the_folder_and_out_of_the_zip(run, llama, mo
         Path("b", name).write_text("mine")
     pretend_mac(monkeypatch)
     assert ".env, LICENSE_KEY.txt" in run("compile", "b", "--zip").err
-    assert roots("b.zip") == {"tiny.mlmodelc", "tokenizer", "metadata.json", "README.md", "NOTICE"}
+    assert roots("b.zip") == {
+        "tiny.mlmodelc",
+        "tokenizer",
+        "swift",
+        "metadata.json",
+        "README.md",
+        "NOTICE",
+    }
     assert Path("b/.env").read_text() == "mine"
 
 

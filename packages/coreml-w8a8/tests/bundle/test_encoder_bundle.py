@@ -1,17 +1,17 @@
 """An encoder's bundle: what it holds, what its README tells an app, and `quantize` on it."""
 
 import json
-import re
 
 import pytest
 import torch
+from swift_examples import compiled_examples
 from tokenizers import Tokenizer, models, normalizers
 from w8a8_encoders import checkpoint, edit, letter_tokenizer, sentence_transformer
 from w8a8_models import write_rows
 
 from coreml_run import open_package, predict, read_bundle
+from coreml_run.publishing import swift
 from coreml_w8a8 import Policy, convert, quantize
-from coreml_w8a8.bundle import swift_tokenizer
 from manifest_common import ToolError
 
 
@@ -19,11 +19,6 @@ def model_in(folder, **options):
     checkpoint(folder, **options)
     letter_tokenizer(folder)
     return folder
-
-
-def swift(bundle):
-    (code,) = re.findall(r"(?ms)^```swift\n(.*?)^```$", (bundle / "README.md").read_text())
-    return code
 
 
 def test_a_bundle_has_all_that_an_app_needs_and_stays_true_when_quantized(command, tmp_path):
@@ -63,10 +58,8 @@ def test_a_bundle_has_all_that_an_app_needs_and_stays_true_when_quantized(comman
         assert (path / "LICENSE").read_text() == "Terms"
         assert f"- Weights: {weights}\n" in readme and "--seq-len 8,16" in readme
         assert ("coreml-w8a8 quantize" in readme) == (path == small)
-    code = swift(small)
-    assert "[[2], a, [3]] : [[2], a, [3], b, [3]]" in code and "? 14 : 13" in code
-    assert "[0, 0, 0] : [0, 0, 0, 1, 1]" in code and "[8, 16].first" in code
-    assert '"my-embedder.mlmodelc"' in code and '"BertTokenizer"' in code and "say" not in code
+        assert all((path / n).read_bytes() == data for n, data in swift.package_files().items())
+        assert compiled_examples(readme) == 1 and "Embedder(" in readme
     again = "convert", folder, "--no-verify", "--force", "-o", half
     assert command(*again, "--passage-prompt", "passage: ").code == 0
     prompts["document"] = "passage: "
@@ -75,22 +68,17 @@ def test_a_bundle_has_all_that_an_app_needs_and_stays_true_when_quantized(comman
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ({"task": "classify"}, "exp($0 - top)"),
-        ({"task": "classify", "problem_type": "multi_label_classification"}, "exp(-$0)"),
-        ({"task": "classify", "id2label": {0: "score"}}, "exp(-$0)"),
-        ({"task": "classify", "problem_type": "regression"}, "let scores = logits\n"),
-        ({"task": "classify-tokens", "family": "distilbert"}, "func classifyTokens"),
-        ({"task": "answer"}, '"end_logits"'),
-    ],
+    ("task", "kind"),
+    [("classify", "Classifier"), ("classify-tokens", "Tagger"), ("answer", "Answerer")],
 )
-def test_the_swift_fits_the_head_and_the_inputs(tmp_path, options, words):
-    convert(model_in(tmp_path / "model", **options), bundle := tmp_path / "bundle", verify=False)
-    code, function = swift(bundle), open_package(bundle).function()
-    assert words in code
-    assert re.findall(r'"(\w+)": padded', code) == list(function.inputs)
-    assert re.findall(r'values\("(\w+)"\)', code) == list(function.outputs)
+def test_the_card_and_the_metadata_serve_the_tasks_swift(tmp_path, task, kind):
+    labels = {} if task == "answer" else {"id2label": {0: "O", 1: "B-PER", 2: "E-PER"}}
+    convert(model_in(tmp_path / "model", task=task, **labels), tmp_path / "b", verify=False)
+    card, metadata = (tmp_path / "b/README.md").read_text(), read_bundle(tmp_path / "b").metadata
+    assert compiled_examples(card) == 1 and f"{kind}(" in card
+    assert metadata["token_types"] == {"single": [0, 0, 0], "pair": [0, 0, 0, 1, 1]}
+    tags = [tag and list(tag.values()) for tag in metadata.get("tags", ())]
+    assert tags == ([None, ["PER", True, False], ["PER", False, True]] if kind == "Tagger" else [])
 
 
 @pytest.mark.parametrize(("labels", "activation"), [(1, "Sigmoid"), (1, "Tanh"), (3, "Sigmoid")])
@@ -124,12 +112,11 @@ def test_tokenizer_json_alone_gives_the_models_tokens(tmp_path):
 def test_a_tokenizer_that_swift_transformers_cannot_load_is_named(tmp_path):
     checkpoint(folder := tmp_path / "model")
     tokenizer = Tokenizer(models.Unigram([("<unk>", 0.0), ("a", -1.0)], unk_id=0))
-    assert "XLMRobertaTokenizer" in swift_tokenizer.loading(json.loads(tokenizer.to_str()))
     tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Nmt()])
     tokenizer.save(str(folder / "tokenizer.json"))
     convert(folder, bundle := tmp_path / "bundle", verify=False)
     assert "lacks its Nmt normalizer" in (bundle / "README.md").read_text()
-    assert "Tokenizers" not in swift(bundle)
+    assert read_bundle(bundle).metadata["swift_lacks"] == "its Nmt normalizer"
 
 
 def test_refusals_leave_nothing(tmp_path):

@@ -3,9 +3,7 @@
 import json
 from typing import Any
 
-from tokenizers import AddedToken
-
-from ckpt_run.model.bundles import licence_files
+from ckpt_run.model.bundles import SWIFT_BYTES, licence_files
 from ckpt_run.model.fingerprint import APPENDED_IDS, read_vocabulary
 from ckpt_run.model.side_checks import require_intact
 from ckpt_run.tokenizer import client_keys, swift_rules
@@ -31,7 +29,6 @@ _FROM_THE_SOURCE = (
 BUNDLED_FILES = (*_FROM_THE_SOURCE, TOKEN_DECODER)
 # The model card, the metadata, and what a package holds beside its graph and weights.
 _DESCRIPTION_BYTES = 16_000
-_TOKEN_LINE_BYTES = 120  # of the card's Swift, for a token that it must spell out
 
 
 def tokenizer_files(tokenizer: ModelTokenizer) -> dict[str, bytes]:
@@ -112,25 +109,17 @@ def _for_clients(tokenizer: ModelTokenizer, name: str) -> bytes:
     return _indented(kept)
 
 
-def unlisted_tokens(tokenizer: ModelTokenizer) -> dict[int, AddedToken]:
-    """By id, the tokens that `tokenizer.json` lacks and the tokenizer's other files add."""
-    if not (stored := tokenizer.source.read_json("tokenizer.json")):
-        return {}
-    listed = {token["id"] for token in stored.get("added_tokens") or ()}
-    added = tokenizer.backend.get_added_tokens_decoder()
-    return {index: added[index] for index in sorted(added.keys() - listed)}
-
-
-def bytes_beside_package(tokenizer: ModelTokenizer, files: dict[str, bytes] | None = None) -> int:
+def bytes_beside_package(
+    tokenizer: ModelTokenizer, files: dict[str, bytes] | None = None, swift: int = SWIFT_BYTES
+) -> int:
     """A bound on all of a language model's bundle but its graph and weights.
 
     `files` are the tokenizer's, if the bundle has others than `tokenizer_files`.
+    `swift` is the size of its Swift package.
     """
     source = tokenizer.source
     # The decoding settings go into the metadata, indented.
     settings = {"generation": source.read_json("generation_config.json")}
-    size = _DESCRIPTION_BYTES + len(json.dumps(settings, indent=2))
-    spelled = (json.dumps(token.content) for token in unlisted_tokens(tokenizer).values())
-    size += sum(_TOKEN_LINE_BYTES + 2 * len(text) for text in spelled)
+    size = _DESCRIPTION_BYTES + swift + len(json.dumps(settings, indent=2))
     size += sum(map(len, licence_files(source).values()))
     return size + sum(map(len, (files or tokenizer_files(tokenizer)).values()))

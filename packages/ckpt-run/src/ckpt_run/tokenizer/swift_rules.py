@@ -18,7 +18,12 @@ Step = dict[str, Any]
 ACCENTS = r"[\x{300}-"  # how the pattern that stands for `StripAccents` begins
 SECOND_SPACE = r"\A (?![^ ])"  # a prepended space that the text did not need
 _TILDE = "\N{FULLWIDTH TILDE}"
-_LISTS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers"}
+_LISTS = {
+    "normalizer": "normalizers",
+    "pre_tokenizer": "pretokenizers",
+    "post_processor": "processors",
+    "decoder": "decoders",
+}
 _SWEPT = [chr(code) for code in (*range(0x3100), *range(0xFE00, 0x10000))]
 _HARD_TEXTS = (
     "",
@@ -64,7 +69,7 @@ def still_different(rules: Rules) -> list[str]:
 
 
 def steps(rules: Mapping[str, Any], stage: str) -> list[Step]:
-    """Those of the `normalizer` or the `pre_tokenizer`, in order."""
+    """Those of one stage, such as the `normalizer`, in order."""
     step = rules.get(stage)
     if step and step["type"] == "Sequence":
         return [inner for each in step[_LISTS[stage]] for inner in steps({stage: each}, stage)]

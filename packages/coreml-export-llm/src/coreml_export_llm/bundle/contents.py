@@ -17,6 +17,7 @@ from coreml_export_llm.program.interfaces import OUTPUT
 from coreml_run.mlpackage import metadata as keys
 from coreml_run.mlpackage.parts import META
 from coreml_run.mlpackage.saving import save_spec
+from coreml_run.publishing import swift
 
 KIND = "bundle"
 
@@ -45,7 +46,10 @@ def bundle_metadata(plan: ExportPlan, name: str, model_id: str, runtime: str) ->
         "bos_token_id": plan.special.bos,
         "eos_token_ids": list(plan.special.eos),
         "pad_token_id": plan.special.pad,
+        "special_tokens": plan.tokenizer.single.specials,
     }
+    if not plan.is_split:
+        metadata |= swift.tokenizer_metadata(plan.tokenizer)
     if plan.settings:
         metadata["generation"] = plan.settings
     if chat := _chat_metadata(plan.tokenizer):

@@ -6,20 +6,26 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from ckpt_run.tokenizer.loading import ModelTokenizer
-from coreml_export_llm.bundle import anemll, swift
-from coreml_run.publishing.swift import LIBRARY, SYSTEMS
+from coreml_export_llm.bundle import anemll
+from coreml_run.publishing import swift
 
-_TURN = """\
+# The decoding settings that the Swift package applies.
+SWIFT_SETTINGS = (
+    "do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty",
+    "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens",
+    "min_length", "min_new_tokens", "max_length", "max_new_tokens", "stop_strings",
+)  # fmt: skip
+_EXAMPLE = """\
 let chat = try await Chat(bundle: bundle)
-let answer = try await chat.reply(to: "Hello") { soFar in print(soFar) }
+for try await soFar in chat.stream(to: "Hello") { print(soFar.text) }
 """
 
 
-def usage(metadata: Mapping[str, Any], tokenizer: ModelTokenizer) -> str:
+def usage(metadata: Mapping[str, Any]) -> str:
     name = metadata["bundle_name"]  # already limited to letters, digits and " .-_"
+    systems = swift.SYSTEMS[metadata["minimum_os"]]
     facts = [
-        f"Interface: {metadata['interface']}, for {SYSTEMS[metadata['minimum_os']]} and later",
+        f"Interface: {metadata['interface']}, for {systems} and later",
         f"Weights: {metadata['weights']}",
         f"Context: {metadata['sequence_length']} tokens",
         f"Stop at these token ids: {', '.join(map(str, metadata['eos_token_ids'])) or 'none'}",
@@ -30,8 +36,8 @@ def usage(metadata: Mapping[str, Any], tokenizer: ModelTokenizer) -> str:
         facts.append("The output has one row: the logits of a call's last token")
     if settings := metadata.get("generation"):
         facts.append(f"Decode as `generation` in `metadata.json` says: {', '.join(settings)}")
-        if others := [key for key in settings if key not in swift.APPLIED]:
-            facts.append(f"Of those, the Swift below leaves out: {', '.join(others)}")
+        if others := [key for key in settings if key not in SWIFT_SETTINGS]:
+            facts.append(f"The Swift package refuses, until you remove them: {', '.join(others)}")
     if switch := metadata["rope_switch_length"]:
         facts.append(
             f"LongRoPE: once the text passes {switch} tokens, feed all of it again at once"
@@ -44,7 +50,5 @@ def usage(metadata: Mapping[str, Any], tokenizer: ModelTokenizer) -> str:
         + f"\nIf `{name}.mlmodelc` is not here yet, run `coreml-export-llm compile` on this "
         "folder, on any Mac.\nWith Xcode, this does it inside the folder:\n\n"
         f"```sh\nxcrun coremlc compile {shlex.quote(f'{name}.mlpackage')} .\n```\n\n"
-        "This class needs the products `Transformers` and `Hub` of "
-        f"{LIBRARY}.\nIt was written against that version's source, and has not been compiled.\n\n"
-        f"```swift\n{swift.chat_class(metadata, tokenizer)}\n{_TURN}```\n"
+        f"{swift.usage(metadata, _EXAMPLE)}\n"
     )

@@ -179,7 +179,7 @@ def _build(
         source=plan.checkpoint.source,
         title=name,
         pipeline="text-generation",
-        usage=usage(metadata, plan.tokenizer),
+        usage=usage(metadata),
         model_id=options.model_id,
     )
     return replace(
@@ -253,7 +253,7 @@ def _write(
     contents.write_packages(plan, program, folder, metadata["bundle_name"], tokenizer_id)
     if rounded := program.count(lambda conversion: conversion.rounded_scales):
         console.note(f"The scales of {rounded} matrices do not fit float16, and are rounded to it.")
-    write_bundle(folder, metadata, plan.side_files)
+    write_bundle(folder, metadata, plan.side_files, with_swift=not plan.is_split)
 
 
 def _results(plan: ExportPlan, program: Program) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from coreml_export_llm.source import decoding, samples
 from coreml_export_llm.source.architecture import Architecture, read_architecture
 from coreml_export_llm.source.client_tokenizer import client_files
 from coreml_export_llm.source.tensors import ModuleWeight, Tensors, Tiered
+from coreml_run.publishing import swift
 from manifest_common import Checkpoint, ToolError, UsageError
 from manifest_common.artifacts.rows import Rows
 from manifest_common.disk.sizes import format_size
@@ -84,6 +85,11 @@ class ExportPlan:
             return client_files(self.tokenizer, self.special.eos)
         return tokenizer_files(self.tokenizer)
 
+    @property
+    def _side_bytes(self) -> int:
+        code = 0 if self.is_split else swift.package_bytes()  # ANEMLL has its own Swift
+        return bytes_beside_package(self.tokenizer, self.side_files, code)
+
     def layer_bytes(self, index: int) -> int:
         """Of one layer's matrices."""
         start = f"{self.tensors.prefix}{self.arch.family.names.layers}.{index}."
@@ -96,12 +102,12 @@ class ExportPlan:
         if self.is_split and self.tensors.head == self.tensors.table:
             matrices.append(self.tensors.head)  # each of two parts holds it
         stored = sum(self.formats[matrix].least_bytes(matrix) for matrix in matrices)
-        return stored + bytes_beside_package(self.tokenizer, self.side_files)
+        return stored + self._side_bytes
 
     def bundle_bytes(self, program: Program) -> int:
         """A bound, a few kilobytes above the folder as it is before compiling."""
         parts = _PART_BYTES * (len(program.files) - 1)
-        return program.size + parts + bytes_beside_package(self.tokenizer, self.side_files)
+        return program.size + parts + self._side_bytes
 
     @property
     def fitted_download(self) -> int | None:

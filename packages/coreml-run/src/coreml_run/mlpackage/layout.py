@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ckpt_run.model.bundles import METADATA, TOKENIZER_DIR
+from ckpt_run.model.bundles import METADATA, SWIFT_DIR, TOKENIZER_DIR
 from coreml_run.errors import PackageError
 from coreml_run.mlpackage.parts import META, read_meta
 from manifest_common.disk import files
@@ -20,6 +20,7 @@ from manifest_common.model.other_formats import other_format
 from manifest_common.model.weight_files import refuse_adapter
 
 MAX_SPECIFICATION_BYTES = 2**31 - 1  # protobuf's own limit
+_SWIFT_FILES = ("LICENSE", "Package.swift", "Sources/Corefit/*.swift")
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,10 @@ def is_bundle_folder(folder: Path) -> bool:
     own = {METADATA, "README.md", META}
     own |= {stem + suffix for stem in stems for suffix in (".mlpackage", ".mlmodelc")}
     place = "" if split else f"{TOKENIZER_DIR}/"
-    tokenizer = [place + file for file in (*TOKENIZER_FILES, CONFIG, "token_decoder.json")]
+    patterns = [place + file for file in (*TOKENIZER_FILES, CONFIG, "token_decoder.json")]
+    patterns += [f"{SWIFT_DIR}/{file}" for file in _SWIFT_FILES]
     return all(
-        file.partition("/")[0] in own or any(fnmatchcase(file, known) for known in tokenizer)
+        file.partition("/")[0] in own or any(fnmatchcase(file, known) for known in patterns)
         for file in list_files(folder)
         if not is_legal(file)
     )

@@ -13,7 +13,7 @@ from ckpt_run.tokenizer.settings import foreign_tokens
 from ckpt_run.tokenizer.swift_rules import still_different
 from coreml_run.mlpackage.layout import Bundle
 from coreml_run.mlpackage.parts import META
-from coreml_run.publishing.swift import literal
+from coreml_run.publishing import swift
 from manifest_common.disk.files import member, write_json
 from manifest_common.disk.hashing import list_files
 from manifest_common.model.layout import matching
@@ -24,11 +24,20 @@ from manifest_common.terminal import console
 _NAMED_IN_A_NOTE = 5
 
 
-def write_bundle(folder: Path, metadata: Mapping[str, Any], tokenizer: Mapping[str, bytes]) -> None:
+def write_bundle(
+    folder: Path,
+    metadata: Mapping[str, Any],
+    tokenizer: Mapping[str, bytes],
+    *,
+    with_swift: bool = False,
+) -> None:
     """Write the metadata, and the `tokenizer`'s files where it says. `write_card` comes last."""
     write_json(folder / METADATA, _without_watermark_key(metadata))
-    for name, data in tokenizer.items():
-        path = folder / metadata["tokenizer_dir"] / name
+    files = {f"{metadata['tokenizer_dir']}/{name}": data for name, data in tokenizer.items()}
+    if with_swift:
+        files |= swift.package_files()
+    for name, data in files.items():
+        path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
         if name == "tokenizer.json" and (kinds := still_different(json.loads(data))):
@@ -55,7 +64,7 @@ def carry_bundle(bundle: Bundle, folder: Path, changes: Mapping[str, Any], calle
     metadata = {**bundle.metadata, **changes}
     if bundle.tokenizer_dir:
         metadata["tokenizer_dir"] = bundle.tokenizer_dir.relative_to(bundle.path).as_posix()
-    write_bundle(folder, metadata, carried_tokenizer(bundle))
+    write_bundle(folder, metadata, carried_tokenizer(bundle), with_swift=_has_swift(bundle))
     carry_licences(bundle, folder)
     if (bundle.path / README).is_file():
         (folder / README).write_bytes(_carried_card(bundle))
@@ -69,10 +78,16 @@ def carry_licences(bundle: Bundle, folder: Path) -> None:
 
 
 def carried_bytes(bundle: Bundle) -> int:
-    """The least that `carry_bundle` writes: the tokenizer and the licence files."""
+    """The least that `carry_bundle` writes: the tokenizer, the licence files and the Swift."""
     licences = [bundle.path / name for name in list_files(bundle.path) if is_licence(name)]
     tokenizer = carried_tokenizer(bundle).values()
-    return sum(path.stat().st_size for path in licences) + sum(map(len, tokenizer))
+    size = sum(path.stat().st_size for path in licences) + sum(map(len, tokenizer))
+    return size + (swift.package_bytes() if _has_swift(bundle) else 0)
+
+
+def _has_swift(bundle: Bundle) -> bool:
+    """One from release 0.2 has none, and lacks the metadata that the package reads."""
+    return (bundle.path / swift.MANIFEST).is_file()
 
 
 def carried_tokenizer(bundle: Bundle) -> dict[str, bytes]:
@@ -89,7 +104,9 @@ def _carried_card(bundle: Bundle) -> bytes:
     lines = member(bundle.path, README).read_bytes().splitlines(keepends=True)
     if bundle.tokenizer_dir:
         for text in foreign_tokens(ModelSource(bundle.tokenizer_dir)).values():
-            spelled = f'"content": {literal(text)}'.encode()
+            escaped = text.replace("\\", "\\\\").replace('"', '\\"')
+            literal = "".join(c if c.isprintable() else f"\\u{{{ord(c):X}}}" for c in escaped)
+            spelled = f'"content": "{literal}"'.encode()
             lines = [line for line in lines if spelled not in line]
     return b"".join(lines)
 
@@ -105,6 +122,7 @@ def _own_files(bundle: Bundle) -> set[str]:
     """The files of a bundle's folder that are known to belong to it."""
     names = list_files(bundle.path)
     own = {METADATA, README, *model_files(bundle), *filter(is_licence, names)}
+    own.update(swift.package_files())
     if bundle.tokenizer_dir:
         place = bundle.tokenizer_dir.relative_to(bundle.path)
         own.update(matching(names, [(place / name).as_posix() for name in BUNDLED_FILES]))

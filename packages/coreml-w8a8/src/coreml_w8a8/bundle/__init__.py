@@ -1,1 +1,1 @@
-"""The folder around an encoder's package: its tokenizer, its description and the Swift for it."""
+"""The folder around an encoder's package: its tokenizer, its description and its card."""

@@ -10,8 +10,9 @@ from ckpt_run.model.bundles import TOKENIZER_DIR
 from ckpt_run.step import Draft
 from ckpt_run.tokenizer.bundling import TOKEN_DECODER, tokenizer_files
 from ckpt_run.tokenizer.loading import ModelTokenizer
-from coreml_run.publishing import bundles
+from coreml_run.publishing import bundles, swift
 from coreml_run.publishing.card import write_card
+from coreml_w8a8.bundle.description import for_clients
 from coreml_w8a8.bundle.usage import usage
 
 _PIPELINES = {
@@ -33,14 +34,15 @@ def write_bundle(
     folder = package.parent
     names = {"runtime": "coreml", "model_id": model_id, "bundle_name": package.stem}
     metadata = {**names, **described, "tokenizer_dir": TOKENIZER_DIR}
-    bundles.write_bundle(folder, metadata, _tokenizer_files(tokenizer))
+    metadata |= for_clients(described, tokenizer) | swift.tokenizer_metadata(tokenizer)
+    bundles.write_bundle(folder, metadata, _tokenizer_files(tokenizer), with_swift=True)
     write_card(
         folder,
         draft,
         source=tokenizer.source,
         title=package.stem,
         pipeline=_PIPELINES[metadata["task"]],
-        usage=usage(metadata, tokenizer),
+        usage=usage(metadata),
     )
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from ckpt_run.measuring.tags import read_tags
 from ckpt_run.model.scores import read_activation
 from ckpt_run.model.searching import read_similarity
 from coreml_run.mlpackage import metadata as keys
@@ -13,6 +15,7 @@ from coreml_w8a8.encoders.conversion_plan import EncoderPlan
 from manifest_common import ToolError
 
 if TYPE_CHECKING:
+    from ckpt_run.tokenizer.framing import Frame
     from ckpt_run.tokenizer.loading import ModelTokenizer
 
 
@@ -55,6 +58,26 @@ def describe_embedding(plan: EncoderPlan, width: int) -> dict[str, Any]:
         "normalized": kinds[-1] == "Normalize" and plan.pooling.width is None,
         "similarity": read_similarity(plan.checkpoint.source),
     }
+
+
+def for_clients(described: Mapping[str, Any], tokenizer: ModelTokenizer) -> dict[str, Any]:
+    """What `coreml-run predict` works out by itself, so that an app need not."""
+    frames = {"single": tokenizer.single, "pair": tokenizer.pair}
+    facts: dict[str, Any] = {
+        "token_types": {key: _types(f, tokenizer.makes_type_ids) for key, f in frames.items()}
+    }
+    if described["task"] == "classify-tokens":
+        tags = {label: asdict(tag) for label, tag in read_tags(described["labels"]).items()}
+        facts["tags"] = [tags.get(label) for label in described["labels"]]
+    return facts
+
+
+def _types(frame: Frame, typed: bool) -> list[int]:
+    """In a row's order: one for each special token, and one for each text."""
+    types = list(frame.special_types[0])
+    for text, after in zip(frame.text_types, frame.special_types[1:], strict=True):
+        types += [text, *after]
+    return types if typed else [0] * len(types)
 
 
 def package_metadata(
