@@ -27,6 +27,7 @@ JOBS = {
     "\ncoreml-run inspect encoder --target neural-engine",
     "coreml-export-llm": "coreml-export-llm export $M --context 64 -o out"
     " | coreml-export-llm generate - Hello --max-new-tokens 2"
+    "\ntest -f out/swift/Sources/Corefit/Chat/Chat.swift"
     "\ncoreml-export-llm export $M --context 64 --logits last -o last"
     "\ncoreml-export-llm export $M --context 256 --interface anemll -o phone"
     "\nfor b in last phone; do echo Hello | coreml-export-llm chat $b --max-new-tokens 2; done",

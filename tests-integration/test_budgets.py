@@ -106,7 +106,7 @@ def test_a_budget_for_the_neural_engine_bounds_the_anemll_bundle(case, tmp_path,
     bound = budget.size(plan)
     options = ExportOptions("anemll", verify=False, compile=False, max_bytes=bound)
     size = export(tmp_path / "q", tmp_path / "b", options).output.bytes
-    assert 0 <= bound - size < 600_000  # the stateful bundle's longer RoPE tables, and the graph
+    assert 0 <= bound - size < 700_000  # the stateful bundle's RoPE tables and Swift, and the graph
 
 
 def write_rows(path):

@@ -10,6 +10,7 @@ from importlib.metadata import version
 import pytest
 import typer
 from shell import ROOT, TOOLS, sh
+from swift_examples import compiled_examples
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("packages/*/README.md")]
 PAGES = sorted(page.relative_to(ROOT).as_posix() for page in PAGES)
@@ -62,6 +63,10 @@ def test_every_command_flag_and_public_name_is_documented(tool):
     package = module(tool)
     assert set(package.__all__) - words == set()
     assert all(hasattr(package, name) for name in package.__all__)
+
+
+def test_the_guides_swift_is_compiled():
+    assert compiled_examples(read("docs/guides/xcode.md")) == 3
 
 
 @pytest.mark.parametrize("tool", TOOLS)

@@ -188,7 +188,7 @@ def test_the_same_seed_gives_the_same_bytes(wordy, tmp_path, monkeypatch):
 
 
 def test_the_commands_read_it_and_transformers_refuses_it(wordy, tmp_path, capsys):
-    out, args = tmp_path / "out", ["quantize", wordy, "--type", "palette", "--max-bytes", "0.35MB"]
+    out, args = tmp_path / "out", ["quantize", wordy, "--type", "palette", "--max-bytes", "0.46MB"]
     code, plan, _ = run(capsys, *args, "--dry-run")
     assert code == 0 and 3 < plan["bits"] < 8
     code, manifest, _ = run(capsys, *args, "--samples", 4, "-o", out)

@@ -10,12 +10,6 @@ from ckpt_run.tokenizer.loading import ModelTokenizer
 from ckpt_run.tokenizer.swift_rules import steps
 
 SYSTEMS = {"iOS17": "iOS 17 or macOS 14", "iOS18": "iOS 18 or macOS 15"}
-# swift-transformers picks its algorithm by the class's name, and knows few names.
-TOKENIZER_CLASSES = {
-    "BPE": "PreTrainedTokenizer",
-    "Unigram": "XLMRobertaTokenizer",
-    "WordPiece": "BertTokenizer",
-}
 MANIFEST = f"{SWIFT_DIR}/Package.swift"
 
 _PACKAGE = Path(__file__).with_name("swift-package")
@@ -64,7 +58,7 @@ def usage(metadata: Mapping[str, Any], example: str) -> str:
 
 def _obstacle(rules: Mapping[str, Any]) -> str | None:
     model = rules["model"]
-    if model["type"] not in TOKENIZER_CLASSES:
+    if model["type"] not in ("BPE", "Unigram", "WordPiece"):
         return f"its {model['type']} model"
     marks = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
     if model["type"] == "WordPiece" and (model["unk_token"], marks[0]) != ("[UNK]", "##"):

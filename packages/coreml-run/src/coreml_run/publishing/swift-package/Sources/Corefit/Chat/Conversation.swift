@@ -230,6 +230,10 @@ final class Conversation {
         reply.thought = parts.thought
         reply.toolCalls = pendingCalls
         reply.unreadCalls = parts.unreadCalls
+        if parts.text.isEmpty, !parts.thought.isEmpty, pendingCalls.isEmpty, let marks = facts.chat?.thought {
+            // Mistral's templates refuse an empty answer.
+            return .init(role: .assistant, content: marks.start + parts.thought + marks.end)
+        }
         if pendingCalls.isEmpty || facts.chat?.calls?.asFields == true {
             return .init(
                 role: .assistant, content: parts.text, thought: parts.thought,
