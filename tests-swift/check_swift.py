@@ -145,9 +145,7 @@ def test_a_running_text_keeps_its_spaces_and_its_closing_bytes(drive, tmp_path):
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     made = Tokenizer(BPE(vocabulary, [], unk_token="<unk>", byte_fallback=True))
     made.add_special_tokens(pieces[:3])
-    made.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
+    made.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     stages = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
     made.decoder = decoders.Sequence([*stages, decoders.Strip(" ", 1)])
     made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
@@ -161,8 +159,8 @@ def test_a_running_text_keeps_its_spaces_and_its_closing_bytes(drive, tmp_path):
         no_repeat_ngram_size=2,
     )
     bundle = exported(tmp_path, None, context=48)
-    replies = drive(bundle, steps(["a", "b"]), max_new_tokens=2)
-    assert replies == in_python(bundle, ["a", "b"], 2)
+    replies = drive(bundle, steps(["a  b", "b"]), max_new_tokens=2)
+    assert replies == in_python(bundle, ["a  b", "b"], 2)
     assert sorted(reply["text"] for reply in replies)[-1] in (" X", " Y")
 
 

@@ -3,13 +3,13 @@
 import Foundation
 
 public struct Config: Sendable, Decodable, ExpressibleByBooleanLiteral,
-    ExpressibleByDictionaryLiteral
+    ExpressibleByDictionaryLiteral, ExpressibleByStringLiteral
 {
     private var value: (any Sendable)?
-    /// Where a tokenizer's data came from, for Python to load.
-    public fileprivate(set) var path = ""
 
     public init(_ value: String) { self.value = value }
+    public init(_ value: [String: Config]) { self.value = value }
+    public init(stringLiteral value: String) { self.value = value }
     public init(booleanLiteral value: Bool) { self.value = value }
     public init(dictionaryLiteral elements: (String, Config)...) {
         value = Dictionary(uniqueKeysWithValues: elements)
@@ -27,6 +27,7 @@ public struct Config: Sendable, Decodable, ExpressibleByBooleanLiteral,
     public func string() -> String? { value as? String }
     public func integer() -> Int? { value as? Int }
     public func boolean() -> Bool? { value as? Bool }
+    public func dictionary(or: [String: Config]) -> [String: Config] { value as? [String: Config] ?? or }
     public func array() -> [Config]? { value as? [Config] }
 }
 
@@ -37,9 +38,9 @@ public final class LanguageModelConfigurationFromHub: Sendable {
 
     public var tokenizerData: Config {
         get async throws {
-            var data = try JSONDecoder().decode(Config.self, from: Data(contentsOf: file))
-            data.path = file.path
-            return data
+            var data = try JSONDecoder().decode([String: Config].self, from: Data(contentsOf: file))
+            data["path"] = Config(file.path)  // for Python to load
+            return Config(data)
         }
     }
 }

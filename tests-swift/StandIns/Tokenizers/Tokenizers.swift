@@ -14,11 +14,12 @@ public protocol Tokenizer: Sendable {
 public enum AutoTokenizer {
     public static func from(tokenizerConfig: Config, tokenizerData: Config) throws -> any Tokenizer
     {
-        let pieces: [Int: String] = try python("vocabulary", tokenizerData.path)
+        let path = tokenizerData["path"].string()!
+        let pieces: [Int: String] = try python("vocabulary", path)
         let ids = Dictionary(uniqueKeysWithValues: pieces.map { (Array($1.utf8), $0) })
         let unknown = tokenizerConfig["unk_token"].string().flatMap { ids[Array($0.utf8)] }
         return PythonTokenizer(
-            path: tokenizerData.path, pieces: pieces, ids: ids,
+            path: path, pieces: pieces, ids: ids,
             unknownTokenId: unknown ?? tokenizerData["model"]["unk_id"].integer())
     }
 }

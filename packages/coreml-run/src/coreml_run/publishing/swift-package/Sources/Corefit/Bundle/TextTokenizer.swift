@@ -15,10 +15,11 @@ struct TextTokenizer: ChatTokenizer {
     let specialIDs: Set<Int>
     let addedIDs: Set<Int>
     var unknownID: Int? { library.unknownTokenId }
+    private let spacesFirstWord: Bool
     private let library: any Tokenizer
 
     init(folder: URL) async throws {
-        let data = try await LanguageModelConfigurationFromHub(modelFolder: folder).tokenizerData
+        var data = try await LanguageModelConfigurationFromHub(modelFolder: folder).tokenizerData
         let model = data["model"]
         // The library picks its algorithm by a class's name, and knows few of the models' own.
         let classes = ["WordPiece": "BertTokenizer", "Unigram": "XLMRobertaTokenizer"]
@@ -32,6 +33,18 @@ struct TextTokenizer: ChatTokenizer {
             "handle_chinese_chars": false,
             "clean_up_tokenization_spaces": false,
         ]
+        // The library's Metaspace always splits, so it is given a mark that no text has. It then
+        // cannot tell if a text needs a space before it, and `encode` does that.
+        let step = data["pre_tokenizer"]
+        spacesFirstWord = step["prepend_scheme"].string() == "first" && step["split"].boolean() == false
+        if spacesFirstWord {
+            var parts = data.dictionary(or: [:])
+            parts["pre_tokenizer"] = [
+                "type": "Metaspace", "prepend_scheme": "never", "str_rep": step["replacement"],
+                "replacement": "\u{10FFFD}",
+            ]
+            data = Config(parts)
+        }
         library = try AutoTokenizer.from(tokenizerConfig: settings, tokenizerData: data)
 
         let added = data["added_tokens"].array() ?? []
@@ -51,7 +64,12 @@ struct TextTokenizer: ChatTokenizer {
     /// Without special tokens around it. The library's own `encode` crashes on a byte that the
     /// vocabulary lacks, which Python drops.
     func encode(_ text: String) -> [Int] {
-        text.isEmpty ? [] : library.tokenize(text: text).compactMap { library.convertTokenToId($0) }
+        guard let first = text.unicodeScalars.first else { return [] }
+        let needsSpace =
+            spacesFirstWord && first != " " && first != "▁"
+            && !addedIDs.contains { text.utf8.starts(with: piece($0).utf8) }
+        let pieces = library.tokenize(text: needsSpace ? " " + text : text)
+        return pieces.compactMap { library.convertTokenToId($0) }
     }
 
     func decode(_ ids: [Int]) -> String {

@@ -106,7 +106,7 @@ extension TextTokenizer {
             if text[at].scalar == scalar { return at }
             if text[at].scalar?.isRemovable == true { continue }
             others += 1
-            if scalar.isRemovable || others > 4 { break }
+            if scalar.isRemovable || scalar == "▁" || others > 4 { break }
         }
         return nil
     }
@@ -147,9 +147,7 @@ extension Unicode.Scalar {
     fileprivate var folded: [Unicode.Scalar] {
         let decomposed =
             isASCII ? String(self) : String(self).decomposedStringWithCompatibilityMapping
-        return decomposed.lowercased().unicodeScalars.filter {
-            !$0.properties.isWhitespace && $0 != "▁"
-        }
+        return decomposed.lowercased().unicodeScalars.filter { !$0.properties.isWhitespace }
     }
 
     /// An accent or an invisible character, which many normalizers remove.
