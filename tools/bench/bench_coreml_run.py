@@ -208,9 +208,12 @@ def speed_generate(bench: Bench) -> Iterator[Result]:
         times = [time.perf_counter() for _ in chat.reply(question)]
         return (times[-1] - times[0]) / (chat.last.new_tokens - 1)
 
-    for weights in ("fp16", "int4"):
-        export = "coreml-export-llm", "export", LM, "--weights", weights
-        chat = Chat(built(bench, f"smollm2-{weights}", *export), Sampling(NEW_TOKENS, 0))
+    budget = "--type", "blockwise", "--max-bytes", "95MB", *bench.only_lm_rows(16)
+    if not (small := bench.work / "smollm2-small").exists():
+        measure(["torchao-ckpt", "quantize", LM, *budget, "-o", small])
+    for weights, model in (("fp16", LM), ("blockwise", small)):
+        bundle = built(bench, f"smollm2-{weights}", "coreml-export-llm", "export", model)
+        chat = Chat(bundle, Sampling(NEW_TOKENS, 0))
         best = np.min([(ours(chat), theirs()) for _ in range(3)], axis=0)
         detail = " / ".join(f"{1000 * seconds:.1f} ms" for seconds in best)
         yield Result(f"{weights} / transformers", best[0] / best[1], at_most=0.6, detail=detail)

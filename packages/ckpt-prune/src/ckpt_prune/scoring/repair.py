@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ckpt_prune.layer_lists import runs
+from ckpt_run.running import products
 from ckpt_run.running.stack import Stack
 from ckpt_run.running.states import States
 
@@ -100,8 +101,8 @@ class _Moments:
         # also keeps the huge activations of attention sinks from taking over the fit.
         weight = 1 / target.norm(dim=-1, keepdim=True).clamp(min=1e-12)
         weighted = features * weight
-        self.gram += weighted.T @ weighted
-        self.cross += weighted.T @ ((target - output) * weight)
+        self.gram += products.matmul(weighted.T, weighted)
+        self.cross += products.matmul(weighted.T, (target - output) * weight)
         self.total_weight += float(weight.square().sum())
         self.tokens += len(target)
 

@@ -46,7 +46,7 @@ _BUILT_IN = {
 # In elements. A smaller constant is always kept.
 _LARGE = 2**18
 _SHARED = 2**12  # a smaller one is not looked for in a pool
-_HALVED = 2**16  # a smaller matrix is kept in float32
+_HALVED = 2**14  # a smaller matrix is kept in float32
 _DECODED_BYTES = 4  # of an element, in float32
 RESIDENT_BYTES = 768 * 2**20
 """The most that decoded weights may take in a model that is allowed to stream."""

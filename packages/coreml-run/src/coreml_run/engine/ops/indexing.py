@@ -45,6 +45,8 @@ def gather(
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     shape = before + indices.shape[batch_dims:] + after
     if batch_dims == 0:
+        if before and not after:  # PyTorch picks columns ten times as fast from a matrix
+            x, axis = x.flatten(0, -2), 1
         return x.index_select(axis, indices.reshape(-1)).reshape(shape)
     batch = math.prod(before[:batch_dims])
     x = x.reshape(batch, math.prod(before[batch_dims:]), x.shape[axis], math.prod(after))
