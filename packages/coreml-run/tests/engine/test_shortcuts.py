@@ -141,3 +141,25 @@ def test_what_cannot_share_a_pass_runs_alone(tmp_path):
     ((name, feature),) = model.function.inputs.items()
     calls = [{name: Image.new("RGB", feature.shape[::-1], color)} for color in ("red", "blue")]
     assert [result["classLabel"] for result in model.predict(calls)] == ["red", "blue"]
+
+
+@pytest.mark.parametrize("is_order", [True, False])
+def test_tiers_of_rows_give_the_whole_product(tmp_path, is_order):
+    order = rng.permutation(300) if is_order else rng.integers(0, 300, 300)
+
+    def body(x):
+        tiers = [
+            mb.linear(x=x, weight=WEIGHT[rows], bias=BIAS[rows], name=f"from_{rows.start}")
+            for rows in (slice(0, 20), slice(20, 300))
+        ]
+        joined = mb.concat(values=tiers, axis=-1)
+        return mb.gather(x=joined, indices=order.astype(np.int32), axis=-1, name="y")
+
+    model = Model(build(tmp_path / "m.mlpackage", body, half(1, 1, 256)))
+    x = rng.normal(size=(1, 1, 256)).astype(np.float16)
+    assert_rounded(
+        model.predict({"x": x})["y"], (x.astype(np.float64) @ WEIGHT.T + BIAS)[..., order]
+    )
+    is_joined = is_order and products.HAS_FLOAT16
+    assert len(model._plan(None, frozenset()).steps) == (1 if is_joined else 4)
+    assert [found.op for found in find_overflows(model, [{"x": x * 8192}])] == ["from_0", "from_20"]

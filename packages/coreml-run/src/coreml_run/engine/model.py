@@ -150,7 +150,7 @@ class Model:
         `audit` sees each result before and after its rounding.
         """
         watched = None if watch is None else frozenset(watch)
-        plan = self._plan(outputs, watched if observe else frozenset())
+        plan = self._plan(outputs, watched if observe else frozenset(), audited=bool(audit))
         if self._shapes_unchecked and observe is None and outputs is None:
             observe, watched = self._check_shape, None
         buffers = self._buffers(state)
@@ -253,9 +253,13 @@ class Model:
             values[name] = tensor
         return values
 
-    def _plan(self, outputs: Collection[str] | None, watched: frozenset[str] | None) -> BoundBlock:
+    def _plan(
+        self, outputs: Collection[str] | None, watched: frozenset[str] | None, audited: bool = False
+    ) -> BoundBlock:
         """`watched` is None if every computed value is."""
-        shortcuts = watched is not None and watched.isdisjoint(self._planner.skipped)
+        skipped = self._planner.shortcuts.skipped
+        # Only the op's own name tells a user where a value overflows.
+        shortcuts = not audited and watched is not None and watched.isdisjoint(skipped)
         watched = watched or frozenset()
         wanted = frozenset(outputs) if outputs else None
         if unknown := sorted(watched.union(outputs or ()) - self._names):

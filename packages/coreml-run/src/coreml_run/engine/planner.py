@@ -17,6 +17,7 @@ from coreml_run.engine.opdef import Context, OpDef
 from coreml_run.engine.ops import OPS
 from coreml_run.engine.ops.linear import grouped_attention
 from coreml_run.engine.schedule import Binding
+from coreml_run.engine.shortcuts import GROUPED_ATTENTION, Shortcuts
 from coreml_run.engine.tensors import Precision, conformer, from_array
 from coreml_run.engine.weights import STREAMING, Weight, WeightReader
 from coreml_run.mlpackage.graph import Block, Constant, Function, Op
@@ -39,7 +40,7 @@ _BUILT_IN = {
     "const": OpDef(_const, exact=True),
     "read_state": OpDef(_read_state, exact=True),
     "write_state": OpDef(_write_state),
-    schedule.GROUPED_ATTENTION: OpDef(grouped_attention),
+    GROUPED_ATTENTION: OpDef(grouped_attention),
 }
 
 
@@ -84,9 +85,13 @@ class Planner:
         self._decoded: Values = {}
         self._addresses: set[int] = set()
         self.constants = schedule.constant_ops(block.ops)
-        self._stand_ins, self.skipped = schedule.grouped_attentions(block, function)
         halves = precision == "declared" and device.type == "cpu" and products.HAS_FLOAT16
         self._halved = schedule.half_matrices(block, function, _HALVED) if halves else set()
+        self.shortcuts = Shortcuts(block, function)
+        self.shortcuts.group_attention()
+        # A run without shortcuts would hold the tiers too, which `stream` leaves no room for.
+        if halves and not stream and not pool:
+            self._halved.update(self.shortcuts.join_tiers(self.constants, self._evaluate))
         self._halves: dict[Hashable, Any] = pool.decoded if pool else {}
         self.streamed = self._too_large() if stream else set()
         """The constants that are decoded by each op that reads them, and then dropped."""
@@ -120,14 +125,14 @@ class Planner:
     ) -> BoundBlock:
         """The steps for the whole block, or for some values. `exposed` constants become steps.
 
-        `ops` stands in for the ops behind the outputs. With `shortcuts`, the values in `skipped`
+        `ops` stands in for the ops behind the outputs. With `shortcuts`, the values that they skip
         are made only if an output needs them.
         """
         if ops is None:
             ops = self._block.ops if outputs is None else schedule.needed_ops(self._block, outputs)
         keep = self._block.outputs if outputs is None else outputs
         if shortcuts:
-            ops = schedule.with_stand_ins(ops, self._stand_ins, self.skipped, keep)
+            ops = self.shortcuts.applied(ops, keep)
         folded = schedule.constant_ops(ops, exposed) if exposed else self.constants
         fixed = folded.keys() - set(exposed)
         ops = [op for op in ops if not (op.outputs and all(v.name in fixed for v in op.outputs))]

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Collection, Sequence
 
 from coreml_run.engine.ops import OPS
 from coreml_run.mlpackage.graph import Block, Constant, Function, Op
 
 Binding = str | Constant
 
-GROUPED_ATTENTION = "grouped_attention"
 # Constants are evaluated recursively, so a longer chain of them is left to the loop.
 _MAX_FOLDED_DEPTH = 32
 _AFTER_HEAD = frozenset({"add", "cast", "identity", "mul", "real_div", "sub", "tanh"})
@@ -91,65 +88,6 @@ def half_matrices(block: Block, function: Function, least: int) -> set[Binding]:
     return matrices - others
 
 
-def grouped_attentions(block: Block, function: Function) -> tuple[dict[Op, Op], set[str]]:
-    """Stand-ins for attentions that read repeated heads, and the values that those do without.
-
-    MIL has no grouped attention, so a graph copies its cache for each query head, in every step.
-    """
-    stand_ins, skipped = {}, set()
-    for op in block.ops:
-        if op.type == "scaled_dot_product_attention":
-            keys, values = (_repeating(function, op, name) for name in ("key", "value"))
-            if keys and values:
-                unrepeated = {"key": keys[0].inputs["x"], "value": values[0].inputs["x"]}
-                inputs = {**op.inputs, **unrepeated}
-                stand_ins[op] = replace(op, type=GROUPED_ATTENTION, inputs=inputs)
-                skipped |= {each.outputs[0].name for each in (*keys, *values)}
-    return stand_ins, skipped
-
-
-def _repeating(function: Function, attention: Op, parameter: str) -> list[Op]:
-    """The ops that make an argument by repeating each head of [batch, heads, tokens, width]."""
-    ops: list[Op] = []
-    binding = attention.input(parameter)
-    for kind in ("reshape", "tile", "expand_dims"):
-        if (op := function.producers.get(str(binding))) is None or op.type != kind:
-            return []
-        ops.insert(0, op)
-        binding = op.input("x")
-    source, query = (function.types.get(str(b)) for b in (binding, attention.input("query")))
-    if not (source and query and len(source.shape) == len(query.shape) == 4):
-        return []
-    (batch, heads, tokens, width), wanted = source.shape, query.shape[1]
-    axes, reps, shape = map(partial(_numbers, function), ops, ("axes", "reps", "shape"))
-    fits = (
-        heads
-        and wanted
-        and (axes, reps) == ([2], [1, 1, wanted / heads, 1, 1])
-        and shape in ([batch, wanted, -1, width], [batch, wanted, tokens, width])
-    )
-    return ops if fits else []
-
-
-def _numbers(function: Function, op: Op, parameter: str) -> list[int] | None:
-    """None if the argument is not a plain constant."""
-    value = op.input(parameter)
-    value = function.constants.get(value) if isinstance(value, str) else value
-    return list(value.array().ravel().tolist()) if value else None
-
-
-def with_stand_ins(
-    ops: Sequence[Op], stand_ins: Mapping[Op, Op], skipped: Collection[str], keep: Collection[str]
-) -> list[Op]:
-    """The ops, less those behind `skipped` values that nothing else reads."""
-    wanted, kept = set(keep), []
-    for op in (stand_ins.get(op, op) for op in reversed(ops)):
-        if not any(value.name in skipped and value.name not in wanted for value in op.outputs):
-            kept.append(op)
-            wanted.update(op.reads())
-    return kept[::-1]
-
-
 def head_ops(function: Function, output: str, constants: Collection[str]) -> list[Op]:
     """The last products behind an output and the ops after them, if they treat positions alike.
 
@@ -187,12 +125,19 @@ def head_ops(function: Function, output: str, constants: Collection[str]) -> lis
     return [op for op in function.block.ops if op in head]
 
 
+def numbers(function: Function, op: Op, parameter: str) -> list[int] | None:
+    """None if the argument is not a plain constant."""
+    value = op.input(parameter)
+    value = function.constants.get(value) if isinstance(value, str) else value
+    return list(value.array().ravel().tolist()) if value else None
+
+
 def _setting(function: Function, op: Op, parameter: str) -> object:
     """A scalar argument: 0 if it is left out, and None if it is not a plain constant."""
     if op.input(parameter) is None:
         return 0
-    numbers = _numbers(function, op, parameter)
-    return numbers[0] if numbers and len(numbers) == 1 else None
+    values = numbers(function, op, parameter)
+    return values[0] if values and len(values) == 1 else None
 
 
 def _moves_columns(function: Function, op: Op) -> bool:
