@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from ckpt_models import save_tiny, save_tokenizer, tiny, token_ids
-from ckpt_run.sampling.attending import StackedQueries
 from tokenizers import Tokenizer
 
 from ckpt_run import cli, sample, sample_rows
+from ckpt_run.sampling.attending import StackedQueries
 from ckpt_run.sampling.spooled_cache import new_cache
 from manifest_common import ToolError, open_checkpoint, read_rows
 
@@ -45,7 +45,7 @@ def test_the_text_is_the_models_own(tmp_path):
     model = tiny(dtype=torch.float32)
     model.model.norm.weight.data *= 30  # nearly greedy
     model.save_pretrained(tmp_path)
-    rows = sample_rows(open_checkpoint(save_tokenizer(tmp_path, None)), 60, 40)[52:]  # unled
+    rows = sample_rows(open_checkpoint(save_tokenizer(tmp_path, None)), 84, 40)[76:]  # unled
     ids = torch.tensor([row.input_ids for row in rows])
     with torch.no_grad():
         best = model(ids).logits[:, :-1, 3:].topk(3).indices + 3
@@ -76,9 +76,11 @@ def test_an_encoder_writes_nothing(tmp_path):
 
 def test_a_cache_that_will_not_fit_is_refused_where_it_would_go(tmp_path, monkeypatch):
     folder = save_tokenizer(save_tiny(tmp_path / "model"))
-    cache = 2 * 8 * 40 * 2 * 32 * 4  # layers, rows, tokens, keys and values of 32 float32
+    cache = (
+        2 * 7 * 40 * 2 * 32 * 4
+    )  # layers, unfinished rows, tokens, keys and values of 32 float32
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=cache - 1))
-    with pytest.raises(ToolError, match=r"temporary folder .* 160\.0 KiB needed"):
+    with pytest.raises(ToolError, match=r"temporary folder .* 140\.0 KiB needed"):
         sample_rows(open_checkpoint(folder), 8, 40)
     with pytest.raises(ToolError, match=r"rows\.jsonl: the disk is too full"):
         sample(folder, tmp_path / "rows.jsonl", samples=8, seq_len=40)

@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 
 # The rows' kinds, over and over: plain texts and chats in turn. Where the model is not made for a
 # kind, or its text is used up, the row is an ordinary one.
-_TEXT_KINDS = ("prose", "foreign prose", "code", "prose", "opening", "prose")
+_TEXT_KINDS = ("passage", "foreign prose", "code", "prose", "passage", "prose")
 _CHAT_KINDS = ("tools", "thought", "foreign question", "tools", "question", "hard question")
 
 
@@ -71,12 +71,13 @@ class Leads:
             "code": self._passages(self._shuffled(self._texts["code"])),
             "foreign prose": self._passages(self._foreign("passages", self._abilities.languages)),
         }
-        openings = self._passages(self._shuffled(self._texts["openings"]))
+        kinds["passage"] = self._passages(self._shuffled(self._texts["passages"]), self._length)
+        spare = chain(kinds["prose"], self._passages(self._shuffled(self._texts["openings"])))
         # Most vocabularies list their commonest tokens first.
         common = words[: max(len(words) // 8, 64)]
         start = self._tokenizer.single.specials[0]
         for kind in cycle(_TEXT_KINDS):
-            lead = next(chain(kinds.get(kind, ()), openings), None)
+            lead = next(chain(kinds[kind], spare), None)
             yield lead or Lead([*start, self._chance.choice(common)][: self._length])
 
     def _chats(self, markers: Markers) -> Iterator[Lead]:
@@ -97,11 +98,11 @@ class Leads:
         for kind in cycle(_CHAT_KINDS):
             yield next(chain(kinds.get(kind, ()), ordinary))
 
-    def _passages(self, texts: Iterable[str]) -> Iterator[Lead]:
+    def _passages(self, texts: Iterable[str], room: int | None = None) -> Iterator[Lead]:
         start = self._tokenizer.single.specials[0]
         for text in texts:
             if ids := self._tokenizer.encode(text):
-                yield Lead([*start, *ids][: self._room])
+                yield Lead([*start, *ids][: room or self._room])
 
     def _prompts(self, prompts: Iterable[list[str]], thinking: bool = False) -> Iterator[Lead]:
         """Each is a question, after its system prompt if it has one."""
