@@ -1,7 +1,7 @@
 import pytest
 
 from coreml_w8a8.planning.placement import Site
-from coreml_w8a8.search.concessions import rank_concessions, select, total_harm
+from coreml_w8a8.search.concessions import count_bargains, rank_concessions, select, total_harm
 from coreml_w8a8.search.smoothing import Choice
 from coreml_w8a8.search.tuning import AIM, tune, with_margin
 
@@ -76,6 +76,15 @@ def test_cheap_concessions_come_before_float16():
     assert [concession.gain for concession in concessions] == pytest.approx([0.9, 0.5, 0.1])
     assert select([site], concessions[:1]).choices[0].outputs == site.outputs
     assert select([site], concessions).dropped == [site]
+
+
+@pytest.mark.parametrize(("allowed", "rotated"), [(0.1, 2), (10, 2), (1e4, 0)])
+def test_a_few_places_with_most_of_the_harm_are_mended_though_trials_pass(allowed, rotated):
+    sites = [rotatable(layer, 10.0 if layer < 2 else 0.1, 0.09) for layer in range(20)]
+    concessions = rank_concessions(sites, dict.fromkeys(range(20), 1 / 20), floor=0.5)
+    least = count_bargains(sites, concessions, allowed)
+    counts = tune(sites, concessions, allowed, lambda *_: 0.1, least).selection.counts()
+    assert counts == {"float16_inputs": 0, "rotated_inputs": rotated, "output_pairs": 0}
 
 
 def test_rotations_count_against_the_least_share():

@@ -16,8 +16,9 @@ from coreml_run.mlpackage.package import Package
 from coreml_w8a8.measuring.calibration import Part, Sample, token_sample
 from coreml_w8a8.measuring.execution import Runner
 from coreml_w8a8.measuring.targets import Target, with_spreads
+from coreml_w8a8.planning.placement import is_convolutional
 from coreml_w8a8.planning.run_plan import QuantizationPlan
-from coreml_w8a8.search.concessions import Concession, Selection, rank_concessions, select
+from coreml_w8a8.search.concessions import Concession, Selection, count_bargains, rank_concessions, select
 from coreml_w8a8.search.recipes import allowed_loss, plain_choices, searched_choices, shuffled
 from coreml_w8a8.search.smoothing import (
     Choice,
@@ -103,7 +104,10 @@ class Builder:
 
         concessions = rank_concessions(choices, plan.shares, plan.policy.min_int8_share)
         allowed = allowed_loss(targets, plan.policy.kl_limit, plan.policy.cosine_limit)
-        return tune(choices, concessions, allowed, measure)
+        # In a convolutional network, a float16 input also breaks the int8 chain around it.
+        chained = is_convolutional(plan.source.flow)
+        least = 0 if chained else count_bargains(choices, concessions, allowed)
+        return tune(choices, concessions, allowed, measure, least)
 
     def _references(self, runner: Runner, samples: Part) -> dict[int, tuple[Sample, list[Tensor]]]:
         """The samples for trials by index, at most a quarter of all, with the source's outputs."""

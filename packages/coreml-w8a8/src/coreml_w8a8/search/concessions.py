@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,8 @@ from coreml_w8a8.search.smoothing import Choice
 # A layer without a pair on its output may still run in int8, and one with a float16 input cannot.
 # So the pair is worth only this part of the layer's share.
 _OUTPUT_WORTH = 0.125
+# A hundredth of the work is worth a tenth of the loss, until that is small beside the limit.
+_LOSS_FOR_WORK, _NEGLIGIBLE = 10, 0.1
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Concession:
     site: Site
     gain: float
     """The estimated harm that it removes, after the concessions before it."""
+    price: float
+    """The part of the int8 work that it gives up."""
     layer: Op | None = None
 
 
@@ -72,35 +77,51 @@ def rank_concessions(
     # A pair before an add or a head costs no share, but it is not free to lose either.
     typical = statistics.median([share for c in choices if (share := share_of(c))] or [1.0])
 
-    def offers(choice: Choice) -> Iterator[tuple[Concession, float]]:
-        """Each concession with its price."""
+    def offers(choice: Choice) -> Iterator[Concession]:
         site, share = choice.site, share_of(choice) or typical
-        yield Concession("drop", site, total_harm(choice)), share * (1 - choice.overhead)
+        yield Concession("drop", site, total_harm(choice), share * (1 - choice.overhead))
         for op, output in choice.outputs.items():
             price = _OUTPUT_WORTH * (shares[op] or typical)
-            yield Concession("unpair", site, output.harm or 0.0, op), price
+            yield Concession("unpair", site, output.harm or 0.0, price, op)
         if choice.rotated:
             gain = (choice.harm or 0.0) - (choice.rotated.harm or 0.0)
-            yield Concession("rotate", site, gain), share * choice.rotated.overhead
+            yield Concession("rotate", site, gain, share * choice.rotated.overhead)
 
     current = {choice.site: choice for choice in choices}
     waiting = {choice.site: list(offers(choice)) for choice in choices}
     int8, work = sum(map(share_of, choices)), 1.0
     ranked = []
     while offered := [offer for each in waiting.values() for offer in each]:
-        concession, price = max(offered, key=lambda offer: offer[0].gain / offer[1])
+        concession = max(offered, key=lambda offer: offer.gain / offer.price)
         site, before = concession.site, current[concession.site]
         after, share = _after(before, concession), share_of(before)
         lost = share if concession.kind == "drop" else 0.0
         added = share * (after.overhead - before.overhead) - lost * before.overhead
         if (lost or added) and (int8 - lost) / (work + added) < floor - 1e-9:
-            waiting[site].remove((concession, price))
+            waiting[site].remove(concession)
             continue
         ranked.append(concession)
         int8, work = int8 - lost, work + added
         current[site] = after
         waiting[site] = [] if concession.kind == "drop" else list(offers(after))
     return ranked
+
+
+def count_bargains(
+    choices: Sequence[Choice], concessions: Sequence[Concession], allowed: float
+) -> int:
+    """How many of the ranked concessions are worth their price even if the limit holds without.
+
+    A few places cause most of the loss, and mostly on rare tokens, which trials tend to lack.
+    Only shares of the harm count here, so estimates that are all too high do not matter.
+    """
+    harm, paid = sum(map(total_harm, choices)), 0.0
+    floor = max(_NEGLIGIBLE * allowed, 1e-12)
+    costs = [math.log(harm + floor)]
+    for concession in concessions:
+        harm, paid = max(harm - concession.gain, 0.0), paid + concession.price
+        costs.append(math.log(harm + floor) + _LOSS_FOR_WORK * paid)
+    return costs.index(min(costs))
 
 
 def _after(choice: Choice, concession: Concession) -> Choice:

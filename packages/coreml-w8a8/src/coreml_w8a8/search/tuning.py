@@ -52,10 +52,11 @@ def tune(
     concessions: Sequence[Concession],
     allowed: float,
     measure: Callable[[Sequence[Concession], bool], float],
+    least: int = 0,
 ) -> Tuned:
     """`measure(concessions, correct_biases)` builds a package and returns its strain.
 
-    `allowed` is the loss that makes a strain of 1.
+    `allowed` is the loss that makes a strain of 1. The first `least` concessions are always made.
     """
     trials: list[Trial] = []
 
@@ -68,19 +69,19 @@ def tune(
     removed = [0.0, *accumulate(concession.gain / unit for concession in concessions)]
     # Start where the estimates alone would pass. They leave out the rounding of the weights.
     excess = sum(map(total_harm, choices)) / unit - AIM
-    start = min(bisect_left(removed, excess), len(concessions))
+    start = min(bisect_left(removed, excess, lo=least), len(concessions))
     plain, corrected = attempt(start, False), attempt(start, True)
     correct = corrected < plain
     strains = {start: min(plain, corrected)}
     while len(trials) < _MAX_TRIALS:
-        count = _next_count(strains, removed, last_chance=len(trials) == _MAX_TRIALS - 1)
+        count = _next_count(strains, removed, least, last_chance=len(trials) == _MAX_TRIALS - 1)
         if count is None:
             break
         strains[count] = attempt(count, correct)
 
     # Where the aim is out of reach, give up no more than measurably helps.
-    if min(strains.values()) > AIM and start:
-        strains[0] = attempt(0, correct)
+    if min(strains.values()) > AIM and start > least:
+        strains[least] = attempt(least, correct)
     best = min(strains.values())
     if best <= AIM:
         good_enough = AIM
@@ -93,12 +94,12 @@ def tune(
 
 
 def _next_count(
-    strains: Mapping[int, float], removed: Sequence[float], last_chance: bool
+    strains: Mapping[int, float], removed: Sequence[float], least: int, last_chance: bool
 ) -> int | None:
     """Where a straight line of strain against removed harm meets the aim; None when done."""
     most = len(removed) - 1
     passing = min((count for count, strain in strains.items() if strain <= AIM), default=most + 1)
-    failing = max((count for count in strains if count < passing), default=-1)
+    failing = max((count for count in strains if count < passing), default=least - 1)
     if failing + 1 == passing or strains.get(passing, 0.0) >= _CLOSE_ENOUGH:
         return None
     if passing > most and last_chance:
