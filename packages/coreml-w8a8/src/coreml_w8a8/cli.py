@@ -29,7 +29,7 @@ app = typer.Typer(
     "coreml-w8a8 convert dslim/bert-base-NER --seq-len 32,64,128 -o ner",
 )
 def convert(asked: Convert, as_json: Json = False) -> None:
-    """Convert a text encoder or embedder to a float16 package or bundle."""
+    """Convert a text encoder or embedder to a package or bundle, float16 or quantized."""
     from coreml_w8a8.commands import converting
 
     manifest = converting.convert(**vars(asked))
@@ -38,6 +38,7 @@ def convert(asked: Convert, as_json: Json = False) -> None:
         "task": manifest.options["task"],
         "inputs": f"{', '.join(manifest.results['inputs'])} [1, {lengths}]",
         "output": ", ".join(manifest.results["outputs"]),
+        "weights": manifest.results["weights"],
         "needs": manifest.results["minimum_os"],
     }
     if target := manifest.options["target"]:

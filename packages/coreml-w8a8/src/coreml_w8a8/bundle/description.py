@@ -29,7 +29,7 @@ def describe(plan: EncoderPlan, config: Any, tokenizer: ModelTokenizer | None) -
         "interface": "encoder",
         "task": plan.task,
         "target": plan.target,
-        "weights": "fp16",
+        "weights": plan.carried.kind,
         "minimum_os": plan.minimum_os,
         "sequence_length": plan.lengths[-1],
         "sequence_lengths": list(plan.lengths),

@@ -1,4 +1,4 @@
-"""`convert`: a Hugging Face encoder becomes a checked float16 package, alone or in a bundle."""
+"""`convert`: a Hugging Face encoder becomes a checked package, alone or in a bundle."""
 
 from __future__ import annotations
 
@@ -33,8 +33,9 @@ if TYPE_CHECKING:
 
 @takes(Convert)
 def convert(asked: Convert) -> Manifest:
-    """Write `model` as a float16 ML Program of one length or several, and compare it with
-    transformers. An `output` that does not end in `.mlpackage` is a bundle. The rows of `data`
+    """Write `model` as an ML Program of one length or several, and compare it with
+    transformers. Quantized weights are carried as they are, and the others become float16.
+    An `output` that does not end in `.mlpackage` is a bundle. The rows of `data`
     and `calib` show how much room its values need in float16.
 
     Raises `ToolError` for bad input, and `CheckFailed` if the package misses its limit.
@@ -71,7 +72,7 @@ def convert(asked: Convert) -> Manifest:
 
         reference = Reference(checkpoint, task=plan.task, pooling=plan.pooling)
         config = reference.model.config
-        require_all_used(plan, reference.streamed.skeleton.target)
+        require_all_used(plan, reference.streamed.stored.shapes, reference.streamed.skeleton.target)
         Needs(2 * sum(p.numel() for p in reference.model.parameters())).require(step.path)
         if asked.verify:
             step.calibration.clear()  # they only show the room that is needed, and fit nothing
@@ -152,6 +153,6 @@ def _results(plan: EncoderPlan, about: dict[str, Any]) -> dict[str, Any]:
         "inputs": plan.input_names,
         "output": plan.output_names[0],
         "outputs": plan.output_names,
-        **{key: about[key] for key in ("minimum_os", "prompt", "prompts", "lower_case")},
+        **{key: about[key] for key in ("weights", "minimum_os", "prompt", "prompts", "lower_case")},
         **(plan.pooling.describe() if plan.task == "embed" else {"labels": about["labels"]}),
     }

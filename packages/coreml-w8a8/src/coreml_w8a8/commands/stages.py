@@ -18,7 +18,13 @@ from coreml_w8a8.measuring.execution import Runner
 from coreml_w8a8.measuring.targets import Target, with_spreads
 from coreml_w8a8.planning.placement import is_convolutional
 from coreml_w8a8.planning.run_plan import QuantizationPlan
-from coreml_w8a8.search.concessions import Concession, Selection, count_bargains, rank_concessions, select
+from coreml_w8a8.search.concessions import (
+    Concession,
+    Selection,
+    count_bargains,
+    rank_concessions,
+    select,
+)
 from coreml_w8a8.search.recipes import allowed_loss, plain_choices, searched_choices, shuffled
 from coreml_w8a8.search.smoothing import (
     Choice,

@@ -20,8 +20,7 @@ _OFF: tuple[Any, ...] = (None, False, 0, {}, [])
 _NAMED = tuple(ACTIVATIONS)
 # The values that a field may have, if it is there.
 _ALLOWED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("is_decoder", "add_cross_attention", "pruned_heads"), _OFF),
-    **dict.fromkeys(("is_causal", "quantization_config"), _OFF),
+    **dict.fromkeys(("is_decoder", "is_causal", "add_cross_attention", "pruned_heads"), _OFF),
     "position_embedding_type": (None, "absolute"),
 }
 _ALSO: dict[str, dict[str, tuple[Any, ...]]] = {

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ckpt_run.model import facts
 from ckpt_run.model.opening import open_model
@@ -21,6 +21,9 @@ from coreml_w8a8.encoders.families import DECODERS, FAMILIES, Family
 from manifest_common import Checkpoint, ToolError, UsageError
 from manifest_common.model.source import ModelSource
 from manifest_common.terminal import console
+
+if TYPE_CHECKING:
+    from coreml_w8a8.encoders.carrying import Carried
 
 Task = Literal["answer", "classify", "classify-tokens", "embed"]
 Target = Literal["gpu", "neural-engine"]
@@ -51,6 +54,7 @@ class EncoderPlan:
     text: TextSettings
     prompts: dict[str, str]
     target: Target | None
+    carried: Carried
 
     @property
     def for_engine(self) -> bool:
@@ -68,7 +72,7 @@ class EncoderPlan:
     @property
     def opset(self) -> int:
         """Before iOS 18, only one of a model's inputs may have enumerated shapes."""
-        return 18 if len(self.lengths) > 1 else 17
+        return 18 if len(self.lengths) > 1 or self.carried.needs_ios18 else 17
 
     @property
     def minimum_os(self) -> str:
@@ -94,7 +98,9 @@ def plan_encoder(
     source: ModelSource, asked: Task | None, lengths: tuple[int, ...], target: Target | None
 ) -> EncoderPlan:
     """Weights are fetched only once the config files are found fit."""
-    from coreml_w8a8.encoders.config_rules import require_supported  # needs the `convert` extra
+    # These need the `convert` extra.
+    from coreml_w8a8.encoders.carrying import find_carried
+    from coreml_w8a8.encoders.config_rules import require_supported
 
     config = source.require_config()
     if (kind := config.get("model_type")) not in (known := (*FAMILIES, *DECODERS)):
@@ -124,9 +130,19 @@ def plan_encoder(
         console.note(f"{source.name} has no pooling config; using the mean of the tokens")
     if task != "embed" or pooling is None:
         pooling = Pooling()
-    prompts = read_prompts(source)
+    prompts, carried = read_prompts(source), find_carried(checkpoint, target == "neural-engine")
     return EncoderPlan(
-        checkpoint, family, task, asked == "embed", lengths, types, pooling, text, prompts, target
+        checkpoint,
+        family,
+        task,
+        asked == "embed",
+        lengths,
+        types,
+        pooling,
+        text,
+        prompts,
+        target,
+        carried,
     )
 
 
@@ -190,11 +206,13 @@ def _lengths(
     return (length,)
 
 
-def require_all_used(plan: EncoderPlan, target: Callable[[str], str | None]) -> None:
+def require_all_used(
+    plan: EncoderPlan, keys: Iterable[str], target: Callable[[str], str | None]
+) -> None:
     """Refuse a stored tensor that the package would lack. `target` says where each one loads."""
     name = plan.checkpoint.source.name
     seen: dict[str, str] = {}
-    for key in plan.checkpoint.tensors:
+    for key in keys:
         if (loaded := target(key)) and seen.setdefault(loaded, key) != key:
             raise ToolError(f"{name} holds {loaded} twice, as {seen[loaded]} and {key}; remove one")
         if (

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ckpt_run.running.loading import StreamedModel
-from coreml_export_llm.network.graph import Graph
 from coreml_export_llm.network.ops import Value
 from coreml_w8a8.encoders.attention import Attention
 from coreml_w8a8.encoders.families import Family
 from coreml_w8a8.encoders.headroom import measure_scales
-from coreml_w8a8.encoders.layers import Affine, floats, linear, matrix, norm
+from coreml_w8a8.encoders.layers import Layers, floats, norm
 from coreml_w8a8.encoders.tokens import Tokens
 from manifest_common import Row
 
@@ -20,12 +18,12 @@ _Inner = Callable[[Value, Any, float], Value]
 
 
 class Transformer:
-    def __init__(self, g: Graph, family: Family, streamed: StreamedModel, tokens: Tokens) -> None:
-        self.g, self.family, self.streamed, self.tokens = g, family, streamed, tokens
-        self.base, self.config = streamed.body, streamed.model.config
-        self.attend = Attention(g, family, self.base, tokens)
+    def __init__(self, layers: Layers, family: Family, tokens: Tokens) -> None:
+        self.layers, self.family, self.tokens = layers, family, tokens
+        self.g, self.streamed = layers.g, layers.streamed
+        self.base, self.config = self.streamed.body, self.streamed.model.config
+        self.attend = Attention(self.g, family, self.base, tokens)
         self.held = 1.0  # the residual stream is this many times its true size
-        self._matrices: dict[tuple[Any, str], Value] = {}
 
     def hidden_states(self, probes: Sequence[Row]) -> Value:
         """[1, S, hidden]. `probes` show how large the values get."""
@@ -61,11 +59,7 @@ class Transformer:
 
     def _embed(self) -> Value:
         g, family, tokens, tables = self.g, self.family, self.tokens, self.base.embeddings
-
-        def look_up(module: Any, name: str, indices: Value, rows: int | None = None) -> Value:
-            table = g.constant(floats(self.streamed.read(module.weight)[:rows]), f"{name}_weight")
-            return g.lookup(table, indices, name)
-
+        look_up, linear = self.layers.look_up, self.layers.linear
         x = look_up(self.base.get_submodule(family.words), "word_embeddings", tokens.ids)
         types = getattr(tables, "token_type_embeddings", None)
         if "token_type_ids" in tokens.inputs:
@@ -83,10 +77,10 @@ class Transformer:
         elif learned is not None:
             x = g.add(x=x, y=tokens.by_position(floats(learned.weight), "positions"))
         if early := getattr(tables, "embed_proj", None):  # DeBERTa widens before the norm
-            x = linear(g, x, early, "embeddings_widening")
+            x = linear(x, early, "embeddings_widening")
         x = norm(g, x, self.base.get_submodule(family.embeddings_norm), "embeddings_norm")
         if widening := dict(self.base.named_modules()).get(family.widening):
-            x = linear(g, x, widening, "embeddings_widening")
+            x = linear(x, widening, "embeddings_widening")
         return x
 
     def _branch(
@@ -122,19 +116,8 @@ class Transformer:
     def _project(
         self, x: Value, layer: Any, paths: Sequence[str], roles: list[str], held: float = 1
     ) -> list[Value]:
-        """One linear op for each role, from as many modules or from one that holds them all."""
         modules = [layer.get_submodule(path) for path in paths]
-        if len(modules) < len(roles):
-            weight, bias, count = modules[0].weight, modules[0].bias, len(roles)
-            biases = [None] * count if bias is None else bias.chunk(count)
-            modules = list(map(Affine, weight.chunk(count), biases))
-        results = []
-        for role, module in zip(roles, modules, strict=True):
-            # A repeated layer shares its matrices. `quantize` corrects each use's own bias.
-            if (layer, role) not in self._matrices:
-                self._matrices[layer, role] = matrix(self.g, module.weight, role)
-            results.append(linear(self.g, x, module, role, held, self._matrices[layer, role]))
-        return results
+        return self.layers.linears(x, modules, roles, held)
 
     def _convolve(self, embedded: Value, x: Value, module: Any) -> Value:
         """DeBERTa-v2 adds a convolution of the embeddings to its first layer's output."""
