@@ -19,14 +19,15 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import transformers
-from encoder_families import families
+from encoder_budgets import broken_rules, small_embedder, small_reranker, small_tagger
+from encoder_families import REAL, families
+from encoder_tasks import TAGGER
 from harness import ENCODER, LM, MIB, Bench, Result, Run, best_times, main, measure, write_rows
 
 from coreml_run import LogitMetrics, Model, cosine, import_coremltools, run_row
 from manifest_common import read_rows
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-TAGGER = "dslim/bert-base-NER"
 RESNET = "microsoft/resnet-50"
 LM_CALIBRATION_ROWS = (16, 64, 128)
 OTHER_RECIPES = ("minmax", "coremltools", "weights-only")
@@ -72,7 +73,9 @@ def encoder_job(bench: Bench, model: str, train: Sequence[str], test: Sequence[s
     name = model.rpartition("/")[2].replace(".", "-")
     source = bench.work / f"{name}.mlpackage"
     if not source.exists():
-        measure([tool("coreml-w8a8"), "convert", model, "--seq-len", 64, "-o", source])
+        flags = ["--seq-len", 64, "--target", "neural-engine", "--no-verify"]
+        flags += ["--task", "embed"] if model in REAL.values() else []
+        measure([tool("coreml-w8a8"), "convert", model, *flags, "-o", source])
     encode = partial(transformers.AutoTokenizer.from_pretrained(model), truncation=True)
     files = [
         write_rows(bench.work / f"{name}-{part}.jsonl", encode(texts, max_length=64)["input_ids"])
@@ -147,6 +150,7 @@ def encoder(bench: Bench) -> Iterator[Result]:
     yield Result("int8 share", results["int8_share"], at_least=0.9)
     yield Result("paired share", results["paired_share"])
     yield Result("MiB", results["size"]["bytes"] / MIB, at_most=25)
+    yield broken_rules(job.output)
     yield from times
 
 
@@ -221,7 +225,10 @@ def with_defaults(job: Job) -> Iterator[Result]:
             raise
         results = json.loads(rejected.read_text())["results"]
     fidelity = results["fidelity"]
-    yield Result("KL", fidelity["kl"], at_most=0.02, detail=f"top-1 {fidelity['top1']:.1%}")
+    if "kl" in fidelity:
+        yield Result("KL", fidelity["kl"], at_most=0.02, detail=f"top-1 {fidelity['top1']:.1%}")
+    else:
+        yield Result("cosine", fidelity["cosine"], at_least=0.997)
     yield Result("int8 share", results["int8_share"], detail=shape(results))
 
 
@@ -314,6 +321,10 @@ if __name__ == "__main__":
             "families": families,
             "classifier": partial(text_model, CLASSIFIER),
             "token-classifier": partial(text_model, TAGGER),
+            "modernbert": partial(text_model, REAL["ModernBERT"]),
+            "small-embedder": small_embedder,
+            "small-tagger": small_tagger,
+            "small-reranker": small_reranker,
             "resnet": resnet,
             "memory": memory,
         }

@@ -1,0 +1,64 @@
+"""Encoders below 8 bits: palettes under a budget, converted for the Neural Engine."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+import transformers
+from encoder_tasks import RERANKER, TAGGER, entity_f1, reranker_ndcg
+from harness import ENCODER, Bench, Result, measure, write_rows
+
+from coreml_run import cosine, inspect_package, load, run_row
+from manifest_common.disk.hashing import folder_bytes
+
+_ENGINE = ("--target", "neural-engine")
+
+
+def broken_rules(package: Path) -> Result:
+    """The output's cast is the one that is allowed."""
+    ops = {each.op for each in inspect_package(package, target="neural-engine").violations or ()}
+    return Result("ops that break a rule", len(ops), at_most=1, detail=", ".join(sorted(ops)[:3]))
+
+
+def small_embedder(bench: Bench) -> Iterator[Result]:
+    """The Encoder protocol, but against the original in float32."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
+    train, test = (
+        tokenizer(bench.banking_queries(split), truncation=True, max_length=64)["input_ids"]
+        for split in ("train", "test")
+    )
+    calib = write_rows(bench.work / "small-embedder.jsonl", train)
+    bundle = bench.work / "small-embedder"
+    yield from _build(ENCODER, 15, bundle, ["--calib", calib])
+    original, ours = transformers.AutoModel.from_pretrained(ENCODER), load(bundle)
+    with torch.no_grad():
+        expected = [original(torch.tensor([ids]))[0][0].mean(0).numpy() for ids in test]
+    values = cosine(expected, [run_row(ours, ids) for ids in test])
+    yield Result("cosine", float(values.mean()), at_least=0.99, detail=f"least {values.min():.4f}")
+
+
+def small_tagger(bench: Bench) -> Iterator[Result]:
+    yield from _build(TAGGER, 65, bundle := bench.work / "small-tagger")
+    yield from entity_f1(bench, bundle)
+
+
+def small_reranker(bench: Bench) -> Iterator[Result]:
+    yield from _build(RERANKER, 15, bundle := bench.work / "small-reranker")
+    yield from reranker_ndcg(bench, bundle)
+
+
+def _build(
+    model: str, megabytes: int, bundle: Path, calib: Sequence[object] = ()
+) -> Iterator[Result]:
+    """Without `calib`, on the built-in text."""
+    tools, checkpoint = Path(sys.executable).parent, bundle.with_name(f"{bundle.name}-palettes")
+    quantize = [tools / "torchao-ckpt", "quantize", model, "--type", "palette", *_ENGINE, *calib]
+    convert = [tools / "coreml-w8a8", "convert", checkpoint, "--seq-len", 64, *_ENGINE]
+    runs = [
+        measure([*quantize, "--max-bytes", f"{megabytes}MB", "-o", checkpoint, "--force"]),
+        measure([*convert, "-o", bundle, "--force"]),
+    ]
+    detail = ", then ".join(f"{run.seconds:.0f} s" for run in runs)
+    yield Result("bundle, MB", folder_bytes(bundle) / 1e6, at_most=megabytes, detail=detail)
+    yield broken_rules(bundle)
