@@ -14,6 +14,7 @@ from ckpt_run.asking.flags import takes
 from ckpt_run.resources import Needs
 from ckpt_run.step import Step
 from coreml_run.mlpackage.layout import is_bundle_folder, is_package_folder
+from coreml_run.mlpackage.metadata import INTERFACE
 from coreml_w8a8.commands.options import Quantize
 from coreml_w8a8.commands.own_rows import plan_own_rows
 from coreml_w8a8.commands.totals import expect_package_total
@@ -175,6 +176,12 @@ def _plan(
         source = open_source(upgrade(original, needed, scratch), function)
         console.note(f"{original.name} targets iOS {opset}; the result needs iOS {needed}")
     plan = make_plan(source, policy)
+    is_encoder = original.metadata.get(INTERFACE) == "encoder"
+    if is_encoder and any(op.type == "linear" for site in plan.sites for op in site.layers):
+        console.note(
+            f"8-bit activations are for the Neural Engine, and {original.name} has the GPU's "
+            "layout; convert it with --target neural-engine"
+        )
     if plan.others:
         names = ", ".join(flow.function.name for flow, _ in plan.others)
         console.note(
