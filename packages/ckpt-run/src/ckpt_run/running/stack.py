@@ -36,10 +36,13 @@ class Batch:
 
 
 class Stack:
-    """`paths` names the text layers, in the order in which they run."""
+    """`paths` names the text layers, in the order in which they run.
+
+    With `repeats`, one may be there several times, as in ALBERT.
+    """
 
     @torch.no_grad()
-    def __init__(self, streamed: StreamedModel) -> None:
+    def __init__(self, streamed: StreamedModel, repeats: bool = False) -> None:
         require_token_input(streamed.model)
         self.streamed = streamed
         probe = {"input_ids": torch.arange(1, 5, device=streamed.device)[None]}
@@ -58,7 +61,7 @@ class Stack:
         self.paths = [path for path, _ in seen]
         # What a layer returns after its hidden states, in the families that return a tuple.
         self._extras = [None if isinstance(out, Tensor) else len(out) - 1 for _, out in seen]
-        if seen and len(set(self.paths)) == len(seen):
+        if seen and (repeats or len(set(self.paths)) == len(seen)):
             batch = self.record(probe)
             replayed = self.finish(batch, self.run(batch, batch.embedded, range(len(seen))))
             if (replayed - expected).norm() <= 0.01 * expected.norm():

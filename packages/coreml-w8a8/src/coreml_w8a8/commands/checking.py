@@ -20,7 +20,7 @@ from coreml_w8a8.measuring.execution import Runner
 from coreml_w8a8.measuring.lengths import layouts_by_length, shortened
 from coreml_w8a8.measuring.targets import Target, find_outputs, require_limits_apply, with_spreads
 from coreml_w8a8.planning.run_plan import QuantizationPlan
-from coreml_w8a8.planning.source import open_source
+from coreml_w8a8.planning.source import Source
 from manifest_common import Check, Row, ToolError
 from manifest_common.terminal import console
 
@@ -41,7 +41,7 @@ def check_conversion(
 ) -> tuple[dict[str, Any], list[Check]]:
     """Each row runs at the shortest length that holds it, and the first few at all the others,
     cut or padded. The worst length is the one that is judged."""
-    source = open_source(path)
+    source = Source.of(open_package(path))
     targets = find_outputs(source, "auto")
     require_limits_apply(targets, max_kl, min_cosine)
     assert source.layout is not None  # We wrote its inputs.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from ckpt_run.format.metadata import has_info, read_info
 from ckpt_run.model import facts
 from ckpt_run.model.opening import open_model
 from ckpt_run.model.pooling import Pooling, read_pooling
@@ -114,7 +115,7 @@ def plan_encoder(
     if family is None:
         _require_embedder(source, config, asked, pooling)
     usual = {"max_position_embeddings": family.max_positions if family else LONGEST_DEFAULT}
-    lengths = _lengths(source, usual | config, lengths)
+    lengths = _lengths(source, usual | config, lengths or _budgeted_length(source, config))
     if family:
         require_supported(source.name, config, family, lengths[-1])
     if family and family.token_types is not None:
@@ -183,6 +184,13 @@ def _task(checkpoint: Checkpoint, asked: Task | None, pooled: bool) -> Task:
         f"{name} is a {architecture}, whose head cannot be converted; "
         "pass --task embed to convert the encoder under it"
     )
+
+
+def _budgeted_length(source: ModelSource, config: dict[str, Any]) -> tuple[int, ...]:
+    """The `--context` at which torchao-ckpt made the checkpoint fit its budget, if it had one."""
+    metadata = open_model(source).metadata if config.get("quantization_config") else {}
+    context = read_info(metadata).context if has_info(metadata) else None
+    return (context,) if context else ()
 
 
 def _lengths(

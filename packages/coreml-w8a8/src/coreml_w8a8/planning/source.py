@@ -19,6 +19,11 @@ class Source:
     layout: TokenLayout | None
     """How token rows map onto the inputs, if it takes tokens."""
 
+    @classmethod
+    def of(cls, package: Package, function: str | None = None) -> Source:
+        layout = token_layout(package, function) if takes_tokens(package, function) else None
+        return cls(package, Dataflow(package.function(function)), layout)
+
     @property
     def other_flows(self) -> list[Dataflow]:
         names = [name for name in self.package.functions if name != self.flow.function.name]
@@ -44,5 +49,4 @@ def open_source(path: Path | Package, function: str | None = None) -> Source:
                     f"{package.name} is already quantized or compressed ({op.type} {op.name!r}); "
                     "start from the float16 package"
                 )
-    layout = token_layout(package, function) if takes_tokens(package, function) else None
-    return Source(package, Dataflow(package.function(function)), layout)
+    return Source.of(package, function)

@@ -99,7 +99,7 @@ class Quantize(Writing):
         int | None,
         Flag(
             "Most tokens in a text: the bundle fits its budget, and its memory is shown, at this "
-            "context, which export then takes. Default: export's.",
+            "context, which export or convert then takes. Default: theirs.",
             "N",
             least=4,
         ),

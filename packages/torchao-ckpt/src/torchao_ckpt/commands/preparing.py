@@ -107,7 +107,7 @@ def prepare(asked: Quantize, checkpoint: Checkpoint, calib: Rows | None, data: R
     from torchao_ckpt.numerics import backend, devices
     from torchao_ckpt.streaming import file_plan
     from torchao_ckpt.streaming.budget import Budget
-    from torchao_ckpt.streaming.package_size import BundleSize, generates
+    from torchao_ckpt.streaming.package_size import BundleSize
 
     recipe, device = asked.recipe, asked.device
     automatic = device is None and recipe.is_solved
@@ -138,7 +138,7 @@ def prepare(asked: Quantize, checkpoint: Checkpoint, calib: Rows | None, data: R
             )
         batches.require_rows_fit(given, checkpoint, skeleton.model)
     own, written = None, []
-    if budget and skeleton and not generates(skeleton, checkpoint):
+    if budget and skeleton and not file_plan.generates(skeleton, checkpoint):
         written = _rows_for_encoder(asked, checkpoint, skeleton)
     elif asked.calibrates:
         own = plan_for_step(lambda: checkpoint, recipe.samples, bool(calib), seed=recipe.seed or 0)
@@ -159,13 +159,14 @@ def _require_solvable(recipe: Recipe, checkpoint: Checkpoint, skeleton: "Skeleto
 def _check_bundle_flags(
     asked: Quantize, checkpoint: Checkpoint, skeleton: "Skeleton | None"
 ) -> None:
-    from torchao_ckpt.streaming.package_size import generates
+    from torchao_ckpt.streaming.file_plan import generates
 
     if skeleton is None or not generates(skeleton, checkpoint):
         why = f"is for a language model, and {checkpoint.source.name} is not one"
-        asked.refuse("context", "max_download", because=why)
-        return
-    most = facts.positions(skeleton.model.config.to_dict())
+        asked.refuse("max_download", because=why)
+        if not asked.recipe.is_solved:
+            asked.refuse("context", because="is for a language model, or an encoder's budget")
+    most = skeleton and facts.positions(skeleton.model.config.to_dict())
     if asked.context and most and asked.context > most:
         raise UsageError(f"--context {asked.context:,} is more than the model's {most:,} positions")
 

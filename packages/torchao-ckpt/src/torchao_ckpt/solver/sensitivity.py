@@ -32,7 +32,7 @@ def measure(
 ) -> Iterator[tuple[str, Sensitivity, str]]:
     """For each of the stored weights `keys` that the rows reach, with the first of those that
     read the same input."""
-    stack = Stack(streamed)
+    stack = Stack(streamed, repeats=True)
     with torch.no_grad(), products.rough(streamed.device):
         depths = [States.embed(stack, rows, scratch, keep=True)]
         for index in console.track(range(len(stack.paths)), "Running forwards"):
@@ -48,9 +48,12 @@ def measure(
 
     backward = _Backward(stack)
     paths = {key: str(streamed.skeleton.target(key)).rpartition(".")[0] for key in keys}
+    watches = {
+        block: _Watch([key for key in keys if paths[key].startswith(f"{block}.")], ends.coherence)
+        for block in stack.paths
+    }
     for index in console.track(range(len(stack.paths))[::-1], "Running backwards"):
-        inside = [key for key in keys if paths[key].startswith(f"{stack.paths[index]}.")]
-        watch = _Watch(inside, ends.coherence)
+        watch = watches[stack.paths[index]]
         with ExitStack() as hooks, torch.enable_grad():
             for key in watch.sums:
                 linear = streamed.model.get_submodule(paths[key])
@@ -59,6 +62,8 @@ def measure(
                 gradients[number] = backward.through(batch, index, hidden, gradients[number])
                 watch.forget_inputs()
         streamed.release()
+        if stack.paths[index] in stack.paths[:index]:  # its earlier uses are still to be added
+            continue
         while watch.sums:
             key, sums = watch.sums.popitem()
             if (hessian := sums.hessian()) is not None:
@@ -86,6 +91,7 @@ class _Watch:
         self._inputs.append((args[0], key))
         first = next(reader for x, reader in self._inputs if x is args[0])
         self.first_readers.setdefault(key, first)
+        output.requires_grad_()  # DeBERTa also projects its distances, which no text reaches
         output.register_hook(partial(self.sums[key].add_linear, args[0].detach(), self._coherence))
 
     def forget_inputs(self) -> None:

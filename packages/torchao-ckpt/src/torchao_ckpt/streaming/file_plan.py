@@ -146,6 +146,11 @@ def find_skeleton(checkpoint: Checkpoint) -> Skeleton | None:
     return skeleton
 
 
+def generates(skeleton: Skeleton, checkpoint: Checkpoint) -> bool:
+    """Whether it is a language model. If not, it is an encoder."""
+    return bool(skeleton.model.can_generate()) and not checkpoint.is_pooled_decoder
+
+
 def make_plan(
     checkpoint: Checkpoint,
     skeleton: Skeleton | None,
@@ -161,6 +166,9 @@ def make_plan(
     compute = find_dtype(dtype or _config_dtype(checkpoint) or DTYPES[stored_dtype])
     # Tensors that the source keeps in another type on purpose stay in it.
     casts = {stored_dtype: DTYPE_CODES[compute]} if dtype else {}
+    if not dtype and recipe.is_solved and skeleton and not generates(skeleton, checkpoint):
+        # As its package has them. An encoder's would else take a twentieth of a small budget.
+        casts = {"F32": "F16"}
     duplicates = _tied_duplicates(checkpoint, selection.chosen)
 
     copied = {

@@ -19,13 +19,14 @@ from ckpt_run.format.tiers import TieredLayout
 from ckpt_run.model import facts
 from ckpt_run.model.bundles import SWIFT_BYTES, SWIFT_ZIPPED_BYTES
 from ckpt_run.running.skeleton import Skeleton
-from ckpt_run.tokenizer.bundling import bytes_beside_package, tokenizer_files
+from ckpt_run.tokenizer.bundling import TOKEN_DECODER, bytes_beside_package, tokenizer_files
 from ckpt_run.tokenizer.loading import ModelTokenizer, NoTokenizer
 from ckpt_run.weights import read_floats
 from manifest_common import Checkpoint
 from manifest_common.model.headers import TensorSpec
 from torchao_ckpt.selection.layers import Role
-from torchao_ckpt.streaming.file_plan import Plan
+from torchao_ckpt.streaming import encoder_size
+from torchao_ckpt.streaming.file_plan import Plan, generates
 
 # The bytes of a package that are not weights, for each matrix or tier that its graph uses.
 ALLOWANCE = 7_000
@@ -69,10 +70,14 @@ class BundleSize:
             for name, spec in plan.copied.items()
             if (target := skeleton.target(name)) and not re.search(skeleton.towers, target)
         ]
+        self._uses = 1
         if self._generates:
             values = _float_values(checkpoint, config, copied, context or stateful)
         else:
-            values = _encoder_values(config, copied)
+            length = context or encoder_size.usual_length(checkpoint)
+            values = encoder_size.float_values(skeleton, checkpoint, copied, length)
+            values += 2 * length * _rotary_width(config) if config.get("rope_parameters") else 0
+            self._uses = encoder_size.uses_of_a_layer(skeleton.model.config)
         values += sum(spec.numel for spec in copied if spec.name in self._stored_twice)
         if "linear_attention" in kinds:
             values += _DELTA_MASK_VALUES
@@ -88,6 +93,8 @@ class BundleSize:
         except NoTokenizer:
             return SWIFT_BYTES, []
         files = tokenizer_files(tokenizer)
+        if not self._generates:
+            del files[TOKEN_DECODER]
         return bytes_beside_package(tokenizer, files), list(files.values())
 
     def copies(self, name: str) -> int:
@@ -149,7 +156,7 @@ class BundleSize:
         return tiers + self._float_outputs
 
     def _products(self, plan: Plan) -> int:
-        used = len(self._outputs(plan)) + self._tied_tables
+        used = self._uses * len(self._outputs(plan)) + self._tied_tables
         # Each layer of an anemll bundle is in two functions.
         return 2 * used + self._head_parts if self._in_parts else used
 
@@ -169,20 +176,8 @@ def _uniform_bytes(plan: Plan) -> int:
     return size
 
 
-def generates(skeleton: Skeleton, checkpoint: Checkpoint) -> bool:
-    """Whether it is a language model. If not, it is an encoder."""
-    return bool(skeleton.model.can_generate()) and not checkpoint.is_pooled_decoder
-
-
 def _default_context(config: Mapping[str, Any], usual: int) -> int:
     return min(usual, facts.positions(config) or usual)
-
-
-def _encoder_values(config: Mapping[str, Any], copied: list[TensorSpec]) -> int:
-    values = sum(spec.numel for spec in copied)
-    if config.get("rope_parameters"):
-        values += 2 * _default_context(config, _ENGINE_CONTEXT) * _rotary_width(config)
-    return values
 
 
 def _float_values(
