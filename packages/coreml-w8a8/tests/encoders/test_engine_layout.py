@@ -84,7 +84,8 @@ def test_a_product_past_the_engines_range_is_refused(tmp_path, out):
 
 
 @pytest.mark.parametrize("family", ["albert", "deberta-v3", "modernbert"])
-def test_quantize_keeps_the_layout_and_chooses_as_for_the_gpu(tmp_path, capsys, family):
+def test_quantize_keeps_the_layout_and_chooses_as_for_the_gpu(tmp_path, caplog, family):
+    caplog.set_level("INFO", "corefit")
     checkpoint(folder := tmp_path / "model", family, hidden_size=64, intermediate_size=128)
     random = np.random.default_rng(0)
     rows = [random.integers(3, 80, 5 + index % 8).tolist() for index in range(16)]
@@ -94,7 +95,8 @@ def test_quantize_keeps_the_layout_and_chooses_as_for_the_gpu(tmp_path, capsys, 
         convert(folder, half, seq_len=12, target=target, verify=False)
         policy = Policy(min_cosine=0.9999, min_int8_share=0.8, output_pairs="none")
         found[target] = quantize(half, small, calib, policy, verify=False).results
-        assert ("--target neural-engine" in capsys.readouterr().err) == (target == "gpu")
+        assert ("--target neural-engine" in caplog.text) == (target == "gpu")
+        caplog.clear()
     assert broken(small) == {"embedding"}
     assert found[target]["rotated_inputs"] or family != "modernbert"
     ours, theirs = ({i["readers"]: i for i in found[t]["inputs"]} for t in (target, "gpu"))

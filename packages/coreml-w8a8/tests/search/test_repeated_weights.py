@@ -36,7 +36,7 @@ def test_all_uses_are_smoothed_alike_and_the_weight_is_stored_once(repeated, out
 def test_a_use_that_stays_float16_still_gets_the_factors(repeated, out, monkeypatch):
     def drop_first(choices, *_):
         return Tuned(
-            select(choices, [Concession("drop", choices[0].site, 0.0)]), correct_biases=True
+            select(choices, [Concession("drop", choices[0].site, 0.0, 1.0)]), correct_biases=True
         )
 
     monkeypatch.setattr(stages, "tune", drop_first)
