@@ -10,6 +10,7 @@ from prune_tokenizers import GREEK, LATIN, texts, tokenizer_of
 
 from ckpt_prune import vocab
 from ckpt_run import compare_checkpoints
+from ckpt_run.measuring.fidelity import Entities, Fidelity
 from manifest_common import CheckFailed
 
 TAGS = ["O", "B-PER", "B-LOC"]
@@ -76,6 +77,15 @@ def test_changed_entities_fail_a_total_whose_kl_is_small(tmp_path):
         CheckFailed, match=r"failed: total_entities_changed .* keeps \d+ of \d+ entities"
     ):
         start(tmp_path, "wordpiece", sentences=sentences, max_total_kl=0.5)
+
+
+@pytest.mark.parametrize(
+    ("counts", "passes"),
+    [((124, 104, 0), False), ((124, 124, 20), False), ((124, 112, 12), True), ((5, 3, 2), True)],
+)
+def test_a_tenth_of_the_entities_may_change(counts, passes):
+    found = Fidelity(1, 1, kl=0.0, entities=Entities(*counts))
+    assert all(check.passed for check in found.checks(max_kl=0.5)) == passes
 
 
 def test_text_that_the_cut_cannot_spell_stays_in_step(tmp_path):
