@@ -21,7 +21,7 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 SCRIPT = {
     "A chat model in 95 MB, with no data": [
-        f"torchao-ckpt quantize {LM} --type palette --max-bytes 95MB -o small \\\n"
+        f"torchao-ckpt quantize {LM} --type blockwise --max-bytes 95MB -o small \\\n"
         "  | coreml-export-llm export - -o bundle",
         "echo 'Why is the sky blue? Answer in one sentence.' | coreml-export-llm chat bundle",
     ],

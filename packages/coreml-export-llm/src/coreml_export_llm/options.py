@@ -50,8 +50,8 @@ class ExportOptions(Flags):
     context: Annotated[
         int | None,
         Flag(
-            "Most tokens in a text. Default: 2048; 512 for logits, and for anemll, which needs a "
-            "multiple of 64; or the model's maximum if that is lower.",
+            "Most tokens in a text. Default: the checkpoint's own --context, else 2048, or 512 for "
+            "logits and anemll; at most the model's. anemll needs a multiple of 64.",
             "N",
             least=MIN_CONTEXT,
             most=MAX_CONTEXT,

@@ -168,6 +168,12 @@ def test_the_check_passes_at_the_limit_of_float16_and_the_bundle_names_the_forma
     assert f"Weights: {kind}" in (tmp_path / "b/README.md").read_text()
 
 
+def test_the_context_that_a_budget_assumed_is_the_default(run, tmp_path):
+    coarse(tmp_path / "m", context=100)
+    for flags, context in (((), 100), (("--context", 32), 32), (("--interface", "anemll"), 64)):
+        assert run("export", "m", "--dry-run", *flags).json["context"] == context
+
+
 @pytest.mark.parametrize("flag", ["--weights", "--embedding-weights"])
 def test_another_format_dequantizes_and_says_so(flag, run, tmp_path):
     (model, _), ids = palettized(tmp_path / "m", "gpt2"), models.tokens(48)

@@ -52,6 +52,7 @@ class ExportPlan:
     special: SpecialIds
     settings: decoding.Settings
     formats: Mapping[ModuleWeight, Format]
+    fitted_download: int | None  # the size of zip that the checkpoint was made for
 
     @property
     def is_split(self) -> bool:
@@ -108,12 +109,6 @@ class ExportPlan:
         """A bound, a few kilobytes above the folder as it is before compiling."""
         parts = _PART_BYTES * (len(program.files) - 1)
         return program.size + parts + self._side_bytes
-
-    @property
-    def fitted_download(self) -> int | None:
-        """The size of zip that the checkpoint was made for."""
-        metadata = self.checkpoint.metadata
-        return read_info(metadata).max_download if has_info(metadata) else None
 
     def on_device(self, program: Program) -> DeviceMemory:
         arch, signature, head = self.arch, self.signature, self.tensors.head
@@ -197,12 +192,25 @@ def make_plan(source: ModelSource, options: ExportOptions) -> ExportPlan:
     refuse_foreign_tokens(tokenizer)
     checkpoint = open_model(source)
     checkpoint.require_no_extra_weights()
+    info = read_info(checkpoint.metadata) if has_info(checkpoint.metadata) else None
+    if info and info.context:
+        signature = choose_signature(arch, options, info.context)
     tensors = Tensors(checkpoint, arch)
     policy = Policy.choose(options, tensors)
     formats = {matrix: policy.format(matrix) for matrix in list_weights(arch, tensors)}
     special = tokenizer.special_ids(arch.vocab)
+    download = info.max_download if info else None
     plan = ExportPlan(
-        checkpoint, arch, tensors, signature, policy, tokenizer, special, settings, formats
+        checkpoint,
+        arch,
+        tensors,
+        signature,
+        policy,
+        tokenizer,
+        special,
+        settings,
+        formats,
+        download,
     )
     if plan.is_split:
         require_engine_formats(formats)

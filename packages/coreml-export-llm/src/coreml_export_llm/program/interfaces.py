@@ -58,9 +58,13 @@ class Signature:
         return sum(2 * math.prod(self.states[name]) for name in names if name in self.states)
 
 
-def choose_signature(arch: Architecture, options: ExportOptions) -> Signature:
+def choose_signature(
+    arch: Architecture, options: ExportOptions, fitted_context: int | None = None
+) -> Signature:
+    """``fitted_context`` is the one that the checkpoint's budget assumed."""
     interface = options.interface
-    context = options.context or min(DEFAULT_CONTEXT[interface], arch.max_positions)
+    usual = max(fitted_context or DEFAULT_CONTEXT[interface], MIN_CONTEXT)
+    context = options.context or min(usual, arch.max_positions)
     if context > arch.max_positions:
         raise ToolError(
             f"--context {context} is past the model's max_position_embeddings of "
@@ -118,11 +122,11 @@ def _for_anemll(arch: Architecture, options: ExportOptions, context: int) -> Sig
         )
     if (options.chunks or 1) > len(arch.layers):
         raise ToolError(f"--chunks {options.chunks} is more than the {len(arch.layers)} layers")
-    whole = context - context % ENGINE_BATCH
-    if options.context and (context != whole or context > MAX_WIDTH):
+    whole = min(context - context % ENGINE_BATCH, MAX_WIDTH)
+    if options.context and context != whole:
         raise ToolError(
             f"--interface anemll needs a --context that is a multiple of {ENGINE_BATCH}, up to "
-            f"{MAX_WIDTH}, such as {min(max(whole, ENGINE_BATCH), MAX_WIDTH)}"
+            f"{MAX_WIDTH}, such as {max(whole, ENGINE_BATCH)}"
         )
     states = {STATE: _aligned((2 * arch.cache_rows, arch.kv_heads, whole, arch.head_dim))}
     inputs = parts.chunk_inputs(ENGINE_BATCH, arch.hidden, whole)
