@@ -134,11 +134,17 @@ def test_bundles(stored, expected, name):
     assert "".join(coreml_export_llm.generate(stored / name, "a", sampling, chat=False))
 
 
-@release_0_2
 @pytest.mark.parametrize(
-    ("name", "interface"), [("palette", "stateful"), ("engine-palette", "anemll")]
+    ("stored", "name", "interface"),
+    [
+        ("release-0.2", "palette", "stateful"),
+        ("release-0.2", "engine-palette", "anemll"),
+        *(("tiers", name, "stateful") for name in ("blockwise", "coarse", "palette")),
+        ("tiers", "engine-palette", "anemll"),
+    ],
+    indirect=["stored"],
 )
-def test_palette_checkpoints(stored, expected, name, interface):
+def test_tiered_checkpoints(stored, expected, name, interface):
     ids = token_ids(stored / name, expected["text"])
     model = torchao_ckpt.load(stored / name, dtype=torch.float32)
     np.testing.assert_allclose(last_logits(model, ids), expected[name], atol=2e-3)

@@ -163,6 +163,18 @@ def test_coarse_int8_fills_its_download_and_more_bytes_lose_less(wordy, tmp_path
     torch.testing.assert_close(loaded.data, as_documented(tensors, metadata, name))
 
 
+@pytest.mark.parametrize("kind", ["blockwise", "palette", "int8-coarse"])
+def test_a_dead_mlp_and_a_width_that_no_block_divides_are_stored_soundly(kind, tmp_path):
+    model = tiny("llama", intermediate_size=72)
+    model.model.layers[0].mlp.up_proj.weight.data.zero_()
+    model.save_pretrained(tmp_path / "m")
+    limit = {"max_download" if kind == "int8-coarse" else "max_bytes": "1GB"}
+    source, recipe = save_tokenizer(tmp_path / "m"), Recipe(kind, samples=2)
+    assert (
+        quantize_checkpoint(source, tmp_path / "o", recipe, **limit).results["total"]["kl"] < 1e-3
+    )
+
+
 def test_a_longer_context_takes_room_in_the_bundle_and_memory_on_the_device(tmp_path, capsys):
     source = save_tokenizer(save_tiny(tmp_path, max_position_embeddings=8192))
     args = ["quantize", source, "--dry-run", "--context"]

@@ -69,7 +69,8 @@ class RowScales:
     @classmethod
     def of(cls, slab: Slab) -> "RowScales":
         rms = torch.linalg.vector_norm(slab.values, dim=1) / slab.values.shape[1] ** 0.5
-        return cls(slab.values.abs().amax(1), rms, slab.row_costs * slab.column_costs.mean())
+        cost = (slab.row_costs * slab.column_costs.mean()).clamp(min=1e-35)
+        return cls(slab.values.abs().amax(1), rms, cost)
 
     def steps(self, price: float | Tensor) -> Tensor:
         """At one price for the whole model, every weight's error costs the same."""

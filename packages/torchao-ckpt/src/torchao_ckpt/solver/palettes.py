@@ -19,7 +19,7 @@ class Histogram:
         places = (x / unit).asinh_()
         reach = places.abs().max().clamp(min=1e-3) * 1.001
         bins = places.mul_(_BINS / 2 / reach).add_(_BINS / 2).long()
-        costs = costs / costs.mean()
+        costs = (costs / costs.mean()).nan_to_num(1)  # all are zero if the inputs always were
         self._mass, moment = (
             x.new_zeros(_BINS).scatter_add_(0, bins, weights).double()
             for weights in (costs, costs * x)

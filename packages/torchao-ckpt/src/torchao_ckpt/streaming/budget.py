@@ -37,6 +37,8 @@ class Budget:
         self.limit, self.download = limit, download
         self.shapes = [shape_of(layer, recipe.menu) for layer in plan.selection.chosen]
         self._parts = parts_of(self.shapes)
+        self._tables = [shape for shape in self.shapes if shape.is_table]
+        self._spare_ops = len(self.shapes) - len(self._tables)
         self.narrowest = {part: self._narrowest(part, recipe.bits) for part in self._parts}
         self._narrowest_plan = least = self.with_choices(self.narrowest)
         if download is None:
@@ -90,14 +92,20 @@ class Budget:
 
     def _has_few_ops(self, chosen: Mapping[Part, Choice]) -> bool:
         splits = sum(map(_is_split, chosen.values()))
-        tables = [shape for shape in self.shapes if shape.is_table]
-        tiers = sum(len(shape.layout(chosen).tiers) for shape in tables)
-        ops = _SPLIT_OPS * splits + _TABLE_TIER_OPS * tiers
-        return not splits or ops <= len(self.shapes) - len(tables)
+        tiers = sum(len(shape.layout(chosen).tiers) for shape in self._tables)
+        return not splits or _SPLIT_OPS * splits + _TABLE_TIER_OPS * tiers <= self._spare_ops
+
+    def _choices(self, part: Part) -> list[Choice]:
+        shape = self._parts[part]
+        choices = shape.choices(part[1])
+        table_ops = _TABLE_TIER_OPS * len(shape.precisions) * len(self._tables)
+        if shape.is_table and shape.menu.splits and table_ops > self._spare_ops:
+            return [self.narrowest[part], choices[-1]]  # a shallow model affords two tiers
+        return choices
 
     def _options(self, part: Part, losses: Mapping[Choice, float] | None) -> Options[Choice]:
         shape, options = self._parts[part], {}
-        for choice in shape.choices(part[1]):
+        for choice in self._choices(part):
             size = self.bundle.copies(shape.name) * shape.bytes(choice)
             if losses:
                 options[choice] = size + ALLOWANCE * _is_split(choice), losses[choice]
