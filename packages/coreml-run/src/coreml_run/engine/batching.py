@@ -6,6 +6,7 @@ it cannot batch, such as a shape or a branch that depends on values.
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from coreml_run.engine.weights import keep_freed_memory
 from coreml_run.mlpackage.graph import Function
 
 _BATCH_VALUES = 2**21  # in a batch's largest tensor; more would leave the processor's cache
+_INPUT_VALUES = 2**14  # calls with more gain nothing from each other
 _MOST_CALLS = 64
 Inputs = Mapping[str, Any]
 
@@ -31,16 +33,18 @@ def windows(
     """Consecutive calls, as many as suit one batch."""
     types = {t for name, t in function.types.items() if name not in constants}
     window: list[Inputs] = []
-    values = 0
+    values = given = 0
     for call in calls:
-        # A size that is not declared is taken for the longest side of an input, if that shows.
-        shapes = (getattr(value, "shape", [_BATCH_VALUES]) for value in call.values())
+        # An input that has no shape to show, such as an image, counts as a large one.
+        shapes = [getattr(value, "shape", [_INPUT_VALUES]) for value in call.values()]
+        given += sum(map(math.prod, shapes))
+        # A size that is not declared is taken for the longest side of an input.
         side = max(chain.from_iterable(shapes), default=1)
         values += max(t.size * side ** t.shape.count(None) for t in types)
         window.append(call)
-        if values >= _BATCH_VALUES or len(window) == _MOST_CALLS:
+        if values >= _BATCH_VALUES or given >= _INPUT_VALUES or len(window) == _MOST_CALLS:
             yield window
-            window, values = [], 0
+            window, values, given = [], 0, 0
     if window:
         yield window
 

@@ -257,14 +257,12 @@ class Model:
         self, outputs: Collection[str] | None, watched: frozenset[str] | None, audited: bool = False
     ) -> BoundBlock:
         """`watched` is None if every computed value is."""
-        skipped = self._planner.shortcuts.skipped
-        # Only the op's own name tells a user where a value overflows.
-        shortcuts = not audited and watched is not None and watched.isdisjoint(skipped)
-        watched = watched or frozenset()
+        sees_all, watched = watched is None or audited, watched or frozenset()
         wanted = frozenset(outputs) if outputs else None
         if unknown := sorted(watched.union(outputs or ()) - self._names):
             raise InputError(f"{self.package.name} has no value named {unknown[0]!r}")
         exposed = frozenset(name for name in watched if name in self._planner.constants)
+        shortcuts = not (sees_all or exposed or watched & self._planner.shortcuts.skipped)
         key = wanted, exposed, shortcuts
         if key not in self._plans:
             if len(self._plans) == _MAX_PLANS:

@@ -143,7 +143,7 @@ def run_row(model: Runner, row: RowLike) -> Array:
 def run_rows(model: Runner, rows: Iterable[RowLike]) -> Iterator[dict[str, Any]]:
     """`run_calls` for each row, lazily. Several share a pass where the backend can do that."""
     layout, predict_each = _layout_of(model), getattr(model, "predict_each", None)
-    if predict_each is None or model.function.states:
+    if predict_each is None or model.function.states or layout.is_language_model:
         return (run_calls(model, layout.calls(row), model.make_state()) for row in rows)
     ahead, calls = tee(call for row in rows for call in layout.calls(row))
     outputs = predict_each(call.inputs for call in ahead)

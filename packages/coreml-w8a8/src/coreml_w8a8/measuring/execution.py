@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import tee
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -58,15 +58,23 @@ class Runner:
         if self.model.function.states:
             yield from map(self.outputs, samples)
             return
-        ahead, samples = tee(samples)
-        names = [target.tensor for target in self.targets]
-        made = self.model.run_each((sample.steps[0].inputs for sample in ahead), names)
-        for sample in samples:
-            try:
-                values = next(made)
-            except ToolError as error:
-                raise ToolError(f"{sample.name}: {error}") from error
-            yield [t.vectors(values[t.tensor].cpu(), sample.steps[0].real) for t in self.targets]
+        waiting: deque[Sample] = deque()  # `tee` would hold dozens of them
+
+        def calls() -> Iterator[Mapping[str, Any]]:
+            for sample in samples:
+                waiting.append(sample)
+                yield sample.steps[0].inputs
+
+        try:
+            for values in self.model.run_each(calls(), [target.tensor for target in self.targets]):
+                real = waiting[0].steps[0].real
+                found = [t.vectors(values[t.tensor].cpu(), real) for t in self.targets]
+                waiting.popleft()
+                yield found
+        except ToolError as error:
+            if not waiting:
+                raise
+            raise ToolError(f"{waiting[0].name}: {error}") from error
 
     def finite_outputs(self, sample: Sample) -> list[Tensor]:
         return self.require_finite(sample, self.outputs(sample))
