@@ -57,7 +57,7 @@ def on_apples_runtime(bench: Bench, asset: Path, runs: Sequence[Calls]) -> Any:
 
 
 def language_model(
-    bench: Bench, bundle: Path, reference: Callable[[list[int]], Any], windows: int, limit: float
+    bench: Bench, bundle: Path, reference: Callable[[list[int]], Any], windows: int
 ) -> Iterator[Result]:
     """Each window is a prefill, a second chunk and two steps."""
     _, results, asset = convert(bench, bundle, "--no-verify")
@@ -66,18 +66,20 @@ def language_model(
     runs = [engine_calls(function, [row[start:stop] for start, stop in spans]) for row in rows]
     found = on_apples_runtime(bench, asset, runs)
     logits = [np.concatenate([call["logits"][0] for call in calls]) for calls in found]
-    yield Result("KL", plain_kl(reference, lambda row: logits[rows.index(row)], rows), limit)
+    yield Result(
+        "KL", plain_kl(reference, lambda row: logits[rows.index(row)], rows), at_most=0.001
+    )
     yield size(results)
 
 
 def float16(bench: Bench) -> Iterator[Result]:
     """Against transformers."""
-    return language_model(bench, float16_bundle(bench), transformers_logits(LM), 4, 0.001)
+    return language_model(bench, float16_bundle(bench), transformers_logits(LM), 4)
 
 
-def against_source(bench: Bench, bundle: Path, limit: float = 0.001) -> Iterator[Result]:
+def against_source(bench: Bench, bundle: Path) -> Iterator[Result]:
     model = coreml_run.load(bundle, stream=True, every_token=True)
-    return language_model(bench, bundle, lambda row: coreml_run.run_row(model, row), 1, limit)
+    return language_model(bench, bundle, lambda row: coreml_run.run_row(model, row), 1)
 
 
 def compressed(name: str) -> Case:
@@ -96,7 +98,7 @@ def w8a8(bench: Bench) -> Iterator[Result]:
     """Its weights are exact, but activations that are rounded to 8 bits amplify any difference."""
     flags = (*bench.only_lm_rows(8), "--no-verify")
     bundle = made(bench.work / "lm-w8a8", "coreml-w8a8", "quantize", float16_bundle(bench), *flags)
-    return against_source(bench, bundle, 0.02)
+    return against_source(bench, bundle)
 
 
 def encoder(bench: Bench) -> Iterator[Result]:

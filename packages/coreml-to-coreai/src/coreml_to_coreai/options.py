@@ -8,8 +8,9 @@ from ckpt_run.asking.flags import Flag, Writing
 from manifest_common.disk.files import StrPath
 
 MAX_KL, MIN_COSINE = 0.001, 0.9999
-# The least difference sends a value to the next of 256 levels, and later layers follow it.
-MAX_KL_W8A8, MIN_COSINE_W8A8 = 0.02, 0.995
+# The least difference sends a value to the next of 256 levels, and later layers follow it. So two
+# runtimes round apart, and may differ by twice the loss that coreml-w8a8 allows.
+MAX_KL_W8A8, MIN_COSINE_W8A8 = 0.04, 0.994
 _LIMIT_HELP = "Exit with 3 if the {} against the source is {}. Default {}, or {} for W8A8."
 
 

@@ -159,7 +159,7 @@ def test_an_encoder_in_w8a8_on_given_rows():
     policy = coreml_w8a8.Policy(recipe="minmax")
     coreml_w8a8.quantize("fp16", "w8a8", calib=rows, policy=policy, verify=False)
     made = convert("w8a8", "out", data=rows)
-    assert [(check.name, check.limit) for check in made.checks] == [("kl", 0.02)]
+    assert [(check.name, check.limit) for check in made.checks] == [("kl", 0.04)]
     assert [item.role for item in made.inputs] == ["model", "evaluation"]
     assert "secret" not in Path("out.manifest.json").read_text() + Path("out/README.md").read_text()
     before, after = (json.loads(Path(x, "metadata.json").read_text()) for x in ("w8a8", "out"))
