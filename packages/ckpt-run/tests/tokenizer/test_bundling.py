@@ -202,3 +202,12 @@ def test_a_token_that_only_the_settings_add_is_in_the_file_and_keeps_the_fingerp
     source, bundle, text = bundled(tmp_path, made, eos_token="<|end|>")
     assert Tokenizer.from_str(text).token_to_id("<|end|>") == made.get_vocab_size()
     assert bundle.fingerprint == source.fingerprint
+
+
+def test_a_prefix_space_from_the_settings_leaves_the_first_letter_in_the_offsets(tmp_path):
+    made = byte_level(add_prefix_space=False)
+    made.model = models.BPE(numbered([*ROBERTA, "Ġ", "a", "b", "Ġa"]), [("Ġ", "a")])
+    made.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0), True, False)
+    settings = {"tokenizer_class": "RobertaTokenizer", "add_prefix_space": True}
+    for each in bundled(tmp_path, made, **settings)[:2]:
+        assert each.backend.encode("ab", add_special_tokens=False).offsets == [(0, 1), (1, 2)]

@@ -240,6 +240,9 @@ def adds_prefix_space(backend: Tokenizer) -> bool:
 def set_prefix_space(backend: Tokenizer, wanted: bool) -> None:
     if wanted == adds_prefix_space(backend):
         return
+    after: Any = backend.post_processor
+    if hasattr(after, "add_prefix_space"):  # or it trims a text's first letter from the offsets
+        after.add_prefix_space = wanted
     for step in _steps(backend.pre_tokenizer):
         if isinstance(step, pre_tokenizers.ByteLevel):
             step.add_prefix_space = wanted
