@@ -156,7 +156,7 @@ def test_a_running_text_keeps_its_spaces_and_its_closing_bytes(drive, tmp_path):
         folder / "generation_config.json",
         suppress_tokens=[index for index in range(models.VOCAB) if index not in shown],
         begin_suppress_tokens=[vocabulary["<0x58>"], vocabulary["<0x59>"]],
-        no_repeat_ngram_size=2,
+        bad_words_ids=[[vocabulary["▁"]] * 2],
     )
     bundle = exported(tmp_path, None, context=48)
     replies = drive(bundle, steps(["a  b", "b"]), max_new_tokens=2)
@@ -221,6 +221,24 @@ def test_tools_and_the_thinking_switch_reach_the_template(drive, tmp_path):
     (reply,) = drive(bundle, steps(["Hi"]), tools=tools, thinking=True, max_new_tokens=12)
     assert [reply] == in_python(bundle, ["Hi"], tools=tools, think=True)
     assert reply["thought"] and not reply["text"]
+
+
+def test_a_templates_whitespace_is_jinjas(drive, llama, tmp_path):
+    template = """  {# it's a comment #}
+{{- bos_token }}
+
+{#- and another -#}
+  {% for m in messages %}  {% if m.role %}
+\t{{ '}} %} {{' }} {{ {'a': {'b': m.role} } }}:{
+    {{- m.content -}}
+  }
+    {%+ endif +%}
+  {% endfor -%}
+  {{ "no" if false }}{{ messages[0].absent }}{{ true | string }} é\r
+"""
+    bundle = shutil.copytree(llama, tmp_path / "bundle")
+    (bundle / "tokenizer/chat_template.jinja").write_text(template)
+    assert drive(bundle, steps(["Hi"]), max_new_tokens=12) == in_python(bundle, ["Hi"])
 
 
 def test_what_a_bundle_cannot_do_is_named(drive, llama, tmp_path):
@@ -323,7 +341,9 @@ def test_a_classifier(drive, tmp_path, options):
 def test_a_tagger(drive, tmp_path, kind):
     labels = dict(enumerate(["B-PER", "I-PER", "O", "S-LOC", "E-PER", "I"]))
     bundle = converted(tmp_path, kind, task="classify-tokens", id2label=labels)
-    answers = assert_as_predicted(drive, bundle, TEXTS)
+    # After NFKC, Python's offsets end between a letter and its accent, and Swift's do not.
+    texts = [text.replace("e\u0301", "é") for text in TEXTS] if kind == "unigram" else TEXTS
+    answers = assert_as_predicted(drive, bundle, texts)
     assert len(answers[4]["entities"]) > 10
 
 

@@ -77,7 +77,7 @@ class Host:
 
     def render(self, source, variables):
         plain = {name: unwrapped(value) for name, value in variables.items() if name != "tojson"}
-        return sandbox.render(source, plain, today=True)
+        return sandbox.render(source.replace("corefit_string", "string"), plain, today=True)
 
 
 @functools.cache

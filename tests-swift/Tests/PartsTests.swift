@@ -22,6 +22,14 @@ final class JSONTests: XCTestCase {
         XCTAssertEqual(ValueReader.whole(spelled(["ensure_ascii": true, "indent": 1])), value)
     }
 
+    func testATemplatePrintsAsPython() {
+        let value: JSONValue = ["a": ["it's", "'\"\n\\", true, .null, 2.0]]
+        XCTAssertEqual(
+            ChatTemplate.toString(value.forTemplate),
+            #"{'a': ["it's", '\'"\n\\', True, None, 2.0]}"#)
+        XCTAssertEqual([.string("it's"), .undefined].map(ChatTemplate.toString), ["it's", ""])
+    }
+
     func testWhatIsNotJSONIsRefused() {
         let deep = String(repeating: "[", count: 100_000)
         for text in [

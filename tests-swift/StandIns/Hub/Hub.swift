@@ -27,7 +27,9 @@ public struct Config: Sendable, Decodable, ExpressibleByBooleanLiteral,
     public func string() -> String? { value as? String }
     public func integer() -> Int? { value as? Int }
     public func boolean() -> Bool? { value as? Bool }
-    public func dictionary(or: [String: Config]) -> [String: Config] { value as? [String: Config] ?? or }
+    public func dictionary(or: [String: Config]) -> [String: Config] {
+        value as? [String: Config] ?? or
+    }
     public func array() -> [Config]? { value as? [Config] }
 }
 

@@ -30,6 +30,7 @@ public final class Environment: Sendable {}
 
 public enum Value: Sendable, Encodable {
     case null
+    case undefined
     case boolean(Bool)
     case int(Int)
     case double(Double)
@@ -42,7 +43,7 @@ public enum Value: Sendable, Encodable {
     public func encode(to encoder: any Encoder) throws {
         var container = encoder.singleValueContainer()
         switch self {
-        case .null, .function: try container.encodeNil()
+        case .null, .undefined, .function: try container.encodeNil()
         case .boolean(let flag): try container.encode(flag)
         case .int(let number): try container.encode(number)
         case .double(let number): try container.encode(["float": number])
@@ -57,13 +58,9 @@ public enum Value: Sendable, Encodable {
 }
 
 public struct Template: Sendable {
-    public struct Options: Sendable {
-        public init(lstripBlocks: Bool = false, trimBlocks: Bool = false) {}
-    }
-
     private let source: String
 
-    public init(_ template: String, with options: Options = .init()) throws { source = template }
+    public init(_ template: String) throws { source = template }
 
     public func render(_ context: [String: Value], environment: Environment? = nil) throws -> String
     {

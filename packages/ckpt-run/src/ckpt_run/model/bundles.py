@@ -9,8 +9,8 @@ METADATA = "metadata.json"
 TOKENIZER_DIR = "tokenizer"
 SWIFT_DIR = "swift"
 # Bounds on the Swift package, on disk and in a zip. coreml-run ships it, and holds it to them.
-SWIFT_BYTES = 108_000
-SWIFT_ZIPPED_BYTES = 42_000
+SWIFT_BYTES = 112_000
+SWIFT_ZIPPED_BYTES = 44_000
 
 _TERMS = r"licen[cs]es?|notices?|copying|policy|terms"
 _QUALIFIERS = """

@@ -2,14 +2,14 @@ import Foundation
 
 public enum CorefitError: LocalizedError, Equatable {
     /// The message does not fit, even without the earlier turns. The conversation is as it was.
-    case contextFull(tokens: Int, context: Int)
+    case contextFull(context: Int)
     /// The bundle cannot do what was asked, or is damaged. The text says which.
     case invalid(String)
 
     public var errorDescription: String? {
         switch self {
-        case .contextFull(let tokens, let context):
-            "the context is full: the text has \(tokens) tokens, and the bundle takes \(context)"
+        case .contextFull(let context):
+            "the context is full: the text is longer than the bundle's \(context) tokens"
         case .invalid(let reason):
             reason
         }

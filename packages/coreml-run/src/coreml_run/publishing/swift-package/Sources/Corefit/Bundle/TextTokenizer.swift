@@ -36,7 +36,8 @@ struct TextTokenizer: ChatTokenizer {
         // The library's Metaspace always splits, so it is given a mark that no text has. It then
         // cannot tell if a text needs a space before it, and `encode` does that.
         let step = data["pre_tokenizer"]
-        spacesFirstWord = step["prepend_scheme"].string() == "first" && step["split"].boolean() == false
+        spacesFirstWord =
+            step["prepend_scheme"].string() == "first" && step["split"].boolean() == false
         if spacesFirstWord {
             var parts = data.dictionary(or: [:])
             parts["pre_tokenizer"] = [
@@ -68,7 +69,7 @@ struct TextTokenizer: ChatTokenizer {
         let needsSpace =
             spacesFirstWord && first != " " && first != "▁"
             && !addedIDs.contains { text.utf8.starts(with: piece($0).utf8) }
-        let pieces = library.tokenize(text: needsSpace ? " " + text : text)
+        let pieces = library.tokenize(text: needsSpace ? "▁" + text : text)
         return pieces.compactMap { library.convertTokenToId($0) }
     }
 

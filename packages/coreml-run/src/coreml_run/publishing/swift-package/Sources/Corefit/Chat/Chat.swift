@@ -5,6 +5,8 @@ import Foundation
 ///
 /// Cancel a reply's task, or leave its stream, to stop it. The part so far stays in the history.
 public actor Chat {
+    public typealias Replies = AsyncThrowingStream<Reply, any Error>
+
     private let conversation: Conversation
 
     /// Each of `tools` has a `name`, a `description`, and `parameters` as a JSON schema.
@@ -47,15 +49,13 @@ public actor Chat {
     }
 
     /// The reply so far, each time that it grows. The last one has its `stop` and its calls.
-    public nonisolated func stream(to text: String, options: Options = .init())
-        -> AsyncThrowingStream<Reply, any Error>
-    {
+    public nonisolated func stream(to text: String, options: Options = .init()) -> Replies {
         stream(to: .text(text), options: options)
     }
 
-    public nonisolated func stream(
-        toResults results: [String], options: Options = .init()
-    ) -> AsyncThrowingStream<Reply, any Error> {
+    public nonisolated func stream(toResults results: [String], options: Options = .init())
+        -> Replies
+    {
         stream(to: .results(results), options: options)
     }
 
@@ -71,9 +71,7 @@ public actor Chat {
         try conversation.reply(to: input, options: options, show: show)
     }
 
-    private nonisolated func stream(to input: Input, options: Options) -> AsyncThrowingStream<
-        Reply, any Error
-    > {
+    private nonisolated func stream(to input: Input, options: Options) -> Replies {
         AsyncThrowingStream(bufferingPolicy: .bufferingNewest(1)) { stream in
             let task = Task {
                 do {

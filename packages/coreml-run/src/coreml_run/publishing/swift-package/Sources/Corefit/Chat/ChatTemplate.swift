@@ -14,11 +14,16 @@ struct ChatTemplate {
             let source = names.compactMap({ Self.source(named: $0, in: folder, config: config) })
                 .first
         else { throw CorefitError.invalid("\(folder.path) has no chat template") }
-        template = try Template(source, with: .init(lstripBlocks: true, trimBlocks: true))
+        let plain = try PlainTemplate(source)
+        template = try Template(plain.source)
 
         var constants: [String: Value] = [
             "tools": tools.isEmpty ? .null : JSONValue.array(tools).forTemplate,
             "documents": .null,
+            PlainTemplate.textsVariable: .array(plain.texts.map { .string($0) }),
+            PlainTemplate.stringFilter: .function { arguments, _, _ in
+                .string(Self.toString(arguments.first))
+            },
             "tojson": .function { arguments, named, _ in .string(Self.toJSON(arguments, named)) },
         ]
         for member in config.members ?? [] where member.key.hasSuffix("_token") {
@@ -46,12 +51,16 @@ struct ChatTemplate {
             stored = processor?["chat_template"] ?? .null
         }
         let listed = stored.array?.first { $0["name"].string == name }?["template"]
-        guard let text = listed?.string ?? (name == "default" ? stored.string : nil) else {
-            return nil
+        return listed?.string ?? (name == "default" ? stored.string : nil)
+    }
+
+    /// The library prints `true`, and a dictionary's texts without their quotes.
+    static func toString(_ value: Value?) -> String {
+        switch value {
+        case .string(let text): text
+        case .undefined, .null, nil: ""  // the library's `a if b` gives null
+        case let other?: PlainTemplate.spell(JSONValue(fromTemplate: other))
         }
-        // As Jinja does and swift-jinja does not: one kind of line break, and none at the end.
-        let lines = text.replacingOccurrences(of: "\r\n", with: "\n")
-        return lines.hasSuffix("\n") ? String(lines.dropLast()) : lines
     }
 
     /// The library's own filter sorts the keys and leaves out the spaces, which changes the prompt.

@@ -71,8 +71,8 @@ final class Conversation {
         var written = ""
         let opening = reader.opening(after: text)
         let closing = facts.chat?.closing ?? ""
-        let stopTexts = (settings["stop_strings"].array ?? [settings["stop_strings"]]).compactMap(
-            \.string)
+        let given = settings["stop_strings"]
+        let stopTexts = (given.array ?? [given]).compactMap(\.string)
         do {
             let fed = stepper.fed
             // What opens an answer is often rendered otherwise once the answer is past.
@@ -96,7 +96,7 @@ final class Conversation {
                 if stopTexts.contains(where: { written.parted(at: $0) != nil }) { break }
 
                 var whole = written.withoutBeginning(of: closing).unicodeScalars
-                while whole.last == "\u{FFFD}" { whole.removeLast() }  // a character that is not yet whole
+                while whole.last == "\u{FFFD}" { whole.removeLast() }  // more bytes may follow
                 let parts = reader.read(opening + String(whole), finished: false)
                 if (parts.text, parts.thought) != (reply.text, reply.thought) {
                     (reply.text, reply.thought) = (parts.text, parts.thought)
@@ -138,6 +138,10 @@ final class Conversation {
         _ messages: [Chat.Message], answer: Int, options: Chat.Options
     ) throws -> (kept: [Chat.Message], text: String, prompt: [Int]) {
         let context = facts.sequenceLength
+        // No token has a thousand bytes, so such a message need not even be tokenized.
+        if messages.contains(where: { $0.content.utf8.count > 1024 * context }) {
+            throw CorefitError.contextFull(context: context)
+        }
         var kept = messages
         while true {
             let text = try render(kept, asking: true, options: options)
@@ -147,9 +151,7 @@ final class Conversation {
                 kept.removeSubrange(starts[0]..<starts[1])
                 continue
             }
-            guard prompt.count <= context else {
-                throw CorefitError.contextFull(tokens: prompt.count, context: context)
-            }
+            guard prompt.count <= context else { throw CorefitError.contextFull(context: context) }
             guard let highest = prompt.max() else {
                 throw CorefitError.invalid("the prompt is empty")
             }
@@ -230,7 +232,9 @@ final class Conversation {
         reply.thought = parts.thought
         reply.toolCalls = pendingCalls
         reply.unreadCalls = parts.unreadCalls
-        if parts.text.isEmpty, !parts.thought.isEmpty, pendingCalls.isEmpty, let marks = facts.chat?.thought {
+        if parts.text.isEmpty, !parts.thought.isEmpty, pendingCalls.isEmpty,
+            let marks = facts.chat?.thought
+        {
             // Mistral's templates refuse an empty answer.
             return .init(role: .assistant, content: marks.start + parts.thought + marks.end)
         }

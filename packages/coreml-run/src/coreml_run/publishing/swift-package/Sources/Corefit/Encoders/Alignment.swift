@@ -24,6 +24,9 @@ extension TextTokenizer {
                 guard let match = find(scalar, in: text, from: at) else { continue }
                 found = match..<match + 1
             } else {
+                // An unknown word follows the mark of its space. Without one, it is a tab, say.
+                let isMarked = spelling != .plain || index == 0 || spelled[index - 1].scalar == "▁"
+                if !isMarked, Self.hasSpace(before: at, in: text) { continue }
                 let next = index + 1 < spelled.count ? spelled[index + 1] : nil
                 found = unknown(in: text, from: at, before: next, scalars: scalars)
                 if found.isEmpty { continue }
@@ -126,19 +129,21 @@ extension TextTokenizer {
             })
         else { return position..<position }
         var end = start + 1
-        while end < text.count {
-            let (last, place) = (text[end - 1].source.lowerBound, text[end].source.lowerBound)
-            if place > last {
-                if scalars[last..<place].contains(where: \.properties.isWhitespace) { break }
-                if spelling == .wordPiece {
-                    if scalars[last].standsAlone || scalars[place].standsAlone { break }
-                } else if let next, next.scalar == nil || next.scalar == text[end].scalar {
-                    break
-                }
+        while end < text.count, !Self.hasSpace(before: end, in: text) {
+            let (last, this) = (text[end - 1].source.lowerBound, text[end].source.lowerBound)
+            if spelling == .wordPiece {
+                if this > last, scalars[last].standsAlone || scalars[this].standsAlone { break }
+            } else if let next, next.scalar == nil || next.scalar == text[end].scalar {
+                break
             }
             end += 1
         }
         return start..<end
+    }
+
+    private static func hasSpace(before index: Int, in text: [Letter]) -> Bool {
+        index > 0 && index < text.count
+            && text[index].source.lowerBound > text[index - 1].source.upperBound
     }
 }
 

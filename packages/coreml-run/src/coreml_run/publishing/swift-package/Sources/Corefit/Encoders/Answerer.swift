@@ -4,7 +4,7 @@ import Foundation
 /// The task `answer`: the part of a context, of any length, that answers a question.
 public actor Answerer {
     public struct Answer: Sendable, Equatable {
-        public let span: Span
+        public let span: TextSpan
         public let score: Float
         /// The chance that the context has no answer, for a model that was trained to tell.
         public let noAnswerScore: Float

@@ -14,7 +14,7 @@ struct Tag: Decodable {
 /// The task `classify-tokens`: the entities in a text of any length.
 public actor Tagger {
     public struct Labelled: Sendable, Equatable {
-        public let span: Span
+        public let span: TextSpan
         public let label: String
         public let score: Float
     }

@@ -1,5 +1,5 @@
 /// A part of a text.
-public struct Span: Sendable, Equatable {
+public struct TextSpan: Sendable, Equatable {
     public let text: String
     public let range: Range<String.Index>
     /// In Unicode scalars, as `coreml-run predict` counts its `start` and `end`.
@@ -24,17 +24,18 @@ struct PlacedText {
     }
 
     /// Without the spaces at its ends, or any part of a prompt.
-    func span(_ from: Int, _ to: Int) -> Span {
+    func span(_ from: Int, _ to: Int) -> TextSpan {
         var start = max(from, 0)
         var end = max(to, start)
         while start < end, scalars[start].properties.isWhitespace { start += 1 }
         while start < end, scalars[end - 1].properties.isWhitespace { end -= 1 }
         let range = indices[start]..<indices[end]
-        return Span(text: String(text.unicodeScalars[range]), range: range, offsets: start..<end)
+        return TextSpan(
+            text: String(text.unicodeScalars[range]), range: range, offsets: start..<end)
     }
 
     /// Widened where it would begin or end inside a word.
-    func wholeWords(_ from: Int, _ to: Int) -> Span {
+    func wholeWords(_ from: Int, _ to: Int) -> TextSpan {
         let offsets = span(from, to).offsets
         var (start, end) = (offsets.lowerBound, offsets.upperBound)
         while isInWord(start) { start -= 1 }
