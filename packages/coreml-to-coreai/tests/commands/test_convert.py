@@ -186,6 +186,8 @@ def test_wrong_inputs_are_refused(bundle, llama, refused, monkeypatch):
     assert "does not exist" in refused("missing")
     assert "neither an .mlpackage" in refused(llama)
     assert "give the bundle folder" in refused(bundle / "tiny.mlpackage")
+    models.edit_json(shutil.copytree(bundle, Path("odd")) / "metadata.json", swift_lacks="its Nmt")
+    assert "which lacks its Nmt" in refused("odd")
     image_classifier(Path("photos.mlpackage"))
     assert "has the image" in refused("photos.mlpackage")
     write_rows(Path("short.jsonl"), [[1, 2]])

@@ -13,7 +13,7 @@ SYSTEMS = {"iOS17": "iOS 17 or macOS 14", "iOS18": "iOS 18 or macOS 15"}
 MANIFEST = f"{SWIFT_DIR}/Package.swift"
 
 _PACKAGE = Path(__file__).with_name("swift-package")
-_LACKS = "swift_lacks"
+LACKS = "swift_lacks"
 # Those of swift-transformers 1.3.3. A step of any other type would stop the app with a fatal error.
 _STEPS = {
     "normalizer": "Prepend Replace Lowercase NFD NFC NFKD NFKC BertNormalizer Precompiled "
@@ -39,12 +39,12 @@ def package_bytes() -> int:
 def tokenizer_metadata(tokenizer: ModelTokenizer) -> dict[str, str]:
     """What swift-transformers lacks for a tokenizer, if anything. The package then refuses it."""
     lacking = _obstacle(json.loads(tokenizer.backend.to_str()))
-    return {_LACKS: lacking} if lacking else {}
+    return {LACKS: lacking} if lacking else {}
 
 
 def usage(metadata: Mapping[str, Any], example: str) -> str:
     """The part of a card around an `example` of use."""
-    if lacking := metadata.get(_LACKS):
+    if lacking := metadata.get(LACKS):
         return (
             f"The Swift package in `{SWIFT_DIR}/` cannot load this tokenizer: swift-transformers "
             f"lacks {lacking}. An app needs another reader of `tokenizer/tokenizer.json`."

@@ -3,6 +3,7 @@
 from coreml_run.mlpackage import metadata
 from coreml_run.mlpackage.graph import Function
 from coreml_run.mlpackage.package import Package
+from coreml_run.publishing import swift
 from coreml_to_coreai.planning import engine
 from coreml_to_coreai.planning.fusing import fuse
 from manifest_common import ToolError
@@ -57,6 +58,11 @@ def _require_fit_for_engine(package: Package) -> None:
         raise ToolError(
             f"{family} takes at most {query} tokens a call, and Apple's dynamic engine sends up "
             f"to {engine.LONGEST_CALL:,}; keep this model on Core ML"
+        )
+    if lacking := about.get(swift.LACKS):
+        raise ToolError(
+            f"Apple's engine reads tokenizers with swift-transformers, which lacks {lacking}; "
+            "keep this model on Core ML"
         )
     if switch := about.get("rope_switch_length"):
         raise ToolError(
