@@ -163,3 +163,21 @@ def test_tiers_of_rows_give_the_whole_product(tmp_path, is_order):
     is_joined = is_order and products.HAS_FLOAT16
     assert len(model._plan(None, frozenset()).steps) == (1 if is_joined else 4)
     assert [found.op for found in find_overflows(model, [{"x": x * 8192}])] == ["from_0", "from_20"]
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("uint8", 31), ("int8", -5), ("int8", None)])
+def test_a_grid_without_integers_gives_every_float16_the_same_value(tmp_path, dtype, zero):
+    grid = {"scale": np.float16(0.037)} | (
+        {"zero_point": np.dtype(dtype).type(zero)} if zero else {}
+    )
+
+    def body(x):
+        levels = mb.quantize(input=x, output_dtype=dtype, **grid)
+        other = mb.quantize(input=x, output_dtype=dtype, scale=np.float16(0.5))
+        return mb.dequantize(input=levels, **grid, name="y"), mb.dequantize(input=other, **grid)
+
+    model = Model(build(tmp_path / "m.mlpackage", body, half(2**16)))
+    inputs = {"x": np.arange(2**16, dtype=np.uint16).view(np.float16)}
+    as_written = model.predict_with(inputs, observe=lambda *_: None)
+    np.testing.assert_equal(model.predict(inputs), as_written)
+    assert len(model._plan(None, frozenset()).steps) == 3

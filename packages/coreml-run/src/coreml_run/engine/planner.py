@@ -15,9 +15,10 @@ from coreml_run.engine.binding import Passing, argument, python_name, signature
 from coreml_run.engine.executor import BoundBlock, Step, Values, execute
 from coreml_run.engine.opdef import Context, OpDef
 from coreml_run.engine.ops import OPS
+from coreml_run.engine.ops.compression import snap_to_grid
 from coreml_run.engine.ops.linear import grouped_attention
 from coreml_run.engine.schedule import Binding
-from coreml_run.engine.shortcuts import GROUPED_ATTENTION, Shortcuts
+from coreml_run.engine.shortcuts import GROUPED_ATTENTION, SNAP, Shortcuts
 from coreml_run.engine.tensors import Precision, conformer, from_array
 from coreml_run.engine.weights import STREAMING, Weight, WeightReader
 from coreml_run.mlpackage.graph import Block, Constant, Function, Op
@@ -41,6 +42,7 @@ _BUILT_IN = {
     "read_state": OpDef(_read_state, exact=True),
     "write_state": OpDef(_write_state),
     GROUPED_ATTENTION: OpDef(grouped_attention),
+    SNAP: OpDef(snap_to_grid),
 }
 
 
@@ -89,6 +91,7 @@ class Planner:
         self._halved = schedule.half_matrices(block, function, _HALVED) if halves else set()
         self.shortcuts = Shortcuts(block, function)
         self.shortcuts.group_attention()
+        self.shortcuts.join_grids()
         # A run without shortcuts would hold the tiers too, which `stream` leaves no room for.
         if halves and not stream and not pool:
             self._halved.update(self.shortcuts.join_tiers(self.constants, self._evaluate))

@@ -1,4 +1,4 @@
-"""Runs of ops that one op can do with the same arithmetic, which makes decoding faster."""
+"""Runs of ops that one op can do with the same arithmetic, in less time."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from coreml_run.engine.schedule import Binding, numbers
 from coreml_run.mlpackage.graph import Array, Block, Constant, Function, Op
 
 GROUPED_ATTENTION = "grouped_attention"
+SNAP = "snap_to_grid"
 
 
 class Shortcuts:
@@ -23,6 +24,7 @@ class Shortcuts:
         self._block, self._function = block, function
         self._stand_ins: dict[Op, Op] = {}
         self.skipped: set[str] = set()
+        self._readers = Counter(name for op in block.ops for name in op.reads())
 
     def applied(self, ops: Sequence[Op], keep: Collection[str]) -> list[Op]:
         """The ops with their stand-ins, less those behind skipped values that nothing reads."""
@@ -45,12 +47,23 @@ class Shortcuts:
                     )
                     self._add(op, stand_in, [*keys, *values])
 
+    def join_grids(self) -> None:
+        """A `quantize` that is only undone again needs no integers."""
+        function = self._function
+        for op in self._block.ops:
+            name = str(op.input("input"))
+            first = function.producers.get(name) if op.type == "dequantize" else None
+            if first and first.type == "quantize" and self._readers[name] == 1:
+                grid = _grid(function, op)
+                if grid and grid == _grid(function, first):
+                    inputs = {n: bound for n, bound in first.inputs.items() if n != "axis"}
+                    self._add(op, replace(op, type=SNAP, inputs=inputs), [first])
+
     def join_tiers(
         self, constants: Collection[str], decode: Callable[[Binding], Tensor]
     ) -> list[Constant]:
         """A matrix whose rows are stored in tiers becomes one product. Returns those matrices."""
         function, matrices = self._function, []
-        readers = Counter(name for op in self._block.ops for name in op.reads())
 
         @lru_cache(maxsize=1)  # a matrix is read a piece at a time
         def joined(parts: tuple[Binding, ...], order: Binding) -> Array:
@@ -66,7 +79,7 @@ class Shortcuts:
         for gather in self._block.ops:
             tiers = _tiers(function, gather, constants)
             # A table that is also looked up would be held twice.
-            if tiers and all(readers[str(op.input("weight"))] <= 1 for op in tiers):
+            if tiers and all(self._readers[str(op.input("weight"))] <= 1 for op in tiers):
                 weight, bias = (constant(tiers, name, gather) for name in ("weight", "bias"))
                 inputs = {"x": tiers[0].inputs["x"], "weight": (weight,), "bias": (bias,)}
                 concat = function.producers[str(gather.input("x"))]
@@ -77,6 +90,13 @@ class Shortcuts:
     def _add(self, op: Op, stand_in: Op, skipped: list[Op]) -> None:
         self._stand_ins[op] = stand_in
         self.skipped |= {each.outputs[0].name for each in skipped}
+
+
+def _grid(function: Function, op: Op) -> list[int] | None:
+    """The scale and the zero point, if the whole tensor has one of each."""
+    scale = numbers(function, op, "scale")
+    zero = numbers(function, op, "zero_point") if op.input("zero_point") else [0]
+    return scale + zero if scale and zero and len(scale) == len(zero) == 1 else None
 
 
 def _tiers(function: Function, gather: Op, constants: Collection[str]) -> list[Op]:

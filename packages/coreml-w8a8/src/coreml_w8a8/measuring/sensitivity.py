@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ckpt_run.running import products
 from coreml_run.mlpackage.graph import Op
 from coreml_w8a8.measuring.calibration import Sample
 from coreml_w8a8.measuring.execution import Runner
@@ -155,8 +156,10 @@ def _through_readers(
     if site.in_block or not projected or flow.read_only_by(site.tensor, list(site.readers)):
         return gradients[site.tensor]
     parts = [
-        gradients[key(op)].movedim(site.axis, -1)
-        @ runner.model.constant(str(op.input("weight"))).flatten(1)
+        products.matmul(
+            gradients[key(op)].movedim(site.axis, -1),
+            runner.model.constant(str(op.input("weight"))).flatten(1),
+        )
         for op in site.layers
     ]
     return torch.stack(parts).sum(0).movedim(-1, site.axis)

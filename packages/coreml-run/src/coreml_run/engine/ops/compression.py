@@ -29,6 +29,16 @@ def quantize(
     return levels.clamp(*choose("output_dtype", output_dtype, _RANGES))
 
 
+def snap_to_grid(
+    input: Tensor, scale: Tensor, output_dtype: str, zero_point: Tensor | None = None
+) -> Tensor:
+    """No op of MIL's: `quantize`, then `dequantize`, with one scale. NaN takes level 0 as there."""
+    zero, scale = 0 if zero_point is None else int(zero_point), scale.reshape(())
+    low, high = choose("output_dtype", output_dtype, _RANGES)
+    steps = (input / scale).round_().clamp_min_(low - zero).clamp_max_(high - zero)
+    return steps.nan_to_num_(-zero).mul_(scale)
+
+
 def _shift_scale(data: Tensor, offset: Tensor | None, scale: Tensor) -> Tensor:
     # In place on one copy, since the data may be a model's largest tensor.
     values = data.to(torch.float32, copy=True)
