@@ -34,8 +34,11 @@ def family(request, tmp_path_factory):
 
 def test_stateful(family, tmp_path):
     model, folder = family
-    ids = models.tokens(48)
-    assert_close(model, ids, calls.stateful(calls.exported(folder, tmp_path / "b"), ids, SIZES))
+    ids, package = models.tokens(48), calls.exported(folder, tmp_path / "b")
+    assert_close(model, ids, calls.stateful(package, ids, SIZES))
+    # A blockwise budget spends up to one further op for each linear, and promises 15% at most.
+    ops = [op.type for op in calls.operations(package) if not op.type.startswith("const")]
+    assert ops.count("linear") <= 0.15 * len(ops)
 
 
 def test_without_float16_rounding_the_arithmetic_is_the_same(family, tmp_path):
