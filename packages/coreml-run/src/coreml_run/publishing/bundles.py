@@ -42,7 +42,7 @@ def write_bundle(
         path.write_bytes(data)
         if name == "tokenizer.json" and (kinds := still_different(json.loads(data))):
             console.warn(
-                f"swift-transformers may give text with {' or '.join(kinds)} other ids than "
+                f"plain swift-transformers may give text with {' or '.join(kinds)} other ids than "
                 "Python does, and no rewrite of this tokenizer.json avoids that"
             )
 
