@@ -33,7 +33,7 @@ LEAST_TOKENS = 2048
 _LEAST_OF_A_KIND = 512
 # Rows of one length run as one batch. An encoder gives one figure for a row, so it gets more rows.
 _TEXT_LENGTH, _CHAT_LENGTH, _ENCODER_LENGTH = 128, 160, 64
-_LANGUAGE_LENGTH, _ENCODER_LANGUAGE_TOKENS = 192, 256
+_LANGUAGE_LENGTH, _ENCODER_LANGUAGE_TOKENS = 160, 256
 
 
 def standing_rows(
