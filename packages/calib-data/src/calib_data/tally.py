@@ -14,6 +14,7 @@ _CHANGES = {
     "text_fallback": "taken as plain text, because the tokenizer has no chat template",
     "tools_omitted": "rendered without their tool definitions, which the chat template ignores",
     "tool_turns_as_text": "rendered with tool turns as text: the template has no form for them",
+    "call_ids_replaced": "rendered with new ids for tool calls: the template takes only its own",
     "reasoning_as_text": "rendered with reasoning as text: the template has no form for it",
     "system_as_text": "rendered with the system prompt in the question: the template skips it",
     "media_omitted": "rendered without their images, audio or video",

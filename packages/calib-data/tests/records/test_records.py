@@ -77,6 +77,50 @@ def test_tool_calls_reach_the_row_with_any_template(llama, tmp_path, row):
     assert plain.results["changed"] == {"tool_turns_as_text": 1, "tools_omitted": 1}
 
 
+def two_calls(*ids):
+    """The results come in the other order if they name their calls."""
+    calls = [{"id": id, "name": "add", "arguments": {"a": "x"}} for id in ids]
+    calls = [{"id": call.pop("id"), "function": call} for call in calls]
+    results = [{"role": "tool", "content": "R", "tool_call_id": id} for id in ids[::-1]]
+    return [TURNS[0], {"role": "assistant", "tool_calls": calls}, *results]
+
+
+ADD = '{"name": "add", "arguments": {"a": "x"}}'
+
+
+@pytest.mark.parametrize(
+    ("marks", "written"),
+    [
+        ("", f"{ADD}\n{ADD}"),
+        ("<tool_call></tool_call>", "\n".join([f"<tool_call>\n{ADD}\n</tool_call>"] * 2)),
+        ("<|tool_call|>", f"<|tool_call|>[{ADD}, {ADD}]"),
+        (
+            "<|tool_call_start|><|tool_call_end|>",
+            '<|tool_call_start|>[add(a="x"), add(a="x")]<|tool_call_end|>',
+        ),
+    ],
+)
+def test_skipped_calls_are_written_as_the_model_writes_them(tmp_path, marks, written):
+    template = (
+        "{% for m in messages if m.role != 'tool' %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    )
+    model = write_llama(tmp_path, chat_template=f"{template}{{# {marks} #}}")
+    # One question holds both results, since many templates insist on alternating roles.
+    assert texts([two_calls("a", "b")], model) == [f"user:Hi;assistant:{written};user:R\nR;"]
+
+
+@pytest.mark.parametrize(("given", "order"), [(("call_a", "call_b"), "21"), ((None, None), "12")])
+def test_a_template_that_insists_on_its_own_call_ids_gets_them(tmp_path, given, order):
+    template = (
+        "{% for m in messages %}{{ m.content }}{{ m.tool_call_id }}{% for c in m.tool_calls %}"
+        "{{ raise_exception('9') if c.id | length != 9 }}{{ c.function.arguments.a }}{{ c.id }}"
+        "{% endfor %};{% endfor %}"
+    )
+    rows = prepare([two_calls(*given)], write_llama(tmp_path, chat_template=template))
+    assert rows.text(0) == "Hi;xcall00001xcall00002;Rcall0000{};Rcall0000{};".format(*order)
+    assert rows.results["changed"] == {"call_ids_replaced": 1}
+
+
 def test_rendering_equals_apply_chat_template(tmp_path):
     from transformers import PreTrainedTokenizerFast
 

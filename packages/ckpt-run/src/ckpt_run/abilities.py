@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ckpt_run.tokenizer.chat import PROBE, ChatTemplate, load_template
+from ckpt_run.tokenizer.chat import ChatTemplate, load_template
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common.manifest import Input
 
@@ -18,7 +18,6 @@ LANGUAGES = {
     "ja": ("Japanese", "jpn", "jp"),
     "ko": ("Korean", "kor"),
 }
-_QUESTION = {"role": "user", "content": "?"}
 
 
 @dataclass(frozen=True)
@@ -38,16 +37,10 @@ def read_abilities(tokenizer: ModelTokenizer, lineage: Input | None = None) -> A
     tools = load_template(tokenizer, name="tool_use") or chat
     return Abilities(
         chat,
-        tools if tools and _takes_tools(tools) else None,
+        tools if tools and tools.takes_tools else None,
         chat is not None and chat.has_thinking_switch,
         _languages(tokenizer, lineage),
     )
-
-
-def _takes_tools(template: ChatTemplate) -> bool:
-    parameters = {"type": "object", "properties": {}, "required": []}
-    function = {"name": PROBE, "description": "f", "parameters": parameters}
-    return template.shows(_QUESTION, tools=[{"type": "function", "function": function}])
 
 
 def _languages(tokenizer: ModelTokenizer, lineage: Input | None) -> tuple[str, ...]:

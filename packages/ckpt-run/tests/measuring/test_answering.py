@@ -11,7 +11,7 @@ from ckpt_models import VOCAB, save_tiny, save_tokenizer
 from ckpt_run.cli import main
 from ckpt_run.measuring.answering import Answerer, grade_answers
 from ckpt_run.measuring.comparison import compare_checkpoints
-from ckpt_run.measuring.expected import LEAD_IN
+from ckpt_run.measuring.expected import IDLE, LEAD_IN
 from ckpt_run.model.opening import open_model
 from ckpt_run.running.following import greedy, logits_from, sharing_order
 from ckpt_run.running.loading import StreamedModel
@@ -22,6 +22,7 @@ from manifest_common.model.source import ModelSource
 
 CALL = '<tool_call>{"name": "tide", "arguments": {"port": "Ely", "days": 2}}</tool_call>'
 OTHER = '<tool_call>{"name": "now", "arguments": {}}</tool_call>'
+BARE = '{"name": "tide", "parameters": {"port": "Ely"}}'
 END = 2
 
 
@@ -78,6 +79,8 @@ def attempt(tokenizer, expected, reply):
         (f"a port</think>{CALL}", f"{'hm ' * 100}</think>{CALL}", True),
         ("<think>so</think> 42", "<think>thus</think>42 ", True),
         ("yes", " yes\n", True),
+        (BARE, f"<|python_tag|>{BARE}", True),  # as Llama 3 writes it
+        (f"a{' ' * 40}b", f" a{' ' * 40}b", True),
         (CALL, CALL + CALL, False),
         (CALL + OTHER, CALL, False),
         (CALL, CALL.replace("2", '"2"'), False),
@@ -100,8 +103,9 @@ def test_what_counts_as_the_expected_answer(tokenizer, expected, reply, right):
         (f"<think>a</think>{'word ' * 100}", f"<think>{'b' * 300}</think>", 1),
         (CALL, CALL.replace("tide", "tidy"), 2),
         (CALL, "no " * 300, LEAD_IN + 1),
+        ("yes", " " * 600, IDLE + 1),
     ],
-    ids=["exact", "text", "thought", "wrong-name", "no-call"],
+    ids=["exact", "text", "thought", "wrong-name", "no-call", "only-space"],
 )
 def test_no_more_is_decoded_than_the_verdict_needs(tokenizer, expected, reply, most_calls):
     right, calls = attempt(tokenizer, expected, reply)
@@ -177,6 +181,12 @@ def test_compare_gives_the_shares_that_generate_gives(tmp_path, capsys):
     assert (metric["rows"], metric["reference"], metric["candidate"]) == (12, 1, np.mean(kept))
     assert metric["changed"][0]["row"] == kept.index(False) + 1
     assert "leaves out 1 of 13 answers" in printed.err
+
+    free_text = {"input_ids": [*range(10, 40)], "answer_spans": [[20, 30]]}
+    rows.write_text(json.dumps(free_text))
+    assert compare_checkpoints(*folders, rows).task_metric.reference == 0
+    with pytest.raises(ToolError, match="--max-drop could not fail"):
+        compare_checkpoints(*folders, rows, max_drop=3)
 
     rows.write_text(json.dumps(cut_short))
     assert compare_checkpoints(*folders, rows).task_metric is None

@@ -57,6 +57,13 @@ def test_the_rows_cover_what_the_model_is_for(tmp_path):
     assert len(set(texts)) == len(texts) == 72
 
 
+def test_calls_and_thoughts_that_a_template_leaves_to_the_text_are_written_there(tmp_path):
+    template = TEMPLATE.replace("m.reasoning_content", "false").replace("m.tool_calls", "false")
+    texts = leads(tmp_path, save_model(tmp_path, template + "{# <tool_call></tool_call> #}"))
+    assert count(texts, r'<tool_call>\n\{"name"') == 12
+    assert count(texts, r"assistant:<think>\n\w") == 6
+
+
 def test_a_plain_model_gets_none_of_that(tmp_path):
     plain = "{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}<|turn|>"
     texts = leads(tmp_path, save_model(tmp_path, plain))

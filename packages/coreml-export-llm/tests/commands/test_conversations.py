@@ -94,7 +94,7 @@ def test_recorded(name, scripted, monkeypatch):
     thought, called = recorded.chat["thought"], recorded.chat["calls"]
     marks = Marks(thought and ThoughtMarks(**thought), called and CallMarks(**called))
     monkeypatch.setattr(generation, "read_marks", lambda *_: marks)
-    monkeypatch.setattr("ckpt_run.abilities._takes_tools", lambda _: True)
+    monkeypatch.setattr("ckpt_run.tokenizer.chat.ChatTemplate.takes_tools", True)
     monkeypatch.setattr("ckpt_run.tokenizer.chat.ChatTemplate.closing", recorded.chat["closing"])
     thoughts = []
     chat = Chat(

@@ -1,27 +1,19 @@
 """Fit a chat to what the model's template can show, and render it."""
 
 import functools
-import json
 import unicodedata
-from typing import Any
+from collections.abc import Sequence
 
-from ckpt_run.records.chats import Chat, Message, reasoning_of, text_of
+from ckpt_run.records.chats import Chat, text_of
 from ckpt_run.records.errors import BadRow
 from ckpt_run.tokenizer.answers import ChatEncoder
-from ckpt_run.tokenizer.chat import (
-    PROBE,
-    REASONING_FIELDS,
-    ChatTemplate,
-    RejectedChat,
-    load_template,
-)
+from ckpt_run.tokenizer.chat import ChatTemplate, Message, RejectedChat, load_template
+from ckpt_run.tokenizer.fitting import ChatFitter
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Row, ToolError
 from manifest_common.disk.files import StrPath
 
 _NEWER_ROLES = {"developer": "system", "ipython": "tool"}
-_QUESTION = {"role": "user", "content": "?"}
-_CALL_ID = "call00001"  # Mistral's template insists on nine characters
 
 
 class ChatRenderer:
@@ -29,26 +21,25 @@ class ChatRenderer:
         plain = load_template(tokenizer, override)
         self.available, self.used = plain is not None, False
         if plain:
-            self._plain = _Fitter(tokenizer, plain)
+            self._plain = _Renderer(tokenizer, plain)
             for_tools = load_template(tokenizer, override, name="tool_use")
-            self._with_tools = _Fitter(tokenizer, for_tools) if for_tools else self._plain
+            self._with_tools = _Renderer(tokenizer, for_tools) if for_tools else self._plain
 
     def render(self, chat: Chat) -> tuple[Row, list[str]]:
         """The whole chat with its answers marked, and the names of the changes made to fit it."""
         self.used = True
         try:
-            fitter = self._with_tools if chat.tools else self._plain
-            return fitter.render(chat)
+            return (self._with_tools if chat.tools else self._plain).render(chat)
         except RejectedChat as error:
             raise BadRow(str(error)) from error
         except ToolError as error:
             raise ToolError(f"{error}; --chat-template replaces it") from error
 
 
-class _Fitter:
+class _Renderer:
     def __init__(self, tokenizer: ModelTokenizer, template: ChatTemplate) -> None:
         self._tokenizer, self._template = tokenizer, template
-        self._call_shapes: dict[tuple[bool, bool], bool] = {}
+        self._fitter = ChatFitter(tokenizer, template)
 
     @functools.cached_property
     def _encoder(self) -> ChatEncoder:
@@ -70,87 +61,19 @@ class _Fitter:
         if any(part["type"] != "text" for part in parts):
             notes.append("media_omitted")
         fits = {
-            "reasoning_as_text": self._fit_reasoning,
-            "tool_turns_as_text": self._fit_tool_turn,
+            "reasoning_as_text": self._fitter.with_thoughts,
+            "tool_turns_as_text": self._fitter.with_tool_turns,
+            "call_ids_replaced": self._fitter.with_call_ids,
+            "system_as_text": self._fitter.with_system,
         }
+        shown: Sequence[Message] = messages
         for note, fit in fits.items():
-            if (fitted := [fit(message) for message in messages]) != messages:
+            if (fitted := fit(shown)) != shown:
                 notes.append(note)
-                messages = fitted
-        if [m["role"] for m in messages[:2]] == ["system", "user"] and not self._shows_system:
-            notes.append("system_as_text")
-            system, first, *later = messages
-            messages = [first | {"content": _together(system["content"], first["content"])}, *later]
-        if chat.tools and not self._shows_tools:
+                shown = fitted
+        if chat.tools and not self._template.takes_tools:
             notes.append("tools_omitted")
-        text = self._template.text(messages, tools=chat.tools)
+        text = self._template.text(shown, tools=chat.tools)
         if not unicodedata.is_normalized("NFC", text):
             notes.append("decomposed_accents")
-        return self._encoder.marked(text, messages, tools=chat.tools), notes
-
-    def _fit_reasoning(self, message: Message) -> Message:
-        if not (thought := reasoning_of(message)) or self._shows_reasoning:
-            return message
-        plain = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
-        return plain | {"content": _together(thought, message["content"])}
-
-    def _fit_tool_turn(self, message: Message) -> Message:
-        if "tool_calls" in message and not self._shows_calls(message):
-            calls = (
-                json.dumps(c["function"], ensure_ascii=False, default=str)
-                for c in message["tool_calls"]
-            )
-            text = "\n".join(filter(None, (message["content"], *calls)))
-            return {k: v for k, v in message.items() if k != "tool_calls"} | {"content": text}
-        if message["role"] == "tool" and not self._shows_results:
-            return {"role": "user", "content": message["content"]}
-        return message
-
-    @functools.cached_property
-    def _shows_tools(self) -> bool:
-        return self._template.shows(_QUESTION, tools=[_tool(PROBE)])
-
-    @functools.cached_property
-    def _shows_system(self) -> bool:
-        return self._template.shows({"role": "system", "content": PROBE}, _QUESTION)
-
-    @functools.cached_property
-    def _shows_reasoning(self) -> bool:
-        answer = {"role": "assistant", "content": "!", "reasoning_content": PROBE}
-        return self._template.shows(_QUESTION, answer)
-
-    def _shows_calls(self, message: Message) -> bool:
-        """Some templates show one call only, or drop the text beside a call."""
-        has_text, several = bool(message["content"].strip()), len(message["tool_calls"]) > 1
-        shape = has_text, several
-        if shape not in self._call_shapes:
-            turns = [_call("x", PROBE) if several else _call(PROBE)]
-            if has_text:
-                turns.append(_call("x") | {"content": PROBE})
-            self._call_shapes[shape] = all(
-                self._template.shows(_QUESTION, turn, tools=[_tool("f")]) for turn in turns
-            )
-        return self._call_shapes[shape]
-
-    @functools.cached_property
-    def _shows_results(self) -> bool:
-        result = {"role": "tool", "content": PROBE, "name": "f", "tool_call_id": _CALL_ID}
-        return self._template.shows(_QUESTION, _call("f"), result, tools=[_tool("f")])
-
-
-def _tool(name: str) -> dict[str, Any]:
-    parameters = {"type": "object", "properties": {}, "required": []}
-    return {
-        "type": "function",
-        "function": {"name": name, "description": "f", "parameters": parameters},
-    }
-
-
-def _call(*values: str) -> Message:
-    functions = ({"name": "f", "arguments": {"a": value}} for value in values)
-    calls = [{"type": "function", "id": _CALL_ID, "function": f} for f in functions]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
-
-
-def _together(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+        return self._encoder.marked(text, shown, tools=chat.tools), notes

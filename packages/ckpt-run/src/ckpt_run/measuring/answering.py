@@ -29,7 +29,7 @@ from manifest_common.terminal import console
 SHOWN = 3
 _SHOWN_TOKENS = 24  # decoded past the verdict, for an answer that is shown
 _SHOWN_CHARACTERS = 240
-_SPARE_TOKENS = 512  # past twice the expected answer, for a model that writes nothing but space
+_SPARE_TOKENS = 512  # past twice the expected answer, for tokens that spell nothing
 _MORE = "\N{HORIZONTAL ELLIPSIS}"
 
 
@@ -191,11 +191,6 @@ def grade_answers(reference: Answerer, candidate: Answerer) -> AnswerMetric:
     right = [np.array([side[key].right for key in keys]) for side in (theirs, ours)]
     lost = [key for key in keys if theirs[key].right and not ours[key].right]
     gained = [key for key in keys if ours[key].right and not theirs[key].right]
-    if not right[0].any():
-        console.warn(
-            "the reference gives none of the expected answers, so none can be lost; the task "
-            "metric is for answers with one right form, such as calls and labels"
-        )
 
     def changed(number: int, which: int) -> ChangedAnswer:
         prompt = reference.tokenizer.backend.decode(reference.prompt(number, which))

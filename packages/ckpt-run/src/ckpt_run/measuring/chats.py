@@ -1,21 +1,18 @@
 """The built-in chats as rows in a model's own template: plain, with thinking, and with tools."""
 
-import json
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
 from ckpt_run.tokenizer.answers import ChatEncoder
-from ckpt_run.tokenizer.chat import PROBE, ChatTemplate, Message, RejectedChat
+from ckpt_run.tokenizer.chat import ChatTemplate, RejectedChat
+from ckpt_run.tokenizer.fitting import ChatFitter, call_id, calling
 from ckpt_run.tokenizer.framing import first_tokens
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Row
 from manifest_common.terminal import console
 
 Tool = Mapping[str, Any]
-
-_CALL_ID = "call00001"  # Mistral's template insists on nine characters
-_QUESTION = {"role": "user", "content": "?"}
 
 
 def plain_rows(
@@ -36,16 +33,11 @@ def plain_rows(
 def thinking_rows(
     tokenizer: ModelTokenizer, template: ChatTemplate, chats: Sequence[list[str]], size: int
 ) -> list[Row]:
-    """A template with no field for the thought gets it at the start of the answer."""
-    encoder, rows = ChatEncoder(tokenizer, template), []
-    probe = {"role": "assistant", "content": "!", "reasoning_content": PROBE}
+    encoder, fitter, rows = ChatEncoder(tokenizer, template), ChatFitter(tokenizer, template), []
     try:
-        has_field = PROBE in template.text([_QUESTION, probe], thinking=True)
         for question, thought, text in chats:
             answer = {"role": "assistant", "content": text, "reasoning_content": thought}
-            if not has_field:
-                answer = {"role": "assistant", "content": f"<think>\n{thought}\n</think>\n{text}"}
-            messages = [{"role": "user", "content": question}, answer]
+            messages = fitter.with_thoughts([{"role": "user", "content": question}, answer])
             rows.append(_fitted(encoder.row(messages, thinking=True), size))
     except RejectedChat as error:
         console.warn(f"the total leaves out thinking: {error}")
@@ -95,36 +87,25 @@ def _call_end(row: Row) -> int:
 
 class _ToolChats:
     def __init__(self, tokenizer: ModelTokenizer, template: ChatTemplate) -> None:
-        self._template, self._encoder = template, ChatEncoder(tokenizer, template)
+        self._encoder, self._fitter = (
+            ChatEncoder(tokenizer, template),
+            ChatFitter(tokenizer, template),
+        )
         self._thinking = False if template.has_thinking_switch else None
 
     def row(self, listed: Sequence[Tool], tool: Tool, call: Mapping[str, Any]) -> Row:
         schemas = [_schema(each) for each in listed]
         question = {"role": "user", "content": call["question"]}
-        messages = [question, self._call(tool["name"], call["arguments"], schemas)]
-        result = {"role": "tool", "content": PROBE, "name": tool["name"], "tool_call_id": _CALL_ID}
-        if "result" in call and self._template.shows(*messages, result, tools=schemas):
-            messages.append(result | {"content": call["result"]})
+        messages = [question, calling({"name": tool["name"], "arguments": call["arguments"]})]
+        if "result" in call:
+            answered = {"name": tool["name"], "tool_call_id": call_id(1)}
+            messages.append({"role": "tool", "content": call["result"], **answered})
             messages.append({"role": "assistant", "content": call["reply"]})
-        row = self._encoder.row(messages, tools=schemas, thinking=self._thinking)
+        shown = self._fitter.with_tool_turns(messages)
+        row = self._encoder.row(shown, tools=schemas, thinking=self._thinking)
         if not row.answers:
             raise RejectedChat("the chat template does not show where a call begins")
         return row
-
-    def _call(self, name: str, arguments: Mapping[str, Any], schemas: list[Tool]) -> Message:
-        """Some templates list the tools, and leave it to the answer's text to hold the call."""
-        if self._template.shows(_QUESTION, _structured(name, {"a": PROBE}), tools=schemas):
-            return _structured(name, arguments)
-        text = json.dumps({"name": name, "arguments": arguments})
-        if "<tool_call>" in self._template.source:
-            text = f"<tool_call>\n{text}\n</tool_call>"
-        return {"role": "assistant", "content": text}
-
-
-def _structured(name: str, arguments: Mapping[str, Any]) -> Message:
-    function = {"name": name, "arguments": arguments}
-    call = {"type": "function", "id": _CALL_ID, "function": function}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 def _schema(tool: Tool) -> Tool:

@@ -14,12 +14,14 @@ from ckpt_run.tokenizer.marks import THOUGHTS
 LEAD_IN = 120  # of text before a call, beyond what the expected answer has
 THOUGHT = 1000  # of thinking, beyond twice the expected thought
 SHORT_TEXT = 200  # a longer text is not waited for after a thought that went another way
+IDLE = 16  # of space or broken bytes in a run, beyond the expected answer's longest
 
 _THOUGHT_START = re.compile("|".join(re.escape(marks.start) for marks in THOUGHTS))
 _THOUGHT_END = re.compile("|".join(re.escape(marks.end) for marks in THOUGHTS))
 _JSON_CALL = re.compile(r'\{\s*"(?:name|arguments|parameters)"')
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*("?)')
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+_IDLE = re.compile(rf"[\s{_BROKEN}]+")
 
 
 class Expected:
@@ -31,8 +33,9 @@ class Expected:
         thought, self._final = _split(text)
         self._starts_thinking = bool(thought) and not _THOUGHT_START.search(thought)
         self._longest_thought = 2 * len(thought) + THOUGHT
+        self._longest_idle = max(map(len, _IDLE.findall(text)), default=0) + IDLE
         self.calls = sorted(parse_calls(self._final, response_template))
-        self._tags = Counter(CALL_TAG.findall(self._final))
+        self._tags = _tags_in(self._final)
         self._strings = {*CALL_KEYS, *_strings_of(self.calls)}
 
     def is_met_by(self, text: str) -> bool:
@@ -40,11 +43,13 @@ class Expected:
         if not self.calls:
             return final == self._final
         # A call without its tags is one that no app would find.
-        tagged = Counter(CALL_TAG.findall(final)) == self._tags
+        tagged = _tags_in(final) == self._tags
         return tagged and sorted(parse_calls(final, self._template)) == self.calls
 
     def may_follow(self, start: str) -> bool:
         """Whether an answer that begins so is worth decoding further."""
+        if _idle_end(start) > self._longest_idle:
+            return False
         thought, final = _split(start.rstrip(_BROKEN))  # a character may span tokens
         if not thought and "<think>".startswith(final):  # and so may a tag
             return True
@@ -57,7 +62,7 @@ class Expected:
             return False
         if len(final) > 2 * len(self._final) + LEAD_IN:
             return False
-        if Counter(CALL_TAG.findall(final)) - self._tags:
+        if _tags_in(final) - self._tags:
             return False
         if Counter(parse_calls(final, self._template)) - Counter(self.calls):
             return False
@@ -76,6 +81,16 @@ def _split(text: str) -> tuple[str, str]:
     end = _THOUGHT_END.search(text)
     cut = end.end() if end else 0
     return text[:cut], text[cut:].strip()
+
+
+def _idle_end(text: str) -> int:
+    run = _IDLE.match(text[::-1])
+    return run.end() if run else 0
+
+
+def _tags_in(text: str) -> Counter[str]:
+    """But for the one with which Llama may open a call, and which its template does not write."""
+    return Counter(tag for tag in CALL_TAG.findall(text) if "python_tag" not in tag)
 
 
 def _strings_of(calls: Sequence[ToolCall]) -> Iterator[str]:

@@ -84,12 +84,21 @@ def answer_metric(
     """What stands in its way is an error under `max_drop`, and otherwise a warning."""
     _require_points(max_drop)
     try:
-        return grade_answers(*sides())
+        metric = grade_answers(*sides())
     except (InputError, NoTokenizer) as error:
         if max_drop is not None:
             raise
         warn(f"no task metric: {error}")
         return None
+    if not metric.reference:
+        problem = (
+            "the reference gives none of the expected answers, so none can be lost; the task "
+            "metric is for answers with one right form, such as calls and labels"
+        )
+        if max_drop is not None:
+            raise InputError(f"--max-drop could not fail: {problem}. Limit free text with --max-kl")
+        warn(problem)
+    return metric
 
 
 def _require_points(max_drop: float | None) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpt_run.records.errors import BadRow
-from ckpt_run.tokenizer.chat import REASONING_FIELDS
+from ckpt_run.tokenizer.chat import reasoning_of
 
 Message = dict[str, Any]
 
@@ -67,10 +67,6 @@ def text_of(message: Message) -> str:
 def spoken(chat: Chat) -> list[str]:
     """The text of the user's and the assistant's turns."""
     return [text_of(m) for m in chat.messages if m["role"] in ("user", "assistant")]
-
-
-def reasoning_of(message: Message) -> str:
-    return next((t for f in REASONING_FIELDS if isinstance(t := message.get(f), str) and t), "")
 
 
 def has_content(message: Message) -> bool:

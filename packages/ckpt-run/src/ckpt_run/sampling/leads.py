@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from ckpt_run.abilities import Abilities
 from ckpt_run.tokenizer.answers import ChatEncoder
 from ckpt_run.tokenizer.chat import PROBE, ChatTemplate, Message, RejectedChat
+from ckpt_run.tokenizer.fitting import ChatFitter
 from ckpt_run.tokenizer.loading import ModelTokenizer
 
 Item = TypeVar("Item")
@@ -118,11 +119,13 @@ class Leads:
     def _whole_chats(
         self, template: ChatTemplate, chats: Iterable[tuple[list[Message], Any]], thinking: bool
     ) -> Iterator[Lead]:
-        """Each is its messages and its tools. Some templates reject parallel calls."""
+        """Each is its messages and its tools."""
         encoder = ChatEncoder(self._tokenizer, template)
+        fitter = ChatFitter(self._tokenizer, template)
+        fit = fitter.with_thoughts if thinking else fitter.with_tool_turns
         for messages, tools in chats:
             try:
-                row = encoder.row(messages, tools=tools, thinking=self._switch(thinking))
+                row = encoder.row(fit(messages), tools=tools, thinking=self._switch(thinking))
             except RejectedChat:
                 continue
             if not row.answers:

@@ -19,6 +19,16 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
+def reasoning_of(message: Message) -> str:
+    return next((t for f in REASONING_FIELDS if isinstance(t := message.get(f), str) and t), "")
+
+
+def probe_tool(name: str) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {}, "required": []}
+    function = {"name": name, "description": "f", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
 class TokenizerSettings(Protocol):
     """What a template needs of a tokenizer."""
 
@@ -69,6 +79,10 @@ class ChatTemplate:
     def shows(self, *messages: Message, tools: Any = None) -> bool:
         """Whether `PROBE` comes through. Templates silently skip what they do not know."""
         return PROBE in self._attempt(messages, self.needs_parts, tools)
+
+    @functools.cached_property
+    def takes_tools(self) -> bool:
+        return self.shows({"role": "user", "content": "?"}, tools=[probe_tool(PROBE)])
 
     @functools.cached_property
     def has_thinking_switch(self) -> bool:
