@@ -12,6 +12,7 @@ from ckpt_run.cli import main
 from ckpt_run.measuring.answering import Answerer, grade_answers
 from ckpt_run.measuring.comparison import compare_checkpoints
 from ckpt_run.measuring.expected import IDLE, LEAD_IN
+from ckpt_run.measuring.reference import Reference
 from ckpt_run.model.opening import open_model
 from ckpt_run.running.following import greedy, logits_from, sharing_order
 from ckpt_run.running.loading import StreamedModel
@@ -153,6 +154,15 @@ def test_a_session_goes_back_and_decodes_as_transformers_does(tmp_path, family):
         np.testing.assert_allclose(np.concatenate(list(slabs)), wanted, atol=2e-4)
         ours = [token for _, token in zip(range(6), greedy(session, text), strict=False)]
         assert ours == generated(model, text, 6)
+
+
+def test_a_small_reference_reads_its_weights_once_while_it_decodes(tmp_path, monkeypatch):
+    reference = Reference(open_model(save_tiny(tmp_path)))
+    list(reference.outputs([Row([5, 6], [1, 1])]))
+    tokens = greedy(reference.session(), [5, 6])
+    next(tokens)
+    monkeypatch.setattr(reference.streamed.stored, "read", lambda *_: pytest.fail("read again"))
+    assert 0 <= next(tokens) < VOCAB
 
 
 def test_compare_gives_the_shares_that_generate_gives(tmp_path, capsys):

@@ -159,12 +159,10 @@ def reference_answerer(
     known: Choices | None = None,
 ) -> Answerer:
     """`rows` are in the candidate's ids. Each model answers with its own tokenizer."""
-    from ckpt_run.running.session import CheckpointSession
-
     own = [cut.for_original(row, own_tokenizer=True) for row in rows] if cut else rows
     tokenizer = ModelTokenizer(reference.checkpoint.source)
     # Through a cut, what was seen is its choice among the kept tokens alone.
-    return Answerer(CheckpointSession(reference.streamed), tokenizer, own, None if cut else known)
+    return Answerer(reference.session(), tokenizer, own, None if cut else known)
 
 
 def _answerers(

@@ -33,6 +33,7 @@ from ckpt_run.running import branches
 from ckpt_run.running.batches import BATCH_TOKENS, group_rows, model_inputs, require_token_input
 from ckpt_run.running.heads import Pooler, token_logits
 from ckpt_run.running.loading import StreamedModel
+from ckpt_run.running.session import CheckpointSession
 from ckpt_run.tokenizer.loading import ModelTokenizer
 from manifest_common import Checkpoint, Row, ToolError
 from manifest_common.terminal import console
@@ -143,6 +144,11 @@ class Reference:
                     module.register_forward_pre_hook(lambda _, args: tuple(map(_as_half, args)))
                     module.register_forward_hook(lambda _, __, output: _as_half(output))
         return other
+
+    def session(self) -> CheckpointSession:
+        """For decoding. A small model's weights then stay, or each token would read them all."""
+        self.streamed.keep = self._small
+        return CheckpointSession(self.streamed)
 
     def measure(self, rows: Sequence[Row], candidate: Candidate) -> Fidelity:
         if self.task == "causal":
