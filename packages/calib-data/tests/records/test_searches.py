@@ -98,6 +98,25 @@ def test_beir_as_a_folder_or_as_three_files(embedder, tmp_path, qrels):
         build(files, embedder, files[2], search=True, force=True)
 
 
+def test_beir_as_the_hub_keeps_it_and_without_scores(embedder, tmp_path):
+    tables = {
+        "corpus": [{"_id": "1", "text": "my card"}, {"_id": "2", "text": "a b"}],
+        "queries": [{"_id": "q", "text": "lost"}],
+        "qrels": [{"query-id": "q", "corpus-id": "1"}],
+    }
+    for name, rows in tables.items():
+        (tmp_path / name).mkdir()
+        write(tmp_path / name / "train-00000-of-00001.jsonl", jsonl(rows))
+    rows = prepare(tmp_path, embedder, search=True)
+    assert judged(rows) == [("lost", "my card", 1), ("", "a b", 0)]
+
+
+def test_a_column_that_may_hold_the_relevance_is_named_or_left_out(embedder):
+    data = [{"idx": 1, "year": 1999, "query": "lost", "passage": "a b", "gold": 0}]
+    assert judged(prepare(data, embedder, search=True, label_column="gold")) == [JUDGED[1]]
+    assert judged(prepare(data, embedder, search=True, ignore_column="gold"))[0][2] == 1
+
+
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [
@@ -107,6 +126,9 @@ def test_beir_as_a_folder_or_as_three_files(embedder, tmp_path, qrels):
         ({"query": " ", "positive": "b"}, {}, "the query in 'query' is blank"),
         ({"query": "a", "positive": 7}, {}, "expected text"),
         ({"query": "a", "positive": "b", "wrong": "this one is not right"}, {}, "'wrong' holds"),
+        ({"id": 0, "query": "a", "passage": "b", "gold": "0"}, {}, "'gold' may say which"),
+        ({"query": "a", "docs": ["b", "c"], "right_ids": [1]}, {}, "'right_ids' may say which"),
+        ({"q": "a", "p": "b", "ok": True}, {"text_column": "q,p"}, "'ok' may say which"),
         ({"query": "a", "positive": "b"}, {"samples": 1}, "give --samples to compare"),
     ],
 )

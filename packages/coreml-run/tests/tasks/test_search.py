@@ -207,6 +207,9 @@ def test_data_that_cannot_judge_is_refused(embedders, rerankers, tmp_path):
     rows = [{"query": query, "passage": "1", "label": 0} for query in QUERIES]
     with pytest.raises(InputError, match="needs a query with a relevant passage"):
         compare(*embedders, data=write_lines(tmp_path / "none.jsonl", *rows))
+    rows = [{"query": query, "docs": PASSAGES} for query in QUERIES]  # any order is perfect
+    with pytest.raises(InputError, match="a passage that is less so"):
+        compare(*rerankers, data=write_lines(tmp_path / "all.jsonl", *rows))
     folder = beir(tmp_path / "beir")
     write_lines(folder / "corpus.jsonl", {"_id": "doc1", "text": "1"}, {"_id": "2", "text": "2"})
     with pytest.raises(ToolError, match="lacks 11 of the 12 passages"):

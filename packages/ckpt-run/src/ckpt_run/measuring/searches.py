@@ -102,9 +102,9 @@ class Searches:
         self._keys = self._corpus.all_keys()
 
         answered = [(query, own) for query, own in judged.items() if any(own.values())]
-        if not answered or len(self._keys) < 2:
+        if not any(len(own) < len(self._keys) or len({*own.values()}) > 1 for _, own in answered):
             raise InputError(
-                f"{rows.name} needs a query with a relevant passage, and another passage to rank"
+                f"{rows.name} needs a query with a relevant passage, and a passage that is less so"
             )
         if unanswered := len(judged) - len(answered):
             note(f"{unanswered:,} of {len(judged):,} queries are left out: no passage is relevant")

@@ -27,6 +27,8 @@ _GRADES = (
 _SUCH = r"([_ ]?(passage|document|doc|ctx|context|text)s?)?([_ ]?\d+)?"
 _POSITIVE = re.compile(rf"(pos|positives?|relevant(?=_[a-z])){_SUCH}")
 _NEGATIVE = re.compile(rf"(hard[_ ]?)?(neg|negatives?){_SUCH}")
+_ROW_NUMBER = re.compile(r"1?|.*(id|idx|index|index_level_\d+__)|unnamed.*")
+_TOP_GRADE = 5
 _TRUTHS = {"false": 0.0, "no": 0.0, "true": 1.0, "yes": 1.0}
 
 
@@ -113,7 +115,8 @@ class SearchReader:
     def _columns(self, row: Mapping[str, Any]) -> SearchColumns | None:
         asked, grades = self._options.search, self._options.label_column
         if named := self._options.text_column:
-            return SearchColumns(named[0], {named[1]: None}, grades or grade_column(row))
+            chosen = SearchColumns(named[0], {named[1]: None}, grades or grade_column(row))
+            return _with_no_unread_grades(chosen, row)
         if (found := find_columns(row, asked, grades)) is None:
             return None
         others = self._layouts.other_texts(row, found.names)
@@ -125,7 +128,26 @@ class SearchReader:
             )
         if others or found.grades:
             self._remarks[f"the search is read from {columns.listing(found.names)}"] = None
-        return found
+        return _with_no_unread_grades(found, row) if asked else found
+
+
+def _with_no_unread_grades(found: SearchColumns, row: Mapping[str, Any]) -> SearchColumns:
+    """Or all passages would count as relevant, and any ranking of them as perfect."""
+    if found.grades is None and None in found.passages.values():
+        for name, cell in row.items():
+            if name not in found.names and _may_be_grades(name, cell):
+                raise BadRow(
+                    f"the column {name!r} may say which passages are relevant; name it with "
+                    "--label-column if it has a number for each, or leave it out with "
+                    "--ignore-column"
+                )
+    return found
+
+
+def _may_be_grades(name: str, cell: Any) -> bool:
+    if (listed := columns.as_list(cell)) is not None:
+        return bool(listed) and not math.isnan(_number(listed[0]))
+    return not _ROW_NUMBER.fullmatch(name) and abs(_number(cell)) <= _TOP_GRADE
 
 
 def find_columns(row: Mapping[str, Any], asked: bool, grades: str | None) -> SearchColumns | None:

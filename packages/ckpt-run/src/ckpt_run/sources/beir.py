@@ -42,14 +42,14 @@ def open_sources(
 
 
 def is_beir(folder: Path) -> bool:
-    return {"corpus", "queries"} <= set(map(_stem, _data_files(folder)))
+    return all(_member(folder, name) for name in ("corpus", "queries"))
 
 
 def _folder(given: StrPath | Iterable[Any], options: ReadOptions) -> OpenSource | None:
     if not (isinstance(given, str | os.PathLike) and given and is_beir(folder := Path(given))):
         return None
-    files = _data_files(folder)
-    corpus, queries, qrels = (_named(files, name) for name in ("corpus", "queries", "qrels"))
+    corpus, queries = _member(folder, "corpus"), _member(folder, "queries")
+    qrels = _named(_data_files(folder), "qrels")
     splits = {_stem(path): path for path in _data_files(folder / "qrels")}
     if not (corpus and queries and (qrels or splits or options.search)):
         return None
@@ -73,8 +73,14 @@ def _data_files(folder: Path) -> list[Path]:
     return [p for p in found if p.is_file() and format_of(p) and not p.name.endswith(SUFFIX)]
 
 
+def _member(folder: Path, name: str) -> Path | None:
+    """Such as `corpus.jsonl` or, as the Hub keeps it, the one file in `corpus/`."""
+    within = _data_files(folder / name)
+    return _named(_data_files(folder), name) or (within[0] if len(within) == 1 else None)
+
+
 def _stem(path: Path) -> str:
-    return path.name.lower().partition(".")[0]
+    return path.name.lower().partition(".")[0].removesuffix("-00000-of-00001")
 
 
 def _named(paths: Iterable[Path], stem: str) -> Path | None:
@@ -199,4 +205,6 @@ def _judgment(row: Any) -> tuple[tuple[str, str], float]:
     fields = _fields(row)
     passage, grade = ("3", "4") if "4" in fields else ("2", "3")
     ids = _id(_cell(fields, (*_QUERY_IDS, "1"))), _id(_cell(fields, (*_PASSAGE_IDS, passage)))
+    if len(fields) == 2:  # only the relevant passages are listed
+        return ids, 1.0
     return ids, relevance_of(_cell(fields, (grade_column(fields) or "score", grade)))
