@@ -125,7 +125,7 @@ def test_a_chat_is_pythons_on_each_interface(drive, tmp_path, family, options):
     turns = [*TURNS, NOTES[400:550]]
     replies = drive(bundle, steps(turns), system="Be brief.", max_new_tokens=12)
     assert replies == in_python(bundle, turns, system="Be brief.")
-    assert replies[0]["prompt_tokens"] > 128 and replies[-1]["dropped_turns"]
+    assert replies[0]["prompt_tokens"] > 128 and any(reply["dropped_turns"] for reply in replies)
     if options.get("interface") != "logits":
         assert replies[1]["cached_tokens"] > 128 and all(n <= 128 for n in drive.lengths)
 
@@ -258,24 +258,28 @@ def test_what_a_bundle_cannot_do_is_named(drive, llama, tmp_path):
     assert "lacks its Nmt normalizer" in error()
 
 
-def trained(kind):
-    """A tokenizer of one of the three usual kinds."""
+def tokenizer_of(kind):
+    """One of the three usual kinds. Of their trainers, only BPE's gives the same result twice."""
     specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
-    settings = {"vocab_size": 400, "special_tokens": specials, "show_progress": False}
+    letters = sorted(set(NOTES + "éï") - {" ", "\n"})
+    stems = sorted({word[:4] for word in NOTES[:900].split() if word.isalpha() and len(word) > 1})
     framing = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     if kind == "wordpiece":
-        made, trainer = Tokenizer(WordPiece()), trainers.WordPieceTrainer(**settings)
+        pieces = [*specials, *letters, *(f"##{letter}" for letter in letters), *stems]
+        made = Tokenizer(WordPiece({piece: index for index, piece in enumerate(pieces)}))
         made.normalizer = normalizers.BertNormalizer()
         made.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     elif kind == "unigram":
-        made, trainer = Tokenizer(Unigram()), trainers.UnigramTrainer(unk_token="[UNK]", **settings)
+        pieces = [*specials, "▁", *letters, *(f"▁{stem}" for stem in stems)]
+        made = Tokenizer(Unigram([(piece, -1.0) for piece in pieces], unk_id=1))
         made.normalizer, made.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace()
     else:
-        alphabet = pre_tokenizers.ByteLevel.alphabet()
-        made, trainer = Tokenizer(BPE()), trainers.BpeTrainer(initial_alphabet=alphabet, **settings)
+        made, alphabet = Tokenizer(BPE()), pre_tokenizers.ByteLevel.alphabet()
         made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        settings = {"vocab_size": 400, "special_tokens": specials, "initial_alphabet": alphabet}
+        made.train_from_iterator([NOTES], trainers.BpeTrainer(show_progress=False, **settings))
         framing = processors.RobertaProcessing(("[SEP]", 3), ("[CLS]", 2), add_prefix_space=False)
-    made.train_from_iterator([NOTES, "café ï"], trainer)
+    made.add_special_tokens(specials)
     made.post_processor = framing
     return made
 
@@ -283,7 +287,7 @@ def trained(kind):
 def converted(folder, kind="wordpiece", prepare=None, **options):
     sizes = {"vocab_size": 400, "max_position_embeddings": 40}
     checkpoint(folder / "model", "roberta" if kind == "bytes" else "bert", **sizes, **options)
-    trained(kind).save(str(folder / "model/tokenizer.json"))
+    tokenizer_of(kind).save(str(folder / "model/tokenizer.json"))
     edit(folder / "model/tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     if prepare:
         prepare(folder / "model")

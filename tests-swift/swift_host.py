@@ -127,5 +127,6 @@ def differences(found, wanted, place=""):
         pairs = enumerate(zip(found, wanted, strict=True))
         return [d for index, pair in pairs for d in differences(*pair, f"{place}[{index}]")]
     if isinstance(wanted, float | np.floating):
-        return [] if np.isclose(found, wanted, 1e-4, 1e-5) else [(place, found, wanted)]
+        # A step of float16, since `predict` may run several texts in one product.
+        return [] if np.isclose(found, wanted, 1e-3, 1e-3) else [(place, found, wanted)]
     return [] if found == wanted else [(place, found, wanted)]
