@@ -17,6 +17,7 @@ RECIPES = {
     "int8": Recipe("int8-weight-only"),
     "int4": Recipe("int4-weight-only", embeddings="int8", samples=2),
     "palette": Recipe("palette", bits=6, samples=2),
+    "blockwise": Recipe("blockwise", bits=4, samples=2),
 }
 CASES = [
     *(("gemma4", kind) for kind in RECIPES),

@@ -126,14 +126,16 @@ def test_w8a8_asks_the_nearest_checkpoint_that_is_left(model, tmp_path):
         shutil.rmtree(gone)
     assert len(hashes) == 2
     with pytest.raises(UsageError, match=r"give --calib.*cannot be opened"):
-        coreml_w8a8.quantize(tmp_path / "b", tmp_path / "x")
+        coreml_w8a8.quantize(tmp_path / "b", tmp_path / "x", max_total_kl="none")
 
 
 def test_a_palette_checkpoint_is_cut_by_position_and_its_package_refused_by_w8a8(model, tmp_path):
-    recipe = torchao_ckpt.Recipe("palette", bits=4, samples=4)
-    torchao_ckpt.quantize_checkpoint(model, tmp_path / "q", recipe, max_total_kl="none")
+    recipe = torchao_ckpt.Recipe("palette", samples=4)
+    smallest = torchao_ckpt.plan_quantization(model, recipe, max_bytes="1GB").smallest_bytes
+    asked = {"max_bytes": smallest + 100_000, "max_total_kl": "none"}  # the table gets tiers
+    torchao_ckpt.quantize_checkpoint(model, tmp_path / "q", recipe, **asked)
     parts = {name.rpartition("_")[2] for name in open_checkpoint(tmp_path / "q").tensors}
-    assert parts >= {"qdata1", "palette1", "scale1", "columns", "mixing", "order"}
+    assert parts >= {"qdata1", "palette", "scale1", "columns", "mixing", "order"}
     made = ckpt_prune.prune(tmp_path / "q", tmp_path / "p", ckpt_prune.Selection(drop_layers=[0]))
     whole, cut = (torchao_ckpt.load(tmp_path / name, dtype=torch.float32) for name in "qp")
     del whole.model.layers[0]
