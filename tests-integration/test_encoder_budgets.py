@@ -8,7 +8,7 @@ from w8a8_models import write_rows
 
 from coreml_run import Model, inspect_package, open_package, read_bundle, run_row
 from coreml_w8a8 import convert, quantize
-from manifest_common import ToolError
+from manifest_common import Row, ToolError
 from manifest_common.disk.hashing import folder_bytes
 from torchao_ckpt import Recipe, dequantize_checkpoint, plan_quantization, quantize_checkpoint
 from torchao_ckpt.streaming.budget import Budget
@@ -24,6 +24,14 @@ DENSE = ("Dense", {"bias": False}, {"linear.weight": torch.randn(2048, 64).half(
 def calib(tmp_path_factory):
     rows = np.random.default_rng(0).integers(5, 60, (8, 12)).tolist()
     return write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", rows)
+
+
+@pytest.fixture
+def quickly(monkeypatch):
+    """With no total, and one built-in row."""
+    monkeypatch.setattr("torchao_ckpt.commands.preparing.Job.measures_total", lambda *_: False)
+    rows = [Row(IDS, [1] * len(IDS))]
+    monkeypatch.setattr("ckpt_run.sampling.written_rows.written_rows", lambda *_, **__: rows)
 
 
 def make(folder, family, task, **changes):
@@ -52,13 +60,12 @@ def make(folder, family, task, **changes):
     ],
 )
 def test_the_bundle_is_the_checkpoint_and_fits_the_budget(
-    tmp_path, monkeypatch, calib, family, task, kind, target, changes
+    tmp_path, monkeypatch, quickly, calib, family, task, kind, target, changes
 ):
     # The checkpoint's own folder is bounded too, and would hide a bundle that is underestimated.
     monkeypatch.setattr(Budget, "size", lambda self, plan: self.bundle.of(plan))
     model, recipe = make(tmp_path / "m", family, task, **changes), Recipe(kind, target=target)
     budget = plan_quantization(model, recipe, max_bytes=10**8).smallest_bytes + 30_000
-    monkeypatch.setattr("torchao_ckpt.commands.preparing.Job.measures_total", lambda *_: False)
     small, flags = tmp_path / "small", {"calib": calib, "max_bytes": budget, "verify": False}
     quantize_checkpoint(model, small, recipe, **flags)
     convert(small, bundle := tmp_path / "bundle", target=target, verify=False)
@@ -79,6 +86,7 @@ def test_the_total_is_against_the_original_at_the_length_of_the_budget(tmp_path,
     model, recipe = make(tmp_path / "m", "bert", "embed"), Recipe("palette", bits=4, target=ENGINE)
     made = quantize_checkpoint(model, tmp_path / "q", recipe, calib=calib, context=16)
     found = convert(tmp_path / "q", tmp_path / "bundle", target=ENGINE)
+    assert made.results["calibration_tokens"] > 1000  # the built-in text joins the rows
     assert found.options["seq_len"] == 16 and found.results["minimum_os"] == "iOS18"
     lost, own = (1 - found.results[key]["cosine"] for key in ("total", "fidelity"))
     assert own < 1e-4 < lost / 10
@@ -110,8 +118,7 @@ def test_torchaos_own_types_are_converted_too(tmp_path, recipe, weights, system)
         (Recipe("int8-dynamic"), "also quantizes activations"),
     ],
 )
-def test_what_the_engine_cannot_run_is_refused(tmp_path, monkeypatch, recipe, words):
-    monkeypatch.setattr("torchao_ckpt.commands.preparing.Job.measures_total", lambda *_: False)
+def test_what_the_engine_cannot_run_is_refused(tmp_path, quickly, recipe, words):
     quantize_checkpoint(make(tmp_path / "m", "bert", "embed"), tmp_path / "q", recipe)
     with pytest.raises(ToolError, match=words):
         convert(tmp_path / "q", tmp_path / "bundle", target=ENGINE)

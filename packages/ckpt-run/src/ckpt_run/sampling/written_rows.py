@@ -1,4 +1,4 @@
-"""Calibration rows for an encoder, which writes none: the text of the leads, in its own frame."""
+"""Calibration rows for an encoder, which writes none: built-in text, in its own frame."""
 
 from collections.abc import Iterator
 from itertools import chain, cycle
@@ -18,13 +18,16 @@ _LENGTH_STEP = 8
 def written_rows(checkpoint: Checkpoint, pairs: bool) -> list[Row]:
     """Questions and passages. With `pairs`, every other passage follows a question."""
     tokenizer, texts = ModelTokenizer(checkpoint.source), read_texts("leads.toml")
+    own = read_texts("encoder_texts.toml")
     longest = min(_LONGEST, facts.positions(checkpoint.require_config()) or _LONGEST)
     foreign = [texts["languages"][code] for code in read_abilities(tokenizer, None).languages]
     asked = [
         *(turns[-1] for turns in texts["questions"]),
+        *own["messages"],
         *chain(*(t["questions"] for t in foreign)),
     ]
-    written = [*texts["prose"], *texts["code"], *chain(*(t["passages"] for t in foreign))]
+    written = [*own["news"], *texts["prose"], *texts["code"]]
+    written += chain(*(t["passages"] for t in (texts, *foreign)))
     questions = [ids for ids in map(tokenizer.encode, asked) if ids]
     room = max(1, longest - tokenizer.single.size)
     passages = [piece for text in written for piece in _pieces(tokenizer.encode(text), room)]

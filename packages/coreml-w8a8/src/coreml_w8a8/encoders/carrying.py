@@ -22,7 +22,8 @@ class Carried:
     needs_ios18: bool
 
 
-def find_carried(checkpoint: Checkpoint, for_engine: bool) -> Carried:
+def find_carried(checkpoint: Checkpoint, for_engine: bool, table: str) -> Carried:
+    """`table` ends the name of the token table. That is only looked up, so any palette will do."""
     name, weights = checkpoint.source.name, quantized_weights(checkpoint)
     if any(weight.scheme.type.dynamic for weight in weights.values()):
         raise ToolError(
@@ -33,7 +34,8 @@ def find_carried(checkpoint: Checkpoint, for_engine: bool) -> Carried:
     for key, weight in weights.items():
         matrix = replace(quantized_matrix(checkpoint, weight), name=key.removesuffix(".weight"))
         stored = AS_STORED.format(matrix)
-        if for_engine and (problem := engine_obstacle(matrix, stored)):
+        free = stored.kind == "palette" and matrix.name.endswith(table)
+        if for_engine and not free and (problem := engine_obstacle(matrix, stored)):
             raise ToolError(
                 f"--target neural-engine cannot hold {matrix.name}: {problem}; use --target gpu, "
                 "or `torchao-ckpt quantize MODEL --type palette --target neural-engine`"

@@ -131,7 +131,8 @@ def plan_encoder(
         console.note(f"{source.name} has no pooling config; using the mean of the tokens")
     if task != "embed" or pooling is None:
         pooling = Pooling()
-    prompts, carried = read_prompts(source), find_carried(checkpoint, target == "neural-engine")
+    prompts, table = read_prompts(source), family.words if family else "embed_tokens"
+    carried = find_carried(checkpoint, target == "neural-engine", table)
     return EncoderPlan(
         checkpoint,
         family,

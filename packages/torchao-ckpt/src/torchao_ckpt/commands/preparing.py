@@ -174,12 +174,16 @@ def _check_bundle_flags(
 def _rows_for_encoder(asked: Quantize, checkpoint: Checkpoint, skeleton: "Skeleton") -> list[Row]:
     from ckpt_run.measuring.reference import task_of
     from ckpt_run.sampling.written_rows import written_rows
+    from ckpt_run.tokenizer.loading import NoTokenizer
 
     if asked.recipe.samples:
         raise UsageError(f"leave out --samples: {checkpoint.source.name} writes no text")
-    if asked.calib is not None:
+    try:  # beside --calib too: rounding that is fitted to one kind of text spoils the others
+        return written_rows(checkpoint, pairs=task_of(skeleton.model) == "classify")
+    except NoTokenizer:
+        if asked.calib is None:
+            raise
         return []
-    return written_rows(checkpoint, pairs=task_of(skeleton.model) == "classify")
 
 
 def open_source(model: StrPath, revision: str | None) -> Checkpoint:

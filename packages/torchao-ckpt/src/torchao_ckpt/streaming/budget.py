@@ -6,8 +6,9 @@ from dataclasses import replace
 from ckpt_run.format.tiers import INT8_BITS
 from manifest_common import ToolError
 from manifest_common.disk.sizes import format_size
+from torchao_ckpt.selection.layers import Role
 from torchao_ckpt.selection.recipe import Recipe
-from torchao_ckpt.selection.shapes import Choice, Part, parts_of, shape_of
+from torchao_ckpt.selection.shapes import GPU, MENUS, Choice, Part, parts_of, shape_of
 from torchao_ckpt.solver.matrices import Losses
 from torchao_ckpt.solver.pricing import least_bytes
 from torchao_ckpt.solver.widths import Options, choose_sparingly
@@ -35,7 +36,12 @@ class Budget:
     ) -> None:
         self.checkpoint, self._plan, self.bundle = plan.source, plan, bundle
         self.limit, self.download = limit, download
-        self.shapes = [shape_of(layer, recipe.menu) for layer in plan.selection.chosen]
+        # An encoder only looks its table up, so the Neural Engine's limits do not bind that.
+        tables = recipe.menu if bundle.generates else MENUS[recipe.type, GPU]
+        self.shapes = [
+            shape_of(layer, tables if layer.role is Role.TABLE else recipe.menu)
+            for layer in plan.selection.chosen
+        ]
         self._parts = parts_of(self.shapes)
         self._tables = [shape for shape in self.shapes if shape.is_table]
         self._spare_ops = len(self.shapes) - len(self._tables)

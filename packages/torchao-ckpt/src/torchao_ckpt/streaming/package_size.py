@@ -52,14 +52,14 @@ class BundleSize:
         checkpoint = plan.source
         self._config = whole = skeleton.model.config.to_dict()
         config = facts.text_config(whole)
-        self._generates = generates(skeleton, checkpoint)
+        self.generates = generates(skeleton, checkpoint)
         self._context, stateful = context, _default_context(config, _CONTEXT)
         self._parameters = sum(parameter.numel() for parameter in skeleton.model.parameters())
         kinds = set(config.get("layer_types") or ())
         running_state = kinds & {"linear_attention", "conv"}
         stateful_only = running_state or config.get("hidden_size_per_layer_input")
         self._engine = engine
-        self._in_parts = engine and self._generates and not stateful_only
+        self._in_parts = engine and self.generates and not stateful_only
         self._head_parts = (facts.vocabulary(config) or 0) // _HEAD_PART_ROWS
         tied = {layer.name for layer in plan.layers if layer.role is Role.TABLE and layer.tied}
         self._tied_tables = len(tied)
@@ -71,7 +71,7 @@ class BundleSize:
             if (target := skeleton.target(name)) and not re.search(skeleton.towers, target)
         ]
         self._uses = 1
-        if self._generates:
+        if self.generates:
             values = _float_values(checkpoint, config, copied, context or stateful)
         else:
             length = context or encoder_size.usual_length(checkpoint)
@@ -93,7 +93,7 @@ class BundleSize:
         except NoTokenizer:
             return SWIFT_BYTES, []
         files = tokenizer_files(tokenizer)
-        if not self._generates:
+        if not self.generates:
             del files[TOKEN_DECODER]
         return bytes_beside_package(tokenizer, files), list(files.values())
 
@@ -120,7 +120,7 @@ class BundleSize:
 
     def on_device(self, plan: Plan) -> dict[str, Any]:
         """A language model's memory there, as a manifest's results have it."""
-        if not self._generates:
+        if not self.generates:
             return {}
         config, engine = self._config, self._in_parts
         usual = _ENGINE_CONTEXT if engine else _CONTEXT
