@@ -1,4 +1,8 @@
-"""Join documents into rows of exactly `seq_len` tokens."""
+"""Join documents into rows of exactly `seq_len` tokens.
+
+A sample takes a few rows' worth of each document, from a seeded offset. `--order` applies to the
+records, before they are joined.
+"""
 
 import hashlib
 import itertools

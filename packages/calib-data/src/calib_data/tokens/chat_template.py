@@ -1,4 +1,11 @@
-"""Fit a chat to what the model's template can show, and render it."""
+"""Fit a chat to what the model's template can show, and render it.
+
+Tool calls that it skips become the turn's text, in the model's own tags or as bare JSON, and their
+results one user turn. A template that insists on its own call ids, as Mistral's do, gets new ones.
+Skipped reasoning goes before the answer, and a skipped system prompt before the first question. The
+roles `developer` and `ipython` become `system` and `tool` for a template that does not name them.
+If a message's text is still left out, the chat is a bad row.
+"""
 
 import functools
 import unicodedata

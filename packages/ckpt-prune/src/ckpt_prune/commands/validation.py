@@ -1,6 +1,10 @@
 """`validate`: does the config describe the tensors, and is the model within its budget?
 
 Opening the checkpoint has already checked each header, and the index against the shards.
+
+This checks the layer count, gaps, per-layer lists, the head and its tying, a wrapper's prefix and
+torchao's metadata. For a family of unknown layout, it sees a missing tensor only where the other
+layers have one.
 """
 
 import re

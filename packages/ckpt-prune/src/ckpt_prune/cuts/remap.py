@@ -1,4 +1,9 @@
-"""Rewrite a text config for a subset of its layers, or refuse by naming the field in the way."""
+"""Rewrite a text config for a subset of its layers, or refuse by naming the field in the way.
+
+A list for each layer keeps its entries, and one that the config left implicit is written out. Lists
+of layer numbers are renumbered, and thresholds recounted. A period stays if one still fits, or else
+a list replaces it where the family has one.
+"""
 
 import math
 from collections.abc import Callable, Sequence

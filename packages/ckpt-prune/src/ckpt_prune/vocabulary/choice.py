@@ -1,4 +1,9 @@
-"""Choose the tokens: what must stay, what the rows use, and then cover or the likeliest others."""
+"""Choose the tokens: what must stay, what the rows use, and then cover or the likeliest others.
+
+What must stay includes the ids that a config names, what the chat template and the prompts write,
+and ids 0 to 3, which model classes assume. Where positions count from the padding id, as RoBERTa's
+do, every id up to it stays. So does each character that a tokenizer's bytes cannot spell.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable

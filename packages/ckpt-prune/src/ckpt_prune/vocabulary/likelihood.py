@@ -1,4 +1,8 @@
-"""Rank the pieces that the rows do not use by how likely more such text is to use them."""
+"""Rank the pieces that the rows do not use by how likely more such text is to use them.
+
+A piece's own likelihood is its Unigram score. For WordPiece and BPE it follows from the id, since
+those number their pieces from the most frequent.
+"""
 
 import math
 from collections import Counter, defaultdict

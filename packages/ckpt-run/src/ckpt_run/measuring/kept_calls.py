@@ -2,6 +2,9 @@
 
 Both read the written call. If each of a model's top choices along it is the written token, greedy
 decoding gives that call.
+
+Where the four tools do not fit the context, each row lists only its own. Their shared prompt is run
+once, except by a package without a state and by a checkpoint with recurrent layers.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""What steers a row while the model writes it: its lead, and where its turns change."""
+"""What steers a row while the model writes it: its lead, and where its turns change.
+
+In a chat the model plays both parts. In plain text one token in 25 is replaced at random.
+`decoding` draws the tokens from the top 200, at temperature 1.
+"""
 
 import random
 from collections import deque

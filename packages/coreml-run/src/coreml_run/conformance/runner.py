@@ -17,6 +17,15 @@ from coreml_run.conformance.results import Journal
 from coreml_run.conformance.summary import Summary
 
 UNFINISHED = 3
+_RESULTS = (
+    "folder for each case's result (.conformance); a later run skips those cases, unless the "
+    "code, the libraries or the settings have changed"
+)
+_WORKERS = "processes of one thread each (one for each core, up to 8)"
+_SAMPLE = (
+    "draw this many cases from each test and precision, and one more for any op or mode that the "
+    "draw missed; a case that asserts a time is left out"
+)
 _PYTEST = (
     *("-m", "pytest", "-p", "coreml_run.conformance.plugin", "-q", "--tb=no", "--assert=plain"),
     *("-p", "no:cacheprovider", "-p", "no:warnings", "--noconftest", "--disable-plugin-autoload"),
@@ -42,11 +51,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("tests", nargs="*", help="folders or files of the suite, such as iOS17/test_conv.py")
     add("-k", dest="keyword", default="", help="only the cases that match, as in pytest")
-    add("--results", type=Path, default=Path(".conformance"), help="folder for the results")
-    add("--workers", type=_positive, default=min(os.cpu_count() or 1, 8), help="processes to use")
+    add("--results", type=Path, default=Path(".conformance"), help=_RESULTS)
+    add("--workers", type=_positive, default=min(os.cpu_count() or 1, 8), help=_WORKERS)
     add("--seconds", type=_positive, help="stop after this long")
-    add("--failed", action="store_true", help="keep earlier passes even if the code has changed")
-    add("--sample", type=_positive, help="draw this many cases from each test and precision")
+    add("--failed", action="store_true", help="run only what failed or has not run, after a fix")
+    add("--sample", type=_positive, help=_SAMPLE)
     add("--seed", type=int, default=0, help="seeds the sample and the tests' data")
     add("--device", default="cpu", help="cpu, cuda or mps")
     add("--all-opsets", action="store_true", help="also run each test on every later op set")
