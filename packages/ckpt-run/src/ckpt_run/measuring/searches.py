@@ -1,4 +1,9 @@
-"""An embedder or a reranker, judged on finding the passages that answer each query."""
+"""An embedder or a reranker, judged on finding the passages that answer each query.
+
+An embedder reads each distinct text once. Texts and vectors wait in temporary files, and are
+searched a block at a time. A passage with the query's own text does not count unless it is judged,
+and equal scores go by a hash of the passage.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The arithmetic of task metrics: two models on the same rows, with standard errors."""
+"""The arithmetic of task metrics: two models on the same rows, with standard errors.
+
+The drop's error is that of the difference on each row. For a correlation, ties get their mean rank
+and the errors come from seeded resamples. Rows count as independent, which neighbours are not
+quite.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""The dispatch loop: call each op, round its results, and free what is no longer needed."""
+"""The dispatch loop: call each op, round its results, and free what is no longer needed.
+
+Each op computes in float32, and its result is rounded to its declared type. A cache is updated in
+place when nothing else can see its old contents.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Decoding a stored matrix some rows at a time, and the ops that need no more of it than that."""
+"""Decoding a stored matrix some rows at a time, and the ops that need no more of it than that.
+
+A streamed product takes 16 MiB of its matrix at a time, and a lookup only its rows. A sparse
+weight, or one that another op reads, is decoded whole and then dropped. Weights inside a loop or a
+branch are kept.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""A package's outputs on token rows, in the form in which ckpt-run measures a model."""
+"""A package's outputs on token rows, in the form in which ckpt-run measures a model.
+
+A stateful model takes a row's last tokens one at a time, so that decoding is measured too. Of rows
+that share a prompt, only the first is decoded. A runtime that scores only a call's last token takes
+every token that way.
+"""
 
 from __future__ import annotations
 
