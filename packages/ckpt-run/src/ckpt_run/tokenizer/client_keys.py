@@ -2,6 +2,8 @@
 
 The clients are transformers, swift-transformers, ANEMLL's apps and these tools. Training code
 saves its own arguments in the same files: paths, prompts and access tokens.
+
+A key such as `image_token` stays if its value is a marker like `<image>`, or a template reads it.
 """
 
 import json

@@ -2,6 +2,9 @@
 
 That library, as of 1.3.3, carries out some steps otherwise. Each rewrite says the same in steps
 that both read alike, and is kept only if Python's ids stay as they were.
+
+A `Metaspace` that does not split, and prepends only to a text's first part, cannot be restated.
+Only the bundle's Swift package mends that one.
 """
 
 import copy

@@ -1,4 +1,8 @@
-"""Compile a bundle's package with Core ML's own compiler, keeping its manifest and zip true."""
+"""Compile a bundle's package with Core ML's own compiler, keeping its manifest and zip true.
+
+It needs no Xcode. A failure changes nothing. The zip holds only what a new bundle would, whatever
+else the folder has.
+"""
 
 from __future__ import annotations
 

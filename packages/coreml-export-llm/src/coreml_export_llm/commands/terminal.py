@@ -1,4 +1,7 @@
-"""Answers on stdout, and a conversation's messages from a keyboard or a pipe."""
+"""Answers on stdout, and a conversation's messages from a keyboard or a pipe.
+
+Blank lines are skipped, and piped text is UTF-8.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Where the tokens of one call stand: their positions, what they may see, what is remembered."""
+"""Where the tokens of one call stand: their positions, what they may see, what is remembered.
+
+Each state is read once, and its updated value passed on.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""From ``config.json`` to the numbers that the decoder needs, refusing what it cannot honour."""
+"""From ``config.json`` to the numbers that the decoder needs, refusing what it cannot honour.
+
+A config is read as the installed transformers reads it, with its defaults. Older spellings are read
+too: `rope_scaling` and `rope_theta`, LFM2's `block_ff_dim` and `full_attn_idxs`, and Gemma 4's
+`global_head_dim`.
+"""
 
 from __future__ import annotations
 
