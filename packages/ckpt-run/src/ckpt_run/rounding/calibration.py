@@ -1,4 +1,9 @@
-"""Run calibration rows through a model one block at a time, quantizing each block with GPTQ."""
+"""Run calibration rows through a model one block at a time, quantizing each block with GPTQ.
+
+The solver is our own, in float32, since torchao's needs CUDA. The model's own `forward` supplies
+masks and positions, and each block calibrates on the outputs of the quantized blocks before it. The
+grids are fixed beforehand, by a search over clipped ranges.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial

@@ -1,4 +1,9 @@
-"""Find where a per-channel factor on an activation can be absorbed by earlier constants."""
+"""Find where a per-channel factor on an activation can be absorbed by earlier constants.
+
+Those are a norm's, a constant `mul`'s or a layer's, also through a slice, a transpose, a ReLU or a
+gate. Elsewhere the factors become one `mul`, except inside a convolutional block, where that would
+break the int8 chain.
+"""
 
 from __future__ import annotations
 

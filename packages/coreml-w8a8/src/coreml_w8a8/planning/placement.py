@@ -1,4 +1,8 @@
-"""Decide which activations get a quantize/dequantize pair."""
+"""Decide which activations get a quantize/dequantize pair.
+
+coremltools 9.0 puts one on both sides of each layer, in the passes
+`insert_prefix_quantize_dequantize_pair` and `insert_suffix_quantize_dequantize_pair`.
+"""
 
 from __future__ import annotations
 

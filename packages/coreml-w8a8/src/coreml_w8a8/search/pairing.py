@@ -1,4 +1,8 @@
-"""Choose the grid of the pair that follows a layer."""
+"""Choose the grid of the pair that follows a layer.
+
+Its channels are evened out by `range^-0.75`, which goes into the scales of the weight's rows, and a
+`mul` after the pair undoes that. The grid gets headroom where its range is poorly known.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 A network's first convs read channels and neighbouring pixels that move together, so the errors of
 rounding each weight to the nearest step add up over the whole image instead of averaging out.
+
+The channels' covariance is measured, and that of neighbouring positions assumed.
 """
 
 from __future__ import annotations

@@ -1,4 +1,13 @@
-"""Choose each site's smoothing exponent and clipping by the error that they cause."""
+"""Choose each site's smoothing exponent and clipping by the error that they cause.
+
+An input's channels are scaled by `weight^(1-a) / range^a`, and the weights by the inverse. The
+error is that of activations and weights together, weighted by sensitivity, on samples that the
+ranges did not come from.
+
+In a convolutional network (one with no attention, layer norm or embedding table), a new subject can
+drive a channel far past its calibrated range. So its grids are then widened, up to 4 times, where
+that is cheap. Inputs with the fewest positions get the most of that headroom.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Apply concessions until the fidelity limit holds with room to spare.
 
 The estimated harm orders the concessions, and a few trials of real packages find where to stop.
+
+Trials run on up to a quarter of the calibration samples, with ranges from the others. The first two
+decide whether bias correction helps. The winner is saved with the ranges of all samples.
 """
 
 from __future__ import annotations

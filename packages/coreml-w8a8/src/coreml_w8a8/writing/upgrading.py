@@ -1,6 +1,8 @@
 """Bring a program up to an op set that has the ops of quantization.
 
 This is the one module that uses coremltools' own reader and writer of serialized programs.
+
+Negative indices keep their meaning.
 """
 
 from __future__ import annotations
