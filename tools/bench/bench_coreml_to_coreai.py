@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -21,7 +22,7 @@ UNCHECKED = ("--no-verify", "--no-compile")
 # The flags of `torchao-ckpt quantize`, if there is a checkpoint to make, and those of the export.
 FORMATS: dict[str, tuple[Sequence[str], Sequence[str]]] = {
     "int8": ((), ("--weights", "int8")),
-    "int4": ((), ("--weights", "int4", "--samples", "0")),
+    "int4": ((), ("--weights", "int4")),
     "blockwise": (("--type", "blockwise", "--max-bytes", "95MB"), ()),
     "palette": (("--type", "palette", "--max-bytes", "95MB"), ()),
     "int8-coarse": (("--type", "int8-coarse", "--max-download", "73MB"), ()),
@@ -98,7 +99,10 @@ def w8a8(bench: Bench) -> Iterator[Result]:
     """Its weights are exact, but activations that are rounded to 8 bits amplify any difference."""
     flags = (*bench.only_lm_rows(8), "--no-verify")
     bundle = made(bench.work / "lm-w8a8", "coreml-w8a8", "quantize", float16_bundle(bench), *flags)
-    return against_source(bench, bundle)
+    yield from against_source(bench, bundle)
+    declared, wide = (coreml_run.load(bundle, precision=p) for p in ("declared", "float32"))
+    sides = (partial(coreml_run.run_row, model) for model in (declared, wide))
+    yield Result("KL of coreml-run in float32", plain_kl(*sides, bench.lm_windows("test", 1)))
 
 
 def encoder(bench: Bench) -> Iterator[Result]:
