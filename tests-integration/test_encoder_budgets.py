@@ -85,7 +85,8 @@ def test_the_bundle_is_the_checkpoint_and_fits_the_budget(
 def test_the_total_is_against_the_original_at_the_length_of_the_budget(tmp_path, calib):
     model, recipe = make(tmp_path / "m", "bert", "embed"), Recipe("palette", bits=4, target=ENGINE)
     made = quantize_checkpoint(model, tmp_path / "q", recipe, calib=calib, context=16)
-    found = convert(tmp_path / "q", tmp_path / "bundle", target=ENGINE)
+    found = convert(tmp_path / "q", tmp_path / "bundle")
+    assert found.options["target"] == ENGINE
     assert made.results["calibration_tokens"] > 1000  # the built-in text joins the rows
     assert found.options["seq_len"] == 16 and found.results["minimum_os"] == "iOS18"
     lost, own = (1 - found.results[key]["cosine"] for key in ("total", "fidelity"))

@@ -74,7 +74,8 @@ class Convert(_Checked):
         Target | None,
         Flag(
             "What the graph is laid out for, and the bundle's Swift asks for. W8A8 and palettes "
-            "are for neural-engine. Default: the GPU's layout, on any unit."
+            "are for neural-engine. Default: a quantized checkpoint's own, or the GPU's layout "
+            "on any unit."
         ),
     ] = None
     revision: Revision = None

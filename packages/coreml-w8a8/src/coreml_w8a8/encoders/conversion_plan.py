@@ -115,7 +115,13 @@ def plan_encoder(
     if family is None:
         _require_embedder(source, config, asked, pooling)
     usual = {"max_position_embeddings": family.max_positions if family else LONGEST_DEFAULT}
-    lengths = _lengths(source, usual | config, lengths or _budgeted_length(source, config))
+    if config.get("quantization_config") and has_info(stored := open_model(source).metadata):
+        made_for = read_info(stored)  # what torchao-ckpt made it fit its budget at
+        if not lengths and made_for.context:
+            lengths = (made_for.context,)
+        if not target and made_for.target == "neural-engine":
+            target = "neural-engine"
+    lengths = _lengths(source, usual | config, lengths)
     if family:
         require_supported(source.name, config, family, lengths[-1])
     if family and family.token_types is not None:
@@ -185,13 +191,6 @@ def _task(checkpoint: Checkpoint, asked: Task | None, pooled: bool) -> Task:
         f"{name} is a {architecture}, whose head cannot be converted; "
         "pass --task embed to convert the encoder under it"
     )
-
-
-def _budgeted_length(source: ModelSource, config: dict[str, Any]) -> tuple[int, ...]:
-    """The `--context` at which torchao-ckpt made the checkpoint fit its budget, if it had one."""
-    metadata = open_model(source).metadata if config.get("quantization_config") else {}
-    context = read_info(metadata).context if has_info(metadata) else None
-    return (context,) if context else ()
 
 
 def _lengths(

@@ -216,7 +216,8 @@ def _find_layers(checkpoint: Checkpoint, skeleton: Skeleton | None, recipe: Reci
     if skeleton:
         layers = []
         for layer in stored_layers(skeleton, checkpoint):
-            if recipe.is_solved and re.search(skeleton.towers, skeleton.target(layer.name) or ""):
+            target = skeleton.target(layer.name)
+            if recipe.is_solved and target and re.search(skeleton.towers, target):
                 obstacle = "outside the text model, so no text measures it"
                 layer = replace(layer, role=Role.OTHER, obstacle=obstacle)
             layers.append(layer)
