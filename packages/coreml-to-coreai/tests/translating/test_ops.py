@@ -153,6 +153,22 @@ def test_weights_are_exact_and_int8_is_in_blocks(tmp_path):
     ]
 
 
+def test_palettes_from_before_ios_18(tmp_path):
+    @mb.program([half(1)], opset_version=ct.target.iOS17)
+    def program(x):
+        outputs = []
+        for bits in (1, 2, 4, 6, 8):
+            indices = RANDOM.integers(256, size=-(-35 * bits // 8), dtype=np.uint8)
+            parts = {"indices": indices, "lut": noise(2**bits), "shape": np.uint32([5, 7])}
+            outputs.append(mb.mul(x=mb.constexpr_lut_to_dense(**parts), y=x))
+        return outputs
+
+    save_program(program, path := tmp_path / "x.mlpackage")
+    (found,) = predict(path, one := {"x": np.float16([1])})
+    for name, values in Model(path).predict(one).items():
+        np.testing.assert_array_equal(found[name], values, err_msg=name)
+
+
 def test_states_and_several_functions(tmp_path):
     def counting(x, total):
         return mb.coreml_update_state(state=total, value=mb.add(x=mb.read_state(input=total), y=x))

@@ -1,13 +1,15 @@
-"""Finding the runs of MIL ops that Core AI has one composite op for.
+"""Finding the runs of MIL ops that Core AI has one op for.
 
 Each function here takes the last op of a run, and gives the op that replaces it, or None.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-from coreml_run.mlpackage.graph import Array, Function, Op
+from ckpt_run.format.packing import unpack
+from coreml_run.mlpackage.graph import Array, Constant, Function, Op, ValueType
 from coreml_to_coreai.planning.editing import (
     Binding,
     constant,
@@ -115,7 +117,24 @@ def _unrepeated_heads(f: Function, attention: Op) -> Op | None:
     return with_inputs(attention, **shared)
 
 
+def _old_palette(f: Function, op: Op) -> Op | None:
+    """Before iOS 18, the indices were packed bytes beside a `shape`, and the palette a vector."""
+    shape = setting(f, op, "shape")
+    packed, lut = constant(f, op.input("indices")), constant(f, op.input("lut"))
+    if shape is None or packed is None or lut is None:
+        return None
+    bits = (lut.type.size - 1).bit_length()
+    indices = Constant(
+        ValueType("tensor", f"uint{bits}", tuple(shape)),
+        lambda: unpack(packed.array(), bits, math.prod(shape)).reshape(shape),
+    )
+    table = lut.array().reshape(*[1] * len(shape), -1, 1)
+    palette = Constant(ValueType("tensor", lut.type.dtype, table.shape), lambda: table)
+    return new_op(op.type, op.outputs[0], indices=indices, lut=palette)
+
+
 _PATTERNS: dict[str, Callable[[Function, Op], Op | None]] = {
+    "constexpr_lut_to_dense": _old_palette,
     "slice_by_index": _rms_norm,
     "add": _rope,
     "scaled_dot_product_attention": _unrepeated_heads,
