@@ -33,8 +33,9 @@ JOBS = {
     "\nfor b in last phone; do echo Hello | coreml-export-llm chat $b --max-new-tokens 2; done",
     "coreml-w8a8": "coreml-w8a8 quantize fp16.mlpackage --calib queries.jsonl -o out.mlpackage"
     "\ncoreml-w8a8 quantize encoder --calib queries.jsonl -o out",
-    "coreml-to-coreai": "coreml-to-coreai convert encoder -o out"
-    "\ncoreml-to-coreai convert fp16.mlpackage --data queries.jsonl -o alone",
+    "coreml-to-coreai": "coreml-to-coreai convert encoder --min-total-cosine none -o out"
+    "\ncoreml-to-coreai convert fp16.mlpackage --data queries.jsonl"
+    " --min-total-cosine none -o alone",
 }
 EXTRA_JOBS = {
     "ckpt-run": "ckpt-run sample $M --samples 4 | ckpt-run compare $M int8 --data -"

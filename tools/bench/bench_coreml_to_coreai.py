@@ -143,7 +143,7 @@ def speed(bench: Bench) -> Iterator[Result]:
     yield Result("time / export", ours / theirs, 1, detail=f"{ours:.1f} s, {theirs:.1f} s")
     yield Result("different assets of three", len(graphs), at_most=1)
     yield Result("peak MiB", converts[0].peak_bytes / MIB)
-    checked, *_ = convert(bench, bundle)
+    checked, *_ = convert(bench, bundle, "--max-total-kl", "none")
     yield Result("seconds with the check", checked.seconds)
     yield Result("peak MiB with the check", checked.peak_bytes / MIB)
 

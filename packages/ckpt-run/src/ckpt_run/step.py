@@ -239,11 +239,19 @@ class Step(Output):
     def carry_total(self) -> None:
         """Add the source's total, under this step's limits, for an output that computes alike."""
         from ckpt_run.measuring.fidelity import Entities
+        from ckpt_run.measuring.lineage import Gone, is_core_ml
 
         made = self.source.manifest
         total = (made and made.results.get("total")) or {}
         if not total.keys() & {"kl", "cosine"}:
-            self.skip_total("the source has none to carry over; make it again, with its check")
+            # A step that looked for its total recorded `against`, even if it found none.
+            first = self.source.origin().path
+            if made and "against" not in total and not (first and is_core_ml(first)):
+                self._without_total(
+                    Gone("the source was not checked; make it again with its check")
+                )
+            else:
+                self.skip_total("the source has none to carry over")
             self._add_unknown_total()
             return
         limits = self._asked.limits

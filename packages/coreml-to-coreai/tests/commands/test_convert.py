@@ -15,7 +15,9 @@ from w8a8_models import image_classifier, write_rows
 
 import coreml_w8a8
 from ckpt_run.step import Step
+from coreml_run import open_package
 from coreml_to_coreai import child, cli, convert
+from coreml_to_coreai.checking.cases import plan_cases
 from coreml_to_coreai.options import Convert
 from coreml_to_coreai.planning import engine
 from coreml_to_coreai.translating import writing
@@ -121,6 +123,48 @@ def test_a_wrong_scale_fails_though_the_cosine_is_right(scaling, monkeypatch):
         convert(scaling, "out")
 
 
+def test_a_wrong_score_fails_though_it_is_far_from_doubt(monkeypatch):
+    """As a reranker's is for unrelated texts. The KL between 12 and 24 is 0.00007."""
+
+    def score(x):
+        return mb.sub(x=mb.tanh(x=x), y=np.float16(12), name="logits")
+
+    build(Path("x.mlpackage"), score, half(1, 1))
+    assert convert("x.mlpackage", "right").results["fidelity"]["relative_error"] < 1e-3
+    sub = writing.OPS["sub"]
+
+    def twice(x: writing.Value, y: writing.Value):
+        return sub(sub(x, y), y)
+
+    monkeypatch.setattr(writing, "OPS", {**writing.OPS, "sub": twice})
+    assert cli.main(["convert", "x.mlpackage", "-o", "out"]) == 3
+    checks = read_manifest("out.rejected").checks
+    assert [check.name for check in checks if not check.passed] == ["relative_error"]
+
+
+def test_random_inputs_that_do_not_suit_are_no_fault_of_the_asset(refused):
+    build(Path("x.mlpackage"), lambda x: mb.sqrt(x=x), half(8))
+    assert "give inputs that suit it with --data" in refused("x.mlpackage")
+
+
+def test_an_encoder_is_checked_at_its_shortest_and_longest_length():
+    checkpoint(Path("m"), num_hidden_layers=1, max_position_embeddings=130)
+    coreml_w8a8.convert("m", "x.mlpackage", seq_len=[64, 128], verify=False)
+    cases, _ = plan_cases(open_package("x.mlpackage"), None)
+    assert [case.source[0]["input_ids"].size for case in cases] == [64, 128]
+
+
+def test_a_source_that_was_not_checked_stops_the_step(llama, refused, monkeypatch):
+    """Or a model that fails its total would pass, with a check of the translation alone."""
+    exported(llama, "quick", weights="int4")
+    assert (
+        "not checked" in convert("quick", "lifted", max_total_kl="none").results["total"]["skipped"]
+    )
+    monkeypatch.delattr(child, "call")  # before any work
+    assert "make it again with its check" in refused("quick")
+    assert "use --max-kl" in refused("quick", "--min-cosine", "0.9", code=2)
+
+
 def test_the_total_has_a_limit(bundle, scaling, refused, capsys):
     with pytest.raises(CheckFailed, match="total_kl"):
         convert(bundle, "strict", max_total_kl=1e-6)
@@ -158,8 +202,9 @@ def test_an_encoder_in_w8a8_on_given_rows():
     coreml_w8a8.convert("m", "fp16", seq_len=[8, 16], verify=False)
     policy = coreml_w8a8.Policy(recipe="minmax")
     coreml_w8a8.quantize("fp16", "w8a8", calib=rows, policy=policy, verify=False)
-    made = convert("w8a8", "out", data=rows)
-    assert [(check.name, check.limit) for check in made.checks] == [("kl", 0.04)]
+    made = convert("w8a8", "out", data=rows, max_total_kl="none")
+    limits = {check.name: check.limit for check in made.checks}
+    assert limits == pytest.approx({"kl": 0.04, "relative_error": 0.22}, rel=0.01)
     assert [item.role for item in made.inputs] == ["model", "evaluation"]
     assert "secret" not in Path("out.manifest.json").read_text() + Path("out/README.md").read_text()
     before, after = (json.loads(Path(x, "metadata.json").read_text()) for x in ("w8a8", "out"))

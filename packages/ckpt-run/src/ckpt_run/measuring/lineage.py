@@ -19,7 +19,7 @@ _RUN = 16  # two rows that share this many tokens in a row come from the same te
 
 
 class Gone(ToolError):
-    """Something that a lineage names, and the total needs, has moved or changed."""
+    """Something that a lineage names, and the total needs, is missing or has changed."""
 
 
 def open_original(source: Input, opened: Checkpoint | None) -> Checkpoint:
@@ -33,7 +33,7 @@ def open_original(source: Input, opened: Checkpoint | None) -> Checkpoint:
         )
     if origin is source and opened is not None:
         original = opened
-    elif origin.path and _is_core_ml(origin.path):
+    elif origin.path and is_core_ml(origin.path):
         raise ToolError(f"{name} has no manifest that names its original")
     else:
         try:
@@ -86,7 +86,7 @@ def require_same_tokens(original: Checkpoint, source: Checkpoint) -> None:
             raise ToolError(f"{source.source.name} numbers its tokens otherwise than the original")
 
 
-def _is_core_ml(path: Path) -> bool:
+def is_core_ml(path: Path) -> bool:
     """A package or a bundle. A checkpoint's folder may hold a package too."""
     bundle = any(path.glob("*.mlpackage")) and not any(path.glob("*.safetensors"))
     return bundle or path.suffix == ".mlpackage"

@@ -17,6 +17,13 @@ Message = Mapping[str, Any]
 PROBE = "73914628505"  # digits, which no escaping or change of case touches
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_AS_PARTS = (
+    "{% set typed = namespace(all=[]) %}{% for m in messages %}{% if m['content'] is string %}"
+    "{% set parts = [{'type': 'text', 'text': m['content']}] %}"
+    "{% set typed.all = typed.all + [{'role': m['role'], 'content': parts}] %}"
+    "{% else %}{% set typed.all = typed.all + [m] %}{% endif %}{% endfor %}"
+    "{% set messages = typed.all %}\n"  # the line break after a tag is not printed
+)
 
 
 def reasoning_of(message: Message) -> str:
@@ -118,6 +125,11 @@ class ChatTemplate:
             return False
         text = self._attempt(chat, True)
         return PROBE in text and "'type': 'text'" not in text
+
+    @property
+    def source_for_text(self) -> str:
+        """For a client that sends each content as text, which a template of parts would drop."""
+        return _AS_PARTS + self.source if self.needs_parts else self.source
 
     def _render(
         self,

@@ -18,14 +18,6 @@ _KEPT_SETTINGS = (
     "model_max_length",
     "split_special_tokens",
 )
-# The clients send a message's content as text, which a template that reads parts would drop.
-_AS_PARTS = (
-    "{% set typed = namespace(all=[]) %}{% for m in messages %}{% if m['content'] is string %}"
-    "{% set parts = [{'type': 'text', 'text': m['content']}] %}"
-    "{% set typed.all = typed.all + [{'role': m['role'], 'content': parts}] %}"
-    "{% else %}{% set typed.all = typed.all + [m] %}{% endif %}{% endfor %}"
-    "{% set messages = typed.all %}\n"
-)
 
 
 def client_files(tokenizer: ModelTokenizer, stop_tokens: Sequence[int]) -> dict[str, bytes]:
@@ -44,9 +36,7 @@ def client_files(tokenizer: ModelTokenizer, stop_tokens: Sequence[int]) -> dict[
         settings["eos_token"] = tokenizer.backend.id_to_token(stops[0]) or own_eos
     texts = {}
     if template := load_template(tokenizer):
-        text = template.source
-        if template.needs_parts:
-            text = _AS_PARTS + text  # the line break after a tag is not printed
+        text = template.source_for_text
         if settings.get("eos_token") != own_eos and "eos_token" in text:
             own_token = json.dumps(own_eos or "", ensure_ascii=False)
             text = f"{{% set eos_token = {own_token} %}}\n{text}"

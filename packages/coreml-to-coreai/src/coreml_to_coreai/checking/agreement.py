@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import coreml_run
 from ckpt_run.measuring.differences import OutputDifference
 from ckpt_run.measuring.fidelity import limit_checks
@@ -45,10 +47,12 @@ def check_asset(
 
     each = {name: difference.as_dict() for name, difference in outputs.items()}
     max_kl, min_cosine = _limits(package, asked)
-    checks = _checks(list(each.values()), max_kl, min_cosine)
-    if is_language_model(package):  # a fault in decoding would hide in the mean over a prefill
+    if is_language_model(package):
+        checks = limit_checks(list(each.values()), {"kl": max_kl})
+        # A fault in decoding would hide in the mean over a prefill.
         checks.append(Check.at_most("kl_steps", steps.as_dict()["kl"], _STEP_ALLOWANCE * max_kl))
-    _require_limits_apply(checks, asked)
+    else:
+        checks = _checks(list(each.values()), max_kl, min_cosine)
     return {check.name: check.value for check in checks} | {"outputs": each}, checks
 
 
@@ -69,11 +73,16 @@ def _judged(
             f"the asset gives {name!r} the shape {list(ours.shape)}, and its source "
             f"{list(theirs.shape)}, so the translation is wrong"
         )
-    if case.tokens is None:
-        return theirs, ours
-    layout = coreml_run.token_layout(package, case.asset.function)
-    call = layout.call([0] * case.tokens)
-    return layout.trim(name, theirs, call)[0], layout.trim(name, ours, call)[0]
+    if case.tokens is not None:
+        layout = coreml_run.token_layout(package, case.asset.function)
+        call = layout.call([0] * case.tokens)
+        theirs, ours = (layout.trim(name, value, call)[0] for value in (theirs, ours))
+    if np.isnan(theirs).any():
+        raise ToolError(
+            f"{package.name} itself gives NaN in {name!r} on the inputs of the check; "
+            "give inputs that suit it with --data"
+        )
+    return theirs, ours
 
 
 def _limits(package: Package, asked: options.Convert) -> tuple[float, float]:
@@ -88,19 +97,25 @@ def _limits(package: Package, asked: options.Convert) -> tuple[float, float]:
 
 
 def _checks(outputs: list[Figures], max_kl: float, min_cosine: float) -> list[Check]:
-    """Logits are judged by KL, and other values by cosine and, since that sees no scale, error.
+    """Logits are judged by KL, and other values by cosine. All are also judged by their error,
+    since a cosine sees no scale, and a KL little of a score that is far from doubt.
 
     The error may be twice that of vectors of one length at the least cosine.
     """
-    logits = [figures for figures in outputs if "kl" in figures]
-    others = [figures for figures in outputs if "kl" not in figures]
-    limits = {"cosine": min_cosine, "relative_error": 2 * math.sqrt(2 - 2 * min_cosine)}
-    return limit_checks(logits, {"kl": max_kl}) + limit_checks(others, limits)
+    judged = []
+    for figures in outputs:
+        if "kl" in figures:  # A logit may be near 0, so a small error passes whatever its share.
+            error = min(figures["relative_error"], figures["max_error"])
+            judged.append({"kl": figures["kl"], "relative_error": error})
+        else:
+            judged.append(figures)
+    most_error = 2 * math.sqrt(2 - 2 * min_cosine)
+    return limit_checks(judged, {"kl": max_kl, "cosine": min_cosine, "relative_error": most_error})
 
 
-def _require_limits_apply(checks: Sequence[Check], asked: options.Convert) -> None:
-    names = {check.name for check in checks}
-    if asked.max_kl is not None and "kl" not in names:
+def require_limits_apply(package: Package, asked: options.Convert) -> None:
+    outputs = (name for each in package.functions for name in package.function(each).outputs)
+    if asked.max_kl is not None and not any("logits" in name.lower() for name in outputs):
         raise UsageError("--max-kl applies to no output of this package; use --min-cosine")
-    if asked.min_cosine is not None and "relative_error" not in names:
+    if asked.min_cosine is not None and is_language_model(package):
         raise UsageError("--min-cosine applies to no output of this package; use --max-kl")

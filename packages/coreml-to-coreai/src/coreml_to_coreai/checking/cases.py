@@ -22,7 +22,7 @@ from manifest_common.model.source import ModelSource
 _STEPS = 2  # on the CPU runtime, each call decodes every compressed weight
 _SAMPLES = 8
 _PROMPT_TOKENS = 48
-_ENCODER_TOKENS = (12, 64)  # with padding, and with little or none
+_ENCODER_TOKENS = (12, 512)  # with padding, and at the longest of the usual lengths
 _ANY_SIZE = 3  # of a flexible axis, where its range allows that
 
 # Model-written.

@@ -11,8 +11,9 @@ from coreml_run.publishing.bundles import carry_licences, write_bundle
 from coreml_run.publishing.card import write_card
 from coreml_to_coreai import child
 from coreml_to_coreai.bundle import contents
+from coreml_to_coreai.bundle.tokenizer import tokenizer_files
 from coreml_to_coreai.bundle.usage import pipeline_of, usage
-from coreml_to_coreai.checking.agreement import check_asset
+from coreml_to_coreai.checking.agreement import check_asset, require_limits_apply
 from coreml_to_coreai.checking.cases import Case, plan_cases
 from coreml_to_coreai.options import Convert
 from coreml_to_coreai.planning.source import require_convertible
@@ -35,7 +36,8 @@ def convert(asked: Convert) -> Manifest:
     source = resolve_path(asked.source)
     package = open_package(source)
     require_convertible(package)
-    tokenizer = contents.tokenizer_files(package)
+    require_limits_apply(package, asked)
+    tokenizer = tokenizer_files(package)
     cases, data = plan_cases(package, asked.data) if asked.verify else ([], None)
     reads = [data.path] if data else []
 
@@ -44,6 +46,10 @@ def convert(asked: Convert) -> Manifest:
     ) as step:
         package_bytes = _package_bytes(package)
         _needs(package_bytes, asked.verify).require(step.path, "pass --no-verify")
+        if asked.verify:
+            step.carry_total()  # before the work, since it may refuse
+        else:
+            step.results["total"] = {"skipped": "--no-verify was given"}
         name = contents.name_of(package)
         asset = step.staging / f"{name}{contents.SUFFIX}"
         child.call(
@@ -54,11 +60,10 @@ def convert(asked: Convert) -> Manifest:
             "asset_bytes": folder_bytes(asset),
             "package_bytes": package_bytes,
             "minimum_os": contents.MINIMUM_OS,
-            "total": {"skipped": "--no-verify was given"},
         }
         step.libraries |= {"coreai-core", "coreml-run"}
         step.other_inputs += [data] if data else []
-        if cases:
+        if asked.verify:
             _check(step, package, asset, cases, asked)
         _write_around(step, package, asset, tokenizer)
         return step.finish(
@@ -84,7 +89,6 @@ def _needs(package_bytes: int, verify: bool) -> Needs:
 def _check(
     step: Step, package: Package, asset: Path, cases: Sequence[Case], asked: Convert
 ) -> None:
-    step.carry_total()  # it refuses a limit that cannot be applied
     console.note("Running the asset on Apple's CPU runtime.")
     step.results["fidelity"], checks = check_asset(package, asset, cases, asked)
     step.libraries.add("torch")
