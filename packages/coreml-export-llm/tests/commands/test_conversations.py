@@ -5,6 +5,7 @@ A token is a character, and the model says what each step dictates.
 
 import io
 import json
+import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -212,6 +213,17 @@ def test_tools_in_each_usual_spelling(tmp_path):
     ):
         (tmp_path / "tools.json").write_text(json.dumps(given), "utf-16")
         assert json.dumps(read_tools(tmp_path / "tools.json")) == json.dumps(TOOLS[:1])
+
+
+def test_tools_come_from_a_pipe_but_not_from_a_folder_or_stdin(tmp_path):
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "w") as stream:
+            json.dump(TOOLS, stream)
+        assert read_tools(f"/dev/fd/{reading}") == TOOLS
+    for given, cause in ((tmp_path, "is a folder"), ("-", "not -"), (tmp_path / "x", "is missing")):
+        with pytest.raises(ToolError, match=cause):
+            read_tools(given)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from typing import Any
 
 from ckpt_run.records import chats
 from ckpt_run.records.errors import BadRow
-from manifest_common import ToolError
-from manifest_common.disk.files import StrPath, read_json
+from manifest_common import ToolError, UsageError
+from manifest_common.disk.files import MAX_JSON_BYTES, StrPath, parse_json, read_json
 
 Tools = StrPath | Sequence[Mapping[str, Any]]
 
@@ -23,7 +23,7 @@ _EXAMPLE = '[{"name": ..., "description": ..., "parameters": {...}}]'
 def read_tools(given: Tools) -> list[dict[str, Any]]:
     """From a list, or from a JSON file with a list, one tool, or a list under `tools`."""
     if isinstance(given, str | os.PathLike):
-        where, listed = os.fspath(given), read_json(Path(given))
+        where, listed = os.fspath(given), _read_file(Path(given))
     else:
         where, listed = "tools", given
     if isinstance(listed, Mapping):
@@ -39,6 +39,17 @@ def read_tools(given: Tools) -> list[dict[str, Any]]:
     if count > 1:
         raise ToolError(f"{where} has {count} tools named {name!r}; give each its own name")
     return tools
+
+
+def _read_file(path: Path) -> Any:
+    if path == Path("-"):
+        raise UsageError("chat reads its messages from stdin, so give --tools a file, not -")
+    if path.is_dir():
+        raise ToolError(f"{path} is a folder, not a JSON file of tools")
+    if path.is_fifo():  # as from the shell's <(...)
+        with path.open("rb") as stream:
+            return parse_json(stream.read(MAX_JSON_BYTES), path)
+    return read_json(path)
 
 
 def _tool(entry: Any, where: str) -> dict[str, Any]:
