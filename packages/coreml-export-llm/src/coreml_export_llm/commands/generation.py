@@ -244,7 +244,9 @@ class Chat:
         # What opens an answer is often rendered otherwise once the answer is past.
         lasting = shared_length(self._encode(messages, False), prompt[:-1])
         tokens = self._tokens(ids, lasting, chooser)
-        pieces = streaming.pieces(self._tokenizer, prompt, tokens, reader.marks.mark_token_ids)
+        # SentencePiece drops the space before a first word, which only a running text must keep.
+        before = prompt if self.raw else []
+        pieces = streaming.pieces(self._tokenizer, before, tokens, reader.marks.mark_token_ids)
         written = reader.opening(self._render(messages, True))
         try:
             for piece in streaming.before(self._closing, pieces) if self._closing else pieces:
@@ -257,7 +259,7 @@ class Chat:
             turn.new_tokens = len(ids) - len(prompt)
             if turn.new_tokens or turn.stop == "end":
                 turn.dropped_turns = dropped
-                self.messages = [*messages, self._close(reader.read(written), ids[len(prompt) :])]
+                self.messages = [*messages, self._close(reader.read(written))]
 
     def _news(self, parts: Parts) -> Iterator[str]:
         turn = self.last
@@ -268,14 +270,11 @@ class Chat:
         if text:
             yield text
 
-    def _close(self, parts: Parts, tokens: list[int]) -> Message:
+    def _close(self, parts: Parts) -> Message:
         """Complete ``last``, and give the answer as the history holds it."""
         turn, marks = self.last, self._reader.marks.calls
         turn.text, turn.thought, turn.unread_calls = parts.text, parts.thought, parts.unread_calls
         message: Message = {"role": "assistant", "content": parts.text}
-        # SentencePiece's space before a first word belongs to the template.
-        if self._template and self._tokenizer.backend.decode(tokens)[:1] != " ":
-            message["content"] = parts.text.removeprefix(" ")
         thinking = self._reader.marks.thought
         if thinking and parts.thought and not (parts.text or parts.calls):
             # Mistral's templates refuse an empty answer.
