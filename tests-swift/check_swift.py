@@ -4,6 +4,7 @@ On a Mac it runs on Core ML and swift-transformers. Elsewhere, stand-ins pass th
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,13 @@ TEXTS = [
     "tide🌊wall 🌊 a 東京 is—far; [UNK] <unk> x",
     "",
     NOTES[:400],
+]
+# An unknown token must not take the place of the words after it.
+UNKNOWN = [
+    "👨\u200d👩\u200d👧 at the wall",
+    "a [UNK] at the wall",
+    "é þ, ïß ``at'' the wall",
+    "#\ufe0f\u20e3 \u0915\u093f at the wall",
 ]
 
 
@@ -69,7 +77,7 @@ def drive(build_log, tmp_path, monkeypatch):
 def test_the_package_builds_without_warnings_and_passes_its_tests(build_log):
     own = [line for line in build_log.splitlines() if "/checkouts/" not in line]
     assert [line for line in own if ".swift:" in line and "warning:" in line] == []
-    assert "with 0 failures" in run_swift("test", "--skip-build")
+    assert re.search(r"Executed \d\d+ tests, with 0 failures", run_swift("test", "--skip-build"))
 
 
 def test_the_manifest_that_bundles_carry(tmp_path):
@@ -139,7 +147,10 @@ def test_longrope_feeds_the_text_again_past_its_switch(drive, tmp_path):
     assert ON_A_MAC or 151 in drive.lengths
 
 
-def test_a_running_text_keeps_its_spaces_and_its_closing_bytes(drive, tmp_path):
+@pytest.mark.parametrize(
+    "template", [None, "{% for m in messages %}{{ m.content }}</s>{% endfor %}a"]
+)
+def test_closing_bytes_stay_and_in_a_running_text_so_does_a_first_space(drive, tmp_path, template):
     folder = models.save(models.make_model(), tmp_path / "model")
     pieces = ["<unk>", "<s>", "</s>", "▁", *"abcdefgh", *(f"<0x{byte:02X}>" for byte in range(256))]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
@@ -151,6 +162,7 @@ def test_a_running_text_keeps_its_spaces_and_its_closing_bytes(drive, tmp_path):
     made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     made.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
+    edit(folder / "tokenizer_config.json", chat_template=template)
     shown = {vocabulary[piece] for piece in ("▁", "<0x58>", "<0x59>")}
     edit(
         folder / "generation_config.json",
@@ -161,7 +173,7 @@ def test_a_running_text_keeps_its_spaces_and_its_closing_bytes(drive, tmp_path):
     bundle = exported(tmp_path, None, context=48)
     replies = drive(bundle, steps(["a  b", "b"]), max_new_tokens=2)
     assert replies == in_python(bundle, ["a  b", "b"], 2)
-    assert sorted(reply["text"] for reply in replies)[-1] in (" X", " Y")
+    assert replies[0]["text"] in (("X", "Y") if template else (" X", " Y"))
 
 
 def test_each_decoding_setting_is_applied_as_in_python_or_refused(drive, llama, tmp_path):
@@ -256,12 +268,18 @@ def test_what_a_bundle_cannot_do_is_named(drive, llama, tmp_path):
     assert "other.mlmodelc is missing" in error()
     edit(bundle / "metadata.json", swift_lacks="its Nmt normalizer")
     assert "lacks its Nmt normalizer" in error()
+    edit(bundle / "metadata.json", interface="anemll")
+    assert "use ANEMLL's Swift library" in error()
+    for name, task in (("palette-bundle", None), ("encoder", "embed")):
+        stored = HERE.parent / "tests-integration/stored/release-0.2" / name
+        bundle = shutil.copytree(stored, tmp_path / name)
+        assert "make it again from its model" in error(task=task)
 
 
 def tokenizer_of(kind):
     """One of the three usual kinds. Of their trainers, only BPE's gives the same result twice."""
     specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
-    letters = sorted(set(NOTES + "éï") - {" ", "\n"})
+    letters = sorted(set(NOTES + 'éï"') - {" ", "\n"})
     stems = sorted({word[:4] for word in NOTES[:900].split() if word.isalpha() and len(word) > 1})
     framing = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     if kind == "wordpiece":
@@ -269,10 +287,18 @@ def tokenizer_of(kind):
         made = Tokenizer(WordPiece({piece: index for index, piece in enumerate(pieces)}))
         made.normalizer = normalizers.BertNormalizer()
         made.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    elif kind == "unigram":
+    elif kind in ("unigram", "albert"):
         pieces = [*specials, "▁", *letters, *(f"▁{stem}" for stem in stems)]
         made = Tokenizer(Unigram([(piece, -1.0) for piece in pieces], unk_id=1))
         made.normalizer, made.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace()
+        if kind == "albert":
+            swaps = ("``", '"'), ("''", '"'), ("\u200d", " ")
+            stages = [normalizers.Replace(*swap) for swap in swaps]
+            stages += [normalizers.NFKD(), normalizers.StripAccents(), normalizers.Lowercase()]
+            made.normalizer = normalizers.Sequence(stages)
+            made.pre_tokenizer = pre_tokenizers.Sequence(
+                [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+            )
     else:
         made, alphabet = Tokenizer(BPE()), pre_tokenizers.ByteLevel.alphabet()
         made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -341,13 +367,13 @@ def test_a_classifier(drive, tmp_path, options):
     assert_as_predicted(drive, converted(tmp_path, task="classify", **options), texts)
 
 
-@pytest.mark.parametrize("kind", ["wordpiece", "bytes", "unigram"])
+@pytest.mark.parametrize("kind", ["wordpiece", "bytes", "unigram", "albert"])
 def test_a_tagger(drive, tmp_path, kind):
     labels = dict(enumerate(["B-PER", "I-PER", "O", "S-LOC", "E-PER", "I"]))
     bundle = converted(tmp_path, kind, task="classify-tokens", id2label=labels)
     # After NFKC, Python's offsets end between a letter and its accent, and Swift's do not.
     texts = [text.replace("e\u0301", "é") for text in TEXTS] if kind == "unigram" else TEXTS
-    answers = assert_as_predicted(drive, bundle, texts)
+    answers = assert_as_predicted(drive, bundle, [*texts, *UNKNOWN])
     assert len(answers[4]["entities"]) > 10
 
 

@@ -130,6 +130,8 @@ final class SamplerTests: XCTestCase {
         XCTAssertThrowsError(try sampler([:]).candidates(from: [1, .nan], after: []))
         XCTAssertThrowsError(try sampler(["suppress_tokens": [0]]).candidates(from: [1], after: []))
         XCTAssertThrowsError(try sampler([:], .init(temperature: -1)))
-        XCTAssertThrowsError(try sampler([:], .init(topP: .nan)))
+        XCTAssertThrowsError(try sampler([:], .init(temperature: 1, topP: .nan)))
+        XCTAssertThrowsError(try sampler([:], .init(topK: 5)))
+        XCTAssertNoThrow(try sampler(["do_sample": true], .init(topK: 5)))
     }
 }

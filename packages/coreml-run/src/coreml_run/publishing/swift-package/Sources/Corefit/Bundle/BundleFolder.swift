@@ -34,6 +34,10 @@ struct BundleFolder {
         guard found == task else {
             throw CorefitError.invalid("the task of \(url.path) is \(found), not \(task)")
         }
+        if metadata["interface"] == "anemll" {
+            throw CorefitError.invalid(
+                "\(url.path) is an anemll bundle; use ANEMLL's Swift library")
+        }
         if let step = metadata["swift_lacks"].string {
             throw CorefitError.invalid(
                 "swift-transformers cannot load this tokenizer: it lacks \(step)")
@@ -47,7 +51,8 @@ struct BundleFolder {
             return try metadata.decode(Facts.self, with: decoder)
         } catch {
             throw CorefitError.invalid(
-                "this package cannot read \(url.path)/metadata.json: \(error)")
+                "this package cannot read \(url.path)/metadata.json; if the bundle came without "
+                    + "a swift folder, make it again from its model (\(error))")
         }
     }
 

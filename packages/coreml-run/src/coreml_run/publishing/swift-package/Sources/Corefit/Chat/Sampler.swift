@@ -36,6 +36,11 @@ struct Sampler {
             throw CorefitError.invalid(
                 "temperature and topK must be 0 or more, and topP from 0 to 1")
         }
+        if temperature == 0, options.temperature == nil, options.topK != nil || options.topP != nil
+        {
+            throw CorefitError.invalid(
+                "this model does not sample; topK and topP need a temperature")
+        }
     }
 
     mutating func pick(from logits: [Float], after tokens: [Int]) throws -> Int {

@@ -12,9 +12,7 @@ extension TextTokenizer {
     /// through the text, with both in a form that no normalizer changes.
     /// A token of spaces alone has an empty place.
     func tokens(_ ids: [Int], in scalars: [Unicode.Scalar]) -> [Token] {
-        let text = scalars.enumerated().flatMap { place, scalar in
-            scalar.folded.map { Letter(scalar: $0, source: place..<place + 1) }
-        }
+        let text = letters(of: scalars)
         let spelled = letters(of: ids)
         var places = [Range<Int>?](repeating: nil, count: ids.count)
         var at = 0
@@ -26,9 +24,8 @@ extension TextTokenizer {
             } else {
                 // An unknown word follows the mark of its space. Without one, it is a tab, say.
                 let isMarked = spelling != .plain || index == 0 || spelled[index - 1].scalar == "▁"
-                if !isMarked, Self.hasSpace(before: at, in: text) { continue }
-                let next = index + 1 < spelled.count ? spelled[index + 1] : nil
-                found = unknown(in: text, from: at, before: next, scalars: scalars)
+                let next = spelled.dropFirst(index + 1).first
+                found = unknown(in: text[at...], isMarked: isMarked, before: next, scalars: scalars)
                 if found.isEmpty { continue }
             }
             at = found.upperBound
@@ -57,6 +54,29 @@ extension TextTokenizer {
     private struct Letter {
         let scalar: Unicode.Scalar?
         let source: Range<Int>
+        var followsSpace = false
+    }
+
+    /// Those that the tokenizer keeps. Each has its own way with accents and invisible characters,
+    /// so it is asked.
+    private func letters(of scalars: [Unicode.Scalar]) -> [Letter] {
+        let (dropped, spaced) = (encode("aa"), encode("a a"))
+        var tried: [Unicode.Scalar: [Int]] = [:]
+        var letters: [Letter] = []
+        var followsSpace = false
+        for (place, scalar) in scalars.enumerated() {
+            for part in scalar.folded {
+                if part.mayVanish, tried[part] == nil { tried[part] = encode("a\(part)a") }
+                if tried[part] == dropped { continue }
+                let isSpace = part.properties.isWhitespace || tried[part] == spaced
+                if !isSpace {
+                    letters.append(
+                        Letter(scalar: part, source: place..<place + 1, followsSpace: followsSpace))
+                }
+                followsSpace = isSpace
+            }
+        }
+        return letters
     }
 
     private func letters(of ids: [Int]) -> [Letter] {
@@ -73,7 +93,9 @@ extension TextTokenizer {
                 held.append(byte)
                 guard held.count == max((~held[0]).leadingZeroBitCount, 1) else { continue }
                 let folded = String(decoding: held, as: UTF8.self).unicodeScalars.flatMap(\.folded)
-                letters += folded.map { Letter(scalar: $0, source: first..<index + 1) }
+                for part in folded where !part.properties.isWhitespace {
+                    letters.append(Letter(scalar: part, source: first..<index + 1))
+                }
             }
         }
         return letters
@@ -102,34 +124,25 @@ extension TextTokenizer {
         return table
     }()
 
-    /// Past what a normalizer removed. It seldom removes or replaces an ordinary letter.
+    /// Past the few letters that a normalizer may have replaced.
     private func find(_ scalar: Unicode.Scalar, in text: [Letter], from start: Int) -> Int? {
-        var others = 0
-        for at in start..<text.count {
-            if text[at].scalar == scalar { return at }
-            if text[at].scalar?.isRemovable == true { continue }
-            others += 1
-            if scalar.isRemovable || scalar == "▁" || others > 4 { break }
-        }
-        return nil
+        let near = text[start...].prefix(scalar.mayVanish ? 1 : 5)
+        let two = near.prefix(2).map(\.scalar)
+        if scalar == "\"", two == ["`", "`"] || two == ["'", "'"] { return start + 1 }  // ALBERT
+        return near.firstIndex { $0.scalar == scalar }
     }
 
     /// The letters of an unknown token: its own name, or else WordPiece's whole word, or else
     /// those before the next token's.
     private func unknown(
-        in text: [Letter], from position: Int, before next: Letter?, scalars: [Unicode.Scalar]
+        in text: ArraySlice<Letter>, isMarked: Bool, before next: Letter?, scalars: [Unicode.Scalar]
     ) -> Range<Int> {
+        let start = text.startIndex
         let name: [Unicode.Scalar?] = piece(unknownID ?? 0).unicodeScalars.flatMap(\.folded)
-        if text[position...].lazy.map(\.scalar).starts(with: name) {
-            return position..<position + name.count
-        }
-        guard
-            let start = text[position...].firstIndex(where: {
-                spelling != .wordPiece || $0.scalar?.isRemovable == false
-            })
-        else { return position..<position }
+        if text.lazy.map(\.scalar).starts(with: name) { return start..<start + name.count }
+        guard let first = text.first, isMarked || !first.followsSpace else { return start..<start }
         var end = start + 1
-        while end < text.count, !Self.hasSpace(before: end, in: text) {
+        while end < text.endIndex, !text[end].followsSpace {
             let (last, this) = (text[end - 1].source.lowerBound, text[end].source.lowerBound)
             if spelling == .wordPiece {
                 if this > last, scalars[last].standsAlone || scalars[this].standsAlone { break }
@@ -140,26 +153,21 @@ extension TextTokenizer {
         }
         return start..<end
     }
-
-    private static func hasSpace(before index: Int, in text: [Letter]) -> Bool {
-        index > 0 && index < text.count
-            && text[index].source.lowerBound > text[index - 1].source.upperBound
-    }
 }
 
 extension Unicode.Scalar {
-    /// Decomposed and in lower case. A space leaves nothing.
+    /// Decomposed and in lower case.
     fileprivate var folded: [Unicode.Scalar] {
         let decomposed =
             isASCII ? String(self) : String(self).decomposedStringWithCompatibilityMapping
-        return decomposed.lowercased().unicodeScalars.filter { !$0.properties.isWhitespace }
+        return Array(decomposed.lowercased().unicodeScalars)
     }
 
-    /// An accent or an invisible character, which many normalizers remove.
-    fileprivate var isRemovable: Bool {
+    /// Whether some tokenizers remove it, or make a space of it.
+    fileprivate var mayVanish: Bool {
         switch properties.generalCategory {
         case .nonspacingMark, .spacingMark, .enclosingMark, .control, .format, .privateUse: true
-        default: self == "\u{FFFD}"
+        default: self == "\u{FFFD}" || self == "▁"
         }
     }
 
