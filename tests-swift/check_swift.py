@@ -13,7 +13,7 @@ from pathlib import Path
 import export_models as models
 import pytest
 import swift_host
-from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE, Unigram, WordPiece
 from w8a8_encoders import checkpoint, edit, sentence_transformer
 
@@ -292,7 +292,7 @@ def tokenizer_of(kind):
         made = Tokenizer(Unigram([(piece, -1.0) for piece in pieces], unk_id=1))
         made.normalizer, made.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace()
         if kind == "albert":
-            swaps = ("``", '"'), ("''", '"'), ("\u200d", " ")
+            swaps = ("``", '"'), ("''", '"'), (Regex("\u200d"), " ")
             stages = [normalizers.Replace(*swap) for swap in swaps]
             stages += [normalizers.NFKD(), normalizers.StripAccents(), normalizers.Lowercase()]
             made.normalizer = normalizers.Sequence(stages)

@@ -217,8 +217,8 @@ def test_tools_in_each_usual_spelling(tmp_path):
 
 def test_tools_come_from_a_pipe_but_not_from_a_folder_or_stdin(tmp_path):
     reading, writing = os.pipe()
-    with open(reading, "rb"):
-        with open(writing, "w") as stream:
+    with os.fdopen(reading):
+        with os.fdopen(writing, "w") as stream:
             json.dump(TOOLS, stream)
         assert read_tools(f"/dev/fd/{reading}") == TOOLS
     for given, cause in ((tmp_path, "is a folder"), ("-", "not -"), (tmp_path / "x", "is missing")):

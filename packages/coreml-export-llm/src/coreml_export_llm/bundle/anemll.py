@@ -42,8 +42,8 @@ def usage(facts: str) -> str:
 ## Use
 
 A language model for the Neural Engine, in the layout that the apps and clients of
-[ANEMLL](https://github.com/Anemll/Anemll) load. For an app of your own, use its Swift library, since
-this bundle has no `swift/`. Placement and speed have not been measured on a device.
+[ANEMLL](https://github.com/Anemll/Anemll) load. For an app of your own, use its Swift library,
+since this bundle has no `swift/`. Placement and speed have not been measured on a device.
 
 {facts}
 The clients need each part as an `.mlmodelc`. If those are not here yet, run
