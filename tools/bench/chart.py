@@ -135,7 +135,7 @@ def draw(points: list[Point]) -> None:
         line = "" if series in _UNJOINED else "-"
         axes.plot(x, y, color=colour, marker=marker, linestyle=line, label=series)
         for point, place in zip(own, zip(x, y, strict=True), strict=True):
-            side = -1 if series in ("Corefit palettes", "llama.cpp") else 1
+            side = -1 if series in ("Corefit palettes", "llama.cpp", "coreai-opt presets") else 1
             axes.annotate(
                 point.label,
                 place,
