@@ -204,7 +204,8 @@ def test_an_encoder_in_w8a8_on_given_rows():
     coreml_w8a8.quantize("fp16", "w8a8", calib=rows, policy=policy, verify=False)
     made = convert("w8a8", "out", data=rows, max_total_kl="none")
     limits = {check.name: check.limit for check in made.checks}
-    assert limits == pytest.approx({"kl": 0.04, "relative_error": 0.22}, rel=0.01)
+    strict = {"unrounded_kl": 0.001, "unrounded_relative_error": 0.028}
+    assert limits == pytest.approx({"kl": 0.04, "relative_error": 0.22} | strict, rel=0.02)
     assert [item.role for item in made.inputs] == ["model", "evaluation"]
     assert "secret" not in Path("out.manifest.json").read_text() + Path("out/README.md").read_text()
     before, after = (json.loads(Path(x, "metadata.json").read_text()) for x in ("w8a8", "out"))
@@ -212,6 +213,17 @@ def test_an_encoder_in_w8a8_on_given_rows():
     assert {name.split("/")[0] for name in list_files(Path("out"))} == {
         *("README.md", "metadata.json", "m.aimodel", "tokenizer")
     }
+
+
+def test_a_wrong_op_does_not_hide_in_the_limits_of_w8a8(tmp_path, monkeypatch):
+    _, float16 = tiny_bundle(tmp_path, "granite", logits="last")
+    rows = write_rows(Path("rows.jsonl"), [models.tokens(32)] * 2)
+    policy = coreml_w8a8.Policy(recipe="minmax")
+    coreml_w8a8.quantize(float16, "w8a8", calib=rows, policy=policy, verify=False)
+    assert convert("w8a8", "right", max_total_kl="none").results["fidelity"]["unrounded_kl"] < 1e-4
+    monkeypatch.setattr(writing, "OPS", {**writing.OPS, "silu": writing.OPS["relu"]})
+    with pytest.raises(CheckFailed, match="check failed: unrounded_kl"):
+        convert("w8a8", "out", max_total_kl="none")
 
 
 @pytest.mark.parametrize("interface", ["swift-transformers", "logits", "anemll"])

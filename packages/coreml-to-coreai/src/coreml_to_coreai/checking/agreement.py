@@ -1,7 +1,9 @@
 """Running the cases on both sides, and judging the difference."""
 
 import math
+import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from coreml_run.mlpackage.package import Package
 from coreml_to_coreai import child, options
 from coreml_to_coreai.checking.cases import Case
 from coreml_to_coreai.planning.calls import Arrays
+from coreml_to_coreai.planning.rounding import rounds_activations, unrounded
 from coreml_to_coreai.planning.source import is_language_model
 from manifest_common import Check, ToolError, UsageError
 
@@ -27,6 +30,22 @@ def check_asset(
     package: Package, asset: Path, cases: Sequence[Case], asked: options.Convert
 ) -> tuple[dict[str, Any], list[Check]]:
     """The manifest's `fidelity`, and its checks."""
+    outputs, checks = _compare(package, asset, cases, asked)
+    if rounds_activations(package):
+        # Its limits are so wide that a wrong op could pass. Without the rounding, none does.
+        with tempfile.TemporaryDirectory(dir=asset.parent) as folder:
+            twin, doing = Path(folder, asset.name), "writing the asset without its rounding"
+            child.call(
+                "writing:write_unrounded", package.path, twin, doing=doing, scratch=twin.parent
+            )
+            _, strict = _compare(unrounded(package), twin, cases, asked)
+        checks += [replace(check, name=f"unrounded_{check.name}") for check in strict]
+    return {check.name: check.value for check in checks} | {"outputs": outputs}, checks
+
+
+def _compare(
+    package: Package, asset: Path, cases: Sequence[Case], asked: options.Convert
+) -> tuple[dict[str, Figures], list[Check]]:
     found = child.call(
         "running:run_widened",
         asset,
@@ -53,7 +72,7 @@ def check_asset(
         checks.append(Check.at_most("kl_steps", steps.as_dict()["kl"], _STEP_ALLOWANCE * max_kl))
     else:
         checks = _checks(list(each.values()), max_kl, min_cosine)
-    return {check.name: check.value for check in checks} | {"outputs": each}, checks
+    return each, checks
 
 
 def _expected(package: Package, case: Case) -> Iterator[Arrays]:
@@ -86,9 +105,8 @@ def _judged(
 
 
 def _limits(package: Package, asked: options.Convert) -> tuple[float, float]:
-    ops = (op for name in package.functions for op in package.function(name).block.ops)
     kl, cosine = options.MAX_KL, options.MIN_COSINE
-    if any(op.type == "quantize" for op in ops):
+    if rounds_activations(package):
         kl, cosine = options.MAX_KL_W8A8, options.MIN_COSINE_W8A8
     return (
         kl if asked.max_kl is None else asked.max_kl,

@@ -80,10 +80,10 @@ def _package_bytes(package: Package) -> int:
 
 
 def _needs(package_bytes: int, verify: bool) -> Needs:
-    """Saving reads the asset back. The check makes a copy of it, and compiles that."""
+    """Saving reads the asset back. The check makes up to two copies, and compiles one."""
     if not verify:
         return Needs(round(1.1 * package_bytes), 0, LIBRARY_BYTES + 2 * package_bytes)
-    return Needs(5 * package_bytes, 0, LIBRARY_BYTES + 4 * package_bytes)
+    return Needs(6 * package_bytes, 0, LIBRARY_BYTES + 4 * package_bytes)
 
 
 def _check(

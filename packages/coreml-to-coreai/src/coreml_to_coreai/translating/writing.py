@@ -17,6 +17,7 @@ from coreml_run.mlpackage.dtypes import DTYPES
 from coreml_run.mlpackage.graph import Array, Function, Op
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
 from coreml_to_coreai.planning.editing import Binding, constant, made_by
+from coreml_to_coreai.planning.rounding import unrounded
 from coreml_to_coreai.planning.source import planned_functions
 from coreml_to_coreai.translating import apple, arithmetic, composites, compression, shaping
 from coreml_to_coreai.translating.apple import Program
@@ -37,6 +38,10 @@ def write_asset(source: PackageLike, path: Path) -> None:
     translate(open_package(source)).save_asset(path)
     described = path / "metadata.json"  # its keys come in another order in each process
     write_json(described, dict(sorted(read_json_object(described).items())))
+
+
+def write_unrounded(source: PackageLike, path: Path) -> None:
+    write_asset(unrounded(open_package(source)), path)
 
 
 def translate(package: Package) -> ai.AIProgram:
