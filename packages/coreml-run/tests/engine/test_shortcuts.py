@@ -128,6 +128,21 @@ def test_calls_in_one_pass_give_what_each_gives_alone(tmp_path, monkeypatch):
             np.testing.assert_allclose(result[name], value, rtol=2**-9, atol=1e-3)
 
 
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_calls_may_refill_one_array(tmp_path, zeros):
+    model, call = mixer(tmp_path), {"x": zeros((2, 256)), "ids": np.array([0, 9])}
+
+    def calls():
+        for number in range(3):
+            call["x"][0] = number
+            yield call
+
+    alone = [model.predict(each) for each in calls()]
+    for result, expected in zip(model.predict_each(calls()), alone, strict=True):
+        for name, value in expected.items():
+            np.testing.assert_allclose(result[name], value, rtol=2**-9, atol=1e-3)
+
+
 def test_a_faulty_call_fails_in_its_turn(tmp_path):
     calls = [{"x": np.ones((2, 256)), "ids": np.array([0, n])} for n in (1, 2, 300, 3)]
     results = mixer(tmp_path).predict_each(calls)

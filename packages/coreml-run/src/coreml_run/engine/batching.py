@@ -6,6 +6,7 @@ it cannot batch, such as a shape or a branch that depends on values.
 
 from __future__ import annotations
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -41,12 +42,17 @@ def windows(
         # A size that is not declared is taken for the longest side of an input.
         side = max(chain.from_iterable(shapes), default=1)
         values += max(t.size * side ** t.shape.count(None) for t in types)
-        window.append(call)
+        window.append({name: _held(value) for name, value in call.items()})
         if values >= _BATCH_VALUES or given >= _INPUT_VALUES or len(window) == _MOST_CALLS:
             yield window
             window, values, given = [], 0, 0
     if window:
         yield window
+
+
+def _held(value: Any) -> Any:
+    """A caller may fill the same array again for its next call."""
+    return value.clone() if isinstance(value, Tensor) else copy.copy(value)
 
 
 def run_together(
