@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torchao_models import read_file, run
 
 from ckpt_run.running.loading import StreamedModel
+from ckpt_run.sampling import decoding
 from manifest_common import Row, open_checkpoint
 from torchao_ckpt import Recipe, quantize_checkpoint
 from torchao_ckpt.solver import saved, sensitivity
@@ -102,8 +103,6 @@ def quantize(tmp_path, monkeypatch, capsys):
     """Returns which of the slow stages ran, the output's hash, and the messages."""
     monkeypatch.setenv("COREFIT_CACHE", str(tmp_path / "cache"))
     ran = []
-    from ckpt_run.sampling import decoding
-
     for module, name in ((decoding, "write_rows"), (sensitivity, "measure")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, f=real, n=name: ran.append(n) or f(*a))
@@ -147,6 +146,18 @@ def test_an_interrupted_run_keeps_what_it_finished(quantize, monkeypatch):
             patch.setattr(f"torchao_ckpt.{stage}", interrupt)
             assert quantize("--bits", 4)[:2] == (ran, 130)
     assert quantize("--bits", 4)[0] == []
+
+
+def test_rows_of_a_model_that_changed_meanwhile_are_not_kept(quantize, tmp_path, monkeypatch):
+    write = decoding.write_rows
+
+    def replacing(*args):
+        yield from write(*args)
+        os.utime(tmp_path / "m/model.safetensors", (1, 1))
+
+    monkeypatch.setattr(decoding, "write_rows", replacing)
+    assert "changed while it was being read" in quantize("--bits", 4)[2]
+    assert not list((tmp_path / "cache").rglob("*-*"))
 
 
 def test_sensitivities_too_large_to_keep_are_said_to_be(quantize, monkeypatch):

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from manifest_common.disk.sizes import format_size
 from manifest_common.terminal import console
 
 MAX_BYTES = 2**30
+
+_OWN_NAME = re.compile(r"[0-9a-f]{64}-[0-9a-f]{64}|partial-\w{8}")
 
 
 def folder() -> Path:
@@ -39,17 +42,10 @@ def cached(
     An entry is named by its key and by the hash of its contents. It is first written in `scratch`.
     With a `title`, the user is told if it is reused or cannot be kept.
     """
-    for path in folder().glob(f"{key}-*") if key else ():
-        with suppress(OSError):
-            file: IO[bytes] = path.open("rb")
-            if path.name == f"{key}-{_digest(file)}":
-                with suppress(OSError):
-                    path.touch()
-                if title:
-                    console.note(f"{title} are reused from the cache")
-                return file
-            file.close()
-            path.unlink()
+    if key and (file := _find(key)):
+        if title:
+            console.note(f"{title} are reused from the cache")
+        return file
     file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
     try:
         write(file)
@@ -61,6 +57,19 @@ def cached(
         console.note(f"{title} are not kept for another run: {problem}")
     file.seek(0)
     return file
+
+
+def _find(key: str) -> IO[bytes] | None:
+    with suppress(OSError):
+        for path in folder().glob(f"{key}-*"):
+            file = path.open("rb")
+            if path.name == f"{key}-{_digest(file)}":
+                with suppress(OSError):
+                    os.utime(path)
+                return file
+            file.close()
+            path.unlink()
+    return None
 
 
 def _keep(key: str, file: IO[bytes]) -> str | None:
@@ -92,7 +101,17 @@ def _store(name: str, file: IO[bytes]) -> None:
         Path(partial).replace(folder() / name)
     finally:
         Path(partial).unlink(missing_ok=True)
+    _drop_oldest()
+
+
+def _drop_oldest() -> None:
+    """The folder may have been the user's before, so only the cache's own files go."""
+    entries = {}
+    for path in folder().iterdir():
+        if _OWN_NAME.fullmatch(path.name):
+            with suppress(FileNotFoundError):  # another run has renamed or dropped it
+                entries[path] = path.stat()
     room = MAX_BYTES
-    for path in sorted(folder().iterdir(), key=lambda entry: -entry.stat().st_mtime_ns):
-        if (room := room - path.stat().st_size) < 0:
-            path.unlink()
+    for path in sorted(entries, key=lambda path: -entries[path].st_mtime_ns):
+        if (room := room - entries[path].st_size) < 0:
+            path.unlink(missing_ok=True)

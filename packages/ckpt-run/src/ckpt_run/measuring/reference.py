@@ -1,18 +1,16 @@
 """A checkpoint's outputs on rows, in float32: what everything else is measured against."""
 
 import copy
-import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from importlib.metadata import version
 from itertools import accumulate
 from typing import IO, Any
 
 import numpy as np
 import torch
 
-from ckpt_run.measuring.cache import cached
+from ckpt_run.measuring.cache import cached, key_of
 from ckpt_run.measuring.fidelity import (
     SLAB_POSITIONS,
     Candidate,
@@ -179,17 +177,9 @@ class Reference:
                     yield states
 
     def _key(self, rows: Sequence[Row]) -> str | None:
-        versions = [version(name) for name in ("ckpt-run", "torch", "transformers")]
         pooling = self._given[1] if self.task == "embed" else None
-        parts = (
-            self.sha256,
-            rows_digest(rows),
-            self.task,
-            pooling,
-            self.streamed.device.type,
-            versions,
-        )
-        return self.sha256 and hashlib.sha256(repr(parts).encode()).hexdigest()
+        how = self.task, pooling, self.streamed.device.type
+        return self.sha256 and key_of("states", self.sha256, rows_digest(rows), how)
 
     @torch.no_grad()
     def _write_states(self, rows: Sequence[Row], file: IO[bytes]) -> None:

@@ -81,6 +81,7 @@ class OwnRows:
 
         def save(file: IO[bytes]) -> None:
             file.writelines(line.encode() for line in self.lines(device, output))
+            self.checkpoint.require_unchanged()  # or they would be kept under its old hash
 
         asked = self.leads, self.length, self.words, self.stops, self.seed
         key = author and key_of("rows", author, asked, str(device), HAS_BFLOAT16)
