@@ -109,6 +109,30 @@ def test_a_budget_for_the_neural_engine_bounds_the_anemll_bundle(case, tmp_path,
     assert 0 <= bound - size < 700_000  # the stateful bundle's RoPE tables and Swift, and the graph
 
 
+def computing_ops(checkpoint, bundle):
+    export(checkpoint, bundle, ExportOptions(verify=False, compile=False))
+    ops = calls.operations(coreml_run.load(bundle))
+    return sum(not op.type.startswith("const") for op in ops)
+
+
+@pytest.mark.parametrize(("family", "depth"), [("gpt2", 2), ("gpt2", 4), ("qwen3", 5)])
+def test_blockwise_adds_at_most_an_op_a_linear_to_a_shallow_model(family, depth, tmp_path):
+    model = models.make_model(family, vocab_size=9000, hidden_size=128, num_hidden_layers=depth)
+    checkpoint = open_checkpoint(models.save(model, tmp_path / "m"))
+    recipe, skeleton = Recipe("blockwise"), find_skeleton(checkpoint)
+    plan = make_plan(checkpoint, skeleton, recipe, None, 2**30, True)
+    budget = Budget(plan, recipe, BundleSize(skeleton, plan, False, None), limit=2**30)
+    # At their worst: neighbouring parts of a table want unlike precisions, and all else a split.
+    losses = {}
+    for (name, number), shape in parts_of(budget.shapes).items():
+        choices = shape.choices(number)
+        wanted = choices[(number - 1) % len(choices) if shape.is_table else -1]
+        losses[name, number] = {choice: float(choice != wanted) for choice in choices}
+    write_blank(budget.choose(losses), tmp_path / "m", tmp_path / "q")
+    plain, ops = (computing_ops(tmp_path / name, tmp_path / f"{name}-bundle") for name in "mq")
+    assert 0 < ops - plain <= sum(not shape.is_table for shape in budget.shapes) < 0.15 * plain
+
+
 def write_rows(path):
     path.write_text("".join(json.dumps({"input_ids": models.tokens(32, n)}) + "\n" for n in (1, 2)))
     return path

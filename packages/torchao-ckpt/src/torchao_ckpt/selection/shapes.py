@@ -104,6 +104,9 @@ class Shape:
             ]
         return choices
 
+    def in_one_part(self) -> "Shape":
+        return replace(self, widest=replace(self.widest, tiers=(INT8.tier(self.widest.rows),)))
+
     def bytes(self, choice: Choice) -> int:
         specs = chain(*(self.widest.tier_parts(tier).values() for tier in choice))
         order = [("I32", (self.widest.rows,))] if len(choice) > 1 else []

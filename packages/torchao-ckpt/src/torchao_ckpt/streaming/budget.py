@@ -1,23 +1,34 @@
 """Grids for a plan, such that its folder and its exported bundle both fit a size."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import pairwise
 
 from ckpt_run.format.tiers import INT8_BITS
 from manifest_common import ToolError
 from manifest_common.disk.sizes import format_size
-from torchao_ckpt.selection.layers import Role
+from torchao_ckpt.selection.layers import Layer, Role
 from torchao_ckpt.selection.recipe import Recipe
-from torchao_ckpt.selection.shapes import GPU, MENUS, Choice, Part, parts_of, shape_of
+from torchao_ckpt.selection.shapes import (
+    GPU,
+    MENUS,
+    Choice,
+    Part,
+    Precision,
+    Shape,
+    parts_of,
+    shape_of,
+)
 from torchao_ckpt.solver.matrices import Losses
 from torchao_ckpt.solver.pricing import least_bytes
 from torchao_ckpt.solver.widths import Options, choose_sparingly
 from torchao_ckpt.streaming.file_plan import Plan
 from torchao_ckpt.streaming.package_size import ALLOWANCE, BundleSize
 
-# The ops that a package spends beyond float16's, which has about seven for each linear. Splits are
-# kept to one op a linear in all, so that the graph grows by under 15%.
-_SPLIT_OPS, _TABLE_TIER_OPS = 3, 7
+# Float16 has seven ops or more for each linear. So blockwise adds at most one for each, on its
+# splits and its tables' tiers together, and the graph grows by under 15%.
+_SPLIT_OPS, _LOOKUP_TIER_OPS = 3, 7
 
 
 class Budget:
@@ -38,13 +49,16 @@ class Budget:
         self.limit, self.download = limit, download
         # An encoder only looks its table up, so the Neural Engine's limits do not bind that.
         tables = recipe.menu if bundle.generates else MENUS[recipe.type, GPU]
-        self.shapes = [
-            shape_of(layer, tables if layer.role is Role.TABLE else recipe.menu)
+        shapes = {
+            layer: shape_of(layer, tables if layer.role is Role.TABLE else recipe.menu)
             for layer in plan.selection.chosen
-        ]
+        }
+        self._tables = {layer: shape for layer, shape in shapes.items() if shape.is_table}
+        self._spare_ops = len(shapes) - len(self._tables) if recipe.menu.splits else math.inf
+        if not self._affords_tiers(2):
+            self._tables = {layer: shape.in_one_part() for layer, shape in self._tables.items()}
+        self.shapes = list((shapes | self._tables).values())
         self._parts = parts_of(self.shapes)
-        self._tables = [shape for shape in self.shapes if shape.is_table]
-        self._spare_ops = len(self.shapes) - len(self._tables)
         self.narrowest = {part: self._narrowest(part, recipe.bits) for part in self._parts}
         self._narrowest_plan = least = self.with_choices(self.narrowest)
         if download is None:
@@ -89,6 +103,8 @@ class Budget:
         spare = self.limit - self.smallest
         while spare > 0:
             chosen = choose_sparingly(options, spare, _is_split, self._has_few_ops)
+            if not self._has_few_ops(chosen):
+                chosen = self._with_falling_tiers(chosen)
             plan = self.with_choices(chosen)
             excess = self.size(plan) - self.limit
             if excess <= 0:
@@ -97,15 +113,29 @@ class Budget:
         return self._narrowest_plan
 
     def _has_few_ops(self, chosen: Mapping[Part, Choice]) -> bool:
-        splits = sum(map(_is_split, chosen.values()))
-        tiers = sum(len(shape.layout(chosen).tiers) for shape in self._tables)
-        return not splits or _SPLIT_OPS * splits + _TABLE_TIER_OPS * tiers <= self._spare_ops
+        ops = _SPLIT_OPS * sum(map(_is_split, chosen.values()))
+        for layer, shape in self._tables.items():
+            ops += _table_ops(layer, shape, len(shape.layout(chosen).tiers))
+        return ops <= self._spare_ops
+
+    def _affords_tiers(self, count: int) -> bool:
+        ops = sum(_table_ops(layer, shape, count) for layer, shape in self._tables.items())
+        return ops <= self._spare_ops
+
+    def _with_falling_tiers(self, chosen: Mapping[Part, Choice]) -> dict[Part, Choice]:
+        """The last bytes go to any part that they fit, which can give a precision two tiers."""
+        falling = dict(chosen)
+        for shape in self._tables.values():
+            for earlier, part in pairwise(parts_of([shape])):
+                as_earlier = (Precision.of(falling[earlier][0]).tier(chosen[part][0].rows),)
+                falling[part] = min(chosen[part], as_earlier, key=shape.bytes)
+        return falling
 
     def _choices(self, part: Part) -> list[Choice]:
         shape = self._parts[part]
         choices = shape.choices(part[1])
-        table_ops = _TABLE_TIER_OPS * len(shape.precisions) * len(self._tables)
-        if shape.is_table and shape.menu.splits and table_ops > self._spare_ops:
+        tiered = len(shape.widest.tiers) > 1  # only a table has several parts
+        if tiered and not self._affords_tiers(len(shape.menu.precisions)):
             return [self.narrowest[part], choices[-1]]  # a shallow model affords two tiers
         return choices
 
@@ -118,6 +148,17 @@ class Budget:
             elif not _is_split(choice):
                 options[choice] = size, choice[0].rows * shape.widest.width / 4 ** choice[0].bits
         return options
+
+
+def _table_ops(layer: Layer, shape: Shape, tiers: int) -> int:
+    """What a package spends on looking it up and on scoring with it, beyond one op for each."""
+    looked_up, scores = layer.role is Role.TABLE, layer.role is Role.HEAD or bool(layer.tied)
+    ops = looked_up + scores if shape.widest.transform else 0
+    if tiers > 1 and looked_up:
+        ops += _LOOKUP_TIER_OPS * (tiers - 1) + 1
+    if tiers > 1 and scores:
+        ops += tiers + 1
+    return ops
 
 
 def _is_split(choice: Choice) -> bool:
