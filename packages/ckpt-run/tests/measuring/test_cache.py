@@ -46,3 +46,13 @@ def test_it_stays_bounded_while_another_run_renames_its_file(monkeypatch, notes)
         fetch(name, bytes(40))
     assert len(list(listed(cache.folder()))) == 2
     assert not notes
+
+
+def test_other_code_of_the_same_version_computes_its_own(tmp_path, monkeypatch):
+    found = []
+    for install, code in (("old", "A = 1"), ("copy", "A = 1"), ("new", "A = 2")):
+        (tmp_path / install / "running").mkdir(parents=True)
+        (tmp_path / install / "running/heads.py").write_text(code)
+        monkeypatch.setattr(cache, "__file__", str(tmp_path / install / "measuring/cache.py"))
+        found.append(fetch("a", install.encode()))
+    assert found == [b"old", b"old", b"new"]

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import IO, cast
@@ -26,9 +27,15 @@ def folder() -> Path:
 
 
 def key_of(*parts: object) -> str:
-    """Of all that changes an entry. The libraries that run a model always do."""
-    versions = [version(name) for name in ("ckpt-run", "torch", "transformers")]
-    return hashlib.sha256(repr((*parts, versions)).encode()).hexdigest()
+    """Of all that changes an entry. The code that runs a model always does."""
+    code = code_in(Path(__file__).parents[1]), version("torch"), version("transformers")
+    return hashlib.sha256(repr((*parts, code)).encode()).hexdigest()
+
+
+@cache
+def code_in(package: Path) -> str:
+    """A hash of its source. An install from git keeps one version number over many changes."""
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(package.rglob("*.py"))))).hexdigest()
 
 
 def cached(

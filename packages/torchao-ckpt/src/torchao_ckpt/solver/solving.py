@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import IO
 
 import torch
 from torch import Tensor
 
-from ckpt_run.measuring.cache import cached, key_of
+from ckpt_run.measuring.cache import cached, code_in, key_of
 from ckpt_run.measuring.fidelity import rows_digest
 from ckpt_run.resources import Needs
 from ckpt_run.rounding.feedback import SQUARES_HELD
@@ -52,7 +51,7 @@ def measured(
         streamed.close()
         checkpoint.require_unchanged()
 
-    how = seed, device.type, HAS_BFLOAT16, version("torchao-ckpt")
+    how = seed, device.type, HAS_BFLOAT16, code_in(Path(__file__).parent)
     key = sha256 and key_of("sensitivities", sha256, rows_digest(rows), sorted(names), how)
     with cached(key, write, scratch, "the sensitivities") as file:
         yield Saved(file)
