@@ -39,7 +39,13 @@ def small_embedder(bench: Bench) -> Iterator[Result]:
 
 
 def small_tagger(bench: Bench) -> Iterator[Result]:
-    yield from _build(TAGGER, 65, bundle := bench.work / "small-tagger")
+    """Calibrated on 768 evenly spaced sentences of WikiText `valid`."""
+    lines = bench.file("wikitext2-raw-valid.txt").read_text("utf-8").splitlines()
+    texts = [f"{part} ." for line in lines for part in line.split(" . ") if len(part) > 20]
+    encode = transformers.AutoTokenizer.from_pretrained(TAGGER)
+    rows = encode(texts[:: len(texts) // 768][:768], truncation=True, max_length=64)["input_ids"]
+    calib = write_rows(bench.work / "small-tagger.jsonl", rows)
+    yield from _build(TAGGER, 65, bundle := bench.work / "small-tagger", ["--calib", calib])
     yield from entity_f1(bench, bundle)
 
 
