@@ -78,7 +78,8 @@ def test_inspect_reads_headers_and_imports_no_framework(int8):
 
 def test_a_fresh_process_prints_no_dependency_noise(llama, rows, tmp_path):
     script = "import sys; from torchao_ckpt import cli; sys.exit(cli.main())"
-    args = ["--type", "int4-weight-only", "--embeddings", "int8", "--calib", rows, "--eval", rows]
+    others = write_rows(tmp_path / "others.jsonl", token_ids(4, 32, seed=7))
+    args = ["--type", "int4-weight-only", "--embeddings", "int8", "--calib", rows, "--eval", others]
     command = [sys.executable, "-c", script, "quantize", llama, "-o", tmp_path / "q", *args]
     done = subprocess.run(command, capture_output=True, check=True)
     assert (done.stderr, done.stdout.count(b"\n")) == (b"", 1)

@@ -58,6 +58,9 @@ def _require_scorable(anatomy: Anatomy) -> None:
 
 def plan_own_rows(anatomy: Anatomy, samples: int | None, has_calib: bool) -> OwnRows | None:
     _require_scorable(anatomy)
+    from ckpt_run.running.skeleton import read_config
+
+    read_config(anatomy.checkpoint)  # an unknown model is refused, and not left to --calib
     return plan_for_step(lambda: anatomy.checkpoint, samples, has_calib)
 
 

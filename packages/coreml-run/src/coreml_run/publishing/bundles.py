@@ -40,7 +40,7 @@ def write_bundle(
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
-        if name == "tokenizer.json" and (kinds := still_different(json.loads(data))):
+        if path.name == "tokenizer.json" and (kinds := still_different(json.loads(data))):
             console.warn(
                 f"plain swift-transformers may give text with {' or '.join(kinds)} other ids than "
                 "Python does, and no rewrite of this tokenizer.json avoids that"
