@@ -18,6 +18,7 @@ from w8a8_models import HALF, ct, mb
 from coreml_run import Model, open_package
 from coreml_run.mlpackage.saving import WeightFile, save_spec
 from coreml_w8a8 import Policy, cli, quantize
+from coreml_w8a8.commands import quantizing
 from manifest_common import Output, read_manifest, verify
 
 
@@ -181,14 +182,15 @@ def test_a_replaced_model_takes_its_report_with_it(encoder, out, tmp_path):
 
 def test_a_source_that_changes_meanwhile_is_refused(command, encoder, tmp_path, out, monkeypatch):
     source = Path(shutil.copytree(encoder, tmp_path / "in.mlpackage"))
+    real_plan = quantizing._plan
 
-    def open_then_change(path):
-        package = open_package(path)
+    def plan_then_change(*args):
+        plan = real_plan(*args)
         with next(source.rglob("weight.bin")).open("ab") as file:
             file.write(bytes(64))
-        return package
+        return plan
 
-    monkeypatch.setattr("coreml_run.open_package", open_then_change)
+    monkeypatch.setattr(quantizing, "_plan", plan_then_change)
     assert command("quantize", source, "--recipe", "weights-only", "-o", out).refused("changed")
     assert not out.exists()
 

@@ -54,6 +54,11 @@ def test_share_is_not_given_up_for_nothing(base):
     assert run(lambda harm: base + harm / 1000) == []
 
 
+def test_half_the_share_is_not_given_up_for_a_little_more_room():
+    assert run(lambda harm: 0.7 + harm / 25) == []
+    assert 0 < len(run(lambda harm: 0.7 + harm / 10)) < 20  # the limit needs some, and not all
+
+
 def test_a_broken_first_candidate_does_not_stop_the_search():
     assert 1 <= len(run(lambda harm: float("inf") if harm > 4.5 else 0.5, allowed=100)) <= 10
 

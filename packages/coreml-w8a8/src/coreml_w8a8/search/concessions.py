@@ -117,11 +117,16 @@ def count_bargains(
     """
     harm, paid = sum(map(total_harm, choices)), 0.0
     floor = max(_NEGLIGIBLE * allowed, 1e-12)
-    costs = [math.log(harm + floor)]
+    costs = [cost(harm + floor, paid)]
     for concession in concessions:
         harm, paid = max(harm - concession.gain, 0.0), paid + concession.price
-        costs.append(math.log(harm + floor) + _LOSS_FOR_WORK * paid)
+        costs.append(cost(harm + floor, paid))
     return costs.index(min(costs))
+
+
+def cost(loss: float, paid: float) -> float:
+    """A loss and the prices paid to get it, on one scale."""
+    return math.log(loss) + _LOSS_FOR_WORK * paid
 
 
 def _after(choice: Choice, concession: Concession) -> Choice:

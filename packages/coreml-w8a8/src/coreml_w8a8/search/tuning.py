@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from coreml_w8a8.search.concessions import Concession, Selection, select, total_harm
+from coreml_w8a8.search.concessions import Concession, Selection, cost, select, total_harm
 from coreml_w8a8.search.smoothing import Choice
 
 # The part of the limit that a trial may use. Much of the loss comes from rare tokens, which a few
@@ -82,18 +82,24 @@ def tune(
             break
         strains[count] = attempt(count, correct)
 
-    # Where the aim is out of reach, give up no more than measurably helps.
     if min(strains.values()) > AIM and start > least:
         strains[least] = attempt(least, correct)
-    best = min(strains.values())
-    if best <= AIM:
-        good_enough = AIM
-    elif best <= 1:
-        good_enough = min(best * _NOISE, 1)
-    else:
-        good_enough = best * _NOISE
-    count = min(count for count, strain in strains.items() if strain <= good_enough)
+    count = _winner(strains, concessions)
     return Tuned(select(choices, concessions[:count]), correct, tuple(trials))
+
+
+def _winner(strains: Mapping[int, float], concessions: Sequence[Concession]) -> int:
+    def within(most: float) -> list[int]:
+        return [count for count in sorted(strains) if strains[count] <= most]
+
+    def its_cost(count: int) -> float:
+        return cost(strains[count], sum(each.price for each in concessions[:count]))
+
+    if aimed := within(AIM):
+        return aimed[0]
+    if passed := within(1):  # The aim is out of reach, so more room must be worth its price.
+        return min(passed, key=its_cost)
+    return within(min(strains.values()) * _NOISE)[0]
 
 
 def _next_count(
