@@ -82,6 +82,13 @@ def test_the_bundle_is_the_checkpoint_and_fits_the_budget(
     np.testing.assert_allclose(found, expected, atol=0.03)
 
 
+def test_a_deberta_with_a_convolution_is_refused(tmp_path, quickly):
+    model = make(tmp_path / "m", "deberta-v2", "classify")
+    with pytest.raises(ToolError, match="does not run its layers one after another"):
+        quantize_checkpoint(model, tmp_path / "q", Recipe("palette", bits=4))
+    assert not (tmp_path / "q").exists()
+
+
 def test_the_total_is_against_the_original_at_the_length_of_the_budget(tmp_path, calib):
     model, recipe = make(tmp_path / "m", "bert", "embed"), Recipe("palette", bits=4, target=ENGINE)
     made = quantize_checkpoint(model, tmp_path / "q", recipe, calib=calib, context=16)

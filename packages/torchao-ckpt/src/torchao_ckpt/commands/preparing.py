@@ -64,7 +64,8 @@ class Job:
             needs = needs.then(self.own.needs(self.device))
             rows += self.own.sizes
         if self.budget:
-            needs = needs.then(solving_needs(model, self.budget.shapes, rows, output.disk_bytes))
+            shapes, is_encoder = self.budget.shapes, not self.budget.bundle.generates
+            needs = needs.then(solving_needs(model, shapes, rows, output.disk_bytes, is_encoder))
         elif rows.tokens:
             needs = needs.then(output + calibration_needs(model, rows).beside_output())
         return needs.then(output + model.comparing(RowSizes.of(self.data)))

@@ -28,6 +28,7 @@ _BEFORE_WORDS = 2000
 
 class Ends(Protocol):
     coherence: float  # as `Sums.add_linear` takes it
+    relates_rows: bool  # as `Sums` takes it
 
     def through_head(self, batch: Batch, hidden: Tensor) -> Tensor:
         """The gradient at the last block's output."""
@@ -79,7 +80,7 @@ def _parameter_name(stack: Stack, module: nn.Module) -> str:
 class _LanguageEnds:
     """A token's row counts as often as the token is likely."""
 
-    coherence = 0.3
+    coherence, relates_rows = 0.3, False
 
     def __init__(self, stack: Stack, generator: torch.Generator) -> None:
         self._streamed = streamed = stack.streamed
@@ -153,7 +154,7 @@ def _slope(x: Tensor, y: Tensor) -> float:
 class _EncoderEnds:
     """The loss is an embedding's angle, a score's squared error, or the KL of the classes."""
 
-    coherence = 0.8
+    coherence, relates_rows = 0.8, True
 
     def __init__(self, stack: Stack, task: Task, generator: torch.Generator) -> None:
         self._stack, self._generator = stack, generator

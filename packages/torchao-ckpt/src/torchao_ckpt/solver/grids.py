@@ -15,6 +15,7 @@ from torchao_ckpt.selection.shapes import INT8, Precision
 from torchao_ckpt.solver.palettes import Histogram, midpoints
 
 Parts = dict[str, Tensor]
+Rounded = tuple[Parts, Tensor]  # what is stored, and the values that it stands for
 
 _FLOAT16_SMALLEST, _FLOAT16_LARGEST = 2.0**-24, 65504.0
 _SCALE_RANGE = 64.0
@@ -24,6 +25,8 @@ _PEAK_STEPS = (6.8, 7.2, 7.6, 8.0, 8.35, 8.7, 9.1, 9.6)
 _INT4_ERROR = {32: 0.00108, 64: 0.00115, 128: 0.00120}
 # A step of twice its row's RMS would round most of the row to zero.
 _COARSEST_STEP = 1.5
+# A palette's row that costs so many times what was predicted gets other scales.
+_OVERLOAD, _GROWTH, _RETRIES = 3.0, 1.5, 4
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,8 @@ class Grid(Protocol):
     def shared_parts(self) -> Parts:
         """What the tier stores once."""
 
-    def round(self, slab: Slab, feedback: Feedback) -> Parts:
-        """What the tier stores of these rows."""
+    def round(self, slab: Slab, feedback: Feedback) -> Rounded:
+        """What the tier stores of these rows, a row of each part for each."""
 
 
 def grid_for(precision: Precision, sample: "Sample") -> Grid:
@@ -90,11 +93,11 @@ class Int8:
     def shared_parts(self) -> Parts:
         return {}
 
-    def round(self, slab: Slab, feedback: Feedback) -> Parts:
+    def round(self, slab: Slab, feedback: Feedback) -> Rounded:
         scale = RowScales.of(slab).steps(self.price)
         values = slab.values / scale[:, None]
         values = feedback.round(values, lambda _, x: x.round_().clamp_(-127, 127))
-        return {"qdata": values.to(torch.int8), "scale": scale.half()}
+        return {"qdata": values.to(torch.int8), "scale": scale.half()}, values.mul_(scale[:, None])
 
 
 @dataclass(frozen=True)
@@ -111,14 +114,14 @@ class Int4:
     def shared_parts(self) -> Parts:
         return {}
 
-    def round(self, slab: Slab, feedback: Feedback) -> Parts:
+    def round(self, slab: Slab, feedback: Feedback) -> Rounded:
         """`feedback` keeps each block's columns together."""
         rows, width = slab.values.shape
         scales = slab.values.new_empty(width // self.block, rows)
         values = feedback.round_runs(slab.values, self.block, partial(self._best_block, scales))
         codes = (values.view(rows, -1, self.block) / scales.T[..., None]).round_().to(torch.int8)
         qdata = pack(codes.view(rows, width).cpu().numpy(), INT4_BITS)
-        return {"qdata": torch.from_numpy(qdata), "scale": scales.T.half()}
+        return {"qdata": torch.from_numpy(qdata), "scale": scales.T.half()}, values
 
     def _best_block(self, scales: Tensor, run: Run) -> Tensor:
         """Round with several scales, each with its own feedback, and keep each row's best.
@@ -186,11 +189,42 @@ class Palette:
     def shared_parts(self) -> Parts:
         return {"palette": self._levels[None]}
 
-    def round(self, slab: Slab, feedback: Feedback) -> Parts:
+    def round(self, slab: Slab, feedback: Feedback) -> Rounded:
+        """A huge weight can lie past the palette's end, and feedback then makes its row's error
+        grow without bound. Such a row is rounded again, at larger scales."""
         scale, levels = _row_scales(slab, self._unit), self._levels.to(slab.values)
-        bounds = midpoints(levels)
-        values = feedback.round(
-            slab.values / scale, lambda _, x: levels[torch.bucketize(x, bounds)]
-        )
-        indices = torch.bucketize(values, bounds, out_int32=True).cpu().numpy()
-        return {"qdata": torch.from_numpy(pack(indices, self._bits)), "scale": scale.half()[:, 0]}
+        most = _OVERLOAD * self._histogram.mean_error(self._levels) * slab.column_costs.sum()
+
+        def at(rows: Tensor | slice, scales: Tensor) -> tuple[Tensor, Tensor]:
+            return _to_levels(slab.values[rows] / scales, levels, feedback, slab.column_costs)
+
+        values, costs = at(slice(None), scale)
+        rows, tried = (costs > most).nonzero()[:, 0], scale.clone()
+        costs *= scale[:, 0].square()
+        for _ in range(_RETRIES):
+            if not len(rows):
+                break
+            tried = (tried * _GROWTH).clamp(max=_FLOAT16_LARGEST).half().float()
+            again, missed = at(rows, tried[rows])
+            new_costs = missed * tried[rows, 0].square()
+            better = new_costs < costs[rows]
+            won = rows[better]
+            values[won], costs[won], scale[won] = again[better], new_costs[better], tried[won]
+            rows = rows[missed > most]
+        indices = torch.bucketize(values, midpoints(levels), out_int32=True).cpu().numpy()
+        qdata = torch.from_numpy(pack(indices, self._bits))
+        return {"qdata": qdata, "scale": scale.half()[:, 0]}, values.mul_(scale)
+
+
+def _to_levels(
+    values: Tensor, levels: Tensor, feedback: Feedback, column_costs: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The rounded values, and what each row's error costs."""
+    bounds, aims = midpoints(levels), values.new_empty(values.shape[::-1])
+
+    def nearest(column: int, aim: Tensor) -> Tensor:
+        aims[column] = aim
+        return levels[torch.bucketize(aim, bounds)]
+
+    rounded = feedback.round(values, nearest)
+    return rounded, column_costs @ aims.sub_(rounded.T).square_()

@@ -14,7 +14,8 @@ from ckpt_run.running import products
 from ckpt_run.running.stored import StoredWeights
 from manifest_common import ToolError
 from torchao_ckpt.selection.shapes import Choice, Part, Precision, Shape
-from torchao_ckpt.solver.grids import Parts, Sample, Slab, grid_for
+from torchao_ckpt.solver.grids import Parts, Rounded, Sample, Slab, grid_for
+from torchao_ckpt.solver.row_feedback import RowFeedback
 from torchao_ckpt.solver.sums import Sensitivity
 
 SLAB_VALUES = 2**22
@@ -36,6 +37,7 @@ class _Costs:
     rows: Tensor
     columns: Tensor
     feedback: Feedback
+    between_rows: RowFeedback | None = None
 
 
 class Weight:
@@ -103,7 +105,7 @@ class Matrix:
 
     def losses(self) -> Losses:
         """This also ranks the rows, if they may be reordered: the costliest get the first tier."""
-        precisions, costs = self.shape.precisions, self._costs(1)
+        precisions, costs = self.shape.precisions, self._costs(self._weight.all_rows)
         sample = self._sample(self._weight.all_rows, costs)
         grids = [grid_for(precision, sample) for precision in precisions]
         pieces = [
@@ -147,18 +149,26 @@ class Matrix:
                 yield {part_of(kind, number): part for kind, part in parts.items()}
 
     def _round_tier(self, ids: Tensor, precision: Precision) -> Iterator[Parts]:
-        costs = self._costs(precision.block or 1)
+        costs = self._costs(ids, precision.block or 1)
         grid = grid_for(precision, self._sample(ids, costs))
         yield grid.shared_parts()
-        for slab in self._slabs(ids, costs):
-            yield grid.round(slab, costs.feedback)
+        if costs.between_rows is None:
+            yield from (grid.round(slab, costs.feedback)[0] for slab in self._slabs(ids, costs))
+            return
+        whole = self._slab(ids, costs)
+
+        def round_group(rows: Tensor, aims: Tensor) -> Rounded:
+            return grid.round(Slab(aims, whole.row_costs[rows], costs.columns), costs.feedback)
+
+        yield costs.between_rows.round(whole.values, round_group)
 
     def slabs(self) -> Iterator[tuple[Slab, Feedback]]:
         """All rows in their own order, for a caller that chooses the grid slab by slab."""
-        costs = self._costs(1)
+        costs = self._costs(self._weight.all_rows)
         return ((slab, costs.feedback) for slab in self._slabs(self._weight.all_rows, costs))
 
-    def _costs(self, block: int) -> _Costs:
+    def _costs(self, ids: Tensor, block: int = 1) -> _Costs:
+        """For the rows `ids`, which are rounded together."""
         found = self._find()
         hessian, rows = found.hessian.to(self._device), found.rows.to(self._device)
         if self.shape.is_table:
@@ -174,7 +184,12 @@ class Matrix:
         feedback = Feedback.of(hessian, 1e-5, block)
         # A row that the text never uses still counts a little.
         rows = rows + 1e-3 * rows.mean() + 1e-30
-        return _Costs(rows, feedback.importance * hessian.diagonal().mean(), feedback)
+        columns = feedback.importance * hessian.diagonal().mean()
+        if found.between_rows is None:
+            return _Costs(rows, columns, feedback)
+        between = RowFeedback(rows[ids], found.between_rows[ids][:, ids].to(self._device))
+        rows[ids] = between.costs
+        return _Costs(rows, columns, feedback, between)
 
     def _input_transformed(self, x: Tensor) -> Tensor:
         if self._layout.transform == "mixing":

@@ -62,7 +62,7 @@ class Pricing:
                 values_left -= count
                 most = self._room - self.used - values_left * _LEAST_BITS / 8
                 while True:
-                    parts = Int8(math.exp(log_price)).round(slab, feedback)
+                    parts, _ = Int8(math.exp(log_price)).round(slab, feedback)
                     size = self._copies(name) * _deflated_bytes(parts["qdata"])
                     if size <= most or log_price >= _LOG_PRICES[-1]:
                         break

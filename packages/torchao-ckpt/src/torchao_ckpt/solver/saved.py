@@ -21,8 +21,9 @@ _INDEX = "index.json"
 _ENTRY_BYTES = 1000  # the headers of a weight's arrays
 
 
-def saved_bytes(layouts: Iterable[TieredLayout]) -> int:
-    return sum(m.width * (m.width + 3) + 4 * m.rows + _ENTRY_BYTES for m in layouts)
+def saved_bytes(layouts: Iterable[TieredLayout], related_rows: Iterable[int]) -> int:
+    between = sum(rows**2 + _ENTRY_BYTES for rows in related_rows)
+    return between + sum(m.width * (m.width + 3) + 4 * m.rows + _ENTRY_BYTES for m in layouts)
 
 
 def save(measured: Iterable[tuple[str, Sensitivity, str]], file: IO[bytes]) -> None:
@@ -30,12 +31,10 @@ def save(measured: Iterable[tuple[str, Sensitivity, str]], file: IO[bytes]) -> N
     with zipfile.ZipFile(file, "w") as archive:
         for number, (name, found, reader) in enumerate(measured):
             readers[name] = reader
-            hessian = found.hessian.cpu()
-            sizes = hessian.diagonal().sqrt()
-            inverse = torch.where(sizes > 0, 1 / sizes, 0)
-            hessian.mul_(inverse).mul_(inverse[:, None]).clamp_(-1, 1).mul_(_UNIT).round_()
-            above = hessian.short().numpy()[_upper(len(sizes))]
-            arrays = {"rows": found.rows.cpu().numpy(), "sizes": sizes.numpy(), "above": above}
+            sizes, above = _packed(found.hessian)
+            arrays = {"rows": found.rows.cpu().numpy(), "sizes": sizes, "above": above}
+            if found.between_rows is not None:
+                arrays["between"] = _packed(found.between_rows)[1]
             for part, array in arrays.items():
                 with archive.open(f"{number}.{part}", "w", force_zip64=True) as entry:
                     np.save(entry, array)
@@ -52,14 +51,28 @@ class Saved:
 
     def read(self, name: str) -> Sensitivity:
         rows, sizes, above = (self._array(name, part) for part in ("rows", "sizes", "above"))
-        half = torch.zeros(len(sizes), len(sizes), dtype=above.dtype)
-        half.numpy()[_upper(len(sizes))] = above.numpy()
-        hessian = (half + half.T).div(_UNIT).fill_diagonal_(1 + _DAMPING)
-        return Sensitivity(hessian.mul_(sizes).mul_(sizes[:, None]), rows)
+        hessian, between = _correlations(above, len(sizes)).mul_(sizes).mul_(sizes[:, None]), None
+        if f"{self._numbers[name]}.between" in self._archive.namelist():
+            between = _correlations(self._array(name, "between"), len(rows))
+        return Sensitivity(hessian, rows, between)
 
     def _array(self, name: str, part: str) -> Tensor:
         with self._archive.open(f"{self._numbers[name]}.{part}") as entry:
             return torch.from_numpy(np.lib.format.read_array(entry))
+
+
+def _packed(products: Tensor) -> tuple[NDArray[np.float32], NDArray[np.int16]]:
+    products = products.cpu()
+    sizes = products.diagonal().sqrt()
+    inverse = torch.where(sizes > 0, 1 / sizes, 0)
+    products.mul_(inverse).mul_(inverse[:, None]).clamp_(-1, 1).mul_(_UNIT).round_()
+    return sizes.numpy(), products.short().numpy()[_upper(len(sizes))]
+
+
+def _correlations(above: Tensor, width: int) -> Tensor:
+    half = torch.zeros(width, width, dtype=above.dtype)
+    half.numpy()[_upper(width)] = above.numpy()
+    return (half + half.T).div(_UNIT).fill_diagonal_(1 + _DAMPING)
 
 
 def _upper(width: int) -> NDArray[np.bool_]:

@@ -19,7 +19,7 @@ from ckpt_run.running.states import States
 from manifest_common import Row
 from manifest_common.terminal import console
 from torchao_ckpt.selection.layers import PER_LAYER_TABLE
-from torchao_ckpt.solver.ends import ends_for
+from torchao_ckpt.solver.ends import Ends, ends_for
 from torchao_ckpt.solver.sums import Sensitivity, Sums
 
 
@@ -49,7 +49,7 @@ def measure(
     backward = _Backward(stack)
     paths = {key: str(streamed.skeleton.target(key)).rpartition(".")[0] for key in keys}
     watches = {
-        block: _Watch([key for key in keys if paths[key].startswith(f"{block}.")], ends.coherence)
+        block: _Watch([key for key in keys if paths[key].startswith(f"{block}.")], ends)
         for block in stack.paths
     }
     for index in console.track(range(len(stack.paths))[::-1], "Running backwards"):
@@ -67,7 +67,7 @@ def measure(
         while watch.sums:
             key, sums = watch.sums.popitem()
             if (hessian := sums.hessian()) is not None:
-                found = Sensitivity(hessian, sums.rows / tokens)
+                found = Sensitivity(hessian, sums.rows / tokens, sums.between_rows())
                 yield key, found.checked(key), watch.first_readers[key]
 
     for batch, gradient in zip(batches, gradients, strict=True):
@@ -81,9 +81,9 @@ def measure(
 class _Watch:
     """The linears of one block."""
 
-    def __init__(self, keys: Sequence[str], coherence: float) -> None:
-        self._coherence = coherence
-        self.sums = {key: Sums() for key in keys}
+    def __init__(self, keys: Sequence[str], ends: Ends) -> None:
+        self._coherence = ends.coherence
+        self.sums = {key: Sums(ends.relates_rows) for key in keys}
         self.first_readers: dict[str, str] = {}
         self._inputs: list[tuple[Tensor, str]] = []
 

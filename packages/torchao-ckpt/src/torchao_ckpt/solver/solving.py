@@ -88,20 +88,26 @@ def _sensitivity(saved: Saved, shape: Shape) -> Sensitivity:
 
 
 def solving_needs(
-    model: Footprint, shapes: Sequence[Shape], rows: RowSizes, output_bytes: int
+    model: Footprint, shapes: Sequence[Shape], rows: RowSizes, output_bytes: int, is_encoder: bool
 ) -> Needs:
     """Each block's inputs are gone before the output is written, and the sensitivities stay."""
     layouts = [shape.widest for shape in shapes]
-    disk = saved_bytes(layouts) + max(model.depth * model.states(rows.tokens), output_bytes)
+    related = [shape.widest for shape in shapes if is_encoder and not shape.is_table]
+    disk = saved_bytes(layouts, (layout.rows for layout in related))
+    disk += max(model.depth * model.states(rows.tokens), output_bytes)
 
     squares = [FLOAT * layout.width**2 for layout in layouts]
+    between = [FLOAT * layout.rows**2 for layout in related]
     mixed = [FLOAT * layout.width**2 for layout in layouts if layout.transform == "mixing"]
     gradients = model.states(rows.tokens)
     head = 3 * FLOAT * model.vocabulary * min(head_positions(model.vocabulary), rows.tokens)
-    backwards = 3 * model.one_batch(rows) + model.block_squares + 2 * max(squares)
+    backwards = 3 * model.one_batch(rows) + model.block_squares + 2 * max(squares + between)
+    backwards += 3 * max(between, default=0)  # a block's, of which at most two are wide
     measuring = model.recorded(rows) + gradients + head + backwards
 
     slab = min(SLAB_VALUES, max(layout.rows * layout.width for layout in layouts))
+    slab = max([slab, *(layout.rows * layout.width for layout in related)])  # these are held whole
     preparing = max(SQUARES_HELD * max(squares), _MIXING_SQUARES * max(mixed, default=0))
+    preparing += (SQUARES_HELD + 2) * max(between, default=0)
     rounding = preparing + 2 * sum(mixed) + _SLAB_COPIES * FLOAT * slab
     return Needs(disk, 0, model.loaded(keep=False) + max(measuring, rounding))

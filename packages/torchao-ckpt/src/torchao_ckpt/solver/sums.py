@@ -14,10 +14,14 @@ _CLIP = 5.0
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """An error `e` in row r adds about `rows[r] * e @ hessian @ e / 2` to the mean loss."""
+    """An error `e` in row r adds about `rows[r] * e @ hessian @ e / 2` to the mean loss.
+
+    `between_rows` has the products of the outputs' gradients, at any scale, if they were kept.
+    """
 
     hessian: Tensor
     rows: Tensor
+    between_rows: Tensor | None = None
 
     def checked(self, key: str) -> "Sensitivity":
         if not (self.hessian.isfinite().all() and self.rows.isfinite().all()):
@@ -28,8 +32,9 @@ class Sensitivity:
 
 
 class Sums:
-    def __init__(self) -> None:
+    def __init__(self, relates_rows: bool = False) -> None:
         self.tokens = 0
+        self._outputs = Sums() if relates_rows else None
         self._energy = torch.zeros(3, dtype=torch.float64)  # see `hessian`
         self._products = self.rows = torch.zeros(())
 
@@ -57,6 +62,9 @@ class Sums:
         sizes = torch.linalg.vector_norm(inputs.flatten(0, -2), dim=1).float().square()
         sizes = sizes.minimum(_CLIP * sizes.median() + 1e-30)
         self._energy += torch.stack([costs.sum(), costs @ sizes, weights @ sizes]).cpu()
+        if self._outputs:
+            shares = weights.reciprocal().nan_to_num(0, 0)
+            self._outputs.add(gradient.flatten(0, -2), shares, torch.zeros(()))
         if not coherence or inputs.ndim != 3:
             self.add(inputs.flatten(0, -2), weights, squares.sum(0))
             return
@@ -79,6 +87,9 @@ class Sums:
         if not cost:
             return None
         return self.products().mul_(true / cost / (weighted or 1))
+
+    def between_rows(self) -> Tensor | None:
+        return self._outputs.products() if self._outputs else None
 
     def products(self) -> Tensor:
         """XᵀX, once all is added."""
