@@ -232,6 +232,9 @@ def test_tools_and_the_thinking_switch_reach_the_template(drive, tmp_path):
     tools = [{"name": "tide", "description": "When?", "parameters": schema}]
     (reply,) = drive(bundle, steps(["Hi"]), tools=tools, thinking=True, max_new_tokens=12)
     assert [reply] == in_python(bundle, ["Hi"], tools=tools, think=True)
+    job = {"tools": tools, "max_new_tokens": 12}
+    assert drive(bundle, steps(["Hi"]), variable="enable_thinking", **job) == [reply]
+    assert drive(bundle, steps(["Hi"]), variable="another", **job) != [reply]
     assert reply["thought"] and not reply["text"]
 
 

@@ -26,7 +26,7 @@ SCRIPT = {
         "echo 'Why is the sky blue? Answer in one sentence.' | coreml-export-llm chat bundle",
     ],
     "An encoder with 8-bit weights and activations": [
-        f"coreml-w8a8 convert {ENCODER} --seq-len 64 -o float",
+        f"coreml-w8a8 convert {ENCODER} --seq-len 64 --target neural-engine -o float",
         f"calib-data build queries.csv --tokenizer {ENCODER} --stratify category --seq-len 64 \\\n"
         "  | coreml-w8a8 quantize float --calib - -o encoder --max-bytes 25MiB --report w8a8.html",
     ],

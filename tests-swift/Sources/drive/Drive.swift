@@ -74,7 +74,8 @@ struct Drive {
                 bundle: bundle, system: job["system"].string, tools: job["tools"].array ?? [])
             let options = Chat.Options(
                 thinking: job["thinking"].bool, maxNewTokens: job["max_new_tokens"].int,
-                temperature: job["temperature"].double, seed: job["seed"].int.map { UInt64($0) })
+                temperature: job["temperature"].double, seed: job["seed"].int.map { UInt64($0) },
+                additionalContext: job["variable"].string.map { [$0: true] } ?? [:])
             return { try await turn($0, of: chat, options: options) }
         }
     }

@@ -9,10 +9,13 @@ extension Chat {
         public var topP: Double?
         /// Makes a sampled reply repeatable.
         public var seed: UInt64?
+        /// Further variables for the chat template.
+        public var additionalContext: [String: JSONValue]
 
         public init(
             thinking: Bool? = nil, maxNewTokens: Int? = nil, temperature: Double? = nil,
-            topK: Int? = nil, topP: Double? = nil, seed: UInt64? = nil
+            topK: Int? = nil,
+            topP: Double? = nil, seed: UInt64? = nil, additionalContext: [String: JSONValue] = [:]
         ) {
             self.thinking = thinking
             self.maxNewTokens = maxNewTokens
@@ -20,6 +23,7 @@ extension Chat {
             self.topK = topK
             self.topP = topP
             self.seed = seed
+            self.additionalContext = additionalContext
         }
     }
 

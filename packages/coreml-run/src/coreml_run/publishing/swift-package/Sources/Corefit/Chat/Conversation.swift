@@ -174,10 +174,10 @@ final class Conversation {
                 ($0 > 0 && $1.role == .user ? "\n" : "") + $1.content
             }.joined()
         }
-        let listed = messages.map { $0.json(asParts: facts.chat?.contentParts == true) }
-        var variables = [
-            "messages": JSONValue.array(listed), "add_generation_prompt": .bool(asking),
-        ]
+        var variables = options.additionalContext
+        variables["messages"] = .array(
+            messages.map { $0.json(asParts: facts.chat?.contentParts == true) })
+        variables["add_generation_prompt"] = .bool(asking)
         if let thinking = options.thinking {
             for name in ["enable_thinking", "thinking"] { variables[name] = .bool(thinking) }
         }
