@@ -324,6 +324,7 @@ if __name__ == "__main__":
             "modernbert": partial(text_model, REAL["ModernBERT"]),
             "small-embedder": small_embedder,
             "small-tagger": small_tagger,
+            "small-tagger-gpu": lambda bench: small_tagger(bench, "gpu"),
             "small-reranker": small_reranker,
             "resnet": resnet,
             "memory": memory,

@@ -1,4 +1,4 @@
-"""Encoders below 8 bits: palettes under a budget, converted for the Neural Engine."""
+"""Encoders below 8 bits: palettes under a budget, and the bundles made from them."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from harness import ENCODER, Bench, Result, measure, write_rows
 from coreml_run import cosine, inspect_package, load, run_row
 from manifest_common.disk.hashing import folder_bytes
 
-_ENGINE = ("--target", "neural-engine")
+_ENGINE = "neural-engine"
 
 
 def broken_rules(package: Path) -> Result:
@@ -38,14 +38,14 @@ def small_embedder(bench: Bench) -> Iterator[Result]:
     yield Result("cosine", float(values.mean()), at_least=0.99, detail=f"least {values.min():.4f}")
 
 
-def small_tagger(bench: Bench) -> Iterator[Result]:
+def small_tagger(bench: Bench, target: str = _ENGINE) -> Iterator[Result]:
     """Calibrated on 768 evenly spaced sentences of WikiText `valid`."""
     lines = bench.file("wikitext2-raw-valid.txt").read_text("utf-8").splitlines()
     texts = [f"{part} ." for line in lines for part in line.split(" . ") if len(part) > 20]
     encode = transformers.AutoTokenizer.from_pretrained(TAGGER)
     rows = encode(texts[:: len(texts) // 768][:768], truncation=True, max_length=64)["input_ids"]
     calib = write_rows(bench.work / "small-tagger.jsonl", rows)
-    yield from _build(TAGGER, 65, bundle := bench.work / "small-tagger", ["--calib", calib])
+    yield from _build(TAGGER, 65, bundle := bench.work / "small-tagger", ["--calib", calib], target)
     yield from entity_f1(bench, bundle)
 
 
@@ -55,16 +55,18 @@ def small_reranker(bench: Bench) -> Iterator[Result]:
 
 
 def _build(
-    model: str, megabytes: int, bundle: Path, calib: Sequence[object] = ()
+    model: str, megabytes: int, bundle: Path, calib: Sequence[object] = (), target: str = _ENGINE
 ) -> Iterator[Result]:
     """Without `calib`, on the built-in text."""
     tools, checkpoint = Path(sys.executable).parent, bundle.with_name(f"{bundle.name}-palettes")
-    quantize = [tools / "torchao-ckpt", "quantize", model, "--type", "palette", *_ENGINE, *calib]
-    convert = [tools / "coreml-w8a8", "convert", checkpoint, "--seq-len", 64, *_ENGINE]
+    aim = ("--target", target)
+    quantize = [tools / "torchao-ckpt", "quantize", model, "--type", "palette", *aim, *calib]
+    convert = [tools / "coreml-w8a8", "convert", checkpoint, "--seq-len", 64, *aim]
     runs = [
         measure([*quantize, "--max-bytes", f"{megabytes}MB", "-o", checkpoint, "--force"]),
         measure([*convert, "-o", bundle, "--force"]),
     ]
     detail = ", then ".join(f"{run.seconds:.0f} s" for run in runs)
     yield Result("bundle, MB", folder_bytes(bundle) / 1e6, at_most=megabytes, detail=detail)
-    yield broken_rules(bundle)
+    if target == _ENGINE:
+        yield broken_rules(bundle)
