@@ -1,6 +1,5 @@
 """The command line: it parses and prints."""
 
-import atexit
 import gc
 import json
 from collections.abc import Iterable, Sequence
@@ -197,8 +196,7 @@ def _summary(manifest: Manifest) -> dict[str, object]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # Collecting the frameworks' objects would add a second to the imports, and one to the exit.
-    atexit.register(gc.freeze)
+    # Collecting the frameworks' objects would add a second to the imports.
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000)
     try:

@@ -1,7 +1,5 @@
 """The command line. It parses and prints; the work is in the library."""
 
-import atexit
-import gc
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -108,6 +106,4 @@ def dequantize(asked: Dequantize, as_json: Json = False) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # Collecting the frameworks' objects would add most of a second to every exit.
-    atexit.register(gc.freeze)
     return command.run(app, "torchao-ckpt", argv, bar)

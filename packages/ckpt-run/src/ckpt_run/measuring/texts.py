@@ -93,10 +93,17 @@ def _shortened(
 
 
 def built_in_rows(
-    checkpoint: Checkpoint, causal: bool, length: int | None, lineage: Input | None = None
+    checkpoint: Checkpoint,
+    causal: bool,
+    length: int | None,
+    lineage: Input | None = None,
+    tokenizer: ModelTokenizer | None = None,
 ) -> dict[str, list[Row]]:
-    """Prose, code, and what else the model is for. No row is longer than `length`."""
-    tokenizer, config = ModelTokenizer(checkpoint.source), checkpoint.require_config()
+    """Prose, code, and what else the model is for. No row is longer than `length`.
+
+    A large tokenizer takes seconds to load, so give the checkpoint's if it is at hand.
+    """
+    tokenizer, config = tokenizer or ModelTokenizer(checkpoint.source), checkpoint.require_config()
     folder = checkpoint.source.folder
     if lineage is None and find_manifest(folder):
         lineage = read_manifest(folder).as_input()
@@ -171,7 +178,7 @@ def _rows_after_cut(
         if not lenient:
             raise type(error)(advice) from None
         console.warn(f"{advice}, since the built-in text may be of another")
-    for kind, rows in built_in_rows(original, causal, length, lineage).items():
+    for kind, rows in built_in_rows(original, causal, length, lineage, cut.original).items():
         longest = max((len(row.input_ids) for row in rows), default=None)
         respelled = cut.from_original(rows, longest if causal and kind != TOOLS else length)
         kinds[kind] = [row for row in respelled if scored(row).any()]

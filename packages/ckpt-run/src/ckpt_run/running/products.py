@@ -17,6 +17,7 @@ from torch.nn import functional
 _CPU = torch.cpu.get_capabilities()
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and bool(_CPU.get("avx512_f"))
 HAS_BFLOAT16 = HAS_ONEDNN and bool(_CPU.get("avx512_bf16") or _CPU.get("amx_bf16"))
+HAS_INT8 = HAS_ONEDNN and bool(_CPU.get("avx512_vnni"))
 HAS_FLOAT16 = bool(_CPU.get("avx2") and _CPU.get("f16c"))
 
 # In multiplications. Below this, setting oneDNN up takes longer than it saves.
@@ -48,6 +49,12 @@ def half_row(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     Decoding waits for memory, so half the bytes take half the time. It needs `HAS_FLOAT16`.
     """
     return functional.linear(x.half(), weight, None if bias is None else bias.half())
+
+
+def integer_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`linear` of int8 values, summed exactly in int32. Four times as fast, with `HAS_INT8`."""
+    sums = torch._int_mm(x.reshape(-1, x.shape[-1]).contiguous(), weight.T)
+    return sums.view(*x.shape[:-1], len(weight))
 
 
 def use_in(model: nn.Module) -> None:

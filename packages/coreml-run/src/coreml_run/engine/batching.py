@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from coreml_run.engine.executor import BoundBlock, Observer, Step, Values, execute
+from coreml_run.engine.integer_layers import INTEGER_PRODUCT
 from coreml_run.engine.weights import keep_freed_memory
 from coreml_run.mlpackage.graph import Function
 
@@ -95,7 +96,7 @@ def _lifted(step: Step, function: Function) -> Step:
         fits = len(function.type_of(step.op.inputs["y"][0]).shape) == 2
         fits = fits and not fixed.get("transpose_x")
     else:
-        fits = kind in ("linear", "conv") and parameter == "x"
+        fits = kind in ("linear", "conv", INTEGER_PRODUCT) and parameter == "x"
     if not fits:
         return step
 

@@ -13,6 +13,7 @@ from ckpt_run.running import products
 from coreml_run.engine import schedule
 from coreml_run.engine.binding import Passing, argument, python_name, signature
 from coreml_run.engine.executor import BoundBlock, Step, Values, execute
+from coreml_run.engine.integer_layers import INTEGER_PRODUCT, integer_product
 from coreml_run.engine.opdef import Context, OpDef
 from coreml_run.engine.ops import OPS
 from coreml_run.engine.ops.compression import snap_to_grid
@@ -42,6 +43,7 @@ _BUILT_IN = {
     "read_state": OpDef(_read_state, exact=True),
     "write_state": OpDef(_write_state),
     GROUPED_ATTENTION: OpDef(grouped_attention),
+    INTEGER_PRODUCT: OpDef(integer_product),
     SNAP: OpDef(snap_to_grid),
 }
 
@@ -98,6 +100,8 @@ class Planner:
         self._halves: dict[Hashable, Any] = pool.decoded if pool else {}
         self.streamed = self._too_large() if stream else set()
         """The constants that are decoded by each op that reads them, and then dropped."""
+        if precision == "declared" and device.type == "cpu" and products.HAS_INT8:
+            self.shortcuts.join_integer_layers(_HALVED, self.streamed)
 
     def _too_large(self) -> set[Binding]:
         large, dense = schedule.large_constants(self._block, self._function, _LARGE)
@@ -258,6 +262,8 @@ class Planner:
                 step.direct.append((parameter, str(bindings[0])))
             else:
                 step.converted.append((parameter, _converter(passing, bindings, known)))
+        if op.type == INTEGER_PRODUCT:
+            step.fixed["weights"] = self.shortcuts.integer_weights[op]
         if expected.takes_context:
             self._bind_context(step)
         return step

@@ -1,4 +1,4 @@
-"""Runs of ops that one op can do with the same arithmetic, in less time."""
+"""Runs of ops that one op can do in less time."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
+from coreml_run.engine.integer_layers import INTEGER_PRODUCT, IntegerWeights, integer_weights
 from coreml_run.engine.schedule import Binding, numbers
 from coreml_run.mlpackage.graph import Array, Block, Constant, Function, Op
 
@@ -22,14 +23,17 @@ class Shortcuts:
 
     def __init__(self, block: Block, function: Function) -> None:
         self._block, self._function = block, function
-        self._stand_ins: dict[Op, Op] = {}
+        self._stand_ins: dict[Op, tuple[Op, list[Op]]] = {}
         self.skipped: set[str] = set()
+        self.integer_weights: dict[Op, IntegerWeights] = {}
         self._readers = Counter(name for op in block.ops for name in op.reads())
 
     def applied(self, ops: Sequence[Op], keep: Collection[str]) -> list[Op]:
         """The ops with their stand-ins, less those behind skipped values that nothing reads."""
-        wanted, kept = set(keep), []
-        for op in (self._stand_ins.get(op, op) for op in reversed(ops)):
+        given, wanted, kept = set(ops), set(keep), []
+        # A plan for a part of the graph may begin inside a run, which then stays as it is.
+        stand_ins = {op: new for op, (new, run) in self._stand_ins.items() if given.issuperset(run)}
+        for op in (stand_ins.get(op, op) for op in reversed(ops)):
             if not any(v.name in self.skipped and v.name not in wanted for v in op.outputs):
                 kept.append(op)
                 wanted.update(op.reads())
@@ -49,15 +53,28 @@ class Shortcuts:
 
     def join_grids(self) -> None:
         """A `quantize` that is only undone again needs no integers."""
+        for op in self._block.ops:
+            first = _undone(self._function, op)
+            if first and self._readers[first.outputs[0].name] == 1:
+                inputs = {n: bound for n, bound in first.inputs.items() if n != "axis"}
+                self._add(op, replace(op, type=SNAP, inputs=inputs), [first])
+
+    def join_integer_layers(self, least: int, streamed: Collection[Binding]) -> None:
+        """Those with at least so many weights, which are then held in a byte each."""
         function = self._function
         for op in self._block.ops:
-            name = str(op.input("input"))
-            first = function.producers.get(name) if op.type == "dequantize" else None
-            if first and first.type == "quantize" and self._readers[name] == 1:
-                grid = _grid(function, op)
-                if grid and grid == _grid(function, first):
-                    inputs = {n: bound for n, bound in first.inputs.items() if n != "axis"}
-                    self._add(op, replace(op, type=SNAP, inputs=inputs), [first])
+            second = function.producers.get(str(op.input("x")))
+            first = _undone(function, second) if second else None
+            if second is None or first is None or op.input("weight") in streamed:
+                continue
+            weights = integer_weights(function, op)
+            if weights is None or weights.stored.type.size < least:
+                continue
+            inputs = {n: bound for n, bound in first.inputs.items() if n not in ("input", "axis")}
+            inputs |= {"x": first.inputs["input"], "bias": op.inputs.get("bias", ())}
+            stand_in = replace(op, type=INTEGER_PRODUCT, inputs=inputs)
+            self.integer_weights[stand_in] = weights
+            self._add(op, stand_in, [first, second])
 
     def join_tiers(
         self, constants: Collection[str], decode: Callable[[Binding], Tensor]
@@ -88,8 +105,17 @@ class Shortcuts:
         return matrices
 
     def _add(self, op: Op, stand_in: Op, skipped: list[Op]) -> None:
-        self._stand_ins[op] = stand_in
+        self._stand_ins[op] = stand_in, skipped
         self.skipped |= {each.outputs[0].name for each in skipped}
+
+
+def _undone(function: Function, op: Op) -> Op | None:
+    """The `quantize` before a `dequantize`, if the two have the same single grid."""
+    first = function.producers.get(str(op.input("input"))) if op.type == "dequantize" else None
+    if first is None or first.type != "quantize":
+        return None
+    grid = _grid(function, op)
+    return first if grid and grid == _grid(function, first) else None
 
 
 def _grid(function: Function, op: Op) -> list[int] | None:

@@ -1,6 +1,8 @@
 """Running a command line: `--version`, `--debug`, signals, errors and exit codes."""
 
+import atexit
 import errno
+import gc
 import logging
 import os
 import signal
@@ -57,6 +59,7 @@ def run(
     bar: console.Bar | None = None,
 ) -> int:
     """Call `app(args=..., prog_name=...)` and return the exit code. `bar` draws progress."""
+    atexit.register(gc.freeze)  # collecting the frameworks' objects would add a second to the exit
     args = list(sys.argv[1:] if argv is None else argv)
     end = args.index("--") if "--" in args else len(args)
     debug = "--debug" in args[:end]
