@@ -100,6 +100,16 @@ def test_other_weights_keep_their_values(tmp_path, weight, values):
     np.testing.assert_allclose(found, exact(X, weights=values), rtol=2**-9, atol=0.1)
 
 
+def test_layers_that_share_weights_hold_them_once(tmp_path):
+    def body(x):
+        weight = affine()
+        return tuple(mb.linear(x=on_grid(x, zero), weight=weight) for zero in ZEROS[:2])
+
+    model = Model(build(tmp_path / "m.mlpackage", body, half(*X.shape)))
+    first, second = model._planner.shortcuts.integer_weights.values()
+    assert first is second
+
+
 def test_a_watcher_gets_the_ops_as_written(tmp_path):
     silenced = layer(tmp_path).run({"x": X}, observe=lambda *seen: seen[2] * 0, watch=["snapped"])
     np.testing.assert_array_equal(silenced["y"][0, 0], BIAS)

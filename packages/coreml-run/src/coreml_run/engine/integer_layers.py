@@ -25,7 +25,7 @@ _SCALING = {
     "constexpr_affine_dequantize": ("quantized_data", "zero_point"),
     "constexpr_blockwise_shift_scale": ("data", "offset"),
 }
-_MOST_COLUMNS = 2**17  # a longer sum could pass 32 bits
+_MOST_COLUMNS = 2**16  # a longer sum could pass 32 bits
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def integer_weights(function: Function, layer: Op) -> IntegerWeights | None:
     rows = stored.type.shape[0] or 1
     fits = (
         stored.type.dtype == "int8"
-        and stored.type.size // rows < _MOST_COLUMNS
+        and 1 < stored.type.size // rows <= _MOST_COLUMNS
         and scales.type.shape[:1] == (rows,)
         and scales.type.size == rows
         and (scaling.input("axis") is None or numbers(function, scaling, "axis") == [0])

@@ -100,7 +100,7 @@ class Planner:
         self._halves: dict[Hashable, Any] = pool.decoded if pool else {}
         self.streamed = self._too_large() if stream else set()
         """The constants that are decoded by each op that reads them, and then dropped."""
-        if precision == "declared" and device.type == "cpu" and products.HAS_INT8:
+        if precision == "declared" and device.type == "cpu" and products.HAS_INT8 and not pool:
             self.shortcuts.join_integer_layers(_HALVED, self.streamed)
 
     def _too_large(self) -> set[Binding]:

@@ -62,6 +62,7 @@ class Shortcuts:
     def join_integer_layers(self, least: int, streamed: Collection[Binding]) -> None:
         """Those with at least so many weights, which are then held in a byte each."""
         function = self._function
+        held: dict[Binding | None, IntegerWeights] = {}  # once, though several layers read them
         for op in self._block.ops:
             second = function.producers.get(str(op.input("x")))
             first = _undone(function, second) if second else None
@@ -73,7 +74,7 @@ class Shortcuts:
             inputs = {n: bound for n, bound in first.inputs.items() if n not in ("input", "axis")}
             inputs |= {"x": first.inputs["input"], "bias": op.inputs.get("bias", ())}
             stand_in = replace(op, type=INTEGER_PRODUCT, inputs=inputs)
-            self.integer_weights[stand_in] = weights
+            self.integer_weights[stand_in] = held.setdefault(op.input("weight"), weights)
             self._add(op, stand_in, [first, second])
 
     def join_tiers(

@@ -29,7 +29,7 @@ from manifest_common.terminal.console import note
 
 if TYPE_CHECKING:
     from ckpt_run.sources.texts import TextRecord
-    from ckpt_run.tokenizer.texts import Framed
+    from ckpt_run.tokenizer.texts import Framed, Token
 
 Answer = dict[str, Any]
 
@@ -105,11 +105,7 @@ class Answerer:
         if self.head.task == "answer":
             return (self._span(model, *record.texts) for record in records)
         if self.head.task == "classify-tokens":
-            # Places count in a text that the file does not hold as such.
-            return (
-                self._tagged(model, r.texts[0]) | ({"text": r.texts[0]} if r.joined else {})
-                for r in records
-            )
+            return self._tagged_texts(model, records)
         ahead, framed = tee(map(self._framed, records))
         outputs = run_rows(model, chain.from_iterable(map(_rows_to_run, ahead)))
         return (self._whole(model, each, outputs) for each in framed)
@@ -167,12 +163,22 @@ class Answerer:
             return {"labels": [self._names[i] for i in order if logits[i] > 0]} | ranked
         return {"label": self._names[order[0]], "score": float(scores[order[0]])} | ranked
 
-    def _tagged(self, model: Runner, text: str) -> Answer:
+    def _tagged_texts(self, model: Runner, records: Iterable[TextRecord]) -> Iterator[Answer]:
         encoder = self.encoder
-        tokens = encoder.all_tokens(text, self._prompts[0])
+        ahead, read = tee((r, encoder.all_tokens(r.texts[0], self._prompts[0])) for r in records)
+        rows = (row for _, tokens in ahead for row, _ in encoder.windows(tokens, self.length))
+        outputs = run_rows(model, rows)
+        for record, tokens in read:
+            text = record.texts[0]
+            # Places count in a text that the file does not hold as such.
+            yield self._tagged(text, tokens, outputs) | ({"text": text} if record.joined else {})
+
+    def _tagged(self, text: str, tokens: list[Token], made: Iterator[dict[str, Any]]) -> Answer:
+        """The answer to one text, whose windows' outputs come next in `made`."""
+        encoder = self.encoder
         logits = [
-            _finite(self._run(model, row)[self.head.output])[positions]
-            for row, positions in encoder.windows(tokens, self.length)
+            _finite(next(made)[self.head.output])[positions]
+            for _, positions in encoder.windows(tokens, self.length)
         ]
         if not logits:
             return {"entities": [], "tokens": [], "cut": False}
