@@ -70,7 +70,7 @@ class Session:
 
         A package exported with `--logits last` gives one row for each call that it took.
         """
-        return np.concatenate(list(self.slabs(ids)))
+        return _concatenated(list(self.slabs(ids)))
 
     def logits(self, ids: Sequence[int], skip: int = 0) -> Iterator[Array]:
         """`slabs`, with a row for each token after the first `skip`, whatever the export."""
@@ -167,8 +167,13 @@ def _joined(model: Runner, made: Iterable[tuple[Call, dict[str, Any]]]) -> dict[
                 if over_tokens:
                     per_token.setdefault(name, []).append(results[name])
     for name, parts in per_token.items():
-        results[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        results[name] = _concatenated(parts)
     return {name: results[name] for name in model.function.outputs}
+
+
+def _concatenated(parts: list[Array]) -> Array:
+    """One part is not copied: a prefill's logits are tens of megabytes."""
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _layout_of(model: Runner) -> TokenLayout:
