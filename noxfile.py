@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import nox
-import nox.command
 import nox.project
 from packaging.tags import platform_tags
 
@@ -71,24 +70,11 @@ def demo(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def bench(session: nox.Session) -> None:
-    """Measure the targets: -- [PACKAGE...] --data DIR [--only CASE]."""
-    names = [package.name for package in PACKAGES]
-    chosen = [name for name in session.posargs if name in names]
-    options = [argument for argument in session.posargs if argument not in chosen]
-    if not any(option.startswith("--data") for option in options):
-        session.error("give the data folder, as in docs/benchmarks.md: -- --data DIR")
+    """Measure the targets: -- [PACKAGE...] --data DIR [--set long | --only CASE]."""
     install_workspace(session, "test", "bench")
-    root = Path.cwd()
+    script = Path("tools/bench/run.py").resolve()
     session.chdir(session.invoked_from)  # where a relative --data starts
-    failed = []
-    for name in chosen or names:
-        script = root / f"tools/bench/bench_{name.replace('-', '_')}.py"
-        try:
-            session.run("python", script, *options)
-        except nox.command.CommandFailed:
-            failed.append(name)
-    if failed:
-        session.error(f"failed or missed a target: {', '.join(failed)}")
+    session.run("python", script, *session.posargs)
 
 
 @nox.session(default=False)

@@ -2,18 +2,18 @@
 
 import csv
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import ENCODER, LM, MIB, Bench, Result, main, measure
+from harness import ENCODER, LM, Bench, Case, measure
+from results import Result, figure, ratio
 from tokenizers import Tokenizer
 
 from manifest_common.model.source import locate_model
 
-BUILD = (Path(sys.executable).with_name("calib-data"), "build")
+BUILD = ("calib-data", "build")
 REPEATS = 2
 SEQ_LEN = 2048
 
@@ -75,12 +75,12 @@ def expected_texts(bench: Bench, model: str) -> Iterator[tuple[Path, list[str], 
 
 
 def ids(bench: Bench) -> Iterator[Result]:
+    total = wrong = 0
     for model, limit in ((LM, 8192), (ENCODER, 512)):
         folder = locate_model(model).folder
         reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
         reference.no_padding()
         reference.enable_truncation(limit)
-        total = wrong = files = 0
         for path, flags, texts in expected_texts(bench, model):
             everything = ["--samples", "all", "--keep-duplicates", "--seq-len", limit]
             run = measure([*BUILD, path, "--tokenizer", folder, *everything, *flags])
@@ -88,9 +88,9 @@ def ids(bench: Bench) -> Iterator[Result]:
             theirs = [encoding.ids for encoding in reference.encode_batch(texts)]
             wrong += sum(a != b for a, b in zip(ours, theirs, strict=False))
             wrong += abs(len(ours) - len(theirs))
-            total, files = total + len(theirs), files + 1
-        detail = f"{total:,} rows of {files} files"
-        yield Result(f"rows that differ, {model}", wrong, at_most=0, detail=detail)
+            total += len(theirs)
+    name = "Rows whose ids are not those of `tokenizer.json`, SmolLM2 and MiniLM"
+    yield Result(name, wrong, at_most=0, baseline=figure(total))
 
 
 def speed(bench: Bench) -> Iterator[Result]:
@@ -109,13 +109,11 @@ def speed(bench: Bench) -> Iterator[Result]:
         tokens = results["tokens"]["real"] + results["tokens_left_out"].get("tail", 0)
         seconds, count = measure([sys.executable, "-c", BARE, folder, corpus]).stdout.split()
         if int(count) != tokens:
-            sys.exit(f"error: the tokenizer made {count} tokens, and calib-data {tokens}")
+            raise RuntimeError(f"the tokenizer made {count} tokens, and calib-data {tokens}")
         our_times.append(run.seconds)
         bare_times.append(float(seconds))
-    best, bare = min(our_times), min(bare_times)
-    detail = f"{tokens:,} tokens in {best:.2f} s on {os.cpu_count()} threads"
-    yield Result("tokens per second", tokens / best, detail=detail)
-    yield Result("time / encode_batch_fast", best / bare, at_most=1.33, detail=f"{bare:.2f} s")
+    name = "Time to pack 13 MB, over `encode_batch_fast` alone"
+    yield ratio(name, min(our_times), min(bare_times), "s", 1.33)
 
 
 def memory(bench: Bench) -> Iterator[Result]:
@@ -123,7 +121,7 @@ def memory(bench: Bench) -> Iterator[Result]:
     texts = [json.dumps(line)[1:] for line in lines_of(bench.file("wikitext2-raw-test.txt"))]
     peaks, number = [], 0
     with corpus.open("w") as file:
-        for name, size in (("100 MB", 10**8), ("1 GB", 10**9)):
+        for size in (10**8, 10**9):
             while file.tell() < size:
                 # Numbered, so that no record is a duplicate.
                 file.writelines(f'{{"text": "{n}{t}}}\n' for n, t in enumerate(texts, number))
@@ -131,16 +129,13 @@ def memory(bench: Bench) -> Iterator[Result]:
             file.flush()
             output = ["-o", bench.work / "sample.jsonl", "--force"]
             run = measure([*BUILD, corpus, "--tokenizer", folder, "--samples", 256, *output])
-            results = json.loads(run.stdout)["results"]
-            peaks.append(run.peak_bytes / MIB)
-            detail = (
-                f"{results['rows']} rows of {results['read']:,}, "
-                f"{results['tokenized']:,} tokenized, {run.seconds:.1f} s"
-            )
-            yield Result(f"peak MiB, {name}", peaks[-1], at_most=200, detail=detail)
-    corpus.unlink()
-    yield Result("peak, 1 GB / 100 MB", peaks[1] / peaks[0], at_most=1.1)
+            peaks.append(run.mib)
+    yield Result("Peak, sampling 256 rows from up to 1 GB", max(peaks), "MiB", at_most=200)
+    yield ratio("From 1 GB, over 100 MB", peaks[1], peaks[0], "MiB", 1.1)
 
 
-if __name__ == "__main__":
-    main({"ids": ids, "speed": speed, "memory": memory})
+CASES = {
+    "ids": Case(ids),
+    "speed": Case(speed, headline=True, alone=True),
+    "memory": Case(memory),
+}

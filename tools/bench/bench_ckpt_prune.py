@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from harness import LM, MIB, Bench, Result, Run, main, measure, write_rows
+from harness import LM, MIB, Bench, Case, Run, Skipped, measure, write_rows
+from models import load_lm
+from results import Result, figure, ratio
 
 from ckpt_run.model.shards import plan_shards, write_index
 from manifest_common.manifest import read_manifest
@@ -64,9 +66,8 @@ for path in sorted(glob.glob(os.path.join(source, "*.safetensors"))):
 def perplexity(model: object, rows: list[list[int]]) -> float:
     """Measured by transformers alone, from the files on disk."""
     import torch
-    from transformers import AutoModelForCausalLM
 
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    loaded = load_lm(model)
     total = 0.0
     with torch.no_grad():
         for row in rows:
@@ -87,29 +88,27 @@ def chat_rows(bench: Bench) -> list[list[int]]:
 
 
 def unpruned(bench: Bench) -> Iterator[Result]:
-    yield Result("WikiText perplexity", perplexity(LM, bench.lm_windows("test", 16)))
-    yield Result("chat perplexity", perplexity(LM, chat_rows(bench)))
+    yield Result("Perplexity", perplexity(LM, bench.lm_windows("test", 16)))
+    yield Result("On chats", perplexity(LM, chat_rows(bench)))
 
 
 def quality(count: int, bench: Bench) -> Iterator[Result]:
     repaired, plain = bench.work / f"drop-{count}", bench.work / f"drop-{count}-unrepaired"
-    prune = ["ckpt-prune", "prune", LM, "--force"]
-    if not repaired.exists():  # --work keeps it
-        scored = ["--drop", count, *bench.only_lm_rows(128), "--max-total-kl", "none"]
-        measure([*prune, *scored, "-o", repaired])
+    prune = ["ckpt-prune", "prune", LM]
+    scored = ["--drop", count, *bench.only_lm_rows(128), "--max-total-kl", "none"]
+    measure([*prune, *scored, "-o", repaired])
     layers = ",".join(map(str, read_manifest(repaired).results["dropped_layers"]))
     measure([*prune, "--drop-layers", layers, "-o", plain])
     wiki, chats = bench.lm_windows("test", 16), chat_rows(bench)
     yield Result(
-        "WikiText perplexity",
+        f"Perplexity without {count} of 30 layers, against the same cut unrepaired",
         perplexity(repaired, wiki),
         at_most=PERPLEXITY_TARGETS[count],
-        detail=f"layers {layers}; unrepaired {perplexity(plain, wiki):.2f}",
+        baseline=figure(perplexity(plain, wiki)),
+        detail=f"layers {layers}",
     )
     ours, theirs = perplexity(repaired, chats), perplexity(plain, chats)
-    detail = f"{ours:.2f} / {theirs:.2f}"
-    yield Result("chat perplexity / unrepaired", ours / theirs, at_most=1, detail=detail)
-    yield Result("total KL on the built-in text", read_manifest(repaired).results["total"]["kl"])
+    yield ratio("On chats, over the same", ours, theirs, "", 1)
 
 
 def small_encoder(bench: Bench) -> Path:
@@ -125,8 +124,7 @@ def small_encoder(bench: Bench) -> Path:
         small: ["coreml-w8a8", "quantize", half, "--calib", calib],
     }
     for output, command in steps.items():
-        if not output.exists():  # --work keeps it
-            measure([*command, "-o", output])
+        measure([*command, "-o", output])
     return small
 
 
@@ -159,13 +157,12 @@ def vocabulary(bench: Bench) -> Iterator[Result]:
         nearest = (vectors @ vectors.T - 3 * np.eye(len(vectors))).argmax(1)
         return 100 * float((labels[nearest] == labels).mean())
 
-    made = read_manifest(package)
-    yield Result("MiB", made.output.bytes / MIB, at_most=25)
-    detail = f"its own total: {made.results['total']['cosine']:.4f}"
-    yield Result("cosine", float((theirs * ours).sum(1).mean()), at_least=0.994, detail=detail)
+    size = read_manifest(package).output.bytes / MIB
+    yield Result("Multilingual MiniLM in 10,000 tokens and W8A8", size, "MiB", at_most=25)
+    yield Result("Its cosine", float((theirs * ours).sum(1).mean()), at_least=0.994)
     was, now = accuracy(theirs), accuracy(ours)
-    detail = f"{was:.2f}% -> {now:.2f}%"
-    yield Result("nearest-neighbour accuracy, points lost", was - now, at_most=0.5, detail=detail)
+    name = "Points of nearest-neighbour accuracy lost"
+    yield Result(name, was - now, at_most=0.5, baseline=figure(was))
 
 
 def write_llama(folder: Path, hidden: int, mlp: int, layers: int, cached: bool) -> None:
@@ -233,38 +230,29 @@ def race(source: Path, kept: int, scripts: list[str], repeats: int, cold: bool) 
                 done.append(measure(command))
             finally:
                 shutil.rmtree(output)
-            print(f"{done[-1].seconds:.2f} s, {done[-1].peak_bytes >> 20} MiB", file=sys.stderr)
     return [min(done, key=lambda run: run.seconds) for done in runs]
-
-
-def ratio(name: str, ours: Run, theirs: Run, at_most: float | None = None) -> Result:
-    detail = f"{ours.seconds:.2f} s / {theirs.seconds:.2f} s ({theirs.peak_bytes / MIB:,.0f} MiB)"
-    return Result(name, ours.seconds / theirs.seconds, at_most, detail=detail)
 
 
 def speed(hidden: int, mlp: int, layers: int, bench: Bench) -> Iterator[Result]:
     source = bench.work / "source"
     size = 2 * hidden * (layers * (4 * hidden + 3 * mlp) + 64_000)
     if shutil.disk_usage(bench.work).free < 2 * size:
-        sys.exit(f"error: this case needs {2 * size / GB:.0f} GB free in {bench.work}")
+        raise Skipped(f"it needs {2 * size / GB:.0f} GB free in {bench.work}")
     # The large model is read from disk, and the small one from the page cache.
     large = size > 10 * GB
     repeats = 3 if large else 5
-    try:
-        write_llama(source, hidden, mlp, layers, cached=not large)
-        kept = layers * 3 // 4
-        ours, copy, library = race(source, kept, [COPY_AND_HASH, SAFE_OPEN], repeats, large)
-        label = f"{size / GB:.1f} GB, {kept} of {layers} layers:"
-        yield ratio(f"{label} time / copy and hash", ours, copy, at_most=1.2)
-        yield Result(f"{label} peak MiB", ours.peak_bytes / MIB, at_most=100)
-        yield ratio(f"{label} time / safe_open + save_file (no hashes)", ours, library)
-        if not large:
-            kept = layers // 4
-            ours, copy = race(source, kept, [COPY_AND_HASH], repeats, cold=False)
-            label = f"{size / GB:.1f} GB, {kept} of {layers} layers:"
-            yield ratio(f"{label} time / copy and hash", ours, copy, at_most=1.2)
-    finally:
-        shutil.rmtree(source, ignore_errors=True)
+    write_llama(source, hidden, mlp, layers, cached=not large)
+    ours, copy, library = race(source, layers * 3 // 4, [COPY_AND_HASH, SAFE_OPEN], repeats, large)
+    yield ratio(
+        "Time with ¾ of the layers, over copy and hash", ours.seconds, copy.seconds, "s", 1.2
+    )
+    yield ratio("Over `safe_open` and `save_file`", ours.seconds, library.seconds, "s")
+    yield Result(
+        "Peak, against those", ours.mib, "MiB", at_most=100, baseline=figure(library.mib, "MiB")
+    )
+    if not large:
+        ours, copy = race(source, layers // 4, [COPY_AND_HASH], repeats, cold=False)
+        yield ratio("Time with ¼, over copy and hash", ours.seconds, copy.seconds, "s", 1.2)
 
 
 def score_memory(bench: Bench) -> Iterator[Result]:
@@ -274,27 +262,19 @@ def score_memory(bench: Bench) -> Iterator[Result]:
             write_llama(model, 768, 2048, layers, cached=True)
         ids = (draw.choices(range(32_000), k=128) for _ in range(rows))
         calib = write_rows(bench.work / "random.jsonl", ids)
-        return (
-            measure(["ckpt-prune", "score", model, "--calib", calib, "--samples", 0]).peak_bytes
-            / MIB
-        )
+        return measure(["ckpt-prune", "score", model, "--calib", calib, "--samples", 0]).mib
 
     base = peak(4, 32)
-    yield Result("4 layers, 32 rows: peak MiB", base)
-    for name, larger, limit in (("5x the layers", (20, 32), 1.2), ("10x the rows", (4, 320), 1.15)):
-        found = peak(*larger)
-        yield Result(f"{name}: peak / that", found / base, limit, detail=f"{found:,.0f} MiB")
+    yield ratio("Peak of `score` with 20 layers, over 4", peak(20, 32), base, "MiB", 1.2)
+    yield ratio("With 320 rows, over 32", peak(4, 320), base, "MiB", 1.15)
 
 
-if __name__ == "__main__":
-    main(
-        {
-            "unpruned": unpruned,
-            "drop-3": partial(quality, 3),
-            "drop-6": partial(quality, 6),
-            "vocabulary": vocabulary,
-            "score-memory": score_memory,
-            "copy-2gb": partial(speed, 1536, 4096, 32),
-            "copy-20gb": partial(speed, 4096, 11008, 48),
-        }
-    )
+CASES = {
+    "vocabulary": Case(vocabulary, headline=True),
+    "unpruned": Case(unpruned),
+    "drop-3": Case(partial(quality, 3)),
+    "drop-6": Case(partial(quality, 6)),
+    "score-memory": Case(score_memory),
+    "copy-2gb": Case(partial(speed, 1536, 4096, 32), alone=True),
+    "copy-20gb": Case(partial(speed, 4096, 11008, 48), alone=True),
+}

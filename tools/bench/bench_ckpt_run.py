@@ -1,14 +1,16 @@
 """ckpt-run: one KL from every tool, memory that follows one block, and merges."""
 
 import json
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import LM, MIB, Bench, Result, main, measure
-from models import plain_kl, transformers_logits, write_large_model
+import numpy as np
+from harness import LM, Bench, Case, measure
+from models import load_lm, plain_kl, transformers_logits, write_large_model
+from results import Result, figure, ratio
+from small_models import export
 from tool_calls import GRANITE
 
 
@@ -29,9 +31,12 @@ def one_kl(bench: Bench) -> Iterator[Result]:
     }
     reports = {tool: json.loads(measure([tool, *rest]).stdout) for tool, rest in commands.items()}
     true = plain_kl(transformers_logits(LM), transformers_logits(cut), bench.lm_windows("test", 8))
-    for tool, report in reports.items():
-        kl = report.get("results", report).get("total", report)["kl"]
-        yield Result(f"{tool} / transformers", kl / true, 1.005, 0.995, f"{kl} against {true:.5f}")
+    shown = [
+        report.get("results", report).get("total", report)["kl"] for report in reports.values()
+    ]
+    name = "One KL from five tools: largest difference from transformers"
+    apart = np.max([abs(kl / true - 1) for kl in shown])
+    yield Result(name, apart, "%", at_most=0.005, baseline=figure(true))
 
 
 def memory(bench: Bench) -> Iterator[Result]:
@@ -40,12 +45,11 @@ def memory(bench: Bench) -> Iterator[Result]:
     def peak(layers: int, rows: int) -> float:
         model = write_large_model(bench.work / "large", 1024, 4096, layers, 49152, 256)
         command = ["ckpt-run", "compare", model, model, "--data", bench.lm_rows("test", rows)]
-        return measure(command).peak_bytes / MIB
+        return measure(command).mib
 
     base, deep, long = peak(3, 8), peak(15, 8), peak(3, 80)
-    shutil.rmtree(bench.work / "large")
-    yield Result("15 layers / 3", deep / base, 1.2, detail=f"{deep:.0f} and {base:.0f} MiB")
-    yield Result("80 rows / 8", long / base, 1.15, detail=f"{long:.0f} and {base:.0f} MiB")
+    yield ratio("Peak of `compare` with 15 layers, over 3", deep, base, "MiB", 1.2)
+    yield ratio("With 80 rows, over 8", long, base, "MiB", 1.15)
 
 
 def total_cost(bench: Bench) -> Iterator[Result]:
@@ -64,23 +68,23 @@ def total_cost(bench: Bench) -> Iterator[Result]:
             judge(reference, kind, rows, package)
         return time.process_time() - start
 
-    for model in (LM, GRANITE):
-        measure(["coreml-export-llm", "export", model, "--no-verify", "-o", bundle, "--force"])
+    names = {LM: "CPU time of the total, over that on 18 plain rows", GRANITE: "Granite 4.0 350M"}
+    for model, name in names.items():
+        export(model, bundle)
         reference = Reference(open_checkpoint(model))
         built_in = seconds(reference, standing_rows(reference, None, None))
         plain = seconds(reference, {"data": read_rows(bench.lm_rows("test", 18))})
-        yield Result(model, built_in / plain, 2, detail=f"{built_in:.0f} and {plain:.0f} CPU s")
+        yield ratio(name, built_in, plain, "s", 2)
 
 
 def _adapt(base: object, folder: Path, **settings: object) -> Any:
     """An adapter of every linear layer, with random values where training would put its own."""
     import peft
     import torch
-    from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **settings))
+    config = peft.LoraConfig(target_modules="all-linear", **settings)
+    model = peft.get_peft_model(load_lm(base), config)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(0, 0.1)
@@ -98,17 +102,19 @@ def merge(bench: Bench) -> Iterator[Result]:
     measure([*command, "--dtype", "float32"])
     made = load_file(merged / "model.safetensors")
     worst = max(float((v - wanted[k]).abs().max() / wanted[k].abs().max()) for k, v in made.items())
-    yield Result("largest difference / largest weight", worst, 1e-5)
+    yield Result("A DoRA: largest relative difference from `peft`", worst, at_most=1e-5)
     del wanted, made
 
     def peak(layers: int) -> float:
         _adapt(write_large_model(bench.work / "large", 1024, 4096, layers, 49152, 256), adapter)
-        return measure(command).peak_bytes / MIB
+        return measure(command).mib
 
-    base, deep = peak(3), peak(30)
-    shutil.rmtree(bench.work / "large")
-    yield Result("30 layers / 3", deep / base, 1.1, detail=f"{deep:.0f} and {base:.0f} MiB")
+    yield ratio("Peak with 30 layers, over 3", peak(30), peak(3), "MiB", 1.1)
 
 
-if __name__ == "__main__":
-    main({"one-kl": one_kl, "memory": memory, "total-cost": total_cost, "merge": merge})
+CASES = {
+    "total-cost": Case(total_cost),
+    "one-kl": Case(one_kl),
+    "memory": Case(memory),
+    "merge": Case(merge),
+}

@@ -3,7 +3,6 @@
 import csv
 import json
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,15 @@ import numpy as np
 import release_times
 import torch
 import transformers
-from harness import ENCODER, LM, Bench, Result, best_times, main, measure
+from harness import CLASSIFIER, ENCODER, LM, Bench, Case, best_times
+from models import load_lm
+from results import Result, ratio
+from small_models import export, fitted, float16_bundle
 
 from coreml_export_llm import Chat, Sampling
 from coreml_run import Model, Session, cosine, import_coremltools, predict, run_row, token_layout
 
 SAMPLES = 4
-CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NEW_TOKENS = 64
 
 
@@ -37,32 +38,27 @@ def pretrained(kind: Any, name: str, **options: Any) -> Any:
     return kind.from_pretrained(name, dtype=torch.float32, **options).eval()
 
 
-def built(bench: Bench, name: str, *command: object) -> Path:
-    """A package made by one of the sibling tools."""
-    if not (bench.work / name).exists():
-        measure([*command, "-o", bench.work / name, "--no-verify"])
-    return bench.work / name
+def encoder_bundle(bench: Bench, name: str, model: str) -> Path:
+    return bench.made(name, "coreml-w8a8", "convert", model, "--seq-len", 64, "--no-verify")
 
 
 def minilm(bench: Bench) -> tuple[Model, Any, list[list[int]]]:
-    package = built(bench, "minilm.mlpackage", "coreml-w8a8", "convert", ENCODER, "--seq-len", 64)
+    package = encoder_bundle(bench, "minilm-64", ENCODER)
     tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
     rows = tokenizer(bench.banking_queries("test"), truncation=True, max_length=64)["input_ids"]
     return Model(package), pretrained(transformers.AutoModel, ENCODER), rows
 
 
 def agreement(name: str, cosines: list[float]) -> Result:
-    detail = f"{min(cosines):.7f}, the worst of {len(cosines)} samples"
-    return Result(f"{name} cosine", min(cosines), at_least=0.999, detail=detail)
+    return Result(f"{name}: least cosine against PyTorch", np.min(cosines), at_least=0.999)
 
 
 def converted(bench: Bench, name: str, module: Wrapped, inputs: torch.Tensor) -> Iterator[Result]:
     """Agreement of the float16 package that coremltools' own converter makes."""
     path = bench.work / f"{name}.mlpackage"
-    if not path.exists():
-        ct = import_coremltools(torch_frontend=True)
-        program = torch.export.export(module.eval(), (inputs[:1],)).run_decompositions({})
-        ct.convert(program, minimum_deployment_target=ct.target.iOS17).save(str(path))
+    ct = import_coremltools(torch_frontend=True)
+    program = torch.export.export(module.eval(), (inputs[:1],)).run_decompositions({})
+    ct.convert(program, minimum_deployment_target=ct.target.iOS17).save(str(path))
     model = Model(path)
     cosines = []
     for sample in inputs.split(1):
@@ -121,19 +117,13 @@ def agree_whisper(bench: Bench) -> Iterator[Result]:
     return converted(bench, "Whisper-tiny encoder", module, features)
 
 
-def ratio(
-    name: str,
-    ours: Callable[[], object],
-    theirs: Callable[[], object],
-    per: int,
-    baseline: str = "transformers",
-    limit: float = 1.5,
+def raced(
+    name: str, ours: Callable[[], object], theirs: Callable[[], object], per: int, limit: float
 ) -> Result:
+    """Each call does `per` pieces of the work."""
     with torch.inference_mode():
         times = best_times(ours, theirs, repeats=6)
-    detail = " / ".join(f"{1000 * seconds / per:.1f} ms" for seconds in times)
-    threads = f", {torch.get_num_threads()} threads"
-    return Result(f"{name} / {baseline}", times[0] / times[1], limit, detail=detail + threads)
+    return ratio(name, *(1000 * seconds / per for seconds in times), "ms", limit)
 
 
 def speed_encoder(bench: Bench) -> Iterator[Result]:
@@ -141,17 +131,18 @@ def speed_encoder(bench: Bench) -> Iterator[Result]:
     layout = token_layout(model.package)
     calls = [layout.calls(ids)[0].inputs for ids in rows[:32]]
     tensors = [{name: torch.from_numpy(x).long() for name, x in call.items()} for call in calls]
-    yield ratio(
-        "MiniLM forward",
+    yield raced(
+        "Time of a MiniLM call, over transformers",
         lambda: [model.predict(call) for call in calls],
         lambda: [reference(**call) for call in tensors],
         len(calls),
+        limit=1.5,
     )
 
 
 def speed_predict(bench: Bench) -> Iterator[Result]:
     """From a file of texts to labels. Both sides load their model and tokenize."""
-    bundle = built(bench, "distilbert", "coreml-w8a8", "convert", CLASSIFIER, "--seq-len", 64)
+    bundle = encoder_bundle(bench, "distilbert-64", CLASSIFIER)
     with bench.file("banking77-test.csv").open(encoding="utf-8", newline="") as file:
         texts = [row["text"] for row in csv.DictReader(file)][::3][:1000]
     path = bench.work / "texts.jsonl"
@@ -171,10 +162,11 @@ def speed_predict(bench: Bench) -> Iterator[Result]:
         ours.extend(answer.outputs["label"] for answer in predict(bundle, path))
 
     times = best_times(one_by_one, in_batches, repeats=1)
-    detail = f"{times[0]:.1f} s / {times[1]:.1f} s, {torch.get_num_threads()} threads"
-    yield Result("predict / transformers", times[0] / times[1], at_most=0.7, detail=detail)
+    yield ratio(
+        "Time of `predict` on 1,000 texts with DistilBERT, over transformers", *times, "s", 0.7
+    )
     same = np.mean([a == b for a, b in zip(ours, theirs, strict=True)])
-    yield Result("same labels", float(same), at_least=0.995)
+    yield Result("Same labels", float(same), "%", at_least=0.995)
 
 
 class Clock:
@@ -193,7 +185,7 @@ class Clock:
 def speed_generate(bench: Bench) -> Iterator[Result]:
     """A token of a greedy answer, from the first to the last. `generate` is a chat of one turn."""
     question = "Tell me a long story about a lighthouse keeper."
-    reference = pretrained(transformers.AutoModelForCausalLM, LM)
+    reference = load_lm()
     prompt = transformers.PreTrainedTokenizerFast.from_pretrained(LM).apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
     )
@@ -208,27 +200,24 @@ def speed_generate(bench: Bench) -> Iterator[Result]:
         times = [time.perf_counter() for _ in chat.reply(question)]
         return (times[-1] - times[0]) / (chat.last.new_tokens - 1)
 
-    budget = "--type", "blockwise", "--max-bytes", "95MB", *bench.only_lm_rows(16)
-    if not (small := bench.work / "smollm2-small").exists():
-        measure(["torchao-ckpt", "quantize", LM, *budget, "-o", small])
-    for weights, model in (("fp16", LM), ("blockwise", small)):
-        bundle = built(bench, f"smollm2-{weights}", "coreml-export-llm", "export", model)
+    export(fitted(bench, "blockwise", 95), small := bench.work / "small")
+    bundles = {"Time of a token of `chat`, over transformers' `generate`": float16_bundle(bench)}
+    for name, bundle in (bundles | {"As `blockwise`": small}).items():
         chat = Chat(bundle, Sampling(NEW_TOKENS, 0))
         best = np.min([(ours(chat), theirs()) for _ in range(3)], axis=0)
-        detail = " / ".join(f"{1000 * seconds:.1f} ms" for seconds in best)
-        yield Result(f"{weights} / transformers", best[0] / best[1], at_most=0.6, detail=detail)
+        yield ratio(name, *(1000 * best), "ms", 0.6)
 
 
 def speed_lm(bench: Bench) -> Iterator[Result]:
-    reference = pretrained(transformers.AutoModelForCausalLM, LM)
+    reference = load_lm()
     ids = bench.lm_windows("test", 1, 128 + 16)[0]
     prompt, following = ids[:128], ids[128:]
-    models = {
-        n: Model(built(bench, f"smollm2-{n}", "coreml-export-llm", "export", LM, "--context", n))
-        for n in (256, 2048)
-    }
-    yield ratio(
-        "SmolLM2 prefill of 128",
+    models = {}
+    for context in (256, 2048):
+        export(LM, bundle := bench.work / f"context-{context}", "--context", context)
+        models[context] = Model(bundle)
+    yield raced(
+        "Time of a prefill of 128 tokens, over transformers",
         lambda: Session(models[2048]).feed(prompt),
         lambda: reference(torch.tensor([prompt]), use_cache=True),
         1,
@@ -248,24 +237,18 @@ def speed_lm(bench: Bench) -> Iterator[Result]:
 
     short, long = decoder(models[256]), decoder(models[2048])
     # Copying the cache for each layer would make the time grow with its size.
-    yield ratio("decoding, cache of 2,048", long, short, len(following), "cache of 256", 1.2)
+    yield raced("Decoding with a cache of 2,048, over 256", long, short, len(following), 1.2)
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    main(
-        {
-            "minilm": agree_minilm,
-            "resnet": agree_resnet,
-            "vit": agree_vit,
-            "whisper": agree_whisper,
-            "speed-encoder": speed_encoder,
-            "speed-predict": speed_predict,
-            "speed-lm": speed_lm,
-            "speed-generate": speed_generate,
-            "encoder-guide": release_times.encoder_guide,
-            "demo": release_times.demo,
-        }
-    )
+CASES = {
+    "speed-predict": Case(speed_predict, headline=True, alone=True),
+    "speed-generate": Case(speed_generate, headline=True, alone=True),
+    "speed-lm": Case(speed_lm, headline=True, alone=True),
+    "speed-encoder": Case(speed_encoder, alone=True),
+    "encoder-guide": Case(release_times.encoder_guide, alone=True),
+    "demo": Case(release_times.demo, alone=True),
+    "minilm": Case(agree_minilm),
+    "resnet": Case(agree_resnet),
+    "vit": Case(agree_vit),
+    "whisper": Case(agree_whisper),
+}

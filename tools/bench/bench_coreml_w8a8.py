@@ -4,17 +4,12 @@ The `resnet` case crops the photographs that ship with scikit-image, so it needs
 """
 
 import json
-import logging
-import os
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -22,12 +17,26 @@ import transformers
 from encoder_budgets import broken_rules, small_embedder, small_reranker, small_tagger
 from encoder_families import REAL, families
 from encoder_tasks import TAGGER
-from harness import ENCODER, LM, MIB, Bench, Result, Run, best_times, main, measure, write_rows
+from harness import (
+    CLASSIFIER,
+    ENCODER,
+    LM,
+    MIB,
+    Bench,
+    Case,
+    Run,
+    Skipped,
+    best_times,
+    measure,
+    write_rows,
+)
+from models import load_lm
+from results import Result, ratio
+from small_models import export
 
 from coreml_run import LogitMetrics, Model, cosine, import_coremltools, run_row
 from manifest_common import read_rows
 
-CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RESNET = "microsoft/resnet-50"
 LM_CALIBRATION_ROWS = (16, 64, 128)
 OTHER_RECIPES = ("minmax", "coremltools", "weights-only")
@@ -49,20 +58,16 @@ class Job:
 
     def quantize(self) -> tuple[Run, dict[str, Any]]:
         data = ["--calib", self.calibration, "--samples", 0, "--eval", self.evaluation]
-        command = [tool("coreml-w8a8"), "quantize", self.source, *data, "-o", self.output]
+        command = ["coreml-w8a8", "quantize", self.source, *data, "-o", self.output]
         run = measure([*command, "--force"])
         return run, json.loads(run.stdout)["results"]
 
     def unverified(self, recipe: str) -> dict[str, Any]:
         """For a recipe that may miss the limits. The caller measures the result."""
-        command = [tool("coreml-w8a8"), "quantize", self.source]
+        command = ["coreml-w8a8", "quantize", self.source]
         command += [] if recipe == "weights-only" else ["--calib", self.calibration, "--samples", 0]
         run = measure([*command, "--recipe", recipe, "--no-verify", "-o", self.output, "--force"])
         return json.loads(run.stdout)["results"]
-
-
-def tool(name: str) -> Path:
-    return Path(sys.executable).with_name(name)
 
 
 def token_rows(path: Path) -> list[list[int]]:
@@ -72,10 +77,9 @@ def token_rows(path: Path) -> list[list[int]]:
 def encoder_job(bench: Bench, model: str, train: Sequence[str], test: Sequence[str]) -> Job:
     name = model.rpartition("/")[2].replace(".", "-")
     source = bench.work / f"{name}.mlpackage"
-    if not source.exists():
-        flags = ["--seq-len", 64, "--target", "neural-engine", "--no-verify"]
-        flags += ["--task", "embed"] if model in REAL.values() else []
-        measure([tool("coreml-w8a8"), "convert", model, *flags, "-o", source])
+    flags = ["--seq-len", 64, "--target", "neural-engine", "--no-verify"]
+    flags += ["--task", "embed"] if model in REAL.values() else []
+    measure(["coreml-w8a8", "convert", model, *flags, "-o", source])
     encode = partial(transformers.AutoTokenizer.from_pretrained(model), truncation=True)
     files = [
         write_rows(bench.work / f"{name}-{part}.jsonl", encode(texts, max_length=64)["input_ids"])
@@ -92,8 +96,7 @@ def lm_job(bench: Bench, interface: str, rows: int = 64) -> Job:
     source = bench.work / f"smollm2-{interface}"
     if not source.exists():
         context = ["--context", 128] if interface == "logits" else []
-        export = [tool("coreml-export-llm"), "export", LM, "--interface", interface, *context]
-        measure([*export, "--no-verify", "-o", source])
+        export(LM, source, "--interface", interface, *context)
     return Job(source, bench.lm_rows("valid", rows), bench.lm_rows("test", 16))
 
 
@@ -103,18 +106,6 @@ def forward(model: Any, rows: list[list[int]], length: int) -> None:
     for row in rows:
         ids = torch.tensor([row + [0] * (length - len(row))])
         model(input_ids=ids, attention_mask=(torch.arange(length) < len(row))[None].long())
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """For both sides of a timing: with more, a ratio mostly measures the machine's other work."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with patch.dict(os.environ, OMP_NUM_THREADS="1"):
-            yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def timings(job: Job, run: Run, model: Any, length: int) -> Iterator[Result]:
@@ -136,22 +127,18 @@ def timings(job: Job, run: Run, model: Any, length: int) -> Iterator[Result]:
         lambda: forward(model, token_rows(job.evaluation), length),
         repeats=1,
     )
-    yield Result("statistics / forward", ours / theirs, 2, detail=f"{ours:.1f} s, {theirs:.1f} s")
-    detail = f"{run.seconds:.1f} s, {theirs + rest:.1f} s; peak {run.peak_bytes / MIB:,.0f} MiB"
-    yield Result("command / forward", run.seconds / (theirs + rest), 20, detail=detail)
+    yield ratio("Time of the statistics pass, over a forward pass", ours, theirs, "s", 2)
+    yield ratio("Time of the command, over the same", run.seconds, theirs + rest, "s", 20)
 
 
 def encoder(bench: Bench) -> Iterator[Result]:
     job = minilm_job(bench)
-    with one_thread():
-        run, results = job.quantize()
-        times = list(timings(job, run, transformers.AutoModel.from_pretrained(ENCODER), 64))
-    yield Result("cosine", results["fidelity"]["cosine"], at_least=0.997)
-    yield Result("int8 share", results["int8_share"], at_least=0.9)
-    yield Result("paired share", results["paired_share"])
-    yield Result("MiB", results["size"]["bytes"] / MIB, at_most=25)
+    run, results = job.quantize()
+    yield Result("MiniLM: cosine", results["fidelity"]["cosine"], at_least=0.997)
+    yield Result("int8 share", results["int8_share"], "%", at_least=0.9, detail=shape(results))
+    yield Result("Size", results["size"]["bytes"] / MIB, "MiB", at_most=25)
     yield broken_rules(job.output)
-    yield from times
+    yield from timings(job, run, transformers.AutoModel.from_pretrained(ENCODER), 64)
 
 
 def encoder_recipes(bench: Bench) -> Iterator[Result]:
@@ -164,16 +151,12 @@ def encoder_recipes(bench: Bench) -> Iterator[Result]:
     for recipe in OTHER_RECIPES:
         detail = shape(job.unverified(recipe))
         value = float(cosine(expected, embed(job.output)).mean())
-        yield Result(f"{recipe}: cosine", value, detail=detail)
+        yield Result(f"Cosine of `{recipe}`", value, detail=detail)
 
 
 def shape(results: dict[str, Any]) -> str:
     shares = f"share {results['int8_share']:.1%}, paired {results['paired_share']:.1%}"
     return f"{shares}, {results['size']['package_bytes'] / MIB:.1f} MiB"
-
-
-def load_lm() -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(LM, dtype=torch.float32)
 
 
 @torch.inference_mode()
@@ -192,18 +175,19 @@ def against_transformers(job: Job, expected: list[np.ndarray]) -> tuple[float, s
 def lm(interface: str, bench: Bench) -> Iterator[Result]:
     reference = load_lm()
     expected = reference_logits(lm_job(bench, interface), reference)
+    losses, shares, sizes = [], [], []
     for rows in LM_CALIBRATION_ROWS:
         job = lm_job(bench, interface, rows)
-        timed = rows == min(LM_CALIBRATION_ROWS)  # The search weighs most against the fewest rows.
-        with one_thread() if timed else nullcontext():
-            run, results = job.quantize()
-            yield from timings(job, run, reference, 128) if timed else ()
-        kl, detail = against_transformers(job, expected)
-        yield Result(f"{rows} windows: KL", kl, at_most=0.02, detail=detail)
-        share, size = results["int8_share"], results["size"]
-        yield Result(f"{rows} windows: int8 share", share, at_least=0.9, detail=shape(results))
-        ratio = size["package_bytes"] / size["source_package_bytes"]
-        yield Result(f"{rows} windows: size / float16", ratio, at_most=0.52)
+        run, results = job.quantize()
+        if rows == min(LM_CALIBRATION_ROWS):  # The search weighs most against the fewest rows.
+            times = list(timings(job, run, reference, 128))
+        losses.append(against_transformers(job, expected)[0])
+        shares.append(results["int8_share"])
+        sizes.append(results["size"]["package_bytes"] / results["size"]["source_package_bytes"])
+    yield Result("KL against transformers", np.max(losses), at_most=0.02, detail=str(losses))
+    yield Result("int8 share", min(shares), "%", at_least=0.9, detail=str(shares))
+    yield Result("Size, over float16", max(sizes), "×", at_most=0.52)
+    yield from times
 
 
 def lm_recipes(bench: Bench) -> Iterator[Result]:
@@ -212,24 +196,24 @@ def lm_recipes(bench: Bench) -> Iterator[Result]:
     for recipe in OTHER_RECIPES:
         results = job.unverified(recipe)
         kl, detail = against_transformers(job, expected)
-        yield Result(f"{recipe}: KL", kl, detail=f"{detail}, {shape(results)}")
+        yield Result(f"KL of `{recipe}`", kl, detail=f"{detail}, {shape(results)}")
 
 
-def with_defaults(job: Job) -> Iterator[Result]:
+def with_defaults(name: str, job: Job) -> Iterator[Result]:
     rejected = job.output.with_suffix(".rejected.mlpackage.manifest.json")
-    rejected.unlink(missing_ok=True)
     try:
         _, results = job.quantize()
-    except SystemExit:  # A missed limit is a figure to report, not the end of the benchmark.
+    except RuntimeError:  # A missed limit is a figure to report, not the end of the benchmark.
         if not rejected.exists():
             raise
         results = json.loads(rejected.read_text())["results"]
     fidelity = results["fidelity"]
     if "kl" in fidelity:
-        yield Result("KL", fidelity["kl"], at_most=0.02, detail=f"top-1 {fidelity['top1']:.1%}")
+        detail = f"top-1 {fidelity['top1']:.1%}"
+        yield Result(f"{name}: KL", fidelity["kl"], at_most=0.02, detail=detail)
     else:
-        yield Result("cosine", fidelity["cosine"], at_least=0.997)
-    yield Result("int8 share", results["int8_share"], detail=shape(results))
+        yield Result(f"{name}: cosine", fidelity["cosine"], at_least=0.997)
+    yield Result("int8 share", results["int8_share"], "%", detail=shape(results))
 
 
 def sentences(bench: Bench, split: str, count: int) -> list[str]:
@@ -239,9 +223,9 @@ def sentences(bench: Bench, split: str, count: int) -> list[str]:
     return found[:: len(found) // count][:count]
 
 
-def text_model(model: str, bench: Bench) -> Iterator[Result]:
+def text_model(name: str, model: str, bench: Bench) -> Iterator[Result]:
     train, test = sentences(bench, "valid", 64), sentences(bench, "test", 64)
-    yield from with_defaults(encoder_job(bench, model, train, test))
+    yield from with_defaults(name, encoder_job(bench, model, train, test))
 
 
 def crops(bench: Bench, part: str, count: int) -> Path:
@@ -249,7 +233,7 @@ def crops(bench: Bench, part: str, count: int) -> Path:
 
     package = find_spec("skimage")
     if package is None or package.origin is None:
-        sys.exit("error: the resnet case needs scikit-image for its photographs")
+        raise Skipped("scikit-image, which has the photographs, is not installed")
     folder, names, random = bench.work / part, PHOTOS[part].split(), np.random.default_rng(0)
     folder.mkdir(exist_ok=True)
     for index in range(count):
@@ -276,20 +260,19 @@ class Normalized(torch.nn.Module):
 def resnet(bench: Bench) -> Iterator[Result]:
     """A classifier with an image input, converted by stock coremltools."""
     source = bench.work / "resnet-50.mlpackage"
-    if not source.exists():
-        ct = import_coremltools(torch_frontend=True)
-        model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
-        example = torch.rand(1, 3, 224, 224)
-        program = torch.export.export(Normalized(model).eval(), (example,)).run_decompositions({})
-        ct.convert(
-            program,
-            inputs=[ct.ImageType("image", example.shape, scale=1 / 255)],
-            classifier_config=ct.ClassifierConfig(list(range(1000))),
-            minimum_deployment_target=ct.target.iOS17,
-            skip_model_load=True,
-        ).save(str(source))
+    ct = import_coremltools(torch_frontend=True)
+    model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
+    example = torch.rand(1, 3, 224, 224)
+    program = torch.export.export(Normalized(model).eval(), (example,)).run_decompositions({})
+    ct.convert(
+        program,
+        inputs=[ct.ImageType("image", example.shape, scale=1 / 255)],
+        classifier_config=ct.ClassifierConfig(list(range(1000))),
+        minimum_deployment_target=ct.target.iOS17,
+        skip_model_load=True,
+    ).save(str(source))
     job = Job(source, crops(bench, "calibration", 42), crops(bench, "evaluation", 24))
-    yield from with_defaults(job)
+    yield from with_defaults("ResNet-50", job)
 
 
 def memory(bench: Bench) -> Iterator[Result]:
@@ -298,35 +281,29 @@ def memory(bench: Bench) -> Iterator[Result]:
     sizes = {"hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 1}
     folder, source = bench.work / "small-bert", bench.work / "small-bert.mlpackage"
     transformers.BertModel(transformers.BertConfig(vocab_size=512, **sizes)).save_pretrained(folder)
-    measure([tool("coreml-w8a8"), "convert", folder, "--seq-len", 64, "-o", source, "--force"])
+    measure(["coreml-w8a8", "convert", folder, "--seq-len", 64, "-o", source, "--force"])
     rows, peaks = np.random.default_rng(0).integers(1, 512, (4096 + 16, 64)).tolist(), []
     evaluation = write_rows(bench.work / "small-test.jsonl", rows[-16:])
     for count in (512, 4096):
         calibration = write_rows(bench.work / "small-train.jsonl", rows[:count])
-        peaks.append(Job(source, calibration, evaluation).quantize()[0].peak_bytes / MIB)
-    detail = f"{peaks[1]:.0f} MiB, {peaks[0]:.0f} MiB"
-    yield Result("peak memory, 4,096 rows / 512", peaks[1] / peaks[0], at_most=1.1, detail=detail)
+        peaks.append(Job(source, calibration, evaluation).quantize()[0].mib)
+    yield ratio("Peak with 4,096 rows, over 512", peaks[1], peaks[0], "MiB", 1.1)
 
 
-if __name__ == "__main__":
-    logging.disable(logging.WARNING)
-    transformers.logging.disable_progress_bar()
-    main(
-        {
-            "encoder": encoder,
-            "encoder-recipes": encoder_recipes,
-            "lm-logits": partial(lm, "logits"),
-            "lm-stateful": partial(lm, "stateful"),
-            "lm-recipes": lm_recipes,
-            "families": families,
-            "classifier": partial(text_model, CLASSIFIER),
-            "token-classifier": partial(text_model, TAGGER),
-            "modernbert": partial(text_model, REAL["ModernBERT"]),
-            "small-embedder": small_embedder,
-            "small-tagger": small_tagger,
-            "small-tagger-gpu": lambda bench: small_tagger(bench, "gpu"),
-            "small-reranker": small_reranker,
-            "resnet": resnet,
-            "memory": memory,
-        }
-    )
+CASES = {
+    "lm-logits": Case(partial(lm, "logits")),
+    "lm-stateful": Case(partial(lm, "stateful")),
+    "lm-recipes": Case(lm_recipes),
+    "encoder": Case(encoder, headline=True),
+    "encoder-recipes": Case(encoder_recipes),
+    "classifier": Case(partial(text_model, "DistilBERT SST-2", CLASSIFIER)),
+    "token-classifier": Case(partial(text_model, "BERT NER", TAGGER)),
+    "modernbert": Case(partial(text_model, "ModernBERT-base", REAL["ModernBERT"])),
+    "resnet": Case(resnet),
+    "families": Case(families),
+    "small-embedder": Case(small_embedder),
+    "small-reranker": Case(small_reranker),
+    "small-tagger": Case(small_tagger),
+    "small-tagger-gpu": Case(partial(small_tagger, target="gpu")),
+    "memory": Case(memory),
+}

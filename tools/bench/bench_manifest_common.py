@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import Bench, Result, main, measure
+from harness import Bench, Case, measure
+from results import Result
 
 PACKAGES = Path(__file__).resolve().parents[2] / "packages"
 
 
 def help_time(bench: Bench) -> Iterator[Result]:
-    for tool in sorted(path.parent.name for path in PACKAGES.glob("*/pyproject.toml")):
-        seconds = min(measure([tool, "--help"]).seconds for _ in range(5))
-        yield Result(f"{tool} --help, seconds", seconds, at_most=0.3)
+    tools = [path.parent.name for path in PACKAGES.glob("*/pyproject.toml")]
+    seconds = [min(measure([tool, "--help"]).seconds for _ in range(5)) for tool in tools]
+    yield Result("Time of `--help`, slowest tool", max(seconds), "s", at_most=0.3)
 
 
-if __name__ == "__main__":
-    main({"help": help_time})
+CASES = {"help": Case(help_time, headline=True, alone=True)}

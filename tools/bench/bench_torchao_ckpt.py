@@ -1,22 +1,20 @@
 """torchao-ckpt: agreement with torchao, fidelity on the LM protocol, and speed and memory."""
 
-import json
 import math
 import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import budgets
-import chart
+import peers
 import tool_calls
-from harness import LM, MIB, Bench, Result, Run, main, measure
+from harness import LM, Bench, Case, Run, measure
+from results import Point, Result, figure, ratio
+from small_models import INT4, quantize
 
+from manifest_common.disk.hashing import hash_path
 from torchao_ckpt import Recipe, inspect_checkpoint, quantize_checkpoint
-
-TOOL = Path(sys.executable).with_name("torchao-ckpt")
-INT4 = ("--type", "int4-weight-only", "--group-size", 32)
 
 # What one writes without this tool. The head stays plain, as in the core profile.
 BASELINE = """
@@ -33,22 +31,10 @@ save_file(tensors, sys.argv[2], metadata)
 """
 
 
-def quantize(bench: Bench, *flags: object, name: str = "quantized") -> dict[str, Any]:
-    """The results of quantizing the protocol's model and comparing it on the protocol's rows."""
-    test = bench.lm_rows("test", 16)
-    output = bench.work / name
-    run = measure([TOOL, "quantize", LM, "-o", output, "--force", "--eval", test, *flags])
-    return json.loads(run.stdout)["results"] | {"run": run}
-
-
-def fidelity(name: str, results: dict[str, Any], at_most: float | None = None) -> Result:
-    figures = results["fidelity"]
-    detail = (
-        f"top-1 {figures['top1']:.3f}, perplexity {figures['perplexity']:.2f} "
-        f"({figures['reference_perplexity']:.2f}), {results['bytes'] / 1e6:.1f} MB, "
-        f"{results['run'].seconds:.0f} s"
-    )
-    return Result(f"KL, {name}", figures["kl"], at_most=at_most, detail=detail)
+def checkpoint_kl(bench: Bench, *flags: object) -> float:
+    """On the LM protocol. The checkpoint stays in `quantized`."""
+    judged = ("--eval", bench.lm_rows("test", 16))
+    return quantize(LM, bench.work / "quantized", *judged, *flags)[1]["results"]["fidelity"]["kl"]
 
 
 def identical(bench: Bench) -> Iterator[Result]:
@@ -64,24 +50,25 @@ def identical(bench: Bench) -> Iterator[Result]:
         "int8-dynamic": ao.Int8DynamicActivationInt8WeightConfig(),
         "float8-weight-only": ao.Float8WeightOnlyConfig(),
     }
+    different = tensors = 0
     for kind, config in configs.items():
         model = AutoModelForCausalLM.from_pretrained(LM).model
         ao.quantize_(model, config)
         theirs, _ = flatten_tensor_state_dict(model.state_dict(prefix="model."))
         quantize_checkpoint(LM, bench.work / "quantized", Recipe(kind), force=True)
         ours = load_file(bench.work / "quantized/model.safetensors")
-        different = len(ours.keys() ^ theirs.keys()) + sum(
+        tensors += len(theirs)
+        different += len(ours.keys() ^ theirs.keys()) + sum(
             not torch.equal(ours[name].view(torch.uint8), theirs[name].view(torch.uint8))
             for name in ours.keys() & theirs.keys()
         )
-        yield Result(
-            f"tensors unlike quantize_'s, {kind}", different, 0, detail=f"of {len(theirs)}"
-        )
+    name = "Tensors unlike those of `quantize_`, in three 8-bit types"
+    yield Result(name, different, at_most=0, baseline=figure(tensors))
 
 
 def int8(bench: Bench) -> Iterator[Result]:
-    yield fidelity("int8 weight-only", quantize(bench), at_most=0.006)
-    yield fidelity("int8 weight-only and table", quantize(bench, "--embeddings", "int8"))
+    yield Result("KL of `int8-weight-only`", checkpoint_kl(bench), at_most=0.006)
+    yield Result("With an int8 table", checkpoint_kl(bench, "--embeddings", "int8"))
 
 
 def int4_share(checkpoint: Path) -> float:
@@ -90,44 +77,44 @@ def int4_share(checkpoint: Path) -> float:
     return sum(t.bytes for t in layers) / sum(2 * math.prod(t.shape) for t in layers)
 
 
-def int4(bench: Bench) -> Iterator[Result]:
-    """With the int8 table too, as it goes on to Core ML."""
-    flags = (*INT4, "--embeddings", "int8", *bench.only_lm_rows(128))
-    results = quantize(bench, *flags, name="int4-gptq")  # the chart's too
-    yield fidelity("int4 with GPTQ, and int8 table", results, at_most=0.095)
-    yield Result("int4 layers' bytes / bf16", int4_share(bench.work / "int4-gptq"), at_most=0.30)
+def int4(bench: Bench) -> Iterator[Result | Point]:
+    kl, checkpoint = checkpoint_kl(bench, *INT4, *bench.only_lm_rows(128)), bench.work / "quantized"
+    yield Result("KL of the calibrated checkpoint", kl, at_most=0.095)
+    yield Result("Its layers' bytes, over bfloat16", int4_share(checkpoint), "×", at_most=0.3)
+    yield budgets.point(bench, "Corefit int4", "calibrated", checkpoint, most_kl=(0.1, None))
+    (package,) = (bench.work / "bundle").glob("*.mlpackage")
+    yield Result("Its package", hash_path(package).bytes / 1e6, "MB", at_most=95)
+    yield budgets.point(bench, "Corefit int4", "rounded", LM, "--weights", "int4")
 
 
 def other_types(bench: Bench) -> Iterator[Result]:
-    yield fidelity("int4, rounded", quantize(bench, *INT4))
     for kind in ("int8-dynamic", "float8-weight-only", "float8-dynamic"):
-        yield fidelity(kind, quantize(bench, "--type", kind))
+        yield Result(f"KL of `{kind}`", checkpoint_kl(bench, "--type", kind))
 
 
 def random_llama(bench: Bench, layers: int) -> Path:
     """A bfloat16 Llama with TinyLlama's layer sizes: 2.0 GB at 20 layers."""
-    folder = bench.work / f"llama-{layers}"
-    if not (folder / "config.json").exists():
-        import torch
-        from safetensors.torch import save_file
-        from transformers import LlamaConfig, LlamaForCausalLM
+    import torch
+    from safetensors.torch import save_file
+    from transformers import LlamaConfig, LlamaForCausalLM
 
-        config = LlamaConfig(
-            hidden_size=2048,
-            intermediate_size=5632,
-            num_hidden_layers=layers,
-            num_key_value_heads=4,
-            dtype="bfloat16",
-            architectures=["LlamaForCausalLM"],
-        )
-        with torch.device("meta"):
-            shapes = {name: t.shape for name, t in LlamaForCausalLM(config).state_dict().items()}
-        torch.manual_seed(0)
-        values = {shape: (0.02 * torch.randn(shape)).bfloat16() for shape in set(shapes.values())}
-        folder.mkdir(exist_ok=True)
-        tensors = {name: values[shape].clone() for name, shape in shapes.items()}
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-        config.save_pretrained(folder)
+    folder = bench.work / f"llama-{layers}"
+    config = LlamaConfig(
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_hidden_layers=layers,
+        num_key_value_heads=4,
+        dtype="bfloat16",
+        architectures=["LlamaForCausalLM"],
+    )
+    with torch.device("meta"):
+        shapes = {name: t.shape for name, t in LlamaForCausalLM(config).state_dict().items()}
+    torch.manual_seed(0)
+    values = {shape: (0.02 * torch.randn(shape)).bfloat16() for shape in set(shapes.values())}
+    folder.mkdir()
+    tensors = {name: values[shape].clone() for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config.save_pretrained(folder)
     return folder
 
 
@@ -145,44 +132,27 @@ def speed(bench: Bench) -> Iterator[Result]:
 
     pairs = [
         (
-            run(TOOL, "quantize", large, "-o", output / "ours"),
+            run("torchao-ckpt", "quantize", large, "-o", output / "ours"),
             run(sys.executable, "-c", BASELINE, large, output / "model.safetensors"),
         )
         for _ in range(3)
     ]
     ours, theirs = (min(runs, key=lambda r: r.seconds) for runs in zip(*pairs, strict=True))
-    size = (large / "model.safetensors").stat().st_size
-    yield Result(
-        "speed / load + quantize_ + save",
-        theirs.seconds / ours.seconds,
-        at_least=1.5,
-        detail=f"{ours.seconds:.1f} s against {theirs.seconds:.1f} s, on {size / 1e9:.2f} GB",
-    )
-    yield Result(
-        "peak memory / load + quantize_ + save",
-        ours.peak_bytes / theirs.peak_bytes,
-        at_most=0.25,
-        detail=f"{ours.peak_bytes // MIB} MiB against {theirs.peak_bytes // MIB} MiB",
-    )
-    fewer = run(TOOL, "quantize", small, "-o", output / "ours")
-    yield Result(
-        "peak memory, 20 layers / 5 layers",
-        ours.peak_bytes / fewer.peak_bytes,
-        at_most=1.1,
-        detail=f"{ours.peak_bytes // MIB} MiB against {fewer.peak_bytes // MIB} MiB",
-    )
+    fewer = run("torchao-ckpt", "quantize", small, "-o", output / "ours")
+    name = "Time of int8 on 2 GB, over load, `quantize_` and save"
+    yield ratio(name, ours.seconds, theirs.seconds, "s", 1 / 1.5)
+    yield ratio("Peak, over the same", ours.mib, theirs.mib, "MiB", 0.25)
+    yield ratio("Peak with 20 layers, over 5", ours.mib, fewer.mib, "MiB", 1.1)
 
 
-if __name__ == "__main__":
-    main(
-        {
-            "identical": identical,
-            "int8": int8,
-            "int4": int4,
-            "other-types": other_types,
-            "speed": speed,
-            **budgets.CASES,
-            **tool_calls.CASES,
-            "chart": chart.size_against_loss,
-        }
-    )
+CASES = {
+    **tool_calls.CASES,
+    **budgets.POINTS,
+    "int4": Case(int4, headline=True),
+    **peers.CASES,
+    **budgets.CASES,
+    "identical": Case(identical),
+    "int8": Case(int8),
+    "other-types": Case(other_types),
+    "speed": Case(speed, alone=True),
+}

@@ -1,138 +1,108 @@
-"""The types that fill a budget: what a size loses on the exported package, and what that takes."""
+"""Our points in the chart: what a size loses on the exported package, and what that takes."""
 
 import json
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
-from pathlib import Path
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from harness import LM, MIB, Bench, Result, Run, best_times, measure
-from models import plain_kl, transformers_logits
+import torch
+from harness import LM, Bench, Case, best_times, measure
+from models import load_lm
+from results import Point, Result, ratio
+from small_models import INT4, budget, export, fitted, on_package, quantize
 
-import coreml_run
 from manifest_common.disk.hashing import hash_path
+from manifest_common.manifest import read_manifest
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-PALETTE = ("--type", "palette", "--max-bytes")
-BLOCKWISE = ("--type", "blockwise", "--max-bytes")
-COARSE = ("--type", "int8-coarse", "--max-download")
+QUESTION = "Why is the sky blue? Answer in one sentence."
+SERIES = {
+    "blockwise": "Corefit blockwise",
+    "palette": "Corefit palettes",
+    "int8-coarse": "Corefit int8-coarse, zipped",
+}
 
 
-def quantize(
-    model: object, output: Path, *flags: object, cache: Path | None = None
-) -> tuple[Run, dict[str, Any]]:
-    """`cache` takes the place of the user's own."""
-    shutil.rmtree(output, ignore_errors=True)
-    apart = ["env", f"COREFIT_CACHE={cache}"] if cache else []
-    run = measure([*apart, "torchao-ckpt", "quantize", model, "-o", output, *flags])
-    return run, json.loads(run.stdout)
-
-
-@lru_cache(1)
-def _reference(model: str) -> Callable[[list[int]], Any]:
-    forward = transformers_logits(model)
-    remembered = cache(lambda row: forward(list(row)))
-    return lambda row: remembered(tuple(row))
-
-
-def on_protocols(
-    bench: Bench, model: str, candidate: Callable[[list[int]], Any]
-) -> dict[str, float]:
-    rows = {"LM": bench.lm_windows("test", 16), "Chat": bench.chats()}
-    return {name: plain_kl(_reference(model), candidate, some) for name, some in rows.items()}
-
-
-def on_package(bench: Bench, model: str, path: Path) -> dict[str, float]:
-    package = coreml_run.load(path)
-    return on_protocols(bench, model, lambda row: coreml_run.Session(package).feed(row))
-
-
-def exported(
-    bench: Bench, model: str, checkpoint: object, *flags: object
-) -> tuple[dict[str, float], int]:
-    """The KL on both protocols of a stateful package, which stays in `bundle`, and its size."""
-    bundle = bench.work / "bundle"
-    flags = (*flags, "-o", bundle, "--force", "--no-verify", "--no-compile")
-    run = measure(["coreml-export-llm", "export", checkpoint, *flags])
-    return on_package(bench, model, bundle), json.loads(run.stdout)["results"]["package_bytes"]
+def point(
+    bench: Bench, series: str, label: str, checkpoint: object, *flags: object, **limits: Any
+) -> Point:
+    """Of a stateful bundle, which stays in `bundle`. Its detail is the chat guide's answer."""
+    export(checkpoint, bundle := bench.work / "bundle", *flags)
+    ask = ["coreml-export-llm", "generate", bundle, QUESTION, "--max-new-tokens", 40, "--json"]
+    answer = json.loads(measure(ask).stdout)["text"]
+    size = hash_path(bundle.with_suffix(".zip") if "--zip" in flags else bundle).bytes
+    return Point(series, label, size, on_package(bench, LM, bundle), detail=answer, **limits)
 
 
 def at_budget(
-    bench: Bench, flags: tuple[str, ...], megabytes: int, targets: tuple[float, float]
-) -> Iterator[Result]:
-    output, zipped = bench.work / f"{flags[1]}-{megabytes}", flags == COARSE
-    results = quantize(LM, output, *flags, f"{megabytes}MB")[1]["results"]
-    found, size = exported(bench, LM, output, *(["--zip"] if zipped else []))
-    for (name, kl), target in zip(found.items(), targets, strict=True):
-        yield Result(f"{name} protocol: KL", kl, at_most=target)
-    yield Result("total shown", results["total"]["kl"], detail=f"on {results['total']['worst']}")
-    made = "bundle.zip" if zipped else "bundle"
-    detail = f"package {size / 1e6:.1f}; {results['bits']} bits a weight"
-    yield Result(f"{made} MB", hash_path(bench.work / made).bytes / 1e6, megabytes, detail=detail)
+    kind: str, megabytes: int, most_kl: tuple[float, float] | None, bench: Bench
+) -> Iterator[Point]:
+    """A size without a target may also lose more than the total allows."""
+    checkpoint = fitted(bench, kind, megabytes, *([] if most_kl else ["--max-total-kl", "none"]))
+    zipped = ["--zip"] if kind == "int8-coarse" else []
+    limits = {"most_kl": most_kl or (None, None), "most_megabytes": megabytes}
+    yield point(bench, SERIES[kind], f"{megabytes} MB", checkpoint, *zipped, **limits)
+
+
+def blockwise_95(bench: Bench) -> Iterator[Point | Result]:
+    yield from at_budget("blockwise", 95, (0.055, 0.037), bench)
+    total = read_manifest(fitted(bench, "blockwise", 95)).results["total"]
+    yield Result("The original's top choices that it keeps, in its total", total["top1"], "%")
 
 
 def _forward_seconds(bench: Bench, tokens: int) -> float:
     """Of transformers in float32, scaled from the best of three batches."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(LM, dtype=torch.float32)
-    ids = torch.tensor(bench.lm_windows("valid", 6, 160))
+    model, ids = load_lm(), torch.tensor(bench.lm_windows("valid", 6, 160))
     (seconds,) = best_times(torch.no_grad()(lambda: model(ids, use_cache=False)))
     return seconds * tokens / ids.numel()
 
 
 def budget_speed(bench: Bench) -> Iterator[Result]:
     """From an empty cache."""
-    with tempfile.TemporaryDirectory(dir=bench.work) as cache:
-        (first, manifest), (second, _) = (
-            quantize(
-                LM, bench.work / f"blockwise-{size}", *BLOCKWISE, f"{size}MB", cache=Path(cache)
-            )
-            for size in (95, 82)
-        )
+    output, cache = bench.work / "small", bench.work / "cache"
+    first, manifest = quantize(LM, output, *budget("blockwise", 95), cache=cache)
     forward = _forward_seconds(bench, manifest["results"]["calibration_tokens"])
-    detail = f"{first.seconds:.0f} s against {forward:.0f} s"
-    yield Result("time / a forward pass over its rows", first.seconds / forward, 4, detail=detail)
-    detail = f"{second.seconds:.0f} s"
-    yield Result("a second size / the first", second.seconds / first.seconds, 0.35, detail=detail)
-    yield Result("peak MiB", first.peak_bytes / MIB, 2560)
+    second, _ = quantize(LM, output, *budget("blockwise", 82), cache=cache)
+    yield ratio("Time of `blockwise`, over a forward pass", first.seconds, forward, "s", 4)
+    yield ratio("Time of a second size, over the first", second.seconds, first.seconds, "s", 0.35)
+    yield Result("Peak", first.mib, "MiB", at_most=2560)
 
 
 def palette_360m(bench: Bench) -> Iterator[Result]:
-    """At the size of that model's calibrated int4 checkpoint, with its table in int8."""
-    int4, ours = bench.work / "int4-360m", bench.work / "palette-360m"
-    flags = ("--type", "int4-weight-only", "--group-size", 32, "--embeddings", "int8")
-    size = quantize(LARGER, int4, *flags, *bench.only_lm_rows(128))[1]["output"]["bytes"]
-    run, _ = quantize(LARGER, ours, *PALETTE, size)
-    theirs, found = (exported(bench, LARGER, checkpoint)[0] for checkpoint in (int4, ours))
-    for name, kl in found.items():
-        detail = f"{kl:.4f} against {theirs[name]:.4f}"
-        yield Result(f"{name} protocol: KL / int4's", kl / theirs[name], 0.6, detail=detail)
-    yield Result("seconds", run.seconds, detail=f"{size / 1e6:.1f} MB, {run.peak_bytes // MIB} MiB")
+    """At the size of that model's calibrated int4 checkpoint."""
+    int4, palettes, bundle = (bench.work / name for name in ("int4", "palettes", "bundle"))
+    size = quantize(LARGER, int4, *INT4, *bench.only_lm_rows(128))[1]["output"]["bytes"]
+    quantize(LARGER, palettes, "--type", "palette", "--max-bytes", size)
+    losses = []
+    for checkpoint in (palettes, int4):
+        export(checkpoint, bundle)
+        losses.append(on_package(bench, LARGER, bundle))
+    names = ("SmolLM2-360M: LM KL, over calibrated int4's at the same size", "Chat KL")
+    for name, ours, theirs in zip(names, *losses, strict=True):
+        yield ratio(name, ours, theirs, "", 0.6)
 
 
 def budget_memory(bench: Bench) -> Iterator[Result]:
-    fifth, flags = bench.work / "fifth", (*bench.only_lm_rows(16), "--max-total-kl", "none")
-    measure(["ckpt-prune", "prune", LM, "--layers", 6, "-o", fifth, "--force"])
-    with tempfile.TemporaryDirectory(dir=bench.work) as cache:
-        runs = [
-            quantize(model, bench.work / "budget", *BLOCKWISE, size, *flags, cache=Path(cache))[0]
-            for model, size in ((LM, "95MB"), (fifth, "40MB"))
-        ]
-    whole, few = (run.peak_bytes / MIB for run in runs)
-    yield Result("peak, 30 layers / 6", whole / few, 1.2, detail=f"{whole:.0f} and {few:.0f} MiB")
+    fifth, output, cache = (bench.work / name for name in ("fifth", "small", "cache"))
+    measure(["ckpt-prune", "prune", LM, "--layers", 6, "-o", fifth])
+    flags = (*bench.only_lm_rows(16), "--max-total-kl", "none")
+    whole, few = (
+        quantize(model, output, *budget("blockwise", size), *flags, cache=cache)[0].mib
+        for model, size in ((LM, 95), (fifth, 40))
+    )
+    yield ratio("Peak with 30 layers, over 6", whole, few, "MiB", 1.2)
 
 
+POINTS = {
+    "blockwise-95": Case(blockwise_95, headline=True),
+    "blockwise-82": Case(partial(at_budget, "blockwise", 82, (0.12, 0.08)), headline=True),
+    "coarse-73": Case(partial(at_budget, "int8-coarse", 73, (0.06, 0.04)), headline=True),
+    "palette-95": Case(partial(at_budget, "palette", 95, (0.026, 0.018)), headline=True),
+    "palette-75": Case(partial(at_budget, "palette", 75, (0.16, 0.095)), headline=True),
+    "palette-65": Case(partial(at_budget, "palette", 65, None), headline=True),
+}
 CASES = {
-    "blockwise-95": lambda bench: at_budget(bench, BLOCKWISE, 95, (0.055, 0.037)),
-    "blockwise-82": lambda bench: at_budget(bench, BLOCKWISE, 82, (0.12, 0.08)),
-    "coarse-73": lambda bench: at_budget(bench, COARSE, 73, (0.06, 0.04)),
-    "palette-95": lambda bench: at_budget(bench, PALETTE, 95, (0.026, 0.018)),
-    "palette-75": lambda bench: at_budget(bench, PALETTE, 75, (0.16, 0.095)),
-    "palette-360m": palette_360m,
-    "budget-speed": budget_speed,
-    "budget-memory": budget_memory,
+    "palette-360m": Case(palette_360m),
+    "budget-speed": Case(budget_speed),
+    "budget-memory": Case(budget_memory),
 }

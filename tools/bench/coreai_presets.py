@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness import LM
+from models import load_lm
 
 # The bits of a weight, and how many weights share a float16 scale. 0 stands for a row.
 PRESETS = {"w4": (4, 0), "w4_per_block": (4, 32)}
@@ -12,9 +12,8 @@ def compressed(preset: str) -> tuple[Any, int]:
     """The model with its linears and its table rounded, and the bytes of its weights."""
     import torch
     from coreai_opt.quantization import ExecutionMode, Quantizer, QuantizerConfig
-    from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(LM, dtype=torch.float32)
+    model = load_lm()
     (bits, block), size = PRESETS[preset], 0
     for weight in model.parameters():
         if weight.ndim == 2:
@@ -25,7 +24,7 @@ def compressed(preset: str) -> tuple[Any, int]:
     config = config.only_for(torch.nn.Linear, torch.nn.Embedding)
     rounded = Quantizer(model, config).prepare((torch.tensor([[1, 2, 3]]),))
     # It would round every weight again on each call.
-    plain = AutoModelForCausalLM.from_pretrained(LM, dtype=torch.float32)
+    plain = load_lm()
     for name, weight in plain.named_parameters():
         weight.data = rounded.get_submodule(name.removesuffix(".weight")).weight.detach()
     return plain, size

@@ -1,13 +1,13 @@
 """Encoders below 8 bits: palettes under a budget, and the bundles made from them."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 import transformers
 from encoder_tasks import RERANKER, TAGGER, entity_f1, reranker_ndcg
-from harness import ENCODER, Bench, Result, measure, write_rows
+from harness import ENCODER, Bench, measure, write_rows
+from results import Result
 
 from coreml_run import cosine, inspect_package, load, run_row
 from manifest_common.disk.hashing import folder_bytes
@@ -18,7 +18,7 @@ _ENGINE = "neural-engine"
 def broken_rules(package: Path) -> Result:
     """The output's cast is the one that is allowed."""
     ops = {each.op for each in inspect_package(package, target="neural-engine").violations or ()}
-    return Result("ops that break a rule", len(ops), at_most=1, detail=", ".join(sorted(ops)[:3]))
+    return Result("Ops that break a rule", len(ops), at_most=1, detail=", ".join(sorted(ops)[:3]))
 
 
 def small_embedder(bench: Bench) -> Iterator[Result]:
@@ -35,7 +35,7 @@ def small_embedder(bench: Bench) -> Iterator[Result]:
     with torch.no_grad():
         expected = [original(torch.tensor([ids]))[0][0].mean(0).numpy() for ids in test]
     values = cosine(expected, [run_row(ours, ids) for ids in test])
-    yield Result("cosine", float(values.mean()), at_least=0.99, detail=f"least {values.min():.4f}")
+    yield Result("Cosine", float(values.mean()), at_least=0.99, detail=f"least {values.min():.4f}")
 
 
 def small_tagger(bench: Bench, target: str = _ENGINE) -> Iterator[Result]:
@@ -58,15 +58,16 @@ def _build(
     model: str, megabytes: int, bundle: Path, calib: Sequence[object] = (), target: str = _ENGINE
 ) -> Iterator[Result]:
     """Without `calib`, on the built-in text."""
-    tools, checkpoint = Path(sys.executable).parent, bundle.with_name(f"{bundle.name}-palettes")
+    checkpoint = bundle.with_name(f"{bundle.name}-palettes")
     aim = ("--target", target)
-    quantize = [tools / "torchao-ckpt", "quantize", model, "--type", "palette", *aim, *calib]
-    convert = [tools / "coreml-w8a8", "convert", checkpoint, "--seq-len", 64, *aim]
+    quantize = ["torchao-ckpt", "quantize", model, "--type", "palette", *aim, *calib]
+    convert = ["coreml-w8a8", "convert", checkpoint, "--seq-len", 64, *aim]
     runs = [
-        measure([*quantize, "--max-bytes", f"{megabytes}MB", "-o", checkpoint, "--force"]),
-        measure([*convert, "-o", bundle, "--force"]),
+        measure([*quantize, "--max-bytes", f"{megabytes}MB", "-o", checkpoint]),
+        measure([*convert, "-o", bundle]),
     ]
     detail = ", then ".join(f"{run.seconds:.0f} s" for run in runs)
-    yield Result("bundle, MB", folder_bytes(bundle) / 1e6, at_most=megabytes, detail=detail)
+    name = f"`{model.partition('/')[2]}` in palettes"
+    yield Result(name, folder_bytes(bundle) / 1e6, "MB", at_most=megabytes, detail=detail)
     if target == _ENGINE:
         yield broken_rules(bundle)

@@ -7,9 +7,11 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
-from harness import ENCODER, Bench, Result
+from harness import ENCODER, Bench
+from results import Result
 from safetensors.torch import save_file
 
 from coreml_run import Model, cosine, run_row
@@ -47,6 +49,7 @@ SEEDED: dict[str, tuple[str, dict[str, Any]]] = {
 def families(bench: Bench) -> Iterator[Result]:
     queries = bench.banking_queries("test")[::32]
     texts = [*queries, " ".join(queries)]  # the last passes every local window
+    least = {}
     for name in (*REAL, *SEEDED):
         folder, head = REAL.get(name), torch.nn.Identity()
         if folder is None:
@@ -60,14 +63,16 @@ def families(bench: Bench) -> Iterator[Result]:
             states = model(torch.tensor([ids]))[0][0]
             expected = head(states[-1] if name == "Qwen3-Embedding" else states.mean(0))
             values.append(float(cosine(expected.numpy(), run_row(ours, ids))))
-        detail = f"{'real' if name in REAL else 'seeded'} weights, least of {len(values)} texts"
-        yield Result(f"{name}: cosine", min(values), at_least=0.9995, detail=detail)
+        least[name] = np.min(values)
+    for name in REAL:
+        yield Result(f"{name} in float16: least cosine", least[name], at_least=0.9995)
+    name = f"The worst of {len(SEEDED)} seeded models"
+    yield Result(name, np.min([least[family] for family in SEEDED]), at_least=0.9995)
 
 
 def _seeded(bench: Bench, name: str) -> tuple[Any, Any]:
     """A sentence-transformers folder, and what its modules do after pooling."""
     folder, (kind, settings) = bench.work / f"family-{name}", SEEDED[name]
-    shutil.rmtree(folder, ignore_errors=True)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **_SIZES | settings)
     model = transformers.AutoModel.from_config(config)

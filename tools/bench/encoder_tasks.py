@@ -4,7 +4,6 @@ The scoring is written out here, so that it shares nothing with `coreml-run comp
 """
 
 import csv
-import json
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from harness import Bench, Result
+from harness import Bench
+from results import Result, figure
 
 from coreml_run import load, run_row, token_layout
 
@@ -45,11 +45,12 @@ def entity_f1(bench: Bench, bundle: Path, sentences: int = 400) -> Iterator[Resu
         return logits.argmax(-1).tolist()
 
     kind, ours = transformers.AutoModelForTokenClassification, load(bundle)
-    theirs = entities(_original(bench, TAGGER, kind, rows, classes))
+    theirs = entities(_original(TAGGER, kind, rows, classes))
     found = entities([classes(run_row(ours, dict(row))) for row in rows])
     kept = len(theirs & found)
     detail = f"{kept} of {len(theirs)} entities kept, {len(found) - kept} others"
-    yield Result("entity F1", 2 * kept / (len(theirs) + len(found)), at_least=0.98, detail=detail)
+    f1 = 2 * kept / (len(theirs) + len(found))
+    yield Result("F1 on the original's entities", f1, at_least=0.98, detail=detail)
 
 
 def reranker_ndcg(bench: Bench, bundle: Path, queries: int = 154) -> Iterator[Result]:
@@ -68,11 +69,12 @@ def reranker_ndcg(bench: Bench, bundle: Path, queries: int = 154) -> Iterator[Re
         return np.array([_ndcg(each["labels"], own) for each, own in ranked])
 
     kind, ours = transformers.AutoModelForSequenceClassification, load(bundle)
-    theirs = ndcg(_original(bench, RERANKER, kind, rows, lambda logits: logits.item()))
+    theirs = ndcg(_original(RERANKER, kind, rows, lambda logits: logits.item()))
     found = ndcg([run_row(ours, dict(row)).item() for row in rows])
     drop, error = 100 * (theirs - found).mean(), 100 * (theirs - found).std() / len(lists) ** 0.5
-    detail = f"± {error:.2f}: {found.mean():.4f} against {theirs.mean():.4f}, {len(lists)} queries"
-    yield Result("nDCG@10 lost, points", float(drop), at_most=1, detail=detail)
+    was = figure(100 * theirs.mean())
+    yield Result("Points of nDCG@10 lost", float(drop), at_most=1, baseline=was)
+    yield Result("Their standard error", float(error))
 
 
 def intent_lists(bench: Bench, queries: int) -> list[dict[str, Any]]:
@@ -101,17 +103,11 @@ def _config(name: str) -> Any:
 
 
 @torch.no_grad()
-def _original(
-    bench: Bench, name: str, kind: Any, rows: list[Any], keep: Callable[[Any], Any]
-) -> list[Any]:
-    """What `keep` takes of each row's logits. It is saved, for the next bundle."""
-    tokens = sum(len(row["input_ids"]) for row in rows)
-    saved = bench.work / f"{name.rpartition('/')[2]}-{len(rows)}-rows-{tokens}-tokens.json"
-    if not saved.exists():
-        model = kind.from_pretrained(name).float()
-        inputs = ({key: torch.tensor([ids]) for key, ids in row.items()} for row in rows)
-        saved.write_text(json.dumps([keep(model(**each).logits[0]) for each in inputs]))
-    return json.loads(saved.read_text())
+def _original(name: str, kind: Any, rows: list[Any], keep: Callable[[Any], Any]) -> list[Any]:
+    """What `keep` takes of each row's logits."""
+    model = kind.from_pretrained(name).float()
+    inputs = ({key: torch.tensor([ids]) for key, ids in row.items()} for row in rows)
+    return [keep(model(**each).logits[0]) for each in inputs]
 
 
 def _chunks(tags: list[str]) -> list[tuple[int, int, str]]:

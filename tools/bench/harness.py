@@ -1,57 +1,72 @@
-"""What the benchmarks share: the evaluation protocols, process measurement and the result table.
+"""What the benchmarks share: cases, the evaluation protocols, and measuring a process.
 
-A benchmark is a table of cases. Each case takes a `Bench` and yields `Result`s:
+Each `bench_PACKAGE.py` has a table of cases, and `run.py` runs them:
 
     def speed(bench: Bench) -> Iterator[Result]:
         ours, theirs = measure([...]), measure([...])
-        yield Result("time / baseline", ours.seconds / theirs.seconds, at_most=0.25)
+        yield ratio("Time, over the usual route's", ours.seconds, theirs.seconds, "s", at_most=0.25)
 
-    if __name__ == "__main__":
-        main({"speed": speed})
+    CASES = {"speed": Case(speed, alone=True)}
 """
 
-import argparse
 import csv
 import json
-import os
-import platform
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+from results import Point, Result
+
 from manifest_common.model.source import locate_model
-from manifest_common.terminal.console import format_table, format_value
 
 LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MIB = 2**20
+
+
+class Skipped(Exception):
+    """The case needs something that this machine lacks. Its rows stay as they are."""
+
+
+@cache
+def _lm_ids(path: Path) -> list[int]:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(locate_model(LM).folder / "tokenizer.json"))
+    return tokenizer.encode(path.read_text("utf-8")).ids
 
 
 @dataclass(frozen=True)
 class Bench:
-    """`data` holds the public data sets. `work` is scratch space, which a run's cases share."""
+    """`data` holds the public data sets. `work` is one case's folder, and `shared` the run's."""
 
     data: Path
     work: Path
+    shared: Path
 
     def file(self, name: str) -> Path:
-        if not (self.data / name).is_file():
-            sys.exit(
-                f"error: {self.data / name} is missing; docs/benchmarks.md lists the data sets"
-            )
-        return self.data / name
+        if not (path := self.data / name).is_file():
+            raise FileNotFoundError(f"{path} is missing; docs/benchmarks.md lists the data sets")
+        return path
+
+    def made(self, name: str, *command: object) -> Path:
+        """The output of a tool's command, made once for all the cases that ask for this name."""
+        with FileLock(self.shared / f"{name}.lock"):
+            if not (path := self.shared / name).exists():
+                measure([*command, "-o", path])
+        return path
 
     def lm_windows(self, split: str, count: int, length: int = 128) -> list[list[int]]:
         """LM protocol: evenly spaced windows of WikiText-2 `valid` (calibration) or `test`."""
-        from tokenizers import Tokenizer
-
-        tokenizer = Tokenizer.from_file(str(locate_model(LM).folder / "tokenizer.json"))
-        ids = tokenizer.encode(self.file(f"wikitext2-raw-{split}.txt").read_text("utf-8")).ids
+        ids = _lm_ids(self.file(f"wikitext2-raw-{split}.txt"))
         windows = [ids[i : i + length] for i in range(0, len(ids) - length + 1, length)]
         return windows[:: len(windows) // count][:count]
 
@@ -83,6 +98,15 @@ class Bench:
         return texts[::6] if split == "test" else texts[:: len(texts) // 256][:256]
 
 
+@dataclass(frozen=True)
+class Case:
+    run: Callable[[Bench], Iterable[Result | Point]]
+    headline: bool = False
+    """In the set that runs by default, and not in the long one."""
+    alone: bool = False
+    """It is timed with every core. The others run two at a time, on one thread each."""
+
+
 def write_rows(path: Path, rows: Iterable[Sequence[int]]) -> Path:
     lines = (json.dumps({"input_ids": list(r), "attention_mask": [1] * len(r)}) for r in rows)
     path.write_text("".join(line + "\n" for line in lines))
@@ -94,6 +118,10 @@ class Run:
     seconds: float
     peak_bytes: int
     stdout: str
+
+    @property
+    def mib(self) -> float:
+        return self.peak_bytes / MIB
 
 
 # A child's peak memory starts from its parent's, so a small fresh process does the spawning.
@@ -113,7 +141,9 @@ def measure(command: Sequence[object]) -> Run:
         launch = [sys.executable, "-S", "-c", _LAUNCHER, report.name, *map(str, command)]
         done = subprocess.run(launch, capture_output=True, text=True, check=False)
         if done.returncode:
-            sys.exit(f"error: {command[0]} exited with {done.returncode}:\n{done.stderr[-3000:]}")
+            raise RuntimeError(
+                f"{command[0]} exited with {done.returncode}:\n{done.stderr[-3000:]}"
+            )
         seconds, peak = report.read().split()
     return Run(float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024), done.stdout)
 
@@ -127,56 +157,3 @@ def best_times(*calls: Callable[[], object], repeats: int = 3) -> list[float]:
             call()
             best[index] = min(best[index], time.perf_counter() - start)
     return best
-
-
-@dataclass(frozen=True)
-class Result:
-    """One figure. Without a bound it is only reported. `detail` gives the raw numbers behind it."""
-
-    name: str
-    value: float
-    at_most: float | None = None
-    at_least: float | None = None
-    detail: str = ""
-
-    @property
-    def met(self) -> bool:
-        return (self.at_most is None or self.value <= self.at_most) and (
-            self.at_least is None or self.value >= self.at_least
-        )
-
-    def cells(self) -> tuple[object, ...]:
-        bounds = ((">=", self.at_least), ("<=", self.at_most))
-        target = ", ".join(f"{sign} {format_value(b)}" for sign, b in bounds if b is not None)
-        verdict = ("met" if self.met else "MISSED") if target else ""
-        return self.name, self.value, target, verdict, self.detail
-
-
-Case = Callable[[Bench], Iterable[Result]]
-
-
-def _run_case(name: str, case: Case, bench: Bench) -> bool:
-    start = time.perf_counter()
-    try:
-        results = list(case(bench))
-    except SystemExit as failure:  # One command's failure must not cost the later cases.
-        print(f"\n{name}: FAILED\n{failure}", flush=True)
-        return False
-    header = (f"{name} ({time.perf_counter() - start:.0f} s)", "value", "target", "", "detail")
-    print("\n" + format_table((result.cells() for result in results), header), flush=True)
-    return all(result.met for result in results)
-
-
-def main(cases: Mapping[str, Case]) -> None:
-    """Run the cases and print their figures. Exits with 3 if one fails or misses a target."""
-    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="folder of public data sets")
-    parser.add_argument("--only", action="append", choices=cases, help="run just this case")
-    parser.add_argument("--work", type=Path, help="keep scratch files here between runs")
-    options = parser.parse_args()
-    print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores")
-    with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(options.data, options.work or Path(scratch))
-        bench.work.mkdir(parents=True, exist_ok=True)
-        passed = [_run_case(name, cases[name], bench) for name in options.only or cases]
-    sys.exit(0 if all(passed) else 3)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import Bench, measure
+from models import load_lm
 
 _NAMES = {
     "model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output",
@@ -63,15 +64,14 @@ def quantized(bench: Bench, folder: Path, kind: str) -> tuple[Any, int]:
     """
     import gguf
     import torch
-    from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = load_lm(folder)
     plain, matrix, small = (bench.work / f"{name}.gguf" for name in ("plain", "imatrix", kind))
     if not matrix.exists():
         _write_gguf(model, folder, plain)
         text = bench.file("wikitext2-raw-valid.txt")
-        measure(["llama-imatrix", "-m", plain, "-f", text, "--chunks", 16, "-o", matrix])
-    measure(["llama-quantize", "--imatrix", matrix, plain, small, kind])
+        measure(["llama-imatrix", "-m", plain, "-f", text, "--chunks", 16, "-t", 1, "-o", matrix])
+    measure(["llama-quantize", "--imatrix", matrix, plain, small, kind, 1])  # one thread
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(small).tensors}
     for name, weight in model.named_parameters():
         tensor = stored[_gguf_name(name)]

@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from harness import LM
+from transformers import AutoModelForCausalLM
 
 from manifest_common.model.source import locate_model
 
 
+def load_lm(model: object = LM) -> Any:
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
 def transformers_logits(model: object) -> Callable[[list[int]], Any]:
     """A function from a row to its float32 logits. `model` is a name, or is already loaded."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    loaded = (
-        model
-        if callable(model)
-        else AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    )
+    loaded = model if callable(model) else load_lm(model)
     return torch.no_grad()(lambda row: loaded(torch.tensor([row]), use_cache=False).logits[0])
 
 
@@ -31,8 +30,6 @@ def plain_kl(
     candidate: Callable[[list[int]], Any],
     rows: Sequence[list[int]],
 ) -> float:
-    import torch
-
     each = []
     for row in rows:
         p, q = (

@@ -13,7 +13,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import ENCODER, LM, Bench, Result, measure
+from harness import ENCODER, LM, Bench, measure
+from results import Result, ratio
 
 from ckpt_run.model.opening import open_model
 
@@ -27,13 +28,13 @@ def release_tree(bench: Bench) -> Path:
         archive = bench.work / f"{RELEASE}.tar"
         subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "-o", archive], check=True)
         shutil.unpack_archive(archive, tree)
-    return tree.resolve()
+    return tree
 
 
 def seconds(bench: Bench, tree: Path, script: str) -> float:
     """Of a shell script that runs the tools of `tree`, in a folder with banking77."""
     sources = os.pathsep.join(map(str, tree.glob("packages/*/src")))
-    with tempfile.TemporaryDirectory(dir=bench.work.resolve()) as folder:
+    with tempfile.TemporaryDirectory(dir=bench.work) as folder:
         for split in ("train", "test"):
             shutil.copyfile(bench.file(f"banking77-{split}.csv"), Path(folder, f"{split}.csv"))
         settings = f"PYTHONPATH={sources}", f"COREFIT_CACHE={folder}/cache"
@@ -41,20 +42,22 @@ def seconds(bench: Bench, tree: Path, script: str) -> float:
         return measure(["env", *settings, *shell]).seconds
 
 
-def against_release(bench: Bench, script: str, models: list[str], limit: float) -> Result:
+def against_release(
+    bench: Bench, name: str, script: str, models: list[str], limit: float
+) -> Result:
     for model in models:
         open_model(model)  # or the first side would pay for the download
     before, now = (seconds(bench, tree, script) for tree in (release_tree(bench), ROOT))
-    detail = f"{now:.0f} s / {before:.0f} s"
-    return Result(f"time / {RELEASE}", now / before, at_most=limit, detail=detail)
+    return ratio(name, now, before, "s", limit)
 
 
 def encoder_guide(bench: Bench) -> Iterator[Result]:
     guide = (release_tree(bench) / "docs/guides/encoder.md").read_text("utf-8")
     script = "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", guide))
-    yield against_release(bench, script, re.findall(r"(?m)^\w=(.*)", script), 0.5)
+    name = f"Time of the encoder guide at {RELEASE}, over that release's"
+    yield against_release(bench, name, script, re.findall(r"(?m)^\w=(.*)", script), 0.5)
 
 
 def demo(bench: Bench) -> Iterator[Result]:
     script = shlex.join([sys.executable, str(release_tree(bench) / "tools/demo/demo.py")])
-    yield against_release(bench, script, [LM, ENCODER], 0.7)
+    yield against_release(bench, "The same for its demo", script, [LM, ENCODER], 0.7)

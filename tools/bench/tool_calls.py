@@ -1,6 +1,7 @@
 """Tool calls: how many of Granite's right calls a quantized checkpoint keeps, by `generate`."""
 
 import json
+import math
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -8,8 +9,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from budgets import BLOCKWISE, PALETTE, quantize
-from harness import MIB, Bench, Result, measure
+import torch
+from harness import Bench, Case, measure
+from models import load_lm
+from results import Result
+from small_models import INT4, budget, quantize
+from transformers import PreTrainedTokenizerFast
+
+import torchao_ckpt
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 _CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
@@ -31,9 +38,6 @@ def read_prompts() -> tuple[list[Any], list[str], list[Any]]:
 
 def greedy_answers(model: Any, tools: list[Any], prompts: Sequence[str]) -> list[str]:
     """The tools are run once. Each prompt follows them, after padding that the mask hides."""
-    import torch
-    from transformers import PreTrainedTokenizerFast
-
     tokenizer = PreTrainedTokenizerFast.from_pretrained(GRANITE)
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     rows = tokenizer.apply_chat_template(chats, tools, add_generation_prompt=True)["input_ids"]
@@ -69,46 +73,40 @@ def right_prompts(model: Any) -> set[int]:
 
 @cache
 def _right_in_original() -> set[int]:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    return right_prompts(AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32))
+    return right_prompts(load_lm(GRANITE))
 
 
 def calls_kept(bench: Bench, name: str, *flags: object) -> Iterator[Result]:
-    import torch
-
-    import torchao_ckpt
-
-    run, manifest = quantize(GRANITE, bench.work / name, *flags)
-    right = right_prompts(torchao_ckpt.load(bench.work / name, dtype=torch.float32))
-    original, total = _right_in_original(), manifest["results"]["total"]
-    kept = len(right & original)
-    detail = f"{kept} of {len(original)}; {len(right)} right in all"
-    yield Result("share of the right calls kept", kept / len(original), at_least=0.9, detail=detail)
-    yield Result("total shown", total["kl"], detail=f"on {total['worst']}")
-    yield Result("checkpoint MB", manifest["output"]["bytes"] / 1e6)
-    yield Result("seconds", run.seconds, detail=f"{run.peak_bytes // MIB} MiB")
-
-
-def calls_int4(bench: Bench) -> Iterator[Result]:
-    rows, chats = bench.work / "granite-chats.jsonl", bench.file("oasst-en-chat.jsonl")
-    few = ("--samples", 16, "--seq-len", 512, "-o", rows, "--force")
-    measure(["calib-data", "build", chats, "--tokenizer", GRANITE, *few])
-    flags = ("--type", "int4-weight-only", "--group-size", 32, "--embeddings", "int8")
-    yield from calls_kept(bench, "calls-int4", *flags, "--calib", rows)
-
-
-def calls_palette(bench: Bench) -> Iterator[Result]:
-    return calls_kept(bench, "calls-palette", *PALETTE, "250MB")
+    run, manifest = quantize(GRANITE, bench.work / "small", *flags)
+    right = right_prompts(torchao_ckpt.load(bench.work / "small", dtype=torch.float32))
+    original = _right_in_original()
+    yield Result(
+        name,
+        len(right & original),
+        at_least=math.ceil(0.9 * len(original)),
+        baseline=str(len(original)),
+        detail=f"{manifest['output']['bytes'] / 1e6:.1f} MB in {run.seconds:.0f} s",
+    )
 
 
 def calls_blockwise(bench: Bench) -> Iterator[Result]:
-    return calls_kept(bench, "calls-blockwise", *BLOCKWISE, "250MB")
+    name = "Right calls that Granite 4.0 350M keeps in 250 MB, with no data"
+    return calls_kept(bench, name, *budget("blockwise", 250))
+
+
+def calls_palette(bench: Bench) -> Iterator[Result]:
+    return calls_kept(bench, "The same, as palettes", *budget("palette", 250))
+
+
+def calls_int4(bench: Bench) -> Iterator[Result]:
+    rows, chats = bench.work / "chats.jsonl", bench.file("oasst-en-chat.jsonl")
+    few = ("--samples", 16, "--seq-len", 512, "-o", rows)
+    measure(["calib-data", "build", chats, "--tokenizer", GRANITE, *few])
+    return calls_kept(bench, "The same, as int4 given 16 plain chats", *INT4, "--calib", rows)
 
 
 CASES = {
-    "calls-int4": calls_int4,
-    "calls-palette": calls_palette,
-    "calls-blockwise": calls_blockwise,
+    "calls-blockwise": Case(calls_blockwise, headline=True),
+    "calls-palette": Case(calls_palette),
+    "calls-int4": Case(calls_int4),
 }
