@@ -8,7 +8,7 @@ from run_packages import build, classifier, half, ints, mb
 
 from ckpt_run.running import products
 from coreml_run import Model, RunError, find_overflows
-from coreml_run.engine import batching, planner
+from coreml_run.engine import batching, planner, weights
 
 rng = np.random.default_rng(0)
 WEIGHT, BIAS = rng.normal(size=(300, 256)).astype(np.float16), np.arange(300, dtype=np.float16)
@@ -31,9 +31,10 @@ def tied(path, rows):
     return build(path / "m.mlpackage", body, half(rows, 256), ints(2))
 
 
-@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize(("rows", "slab"), [(1, 2**22), (40, 2**22), (40, 2**14)])
 @pytest.mark.parametrize("hardware", [False, products.HAS_FLOAT16])
-def test_matrices_in_float16_give_the_rounded_product(tmp_path, monkeypatch, rows, hardware):
+def test_matrices_in_float16_give_the_rounded_product(tmp_path, monkeypatch, rows, slab, hardware):
+    monkeypatch.setattr(weights, "_SLAB", slab)
     monkeypatch.setattr(products, "HAS_FLOAT16", hardware)
     model, x = Model(tied(tmp_path, rows)), rng.normal(size=(rows, 256)).astype(np.float16)
     inputs = {"x": x, "ids": [299, 0]}
@@ -48,10 +49,12 @@ def test_matrices_in_float16_give_the_rounded_product(tmp_path, monkeypatch, row
     np.testing.assert_allclose(leaf.grad[0], WEIGHT.astype(np.float64).sum(0), atol=1e-4)
 
 
-def test_one_row_s_overflow_keeps_its_size(tmp_path):
-    inputs = {"x": np.full((1, 256), 8192), "ids": [0, 0]}
+@pytest.mark.parametrize("rows", [1, 2])
+def test_an_overflow_keeps_its_size_though_the_kernel_rounds(tmp_path, monkeypatch, rows):
+    monkeypatch.setattr(weights, "_SLAB", 2**14)
+    inputs = {"x": np.full((rows, 256), 8192), "ids": [0, 0]}
     exact = 8192 * WEIGHT.astype(np.float64).sum(1) + BIAS
-    peaks = [found.peak for found in find_overflows(Model(tied(tmp_path, 1)), [inputs])]
+    peaks = [found.peak for found in find_overflows(Model(tied(tmp_path, rows)), [inputs])]
     assert peaks == pytest.approx([exact[np.abs(exact).argmax()]] * 2, rel=1e-5)
 
 

@@ -204,7 +204,10 @@ def _by_slabs(x: Tensor, weight: Weight, product: Callable[[Tensor, slice], Tens
         if step >= len(weight):
             return part
         if result is None:
-            result = part.new_empty(*part.shape[:-1], len(weight))
+            # It is rounded to float16 next. Doing that here spares a head tens of fresh megabytes.
+            rounds = weight.half is not None and not part.requires_grad
+            dtype = torch.half if rounds else part.dtype
+            result = part.new_empty(*part.shape[:-1], len(weight), dtype=dtype)
         result[..., start:stop] = part
     assert result is not None
     return result
