@@ -59,6 +59,11 @@ def test_half_the_share_is_not_given_up_for_a_little_more_room():
     assert 0 < len(run(lambda harm: 0.7 + harm / 10)) < 20  # the limit needs some, and not all
 
 
+@pytest.mark.parametrize("allowed", [0.2, 1, 100])
+def test_nor_for_a_trial_that_chance_puts_just_inside_the_aim(allowed):
+    assert run(lambda harm: 0.66 if harm < 0.06 else 0.88, allowed=allowed) == []
+
+
 def test_a_broken_first_candidate_does_not_stop_the_search():
     assert 1 <= len(run(lambda harm: float("inf") if harm > 4.5 else 0.5, allowed=100)) <= 10
 

@@ -21,10 +21,14 @@ from coreml_w8a8.search.smoothing import Choice
 # The part of the limit that a trial may use. Much of the loss comes from rare tokens, which a few
 # samples mostly lack, so their mean and their standard error both tend to be too low.
 AIM = 2 / 3
+# The most int8 work that the aim is worth, beside a trial that keeps the limit. Chance alone can
+# put a trial that gives up half of it just inside the aim.
+_MOST_FOR_AIM = 0.2
 _STANDARD_ERRORS = 1.5
 _CLOSE_ENOUGH = 0.93 * AIM
 _MAX_TRIALS = 7
 _NOISE = 1.05
+_TINY = 1e-12
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ def tune(
         trials.append(Trial(counts, correct, measure(concessions[:count], correct)))
         return trials[-1].strain
 
-    unit = max(allowed, 1e-12)
+    unit = max(allowed, _TINY)
     removed = [0.0, *accumulate(concession.gain / unit for concession in concessions)]
     # Start where the estimates alone would pass. They leave out the rounding of the weights.
     excess = sum(map(total_harm, choices)) / unit - AIM
@@ -82,23 +86,23 @@ def tune(
             break
         strains[count] = attempt(count, correct)
 
-    if min(strains.values()) > AIM and start > least:
+    paid = [0.0, *accumulate(concession.price for concession in concessions)]
+    aimed_cheaply = any(strains[n] <= AIM and paid[n] <= _MOST_FOR_AIM for n in strains)
+    if not aimed_cheaply and least not in strains:
         strains[least] = attempt(least, correct)
-    count = _winner(strains, concessions)
+    count = _winner(strains, paid)
     return Tuned(select(choices, concessions[:count]), correct, tuple(trials))
 
 
-def _winner(strains: Mapping[int, float], concessions: Sequence[Concession]) -> int:
+def _winner(strains: Mapping[int, float], paid: Sequence[float]) -> int:
     def within(most: float) -> list[int]:
         return [count for count in sorted(strains) if strains[count] <= most]
 
-    def its_cost(count: int) -> float:
-        return cost(strains[count], sum(each.price for each in concessions[:count]))
-
-    if aimed := within(AIM):
+    aimed, passed = within(AIM), within(1)
+    if aimed and paid[aimed[0]] - paid[passed[0]] <= _MOST_FOR_AIM:
         return aimed[0]
-    if passed := within(1):  # The aim is out of reach, so more room must be worth its price.
-        return min(passed, key=its_cost)
+    if passed:  # The aim is out of reach or too dear, so more room must be worth its price.
+        return min(passed, key=lambda count: cost(strains[count] + _TINY, paid[count]))
     return within(min(strains.values()) * _NOISE)[0]
 
 
