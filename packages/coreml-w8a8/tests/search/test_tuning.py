@@ -64,6 +64,15 @@ def test_nor_for_a_trial_that_chance_puts_just_inside_the_aim(allowed):
     assert run(lambda harm: 0.66 if harm < 0.06 else 0.88, allowed=allowed) == []
 
 
+def test_a_bias_correction_that_larger_errors_hid_is_found():
+    def measure(concessions, correct_biases):
+        harm = sum(map(total_harm, select(CHOICES, concessions).choices))
+        return harm + (0.1 if correct_biases and harm < 2 else 0.8)
+
+    tuned = tune(CHOICES, rank_concessions(CHOICES, SHARES, 0.5), 100, measure)
+    assert tuned.correct_biases and 10 <= len(tuned.selection.dropped) <= 11
+
+
 def test_a_broken_first_candidate_does_not_stop_the_search():
     assert 1 <= len(run(lambda harm: float("inf") if harm > 4.5 else 0.5, allowed=100)) <= 10
 

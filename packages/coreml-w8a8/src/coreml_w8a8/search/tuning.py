@@ -3,7 +3,8 @@
 The estimated harm orders the concessions, and a few trials of real packages find where to stop.
 
 Trials run on up to a quarter of the calibration samples, with ranges from the others. The first two
-decide whether bias correction helps. The winner is saved with the ranges of all samples.
+decide whether bias correction helps, and a search that misses the aim asks again. The winner is
+saved with the ranges of all samples.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ AIM = 2 / 3
 _MOST_FOR_AIM = 0.2
 _STANDARD_ERRORS = 1.5
 _CLOSE_ENOUGH = 0.93 * AIM
-_MAX_TRIALS = 7
+_MOST_STEPS = 5
 _NOISE = 1.05
 _TINY = 1e-12
 
@@ -77,14 +78,26 @@ def tune(
     # Start where the estimates alone would pass. They leave out the rounding of the weights.
     excess = sum(map(total_harm, choices)) / unit - AIM
     start = min(bisect_left(removed, excess, lo=least), len(concessions))
-    plain, corrected = attempt(start, False), attempt(start, True)
-    correct = corrected < plain
-    strains = {start: min(plain, corrected)}
-    while len(trials) < _MAX_TRIALS:
-        count = _next_count(strains, removed, least, last_chance=len(trials) == _MAX_TRIALS - 1)
-        if count is None:
-            break
-        strains[count] = attempt(count, correct)
+    opening = {correct: attempt(start, correct) for correct in (False, True)}
+
+    def search(correct: bool, known: Mapping[int, float]) -> dict[int, float]:
+        strains = {start: opening[correct], **known}
+        for left in reversed(range(_MOST_STEPS)):
+            count = _next_count(strains, removed, least, last_chance=not left)
+            if count is None:
+                break
+            strains[count] = attempt(count, correct)
+        return strains
+
+    correct = opening[True] < opening[False]
+    strains = search(correct, {})
+    best = min(strains, key=strains.__getitem__)
+    if strains[best] > AIM and best != start:
+        # Larger errors may have hidden the biases' part in the first two trials.
+        other = attempt(best, not correct)
+        if other * _NOISE < strains[best]:
+            correct = not correct
+            strains = search(correct, {best: other})
 
     paid = [0.0, *accumulate(concession.price for concession in concessions)]
     aimed_cheaply = any(strains[n] <= AIM and paid[n] <= _MOST_FOR_AIM for n in strains)
