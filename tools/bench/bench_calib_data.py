@@ -89,7 +89,7 @@ def ids(bench: Bench) -> Iterator[Result]:
             wrong += sum(a != b for a, b in zip(ours, theirs, strict=False))
             wrong += abs(len(ours) - len(theirs))
             total += len(theirs)
-    name = "Rows whose ids are not those of `tokenizer.json`, SmolLM2 and MiniLM"
+    name = "Rows unlike `tokenizer.json`'s, SmolLM2 and MiniLM"
     yield Result(name, wrong, at_most=0, baseline=figure(total))
 
 

@@ -101,14 +101,14 @@ def quality(count: int, bench: Bench) -> Iterator[Result]:
     measure([*prune, "--drop-layers", layers, "-o", plain])
     wiki, chats = bench.lm_windows("test", 16), chat_rows(bench)
     yield Result(
-        f"Perplexity without {count} of 30 layers, against the same cut unrepaired",
+        f"Perplexity without {count} of 30 layers",
         perplexity(repaired, wiki),
         at_most=PERPLEXITY_TARGETS[count],
         baseline=figure(perplexity(plain, wiki)),
         detail=f"layers {layers}",
     )
     ours, theirs = perplexity(repaired, chats), perplexity(plain, chats)
-    yield ratio("On chats, over the same", ours, theirs, "", 1)
+    yield ratio("On chats", ours, theirs, "", 1)
 
 
 def small_encoder(bench: Bench) -> Path:
@@ -161,7 +161,7 @@ def vocabulary(bench: Bench) -> Iterator[Result]:
     yield Result("Multilingual MiniLM in 10,000 tokens and W8A8", size, "MiB", at_most=25)
     yield Result("Its cosine", float((theirs * ours).sum(1).mean()), at_least=0.994)
     was, now = accuracy(theirs), accuracy(ours)
-    name = "Points of nearest-neighbour accuracy lost"
+    name = "Nearest-neighbour points lost"
     yield Result(name, was - now, at_most=0.5, baseline=figure(was))
 
 
@@ -243,16 +243,14 @@ def speed(hidden: int, mlp: int, layers: int, bench: Bench) -> Iterator[Result]:
     repeats = 3 if large else 5
     write_llama(source, hidden, mlp, layers, cached=not large)
     ours, copy, library = race(source, layers * 3 // 4, [COPY_AND_HASH, SAFE_OPEN], repeats, large)
-    yield ratio(
-        "Time with ¾ of the layers, over copy and hash", ours.seconds, copy.seconds, "s", 1.2
-    )
+    yield ratio("Time keeping ¾, over copy and hash", ours.seconds, copy.seconds, "s", 1.2)
     yield ratio("Over `safe_open` and `save_file`", ours.seconds, library.seconds, "s")
     yield Result(
         "Peak, against those", ours.mib, "MiB", at_most=100, baseline=figure(library.mib, "MiB")
     )
     if not large:
         ours, copy = race(source, layers // 4, [COPY_AND_HASH], repeats, cold=False)
-        yield ratio("Time with ¼, over copy and hash", ours.seconds, copy.seconds, "s", 1.2)
+        yield ratio("Keeping ¼, over the same", ours.seconds, copy.seconds, "s", 1.2)
 
 
 def score_memory(bench: Bench) -> Iterator[Result]:

@@ -34,7 +34,7 @@ def one_kl(bench: Bench) -> Iterator[Result]:
     shown = [
         report.get("results", report).get("total", report)["kl"] for report in reports.values()
     ]
-    name = "One KL from five tools: largest difference from transformers"
+    name = "Five tools' largest difference from transformers"
     apart = np.max([abs(kl / true - 1) for kl in shown])
     yield Result(name, apart, "%", at_most=0.005, baseline=figure(true))
 
@@ -68,7 +68,7 @@ def total_cost(bench: Bench) -> Iterator[Result]:
             judge(reference, kind, rows, package)
         return time.process_time() - start
 
-    names = {LM: "CPU time of the total, over that on 18 plain rows", GRANITE: "Granite 4.0 350M"}
+    names = {LM: "CPU time, over 18 plain rows", GRANITE: "Granite 4.0 350M"}
     for model, name in names.items():
         export(model, bundle)
         reference = Reference(open_checkpoint(model))

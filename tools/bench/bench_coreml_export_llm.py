@@ -115,7 +115,7 @@ def total(bench: Bench) -> Iterator[Result]:
     export(small, bundle)
     package = coreml_run.load(bundle)
     true = plain_kl(reference(), lambda row: coreml_run.Session(package).feed(row), chats)
-    name, apart = "Factor between the total and the Chat protocol", max(shown / true, true / shown)
+    name, apart = "Factor from the Chat protocol's KL", max(shown / true, true / shown)
     yield Result(name, apart, "×", at_most=2, baseline=figure(true), detail=figure(shown))
     yield Result("Their difference with `--data`", abs(on_data / true - 1), "%", at_most=0.03)
 
@@ -141,7 +141,7 @@ def ops(bench: Bench) -> Iterator[Result]:
     blocks, _ = _computing_ops(bench, fitted(bench, "blockwise", 95))
     _, layer = _computing_ops(bench, fitted(bench, "palette", 95))
     yield ratio("Ops of `blockwise`, over float16", blocks, plain, "", 1.15)
-    name = "Most ops in a `palette` layer after the first, against float16"
+    name = "Ops in a later `palette` layer"
     yield Result(name, layer, at_most=75, baseline=str(plain_layer))
 
 
@@ -151,7 +151,7 @@ def _anemll(bench: Bench, name: str, model: object, most_kl: float) -> Iterator[
     manifest = json.loads(measure(["coreml-export-llm", "export", model, *flags]).stdout)
     checks = {check["name"]: check["value"] for check in manifest["checks"]}
     yield Result(name, lm_protocol(bench, bundle)[0].kl, at_most=most_kl)
-    yield Result("Ops that break a rule", checks["rule_violations"], at_most=0)
+    yield Result("Ops breaking rules", checks["rule_violations"], at_most=0)
     yield Result("Largest product", checks["product_peak"], at_most=16384)
     yield Result("Its parts", manifest["results"]["package_bytes"] / 1e6, "MB")
 

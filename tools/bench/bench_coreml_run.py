@@ -50,7 +50,7 @@ def minilm(bench: Bench) -> tuple[Model, Any, list[list[int]]]:
 
 
 def agreement(name: str, cosines: list[float]) -> Result:
-    return Result(f"{name}: least cosine against PyTorch", np.min(cosines), at_least=0.999)
+    return Result(f"{name}: least cosine", np.min(cosines), at_least=0.999)
 
 
 def converted(bench: Bench, name: str, module: Wrapped, inputs: torch.Tensor) -> Iterator[Result]:
@@ -132,7 +132,7 @@ def speed_encoder(bench: Bench) -> Iterator[Result]:
     calls = [layout.calls(ids)[0].inputs for ids in rows[:32]]
     tensors = [{name: torch.from_numpy(x).long() for name, x in call.items()} for call in calls]
     yield raced(
-        "Time of a MiniLM call, over transformers",
+        "Time of a MiniLM call",
         lambda: [model.predict(call) for call in calls],
         lambda: [reference(**call) for call in tensors],
         len(calls),
@@ -162,9 +162,7 @@ def speed_predict(bench: Bench) -> Iterator[Result]:
         ours.extend(answer.outputs["label"] for answer in predict(bundle, path))
 
     times = best_times(one_by_one, in_batches, repeats=1)
-    yield ratio(
-        "Time of `predict` on 1,000 texts with DistilBERT, over transformers", *times, "s", 0.7
-    )
+    yield ratio("Time of 1,000 texts with DistilBERT", *times, "s", 0.7)
     same = np.mean([a == b for a, b in zip(ours, theirs, strict=True)])
     yield Result("Same labels", float(same), "%", at_least=0.995)
 
@@ -201,7 +199,7 @@ def speed_generate(bench: Bench) -> Iterator[Result]:
         return (times[-1] - times[0]) / (chat.last.new_tokens - 1)
 
     export(fitted(bench, "blockwise", 95), small := bench.work / "small")
-    bundles = {"Time of a token of `chat`, over transformers' `generate`": float16_bundle(bench)}
+    bundles = {"Time of a `chat` token": float16_bundle(bench)}
     for name, bundle in (bundles | {"As `blockwise`": small}).items():
         chat = Chat(bundle, Sampling(NEW_TOKENS, 0))
         best = np.min([(ours(chat), theirs()) for _ in range(3)], axis=0)
@@ -217,7 +215,7 @@ def speed_lm(bench: Bench) -> Iterator[Result]:
         export(LM, bundle := bench.work / f"context-{context}", "--context", context)
         models[context] = Model(bundle)
     yield raced(
-        "Time of a prefill of 128 tokens, over transformers",
+        "Time of a 128-token prefill",
         lambda: Session(models[2048]).feed(prompt),
         lambda: reference(torch.tensor([prompt]), use_cache=True),
         1,

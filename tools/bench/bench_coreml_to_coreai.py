@@ -34,7 +34,7 @@ def convert(bench: Bench, source: Path, *flags: object) -> tuple[Run, dict[str, 
 
 def size(results: dict[str, Any]) -> Result:
     asset, package = results["asset_bytes"] / 1e6, results["package_bytes"] / 1e6
-    return ratio("Size, over the package", asset, package, "MB", 1.07)
+    return ratio("Size", asset, package, "MB", 1.07)
 
 
 def on_apples_runtime(bench: Bench, asset: Path, runs: Sequence[Calls]) -> Any:
@@ -64,7 +64,7 @@ def float16(bench: Bench) -> Iterator[Result]:
 def against_source(bench: Bench, bundle: Path) -> Iterator[Result]:
     model = coreml_run.load(bundle, stream=True, every_token=True)
     reference = partial(coreml_run.run_row, model)
-    return language_model(bench, "KL from the package", bundle, reference, 1)
+    return language_model(bench, "KL", bundle, reference, 1)
 
 
 def compressed(kind: str, bench: Bench) -> Iterator[Result]:
@@ -83,7 +83,7 @@ def w8a8(bench: Bench) -> Iterator[Result]:
     yield from against_source(bench, bundle)
     declared, wide = (coreml_run.load(bundle, precision=p) for p in ("declared", "float32"))
     sides = (partial(coreml_run.run_row, model) for model in (declared, wide))
-    name = "KL of that package in float32, from itself in float16"
+    name = "KL of its source in float32"
     yield Result(name, plain_kl(*sides, bench.lm_windows("test", 1)))
 
 
@@ -106,7 +106,7 @@ def encoder(bench: Bench) -> Iterator[Result]:
     (found,) = on_apples_runtime(bench, asset, [plain_calls(function, calls)])
     vectors = torch.from_numpy(np.concatenate([call["embedding"] for call in found]))
     cosines = torch.cosine_similarity(expected.double(), vectors.double())
-    name = f"MiniLM: least cosine of {len(texts)} queries, against transformers"
+    name = f"MiniLM: least cosine of {len(texts)} queries"
     yield Result(name, float(cosines.min()), at_least=0.9999)
     yield size(results)
 
@@ -122,10 +122,10 @@ def speed(bench: Bench) -> Iterator[Result]:
         graphs.add(((asset / "main.hash").read_bytes(), json.dumps(described)))
     ours, theirs = (min(run.seconds for run in runs) for runs in (converts, exports))
     checked, *_ = convert(bench, bundle, "--max-total-kl", "none")
-    yield ratio("Time without the check, over an unchecked export", ours, theirs, "s", 1)
-    yield Result("Different assets from three runs, the date aside", len(graphs), at_most=1)
-    yield Result("Time with the check", checked.seconds, "s")
-    yield Result("Peak with the check", checked.mib, "MiB", detail=f"{converts[0].mib:.0f} without")
+    yield ratio("Unchecked time, over an export's", ours, theirs, "s", 1)
+    yield Result("Distinct assets from three runs", len(graphs), at_most=1)
+    yield Result("Checked time", checked.seconds, "s")
+    yield Result("Checked peak", checked.mib, "MiB", detail=f"{converts[0].mib:.0f} without")
 
 
 CASES = {

@@ -127,8 +127,8 @@ def timings(job: Job, run: Run, model: Any, length: int) -> Iterator[Result]:
         lambda: forward(model, token_rows(job.evaluation), length),
         repeats=1,
     )
-    yield ratio("Time of the statistics pass, over a forward pass", ours, theirs, "s", 2)
-    yield ratio("Time of the command, over the same", run.seconds, theirs + rest, "s", 20)
+    yield ratio("Statistics, in forward passes", ours, theirs, "s", 2)
+    yield ratio("The whole command", run.seconds, theirs + rest, "s", 20)
 
 
 def encoder(bench: Bench) -> Iterator[Result]:
@@ -184,7 +184,7 @@ def lm(interface: str, bench: Bench) -> Iterator[Result]:
         losses.append(against_transformers(job, expected)[0])
         shares.append(results["int8_share"])
         sizes.append(results["size"]["package_bytes"] / results["size"]["source_package_bytes"])
-    yield Result("KL against transformers", np.max(losses), at_most=0.02, detail=str(losses))
+    yield Result("KL", np.max(losses), at_most=0.02, detail=str(losses))
     yield Result("int8 share", min(shares), "%", at_least=0.9, detail=str(shares))
     yield Result("Size, over float16", max(sizes), "×", at_most=0.52)
     yield from times

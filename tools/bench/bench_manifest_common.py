@@ -12,7 +12,7 @@ PACKAGES = Path(__file__).resolve().parents[2] / "packages"
 def help_time(bench: Bench) -> Iterator[Result]:
     tools = [path.parent.name for path in PACKAGES.glob("*/pyproject.toml")]
     seconds = [min(measure([tool, "--help"]).seconds for _ in range(5)) for tool in tools]
-    yield Result("Time of `--help`, slowest tool", max(seconds), "s", at_most=0.3)
+    yield Result("Slowest `--help`", max(seconds), "s", at_most=0.3)
 
 
 CASES = {"help": Case(help_time, headline=True, alone=True)}

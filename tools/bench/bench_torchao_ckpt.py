@@ -62,7 +62,7 @@ def identical(bench: Bench) -> Iterator[Result]:
             not torch.equal(ours[name].view(torch.uint8), theirs[name].view(torch.uint8))
             for name in ours.keys() & theirs.keys()
         )
-    name = "Tensors unlike those of `quantize_`, in three 8-bit types"
+    name = "Tensors unlike `quantize_`'s, three 8-bit types"
     yield Result(name, different, at_most=0, baseline=figure(tensors))
 
 
@@ -79,7 +79,7 @@ def int4_share(checkpoint: Path) -> float:
 
 def int4(bench: Bench) -> Iterator[Result | Point]:
     kl, checkpoint = checkpoint_kl(bench, *INT4, *bench.only_lm_rows(128)), bench.work / "quantized"
-    yield Result("KL of the calibrated checkpoint", kl, at_most=0.095)
+    yield Result("KL, calibrated", kl, at_most=0.095)
     yield Result("Its layers' bytes, over bfloat16", int4_share(checkpoint), "×", at_most=0.3)
     yield budgets.point(bench, "Corefit int4", "calibrated", checkpoint, most_kl=(0.1, None))
     (package,) = (bench.work / "bundle").glob("*.mlpackage")

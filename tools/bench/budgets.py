@@ -47,7 +47,7 @@ def at_budget(
 def blockwise_95(bench: Bench) -> Iterator[Point | Result]:
     yield from at_budget("blockwise", 95, (0.055, 0.037), bench)
     total = read_manifest(fitted(bench, "blockwise", 95)).results["total"]
-    yield Result("The original's top choices that it keeps, in its total", total["top1"], "%")
+    yield Result("Top-1 in its total", total["top1"], "%")
 
 
 def _forward_seconds(bench: Bench, tokens: int) -> float:
@@ -64,7 +64,7 @@ def budget_speed(bench: Bench) -> Iterator[Result]:
     forward = _forward_seconds(bench, manifest["results"]["calibration_tokens"])
     second, _ = quantize(LM, output, *budget("blockwise", 82), cache=cache)
     yield ratio("Time of `blockwise`, over a forward pass", first.seconds, forward, "s", 4)
-    yield ratio("Time of a second size, over the first", second.seconds, first.seconds, "s", 0.35)
+    yield ratio("A second size, over the first", second.seconds, first.seconds, "s", 0.35)
     yield Result("Peak", first.mib, "MiB", at_most=2560)
 
 

@@ -18,7 +18,7 @@ _ENGINE = "neural-engine"
 def broken_rules(package: Path) -> Result:
     """The output's cast is the one that is allowed."""
     ops = {each.op for each in inspect_package(package, target="neural-engine").violations or ()}
-    return Result("Ops that break a rule", len(ops), at_most=1, detail=", ".join(sorted(ops)[:3]))
+    return Result("Ops breaking rules", len(ops), at_most=1, detail=", ".join(sorted(ops)[:3]))
 
 
 def small_embedder(bench: Bench) -> Iterator[Result]:
@@ -67,7 +67,7 @@ def _build(
         measure([*convert, "-o", bundle]),
     ]
     detail = ", then ".join(f"{run.seconds:.0f} s" for run in runs)
-    name = f"`{model.partition('/')[2]}` in palettes"
+    name = f"`{model.partition('/')[2]}`"
     yield Result(name, folder_bytes(bundle) / 1e6, "MB", at_most=megabytes, detail=detail)
     if target == _ENGINE:
         yield broken_rules(bundle)

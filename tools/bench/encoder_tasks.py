@@ -50,7 +50,7 @@ def entity_f1(bench: Bench, bundle: Path, sentences: int = 400) -> Iterator[Resu
     kept = len(theirs & found)
     detail = f"{kept} of {len(theirs)} entities kept, {len(found) - kept} others"
     f1 = 2 * kept / (len(theirs) + len(found))
-    yield Result("F1 on the original's entities", f1, at_least=0.98, detail=detail)
+    yield Result("Entity F1", f1, at_least=0.98, detail=detail)
 
 
 def reranker_ndcg(bench: Bench, bundle: Path, queries: int = 154) -> Iterator[Result]:

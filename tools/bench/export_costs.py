@@ -50,7 +50,7 @@ def speed(bench: Bench) -> Iterator[Result]:
     export(LM, bundle, *flags)  # downloads, and warms the file cache for both
     theirs = measure([sys.executable, "-c", BASELINE, folder, bench.work / "baseline.mlpackage"])
     ours, _ = export(folder, bundle, *flags)
-    name = "Time without the check, over `torch.export` and `ct.convert`"
+    name = "Unchecked time, over `torch.export` and `ct.convert`"
     yield ratio(name, ours.seconds, theirs.seconds, "s", 0.25)
 
 
@@ -70,7 +70,7 @@ def compression_speed(bench: Bench) -> Iterator[Result]:
 def memory(bench: Bench) -> Iterator[Result]:
     """In float16 and in int4. The one that is nearer to its limit is shown."""
     large = write_large_model(bench.work / "large", 2048, 5632, 30, 49152, 256)
-    for name, model in (("Peak without the check", LM), ("With 1.42 B parameters", large)):
+    for name, model in (("Unchecked peak", LM), ("With 1.42 B parameters", large)):
         found = []
         for weights in ("fp16", "int4"):
             run, results = export(model, bench.work / "bundle", "--weights", weights)
@@ -102,7 +102,7 @@ def check_memory(bench: Bench) -> Iterator[Result]:
     fifth = peak(write_large_model(folder, 2048, 8192, 3, 128256, 512))
     whole = peak(write_large_model(folder, 2048, 8192, 16, 128256, 512))
     few, many = (peak(folder, "--data", bench.lm_rows("test", count)) for count in (2, 20))
-    yield Result("Peak with the check, 1.24 B parameters", whole, "MiB", at_most=2048)
+    yield Result("Checked peak, 1.24 B parameters", whole, "MiB", at_most=2048)
     yield ratio("With 16 layers, over 3", whole, fifth, "MiB", 1.2)
     yield ratio("With 20 rows, over 2", many, few, "MiB", 1.15)
 
@@ -111,7 +111,7 @@ def check_memory_8b(bench: Bench) -> Iterator[Result]:
     """The shape of Llama 3.1 8B. The model and its bundle take 32 GB of disk."""
     folder = write_large_model(bench.work / "large", 4096, 14336, 32, 128256, 1024, tied=False)
     run, _ = checked_export(bench, folder)
-    yield Result("Peak with the check, 8.03 B parameters", run.mib, "MiB", at_most=4096)
+    yield Result("Checked peak, 8.03 B parameters", run.mib, "MiB", at_most=4096)
 
 
 # Prints the seconds of one float32 pass over so many tokens, in rows of 128, less all loading.
@@ -139,7 +139,7 @@ def check_speed(bench: Bench) -> Iterator[Result]:
         one_pass = float(measure([sys.executable, "-c", FORWARD, folder, tokens]).stdout)
         turns.append((bare.seconds, run.seconds, one_pass))
     unchecked, checked, forward = map(min, zip(*turns, strict=True))
-    name = "Time with the check, over that without plus two forward passes"
+    name = "Checked time, over unchecked plus two passes"
     yield ratio(name, checked, unchecked + 2 * forward, "s", 1.5)
 
 
@@ -151,7 +151,7 @@ def last_logits(bench: Bench) -> Iterator[Result]:
         model = coreml_run.load(bench.work / logits)
         inputs = coreml_run.Session(model).layout.call(ids).inputs
         calls.append(lambda m=model, given=inputs: m.predict(given, m.make_state()))
-    name = "Time of the first token after 512, `--logits last` over `all`"
+    name = "First token after 512: `last` over `all`"
     yield ratio(name, *best_times(*calls, repeats=5), "s", 0.85)
 
 

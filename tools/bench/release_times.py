@@ -60,4 +60,4 @@ def encoder_guide(bench: Bench) -> Iterator[Result]:
 
 def demo(bench: Bench) -> Iterator[Result]:
     script = shlex.join([sys.executable, str(release_tree(bench) / "tools/demo/demo.py")])
-    yield against_release(bench, "The same for its demo", script, [LM, ENCODER], 0.7)
+    yield against_release(bench, "Of its demo", script, [LM, ENCODER], 0.7)

@@ -90,19 +90,19 @@ def calls_kept(bench: Bench, name: str, *flags: object) -> Iterator[Result]:
 
 
 def calls_blockwise(bench: Bench) -> Iterator[Result]:
-    name = "Right calls that Granite 4.0 350M keeps in 250 MB, with no data"
+    name = "Right calls kept by Granite 4.0 350M in 250 MB"
     return calls_kept(bench, name, *budget("blockwise", 250))
 
 
 def calls_palette(bench: Bench) -> Iterator[Result]:
-    return calls_kept(bench, "The same, as palettes", *budget("palette", 250))
+    return calls_kept(bench, "As palettes", *budget("palette", 250))
 
 
 def calls_int4(bench: Bench) -> Iterator[Result]:
     rows, chats = bench.work / "chats.jsonl", bench.file("oasst-en-chat.jsonl")
     few = ("--samples", 16, "--seq-len", 512, "-o", rows)
     measure(["calib-data", "build", chats, "--tokenizer", GRANITE, *few])
-    return calls_kept(bench, "The same, as int4 given 16 plain chats", *INT4, "--calib", rows)
+    return calls_kept(bench, "As int4 given 16 plain chats", *INT4, "--calib", rows)
 
 
 CASES = {
