@@ -1,6 +1,5 @@
 """The `calib-data` command."""
 
-import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -107,9 +106,5 @@ def _summary(rows: "CalibrationSet") -> dict[str, object]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     # Records hold no cycles, and at the default pace the collector spends seconds proving it.
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)
-    try:
+    with command.collecting_seldom():
         return command.run(app, "calib-data", argv, bar)
-    finally:
-        gc.set_threshold(*thresholds)

@@ -1,6 +1,5 @@
 """The command line: it parses and prints."""
 
-import gc
 import json
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
@@ -197,9 +196,5 @@ def _summary(manifest: Manifest) -> dict[str, object]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     # Collecting the frameworks' objects would add a second to the imports.
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)
-    try:
+    with command.collecting_seldom():
         return command.run(app, "coreml-export-llm", argv, bar)
-    finally:
-        gc.set_threshold(*thresholds)

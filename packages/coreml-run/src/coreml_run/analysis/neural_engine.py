@@ -71,10 +71,6 @@ def _is_constant(op: Op | None) -> bool:
     return op is not None and op.type.startswith("const")
 
 
-def _constant(f: Function, binding: str | Constant | None) -> Constant | None:
-    return f.constants.get(binding) if isinstance(binding, str) else binding
-
-
 def _is_dynamic(f: Function, op: Op) -> bool:
     flexible = [i for i in f.inputs.values() if len(i.shapes) > 1 or hazards.is_ranged(i)]
     enumerated = flexible and not any(map(hazards.is_ranged, flexible))
@@ -99,7 +95,7 @@ def _infinite_masks(f: Function) -> Iterator[str]:
     reached = {name for name in masks if f.types[name].dtype.startswith("fp")}
 
     def is_infinite(op: Op, binding: str | Constant) -> bool:
-        constant = _constant(f, binding)
+        constant = f.constant(binding)
         if constant is None or not constant.type.dtype.startswith("fp"):
             return binding in reached
         # A table is not read whole for this: a mask that is looked up by position is square.
@@ -131,7 +127,7 @@ def _has_small_epsilon(f: Function, op: Op) -> bool:
         terms = [total.input("x"), total.input("y")] if total.type == "add" else []
     else:
         return False
-    constants = filter(None, (_constant(f, term) for term in terms))
+    constants = filter(None, map(f.constant, terms))
     return any(c.type.size == 1 and c.array().item() < SMALLEST_NORMAL for c in constants)
 
 

@@ -10,7 +10,7 @@ from coreml_run.analysis.hazards import Hazard, find_hazards, is_blockwise
 from coreml_run.analysis.neural_engine import Violation, find_violations
 from coreml_run.analysis.share import int8_share
 from coreml_run.feeding.tokens import takes_tokens, token_layout
-from coreml_run.mlpackage.graph import Constant, Feature, Function, Op
+from coreml_run.mlpackage.graph import Feature, Function, Op
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
 from manifest_common.errors import UsageError
 
@@ -123,8 +123,8 @@ def _weight_bytes(graph: Function) -> dict[str, int]:
     for op in sorted(ops, key=lambda op: not op.type.startswith("constexpr_")):
         compressed = op.type.startswith("constexpr_")
         for binding in (binding for bindings in op.inputs.values() for binding in bindings):
-            constant = graph.constants.get(binding) if isinstance(binding, str) else binding
-            if isinstance(constant, Constant) and constant.nbytes:
+            constant = graph.constant(binding)
+            if constant and constant.nbytes:
                 label = _format(graph, op) if compressed else constant.type.dtype
                 formats.setdefault(constant.blob or constant, (label, constant.nbytes))
     totals: Counter[str] = Counter()

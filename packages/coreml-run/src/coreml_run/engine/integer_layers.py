@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ckpt_run.running import products
 from coreml_run.engine.ops.compression import quantize
-from coreml_run.engine.schedule import Binding, numbers
+from coreml_run.engine.schedule import numbers
 from coreml_run.engine.tensors import borrowed
 from coreml_run.mlpackage.graph import Constant, Function, Op
 
@@ -55,7 +55,7 @@ def integer_weights(function: Function, layer: Op) -> IntegerWeights | None:
     if scaling is None or scaling.type not in _SCALING or not _is_product(function, layer):
         return None
     data, zero = _SCALING[scaling.type]
-    stored, scales = (_stored(function, scaling.input(name)) for name in (data, "scale"))
+    stored, scales = (function.constant(scaling.input(name)) for name in (data, "scale"))
     if stored is None or scales is None:
         return None
     rows = stored.type.shape[0] or 1
@@ -64,8 +64,8 @@ def integer_weights(function: Function, layer: Op) -> IntegerWeights | None:
         and 1 < stored.type.size // rows <= _MOST_COLUMNS
         and scales.type.shape[:1] == (rows,)
         and scales.type.size == rows
-        and (scaling.input("axis") is None or numbers(function, scaling, "axis") == [0])
-        and (scaling.input(zero) is None or set(numbers(function, scaling, zero) or ()) == {0})
+        and _absent_or_all(function, scaling, "axis", 0)
+        and _absent_or_all(function, scaling, zero, 0)
     )
     return IntegerWeights(stored, scales) if fits else None
 
@@ -92,13 +92,10 @@ def integer_product(
 def _is_product(function: Function, op: Op) -> bool:
     if op.type != "conv":
         return op.type == "linear"
-
-    def all_are(parameter: str, value: int) -> bool:
-        return op.input(parameter) is None or set(numbers(function, op, parameter) or ()) == {value}
-
     pointwise = set(function.type_of(op.inputs["weight"][0]).shape[2:]) == {1}
-    return pointwise and all_are("groups", 1) and all_are("strides", 1) and all_are("pad", 0)
+    plain = {"groups": 1, "strides": 1, "pad": 0}
+    return pointwise and all(_absent_or_all(function, op, *each) for each in plain.items())
 
 
-def _stored(function: Function, binding: Binding | None) -> Constant | None:
-    return function.constants.get(binding) if isinstance(binding, str) else binding
+def _absent_or_all(function: Function, op: Op, parameter: str, value: int) -> bool:
+    return op.input(parameter) is None or set(numbers(function, op, parameter) or ()) == {value}

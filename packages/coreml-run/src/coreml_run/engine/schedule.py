@@ -127,8 +127,7 @@ def head_ops(function: Function, output: str, constants: Collection[str]) -> lis
 
 def numbers(function: Function, op: Op, parameter: str) -> list[int] | None:
     """None if the argument is not a plain constant."""
-    value = op.input(parameter)
-    value = function.constants.get(value) if isinstance(value, str) else value
+    value = function.constant(op.input(parameter))
     return list(value.array().ravel().tolist()) if value else None
 
 

@@ -21,7 +21,7 @@ from coreml_run.feeding.answers import answer_logits
 from coreml_run.feeding.session import row_slabs, run_rows
 from coreml_run.feeding.tokens import TokenLayout, token_layout
 from coreml_run.mlpackage import metadata
-from coreml_run.mlpackage.graph import Array, Constant, Function
+from coreml_run.mlpackage.graph import Array, Function
 from coreml_run.mlpackage.package import Package, PackageLike
 from manifest_common.artifacts.rows import Row
 from manifest_common.errors import InputError
@@ -105,6 +105,5 @@ def is_per_token(graph: Function, layout: TokenLayout, output: str) -> bool:
 def classes(graph: Function, output: str) -> list[str | int]:
     """The labels of a classifier's probabilities, in the order of its scores."""
     op = graph.producers.get(output)
-    labels = op.input("classes") if op else None
-    labels = graph.constants.get(labels) if isinstance(labels, str) else labels
-    return list(labels.array().tolist()) if isinstance(labels, Constant) else []
+    labels = graph.constant(op.input("classes")) if op else None
+    return list(labels.array().tolist()) if labels else []

@@ -189,6 +189,10 @@ class Function:
             if op.type == "const" and isinstance(value := op.input("val"), Constant)
         }
 
+    def constant(self, binding: str | Constant | None) -> Constant | None:
+        """What a literal or a `const` op holds. None for any other value."""
+        return self.constants.get(binding) if isinstance(binding, str) else binding
+
     def maker(self, binding: str | Constant | None, through: Collection[str]) -> Op | None:
         """The op that makes a value, looking through the ops of some types to their `x`."""
         seen: set[Op] = set()

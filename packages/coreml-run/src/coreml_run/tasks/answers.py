@@ -165,21 +165,20 @@ class Answerer:
 
     def _tagged_texts(self, model: Runner, records: Iterable[TextRecord]) -> Iterator[Answer]:
         encoder = self.encoder
-        ahead, read = tee((r, encoder.all_tokens(r.texts[0], self._prompts[0])) for r in records)
-        rows = (row for _, tokens in ahead for row, _ in encoder.windows(tokens, self.length))
-        outputs = run_rows(model, rows)
-        for record, tokens in read:
+        tokenized = ((r, encoder.all_tokens(r.texts[0], self._prompts[0])) for r in records)
+        ahead, read = tee(
+            (record, tokens, list(encoder.windows(tokens, self.length)))
+            for record, tokens in tokenized
+        )
+        outputs = run_rows(model, (row for *_, windows in ahead for row, _ in windows))
+        for record, tokens, windows in read:
             text = record.texts[0]
+            logits = [_finite(next(outputs)[self.head.output])[kept] for _, kept in windows]
             # Places count in a text that the file does not hold as such.
-            yield self._tagged(text, tokens, outputs) | ({"text": text} if record.joined else {})
+            yield self._tagged(text, tokens, logits) | ({"text": text} if record.joined else {})
 
-    def _tagged(self, text: str, tokens: list[Token], made: Iterator[dict[str, Any]]) -> Answer:
-        """The answer to one text, whose windows' outputs come next in `made`."""
+    def _tagged(self, text: str, tokens: list[Token], logits: list[Array]) -> Answer:
         encoder = self.encoder
-        logits = [
-            _finite(next(made)[self.head.output])[positions]
-            for _, positions in encoder.windows(tokens, self.length)
-        ]
         if not logits:
             return {"entities": [], "tokens": [], "cut": False}
         scores = _softmax(np.concatenate(logits))

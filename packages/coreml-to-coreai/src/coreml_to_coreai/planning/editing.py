@@ -11,13 +11,9 @@ from coreml_run.mlpackage.graph import Constant, Function, Op, Value, ValueType
 Binding = str | Constant
 
 
-def constant(function: Function, binding: Binding | None) -> Constant | None:
-    return function.constants.get(binding) if isinstance(binding, str) else binding
-
-
 def setting(function: Function, op: Op, parameter: str) -> Any:
     """A parameter as plain Python. None if it is absent or computed."""
-    found = constant(function, op.input(parameter))
+    found = function.constant(op.input(parameter))
     return None if found is None else found.array().tolist()
 
 

@@ -12,7 +12,6 @@ from ckpt_run.format.packing import unpack
 from coreml_run.mlpackage.graph import Array, Constant, Function, Op, ValueType
 from coreml_to_coreai.planning.editing import (
     Binding,
-    constant,
     made_by,
     new_op,
     setting,
@@ -94,7 +93,7 @@ def _table(f: Function, rows: Binding | None) -> Array | None:
     """The constant matrix that a value is, or is some rows of."""
     for op in made_by(f, rows, "gather"):
         rows = op.input("x") if setting(f, op, "axis") == 0 else None
-    table = constant(f, rows)
+    table = f.constant(rows)
     return table.array() if table and len(table.type.shape) == 2 else None
 
 
@@ -120,7 +119,7 @@ def _unrepeated_heads(f: Function, attention: Op) -> Op | None:
 def _old_palette(f: Function, op: Op) -> Op | None:
     """Before iOS 18, the indices were packed bytes beside a `shape`, and the palette a vector."""
     shape = setting(f, op, "shape")
-    packed, lut = constant(f, op.input("indices")), constant(f, op.input("lut"))
+    packed, lut = f.constant(op.input("indices")), f.constant(op.input("lut"))
     if shape is None or packed is None or lut is None:
         return None
     bits = (lut.type.size - 1).bit_length()

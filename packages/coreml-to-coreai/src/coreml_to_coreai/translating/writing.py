@@ -16,7 +16,7 @@ from coreai.authoring import Value
 from coreml_run.mlpackage.dtypes import DTYPES
 from coreml_run.mlpackage.graph import Array, Function, Op
 from coreml_run.mlpackage.package import Package, PackageLike, open_package
-from coreml_to_coreai.planning.editing import Binding, constant, made_by
+from coreml_to_coreai.planning.editing import Binding, made_by
 from coreml_to_coreai.planning.rounding import unrounded
 from coreml_to_coreai.planning.source import planned_functions
 from coreml_to_coreai.translating import apple, arithmetic, composites, compression, shaping
@@ -126,13 +126,13 @@ class _Translation:
             return self._indices(bindings[0])
         if wanted in (Value, Value | None):
             return self._value(bindings[0])
-        if (known := constant(self._function, bindings[0])) is None:
+        if (known := self._function.constant(bindings[0])) is None:
             raise Unsupported(f"a computed `{name}`")
         return known.array() if wanted in (Array, Array | None) else known.array().tolist()
 
     def _value(self, binding: Binding) -> Value:
         if binding not in self._values:
-            known = constant(self._function, binding)
+            known = self._function.constant(binding)
             assert known is not None  # a package that opens defines all that it reads
             declared = known.type
             if known.blob and DTYPES[declared.dtype].bits < 8:
@@ -143,7 +143,7 @@ class _Translation:
         return self._values[binding]
 
     def _indices(self, binding: Binding) -> list[Index]:
-        if known := constant(self._function, binding):
+        if known := self._function.constant(binding):
             return list(known.array().reshape(-1).tolist())
         for joined in made_by(self._function, binding, "concat"):
             return [index for part in joined.inputs["values"] for index in self._indices(part)]

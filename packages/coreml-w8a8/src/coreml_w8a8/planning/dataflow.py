@@ -35,8 +35,7 @@ class Dataflow:
         return self.function.types[name].shape
 
     def constant(self, op: Op, parameter: str) -> Constant | None:
-        binding = op.input(parameter)
-        return self.function.constants.get(binding) if isinstance(binding, str) else binding
+        return self.function.constant(op.input(parameter))
 
     def setting(self, op: Op, parameter: str, default: Any) -> Any:
         """A small constant parameter as a Python value."""

@@ -107,6 +107,17 @@ def run(
     return 0
 
 
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """For a command that makes millions of objects and few cycles."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def _explain(error: Exception) -> str:
     if isinstance(error, ToolError):
         return str(error)
