@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from op_calls import call, noise, predict
 from torch.testing import assert_close
 
+from ckpt_run.running.devices import works
+
 
 @pytest.mark.parametrize("pad_type", ["same", "valid"])
 def test_conv_transpose_is_the_gradient_of_conv(pad_type):
@@ -21,6 +23,21 @@ def test_conv_transpose_is_the_gradient_of_conv(pad_type):
         (expected,) = torch.autograd.grad(y, x, upstream)
         actual = call("conv_transpose", x=upstream, output_shape=list(x.shape), **shared)
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "mps"])
+@pytest.mark.parametrize(
+    ("name", "plain"), [("conv", F.conv2d), ("conv_transpose", F.conv_transpose2d)]
+)
+def test_a_convolution_keeps_all_of_float32(name, plain, device):
+    if not works(device):
+        pytest.skip(f"needs {device}")
+    x, weight = noise(4, 64, 32, 32), noise(64, 64, 3, 3, seed=1)
+    setting = torch.backends.cudnn.conv.fp32_precision
+    found = call(name, x=x.to(device), weight=weight.to(device)).cpu()
+    exact = plain(x.double(), weight.double())
+    assert (found - exact).norm() < 1e-5 * exact.norm()
+    assert torch.backends.cudnn.conv.fp32_precision == setting
 
 
 @pytest.mark.parametrize("ceil_mode", [False, True])

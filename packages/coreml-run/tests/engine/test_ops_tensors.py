@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from op_calls import call, noise, predict
 from torch.testing import assert_close
 
+from ckpt_run.running.devices import works
 from coreml_run.errors import RunError
 
 UFUNCS = {
@@ -84,6 +85,16 @@ def test_an_index_past_a_table_names_the_op():
             opset=16,
             ids=np.array([0, 3], np.int32),
         )
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "mps"])
+def test_the_last_update_of_a_repeated_index_stays(device):
+    if not works(device):
+        pytest.skip(f"needs {device}")
+    indices, updates = torch.arange(3000, device=device) % 3, noise(2, 3000).to(device)
+    data = torch.zeros(2, 3, device=device)
+    found = call("scatter", data=data, indices=indices, updates=updates, axis=1, mode="update")
+    assert torch.equal(found, updates[:, -3:])
 
 
 def test_a_scatter_drops_updates_out_of_bounds_unless_it_validates():

@@ -8,6 +8,7 @@ import torch
 import w8a8_models as models
 from w8a8_models import mb
 
+from ckpt_run.running.devices import works
 from coreml_run import Model
 from coreml_w8a8 import Policy, quantize
 from coreml_w8a8.commands.stages import Builder
@@ -120,6 +121,20 @@ def test_dead_channels_leave_compensated_weights_near_their_values(awake):
     packed = pack_compensated(values, Moments(mean, mean.diag()))
     assert (packed.scale == pack(values.clone(), 0).scale).all()
     assert (values / to_tensor(packed.scale) - to_tensor(packed.data)).abs().max() < 1.5
+
+
+@pytest.mark.skipif(not works("cuda"), reason="needs cuda")
+def test_a_gpu_gives_the_same_bytes_each_time(tmp_path, out):
+    shape = (1, 3, 96, 96)
+    path = models.save(
+        tmp_path / "m.mlpackage", models.residual_network, {"pixels": models.floats(*shape)}
+    )
+    data = models.write_arrays(tmp_path / "pixels.npz", shape, name="pixels")
+    first, second = (
+        quantize(path, out, data, Policy(max_kl=9), device="cuda", force=True) for _ in range(2)
+    )
+    assert first.results == second.results
+    assert first.output.sha256 == second.output.sha256
 
 
 def test_large_and_grouped_convs_are_rounded_plainly():

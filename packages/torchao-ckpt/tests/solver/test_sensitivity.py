@@ -40,12 +40,14 @@ def test_sensitivities_predict_the_loss_of_a_small_error(family, tmp_path):
     with torch.no_grad():
         p = model(ids).logits.log_softmax(-1)
         for key in keys:
-            weight = model.get_parameter(key)
-            error = 0.002 * torch.randn_like(weight)
-            weight += error
-            true = (p.exp() * (p - model(ids).logits.log_softmax(-1))).sum(-1).mean()
-            weight -= error
-            assert 0.6 < predicted(found[key], error) / true < 1.6, key
+            weight, guessed, true = model.get_parameter(key), 0, 0
+            for _ in range(6):  # one error alone can cost twice its share by chance
+                error = 0.002 * torch.randn_like(weight)
+                weight += error
+                true += (p.exp() * (p - model(ids).logits.log_softmax(-1))).sum(-1).mean()
+                weight -= error
+                guessed += predicted(found[key], error)
+            assert 0.6 < guessed / true < 1.6, key
 
 
 def test_an_embedders_sensitivities_predict_its_angle(tmp_path):

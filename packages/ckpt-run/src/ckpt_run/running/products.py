@@ -6,7 +6,8 @@ devices and small products get the plain kernel. Only the order of the sums diff
 """
 
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -70,6 +71,21 @@ def rough(device: torch.device) -> AbstractContextManager[Any]:
     That keeps under three digits: it is for statistics, and never for a check.
     """
     return torch.autocast("cpu", torch.bfloat16, enabled=HAS_BFLOAT16 and device.type == "cpu")
+
+
+@contextmanager
+def exact_convolutions(device: torch.device) -> Iterator[None]:
+    """By default cuDNN keeps 10 bits of a float32 factor, and its order of summing varies."""
+    if device.type != "cuda":
+        yield
+        return
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.deterministic
+    cudnn.conv.fp32_precision, cudnn.deterministic = "ieee", True
+    try:
+        yield
+    finally:
+        cudnn.conv.fp32_precision, cudnn.deterministic = before
 
 
 def _layer(module: Any, input: Tensor) -> Tensor:

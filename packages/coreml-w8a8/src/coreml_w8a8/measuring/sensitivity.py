@@ -111,7 +111,8 @@ def _gradients(
         values[name] = value if value.requires_grad else value.detach().requires_grad_()
         return values[name]
 
-    with torch.inference_mode(False), torch.enable_grad():
+    repeatable = products.exact_convolutions(runner.model.device)  # for the backward pass
+    with torch.inference_mode(False), torch.enable_grad(), repeatable:
         wanted = [*(target.tensor for target in runner.targets), *names]
         step, results = next(runner.run(sample, wanted, observe=observe, watch=names))
         outputs = [t.vectors(results[t.tensor], step.real) for t in runner.targets]

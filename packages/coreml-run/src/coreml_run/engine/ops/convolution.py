@@ -70,10 +70,11 @@ def conv(
     if pointwise and not any(map(any, padding)):  # several times faster as a matrix product
         y = products.linear(x.movedim(1, -1), weight.flatten(1), bias)
         return y.movedim(-1, 1)
-    if all(before == after for before, after in padding):
-        even = [before for before, _ in padding]
-        return _CONV[rank](x, weight, bias, strides, even, dilations, groups)
-    return _CONV[rank](_pad(x, padding), weight, bias, strides, 0, dilations, groups)
+    with products.exact_convolutions(x.device):
+        if all(before == after for before, after in padding):
+            even = [before for before, _ in padding]
+            return _CONV[rank](x, weight, bias, strides, even, dilations, groups)
+        return _CONV[rank](_pad(x, padding), weight, bias, strides, 0, dilations, groups)
 
 
 def conv_transpose(
@@ -90,7 +91,8 @@ def conv_transpose(
     """The gradient of a convolution whose input had `output_shape` and this padding."""
     rank = x.dim() - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
-    full = _CONV_TRANSPOSE[rank](x, weight, None, strides, 0, 0, groups, dilations)
+    with products.exact_convolutions(x.device):
+        full = _CONV_TRANSPOSE[rank](x, weight, None, strides, 0, 0, groups, dilations)
     strided = [size * stride for size, stride in zip(x.shape[2:], strides, strict=True)]
     sizes = output_shape[2:] if output_shape else strided
     padding = _padding(pad_type, pad, sizes, _spans(weight, dilations), strides)
