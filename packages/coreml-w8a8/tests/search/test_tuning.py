@@ -20,12 +20,16 @@ CHOICES = [choice(layer, 0.8**layer) for layer in range(40)]
 SHARES = dict.fromkeys(range(40), 1 / 40)
 
 
-def run(strain_of, floor=0.5, allowed=1):
+def search(strain_of, allowed, floor=0.5):
     def measure(concessions, correct_biases):
         harm = sum(map(total_harm, select(CHOICES, concessions).choices))
-        return strain_of(harm) * (1.1 if correct_biases else 1)
+        return strain_of(harm, correct_biases)
 
-    tuned = tune(CHOICES, rank_concessions(CHOICES, SHARES, floor), allowed, measure)
+    return tune(CHOICES, rank_concessions(CHOICES, SHARES, floor), allowed, measure)
+
+
+def run(strain_of, floor=0.5, allowed=1):
+    tuned = search(lambda harm, correct: strain_of(harm) * (1.1 if correct else 1), allowed, floor)
     assert not tuned.correct_biases
     return tuned.selection.dropped
 
@@ -64,13 +68,25 @@ def test_nor_for_a_trial_that_chance_puts_just_inside_the_aim(allowed):
     assert run(lambda harm: 0.66 if harm < 0.06 else 0.88, allowed=allowed) == []
 
 
-def test_a_bias_correction_that_larger_errors_hid_is_found():
-    def measure(concessions, correct_biases):
-        harm = sum(map(total_harm, select(CHOICES, concessions).choices))
-        return harm + (0.1 if correct_biases and harm < 2 else 0.8)
+@pytest.mark.parametrize("allowed", [0.1, 1, 100])
+@pytest.mark.parametrize("last", [0.66, 0.88])
+def test_nor_when_one_concession_keeps_the_limit(allowed, last):
+    dropped = run(lambda h: 1.2 if h > 4.5 else last if h < 0.06 else 0.88, allowed=allowed)
+    assert 1 <= len(dropped) <= 3
 
-    tuned = tune(CHOICES, rank_concessions(CHOICES, SHARES, 0.5), 100, measure)
+
+@pytest.mark.parametrize("uncorrected", [0.8, 0.605], ids=["misses the aim", "meets it dearly"])
+def test_a_bias_correction_that_larger_errors_hid_is_found(uncorrected):
+    tuned = search(lambda harm, correct: harm + (0.1 if correct and harm < 2 else uncorrected), 100)
     assert tuned.correct_biases and 10 <= len(tuned.selection.dropped) <= 11
+
+
+def test_a_correction_that_helps_only_the_dearest_trial_costs_no_share():
+    def strain_of(harm, correct):
+        return (0.75 if correct else 0.8) if harm < 0.06 else (1.05 if correct else 0.9)
+
+    tuned = search(strain_of, 100)
+    assert not tuned.correct_biases and tuned.selection.dropped == []
 
 
 def test_a_broken_first_candidate_does_not_stop_the_search():

@@ -3,8 +3,8 @@
 The estimated harm orders the concessions, and a few trials of real packages find where to stop.
 
 Trials run on up to a quarter of the calibration samples, with ranges from the others. The first two
-decide whether bias correction helps, and a search that misses the aim asks again. The winner is
-saved with the ranges of all samples.
+decide whether bias correction helps. Where the aim is out of reach or dear, the search asks that
+again, and looks for where the limit starts to hold. The winner is saved with all samples' ranges.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ _MOST_FOR_AIM = 0.2
 _STANDARD_ERRORS = 1.5
 _CLOSE_ENOUGH = 0.93 * AIM
 _MOST_STEPS = 5
+_MOST_HALVINGS = 3
+_SMALL_PRICE = 0.05
 _NOISE = 1.05
 _TINY = 1e-12
 
@@ -67,44 +69,64 @@ def tune(
     `allowed` is the loss that makes a strain of 1. The first `least` concessions are always made.
     """
     trials: list[Trial] = []
+    strains: dict[bool, dict[int, float]] = {False: {}, True: {}}  # by correction, then by count
 
     def attempt(count: int, correct: bool) -> float:
-        counts = select(choices, concessions[:count]).counts()
-        trials.append(Trial(counts, correct, measure(concessions[:count], correct)))
-        return trials[-1].strain
+        if count not in strains[correct]:
+            strains[correct][count] = strain = measure(concessions[:count], correct)
+            trials.append(Trial(select(choices, concessions[:count]).counts(), correct, strain))
+        return strains[correct][count]
 
     unit = max(allowed, _TINY)
     removed = [0.0, *accumulate(concession.gain / unit for concession in concessions)]
+    paid = [0.0, *accumulate(concession.price for concession in concessions)]
+
+    def search(correct: bool) -> bool:
+        """Whether it meets the aim at a fair price."""
+        known = strains[correct]
+        for left in reversed(range(_MOST_STEPS)):
+            if (count := _next_count(known, removed, least, last_chance=not left)) is None:
+                break
+            attempt(count, correct)
+        return any(known[count] <= AIM and paid[count] <= _MOST_FOR_AIM for count in known)
+
     # Start where the estimates alone would pass. They leave out the rounding of the weights.
     excess = sum(map(total_harm, choices)) / unit - AIM
     start = min(bisect_left(removed, excess, lo=least), len(concessions))
-    opening = {correct: attempt(start, correct) for correct in (False, True)}
-
-    def search(correct: bool, known: Mapping[int, float]) -> dict[int, float]:
-        strains = {start: opening[correct], **known}
-        for left in reversed(range(_MOST_STEPS)):
-            count = _next_count(strains, removed, least, last_chance=not left)
-            if count is None:
-                break
-            strains[count] = attempt(count, correct)
-        return strains
-
-    correct = opening[True] < opening[False]
-    strains = search(correct, {})
-    best = min(strains, key=strains.__getitem__)
-    if strains[best] > AIM and best != start:
+    correct = attempt(start, False) > attempt(start, True)
+    aimed = search(correct)
+    if not aimed:
         # Larger errors may have hidden the biases' part in the first two trials.
-        other = attempt(best, not correct)
-        if other * _NOISE < strains[best]:
+        best = min(strains[correct], key=strains[correct].__getitem__)
+        if attempt(best, not correct) * _NOISE < strains[correct][best]:
             correct = not correct
-            strains = search(correct, {best: other})
+            aimed = search(correct)
+    if not aimed:
+        attempt(least, correct)
+        for _ in range(_MOST_HALVINGS):
+            if (count := _nearer_the_limit(_lowest(strains), paid)) is None:
+                break
+            attempt(count, correct)
 
-    paid = [0.0, *accumulate(concession.price for concession in concessions)]
-    aimed_cheaply = any(strains[n] <= AIM and paid[n] <= _MOST_FOR_AIM for n in strains)
-    if not aimed_cheaply and least not in strains:
-        strains[least] = attempt(least, correct)
-    count = _winner(strains, paid)
+    lowest = _lowest(strains)
+    count = _winner(lowest, paid)
+    correct = strains[False].get(count) != lowest[count]
     return Tuned(select(choices, concessions[:count]), correct, tuple(trials))
+
+
+def _lowest(strains: Mapping[bool, Mapping[int, float]]) -> dict[int, float]:
+    """The better strain of each count that was tried."""
+    counts = strains[False].keys() | strains[True].keys()
+    return {n: min(known.get(n, math.inf) for known in strains.values()) for n in counts}
+
+
+def _nearer_the_limit(strains: Mapping[int, float], paid: Sequence[float]) -> int | None:
+    """Halfway in price between the first trial that keeps the limit and the one before it."""
+    passing = min((count for count, strain in strains.items() if strain <= 1), default=0)
+    failing = max((count for count in strains if count < passing), default=passing)
+    if passing - failing < 2 or paid[passing] - paid[failing] <= _SMALL_PRICE:
+        return None
+    return bisect_left(paid, (paid[failing] + paid[passing]) / 2, failing + 1, passing - 1)
 
 
 def _winner(strains: Mapping[int, float], paid: Sequence[float]) -> int:
