@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from harness import LM, MIB, Bench, Case, Run, Skipped, measure, write_rows
+from harness import LM, MIB, Bench, Case, Run, measure, write_rows
 from models import load_lm
 from results import Result, figure, ratio
 
@@ -236,8 +236,7 @@ def race(source: Path, kept: int, scripts: list[str], repeats: int, cold: bool) 
 def speed(hidden: int, mlp: int, layers: int, bench: Bench) -> Iterator[Result]:
     source = bench.work / "source"
     size = 2 * hidden * (layers * (4 * hidden + 3 * mlp) + 64_000)
-    if shutil.disk_usage(bench.work).free < 2 * size:
-        raise Skipped(f"it needs {2 * size / GB:.0f} GB free in {bench.work}")
+    bench.require_disk(2 * size)
     # The large model is read from disk, and the small one from the page cache.
     large = size > 10 * GB
     repeats = 3 if large else 5
@@ -250,7 +249,7 @@ def speed(hidden: int, mlp: int, layers: int, bench: Bench) -> Iterator[Result]:
     )
     if not large:
         ours, copy = race(source, layers // 4, [COPY_AND_HASH], repeats, cold=False)
-        yield ratio("Keeping ¼, over the same", ours.seconds, copy.seconds, "s", 1.2)
+        yield ratio("Keeping ¼, over copy and hash", ours.seconds, copy.seconds, "s", 1.2)
 
 
 def score_memory(bench: Bench) -> Iterator[Result]:

@@ -73,13 +73,15 @@ def palette_360m(bench: Bench) -> Iterator[Result]:
     int4, palettes, bundle = (bench.work / name for name in ("int4", "palettes", "bundle"))
     size = quantize(LARGER, int4, *INT4, *bench.only_lm_rows(128))[1]["output"]["bytes"]
     quantize(LARGER, palettes, "--type", "palette", "--max-bytes", size)
-    losses = []
+    losses, sizes = [], []
     for checkpoint in (palettes, int4):
         export(checkpoint, bundle)
         losses.append(on_package(bench, LARGER, bundle))
-    names = ("SmolLM2-360M: LM KL, over calibrated int4's at the same size", "Chat KL")
+        sizes.append(hash_path(bundle).bytes / 1e6)
+    names = ("SmolLM2-360M: LM KL, over calibrated int4's", "Chat KL")
     for name, ours, theirs in zip(names, *losses, strict=True):
         yield ratio(name, ours, theirs, "", 0.6)
+    yield ratio("Size", sizes[0], sizes[1], "MB", 1)
 
 
 def budget_memory(bench: Bench) -> Iterator[Result]:

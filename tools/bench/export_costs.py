@@ -109,6 +109,7 @@ def check_memory(bench: Bench) -> Iterator[Result]:
 
 def check_memory_8b(bench: Bench) -> Iterator[Result]:
     """The shape of Llama 3.1 8B. The model and its bundle take 32 GB of disk."""
+    bench.require_disk(38e9)  # the other lane writes too
     folder = write_large_model(bench.work / "large", 4096, 14336, 32, 128256, 1024, tied=False)
     run, _ = checked_export(bench, folder)
     yield Result("Checked peak, 8.03 B parameters", run.mib, "MiB", at_most=4096)

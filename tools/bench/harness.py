@@ -11,6 +11,7 @@ Each `bench_PACKAGE.py` has a table of cases, and `run.py` runs them:
 
 import csv
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -56,6 +57,10 @@ class Bench:
         if not (path := self.data / name).is_file():
             raise FileNotFoundError(f"{path} is missing; docs/benchmarks.md lists the data sets")
         return path
+
+    def require_disk(self, size: float) -> None:
+        if shutil.disk_usage(self.work).free < size:
+            raise Skipped(f"it needs {size / 1e9:.0f} GB free in {self.work}")
 
     def made(self, name: str, *command: object) -> Path:
         """The output of a tool's command, made once for all the cases that ask for this name."""

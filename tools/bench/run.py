@@ -51,6 +51,7 @@ class Job:
         return shared / f"{self.package}-{self.name}.done"
 
     def run(self, data: Path, shared: Path) -> tuple[list[Result | Point], float]:
+        self.mark(shared).unlink(missing_ok=True)
         start = time.perf_counter()
         with tempfile.TemporaryDirectory(dir=shared) as work:
             return list(self.case.run(Bench(data, Path(work), shared))), time.perf_counter() - start

@@ -73,7 +73,10 @@ def right_prompts(model: Any) -> set[int]:
 
 @cache
 def _right_in_original() -> set[int]:
-    return right_prompts(load_lm(GRANITE))
+    right = right_prompts(load_lm(GRANITE))
+    if len(right) < 30:  # or a broken harness would pass, with nothing to keep
+        raise RuntimeError(f"the original model gets only {len(right)} calls right")
+    return right
 
 
 def calls_kept(bench: Bench, name: str, *flags: object) -> Iterator[Result]:
