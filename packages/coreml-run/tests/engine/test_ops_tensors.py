@@ -93,8 +93,11 @@ def test_the_last_update_of_a_repeated_index_stays(device):
         pytest.skip(f"needs {device}")
     indices, updates = torch.arange(3000, device=device) % 3, noise(2, 3000).to(device)
     data = torch.zeros(2, 3, device=device)
+    updates.requires_grad_()
     found = call("scatter", data=data, indices=indices, updates=updates, axis=1, mode="update")
     assert torch.equal(found, updates[:, -3:])
+    found.sum().backward()
+    assert updates.grad.tolist() == [[0] * 2997 + [1] * 3] * 2
 
 
 def test_a_scatter_drops_updates_out_of_bounds_unless_it_validates():

@@ -10,6 +10,7 @@ from ckpt_models import save_tiny, save_tokenizer, token_ids, write_rows
 from safetensors.torch import save_file
 from torchao_models import read_file, run
 
+from ckpt_run.running.devices import works
 from ckpt_run.running.loading import StreamedModel
 from ckpt_run.sampling import decoding
 from manifest_common import Row, open_checkpoint
@@ -18,9 +19,9 @@ from torchao_ckpt.solver import saved, sensitivity
 from torchao_ckpt.solver.sums import Sensitivity
 
 
-def measure(folder, ids, keys):
+def measure(folder, ids, keys, device="cpu"):
     rows = [Row(row, [1] * len(row)) for row in ids.tolist()]
-    streamed = StreamedModel(open_checkpoint(folder), keep=False)
+    streamed = StreamedModel(open_checkpoint(folder), device, keep=False)
     return {key: found for key, found, _ in sensitivity.measure(streamed, rows, keys, None, 0)}
 
 
@@ -48,6 +49,16 @@ def test_sensitivities_predict_the_loss_of_a_small_error(family, tmp_path):
                 weight -= error
                 guessed += predicted(found[key], error)
             assert 0.6 < guessed / true < 1.6, key
+
+
+@pytest.mark.skipif(not works("cuda"), reason="needs cuda")
+def test_a_gpu_finds_the_same_sensitivities_each_time(tmp_path):
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128}  # fused attention
+    folder = save_tiny(tmp_path, "llama", max_position_embeddings=512, hidden_size=512, **heads)
+    ids, key = token_ids(8, 512), "model.layers.0.self_attn.q_proj.weight"
+    first, second = (measure(folder, ids, [key], "cuda")[key] for _ in range(2))
+    assert torch.equal(first.rows, second.rows) and torch.equal(first.hessian, second.hessian)
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_an_embedders_sensitivities_predict_its_angle(tmp_path):

@@ -80,12 +80,28 @@ def exact_convolutions(device: torch.device) -> Iterator[None]:
         yield
         return
     cudnn: Any = torch.backends.cudnn
-    before = cudnn.conv.fp32_precision, cudnn.deterministic
-    cudnn.conv.fp32_precision, cudnn.deterministic = "ieee", True
+    before = cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark
+    cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark = "ieee", True, False
     try:
         yield
     finally:
-        cudnn.conv.fp32_precision, cudnn.deterministic = before
+        cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark = before
+
+
+@contextmanager
+def ordered_sums(device: torch.device) -> Iterator[None]:
+    """By default, attention's backward pass on CUDA sums in another order each time.
+
+    Inside, an op that has no ordered kernel raises. The setting is the whole process's.
+    """
+    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def _layer(module: Any, input: Tensor) -> Tensor:

@@ -123,7 +123,8 @@ class _Backward:
             if new is not old and old.grad is not None:  # this block made them
                 outputs.append(new)
                 gradients.append(old.grad)
-        torch.autograd.backward(outputs, gradients)
+        with products.ordered_sums(hidden.device):
+            torch.autograd.backward(outputs, gradients)
         if own is not None:
             self._slices[index].add_lookup(own.grad.float())
             own.grad = None

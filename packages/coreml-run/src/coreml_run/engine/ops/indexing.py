@@ -88,11 +88,11 @@ def _scatter(data: Tensor, axis: int, targets: Tensor, updates: Tensor, mode: st
     result = torch.cat([data, data.narrow(axis, 0, 1)], axis)
     targets = targets.expand_as(updates)
     if mode == "update":
-        # A GPU writes in any order, so all the updates of a target carry the last one's value.
+        # A GPU writes in any order, so all but a target's last update are dropped.
         turns = torch.ones_like(updates, dtype=torch.int32).cumsum(axis, dtype=torch.int32) - 1
         last = turns.new_zeros(result.shape).scatter_reduce(axis, targets, turns, "amax")
-        latest = updates.gather(axis, last.gather(axis, targets).long())
-        result = result.scatter(axis, targets, latest)
+        stays = last.gather(axis, targets) == turns
+        result = result.scatter(axis, targets.where(stays, size), updates)
     elif mode in ("add", "sub"):
         result = result.scatter_add(axis, targets, updates if mode == "add" else -updates)
     elif mode == "div":
