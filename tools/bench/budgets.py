@@ -69,19 +69,20 @@ def budget_speed(bench: Bench) -> Iterator[Result]:
 
 
 def palette_360m(bench: Bench) -> Iterator[Result]:
-    """At the size of that model's calibrated int4 checkpoint."""
-    int4, palettes, bundle = (bench.work / name for name in ("int4", "palettes", "bundle"))
-    size = quantize(LARGER, int4, *INT4, *bench.only_lm_rows(128))[1]["output"]["bytes"]
-    quantize(LARGER, palettes, "--type", "palette", "--max-bytes", size)
-    losses, sizes = [], []
-    for checkpoint in (palettes, int4):
+    """At the size of that model's calibrated int4 bundle."""
+    checkpoint, bundle = bench.work / "small", bench.work / "bundle"
+
+    def made(*flags: object) -> tuple[int, tuple[float, float]]:
+        quantize(LARGER, checkpoint, *flags)
         export(checkpoint, bundle)
-        losses.append(on_package(bench, LARGER, bundle))
-        sizes.append(hash_path(bundle).bytes / 1e6)
+        return hash_path(bundle).bytes, on_package(bench, LARGER, bundle)
+
+    budget_bytes, int4 = made(*INT4, *bench.only_lm_rows(128))
+    size, palettes = made("--type", "palette", "--max-bytes", budget_bytes)
     names = ("SmolLM2-360M: LM KL, over calibrated int4's", "Chat KL")
-    for name, ours, theirs in zip(names, *losses, strict=True):
+    for name, ours, theirs in zip(names, palettes, int4, strict=True):
         yield ratio(name, ours, theirs, "", 0.6)
-    yield ratio("Size", sizes[0], sizes[1], "MB", 1)
+    yield ratio("Size", size / 1e6, budget_bytes / 1e6, "MB", 1)
 
 
 def budget_memory(bench: Bench) -> Iterator[Result]:
