@@ -89,6 +89,14 @@ def test_a_correction_that_helps_only_the_dearest_trial_costs_no_share():
     assert not tuned.correct_biases and tuned.selection.dropped == []
 
 
+def test_the_cheapest_package_gets_both_bias_settings_before_share_is_given_up():
+    def strain_of(harm, correct):
+        return (0.4 if correct else 0.2) if harm < 0.1 else (0.95 if correct else 1.05)
+
+    tuned = search(strain_of, 1)
+    assert tuned.correct_biases and tuned.selection.dropped == []
+
+
 def test_a_broken_first_candidate_does_not_stop_the_search():
     assert 1 <= len(run(lambda harm: float("inf") if harm > 4.5 else 0.5, allowed=100)) <= 10
 

@@ -102,7 +102,9 @@ def tune(
             correct = not correct
             aimed = search(correct)
     if not aimed:
-        attempt(least, correct)
+        # What suits the dear trials may not suit the cheapest.
+        if attempt(least, correct) > 1:
+            attempt(least, not correct)
         for _ in range(_MOST_HALVINGS):
             if (count := _nearer_the_limit(_lowest(strains), paid)) is None:
                 break
